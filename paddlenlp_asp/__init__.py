@@ -1,0 +1,56 @@
+"""N:M sparse training for the PaddleNLP Trainer.
+
+Names load on first use, so importing the package is quick and patches nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .checkpoint.pretrained import load_pretrained
+    from .errors import ASPError
+    from .masks import check_sparsity, create_mask
+    from .pruning.prune import prune_model
+    from .training.arguments import ASPTrainingArguments
+    from .training.callback import ASPCallback
+    from .training.optimizer import decorate
+    from .training.trainer import ASPTrainer
+
+__all__ = [
+    "ASPCallback",
+    "ASPError",
+    "ASPTrainer",
+    "ASPTrainingArguments",
+    "check_sparsity",
+    "create_mask",
+    "decorate",
+    "load_pretrained",
+    "prune_model",
+]
+
+_MODULES = {
+    "ASPCallback": "training.callback",
+    "ASPError": "errors",
+    "ASPTrainer": "training.trainer",
+    "ASPTrainingArguments": "training.arguments",
+    "check_sparsity": "masks",
+    "create_mask": "masks",
+    "decorate": "training.optimizer",
+    "load_pretrained": "checkpoint.pretrained",
+    "prune_model": "pruning.prune",
+}
+_WITHOUT_PADDLE = ("errors", "masks")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULES[name] not in _WITHOUT_PADDLE:
+        from .errors import require_paddle
+
+        require_paddle()
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,44 @@
+"""How the package reports a user's mistake."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+
+class ASPError(ValueError):
+    """Bad input. The message names the cause and is fit to show without a traceback."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error: the choice closest to `word`, or nothing."""
+    names = sorted(choices)
+    close = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and word in name]
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def first_few(names: Iterable[str], shown: int = 3) -> str:
+    """A list short enough for an error: `a, b, c and 4 more`."""
+    listed = list(names)
+    rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return ", ".join(listed[:shown]) + rest
+
+
+def require_paddle() -> None:
+    if find_spec("paddle") is None:
+        raise ImportError(
+            "paddlenlp_asp needs PaddlePaddle 3.3. For a CPU: pip install 'paddlepaddle==3.3.*'. "
+            "For a GPU: pip install 'paddlepaddle-gpu==3.3.*' "
+            "--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+        )
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """For scripts: print bad input as one line and exit with status 2."""
+    try:
+        yield
+    except (ASPError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

@@ -1,0 +1,6 @@
+"""N:M arithmetic on NumPy arrays and Paddle tensors. Knows no model, and does not import Paddle."""
+
+from .pattern import Pattern
+from .weights import check_sparsity, create_mask
+
+__all__ = ["Pattern", "check_sparsity", "create_mask"]

@@ -1,0 +1,93 @@
+"""Choosing the highest scores of a `[inputs, outputs]` matrix.
+
+No sort, top-k or matrix product is used, because their ties and rounding differ between devices.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import combinations
+from operator import add
+
+import numpy as np
+
+from .arrays import Array, NumpyOps
+from .pattern import Pattern
+
+Score = Callable[[Array, NumpyOps], Array]
+
+_EXPONENT_BITS = 0x7FF << 52
+# What an int64 has left beside 16 mask bits and the carries of 12 entries.
+_SCORE_BITS = 42
+
+
+def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps) -> Array:
+    """The mask that `pattern.algo` gives when each of `values` is ranked by `score`."""
+    n, m = pattern.n, pattern.m
+    rows, columns = values.shape
+    if not pattern.transposable:
+        # Scoring lane by lane leaves each one contiguous, which makes the comparisons three times as quick.
+        groups = values.reshape([rows // m, m, columns])
+        ranks = _ranks([score(groups[:, i], ops) for i in range(m)], ops)
+        return ops.stack([rank < n for rank in ranks], 1).reshape([rows, columns])
+    scores = score(values, ops)
+    # With the blocks on the last axis, every operation runs over long contiguous vectors.
+    blocks = ops.permute(scores.reshape([rows // m, m, columns // m, m]), [1, 3, 0, 2]).reshape([m, m, -1])
+    kept = (_greedy if pattern.algo == "mask_2d_greedy" else _best)(blocks, n, ops)
+    return ops.permute(kept.reshape([m, m, rows // m, columns // m]), [2, 0, 3, 1]).reshape([rows, columns])
+
+
+def _ranks(lanes: list[Array], ops: NumpyOps) -> list[Array]:
+    """For each lane, how many of the others beat it. The earlier lane wins a tie."""
+    ranks: list[Array] = [len(lanes) - 1 - i for i in range(len(lanes))]
+    for earlier, later in combinations(range(len(lanes)), 2):
+        wins = ops.counter(lanes[earlier] >= lanes[later])
+        ranks[earlier] = ranks[earlier] - wins
+        ranks[later] = ranks[later] + wins
+    return ranks
+
+
+def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
+    """Take entries from the highest down while their row and column have room.
+
+    An entry that leads both its row and its column among those still open is one that the sequential
+    walk would take, so each round takes all such entries at once.
+    """
+    m = blocks.shape[0]
+    column_rank = ops.stack(_ranks([blocks[i] for i in range(m)], ops), 0)
+    row_rank = ops.stack(_ranks([blocks[:, i] for i in range(m)], ops), 1)
+    kept = row_rank < 0
+    available = ~kept
+    while bool(available.any()):
+        penalty = ops.counter(~available) * m
+        in_column, in_row = column_rank + penalty, row_rank + penalty
+        leads = (in_column == ops.smallest(in_column, 0)) & (in_row == ops.smallest(in_row, 1))
+        kept = kept | (available & leads)
+        available = ~kept & (ops.count(kept, 0) < n) & (ops.count(kept, 1) < n)
+    return kept
+
+
+def _best(blocks: Array, n: int, ops: NumpyOps) -> Array:
+    """The valid block with the highest sum. Of equal ones, that which keeps the earliest entries.
+
+    Dynamic programming over the rows, where a state is how many entries each column has taken. Each entry
+    is an integer with its score in the high bits and one low bit of its own, so a sum is exact, breaks
+    ties, and spells out its own mask.
+    """
+    m = blocks.shape[0]
+    own_bits = ops.constant(1 << np.arange(m * m, dtype=np.int64)[::-1].reshape(m, m, 1))
+    highest = -ops.smallest(-blocks.reshape([m * m, -1]), 0)[0].astype("float64")
+    # Dividing by a power of two rounds nothing. The tiny term stands in for a block of zeros.
+    highest = highest + ops.constant(np.array([1e-300]))
+    unit = (highest.view("int64") & ops.constant(np.array([_EXPONENT_BITS]))).view("float64")
+    totals: dict[tuple[int, ...], Array] = {(0,) * m: 0}
+    for row in range(m):
+        scores = (blocks[row].astype("float64") / unit * 2.0**_SCORE_BITS).astype("int64")
+        keys = scores * (1 << m * m) + own_bits[row]
+        previous, totals = totals, {}
+        for way in combinations(range(m), n):
+            gain = reduce(add, (keys[column] for column in way))
+            for taken, total in previous.items():
+                state = tuple(count + (column in way) for column, count in enumerate(taken))
+                if max(state) <= n <= min(state) + m - 1 - row:
+                    totals[state] = ops.larger(totals[state], gain + total) if state in totals else gain + total
+    return (totals[(n,) * m].astype("int32") & own_bits.astype("int32")) > 0

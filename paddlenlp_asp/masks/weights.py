@@ -1,0 +1,134 @@
+"""Masks of whole weights, worked out a tile at a time so that memory stays bounded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ..errors import ASPError
+from .algorithms import Score, choose
+from .arrays import Array, NumpyOps, PaddleOps, is_tensor, operands
+from .pattern import Pattern
+
+
+def create_mask(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> Array:
+    """Return a boolean mask that keeps (True) the N largest magnitudes of every M.
+
+    Groups run along the reduction axis: axis 0 of a Linear weight `[in, out]`, axis 1 of a convolution
+    weight `[out, in, ...]`. The lower index wins a tie. A NumPy array gives an array, and a Paddle
+    tensor gives a tensor on the same device. A uint16 array is read as bfloat16, as Paddle writes it.
+    """
+    weight = _as_array(weight)
+    return magnitude_mask(weight, Pattern.parse(pattern, mask_algo), _reduction_axis(weight))
+
+
+def check_sparsity(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> bool:
+    """Whether every group of M has at most N non-zero values; both ways for the 2-D algorithms.
+
+    A weight whose size M does not divide cannot have the pattern, and gives False.
+    """
+    weight = _as_array(weight)
+    return has_pattern(weight, Pattern.parse(pattern, mask_algo), _reduction_axis(weight))
+
+
+def magnitude_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+    def magnitudes(values: Array, ops: NumpyOps) -> Array:
+        scores = abs(values)
+        if not ops.finite(scores):
+            raise ASPError("The weight holds NaN or infinite values.")
+        return scores
+
+    return _mask(weight, pattern, axis, magnitudes)
+
+
+def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+    """The mask of a weight that has the pattern already.
+
+    Every non-zero value is kept. Where that leaves room, -0.0 goes before 0.0: it is how a checkpoint
+    tells a kept weight that happens to be zero from a pruned one.
+    """
+
+    def presence(values: Array, ops: NumpyOps) -> Array:
+        nonzero = ops.nonzero(values)
+        return ops.counter(nonzero) + ops.counter(nonzero | ops.negative(values))
+
+    # Only the greedy walk is sure to keep all of a block that has fewer than N in some row.
+    walk = replace(pattern, algo="mask_2d_greedy") if pattern.transposable else pattern
+    return _mask(weight, walk, axis, presence)
+
+
+def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
+    if pattern.misfit(weight.shape, axis):
+        return False
+    source, ops = operands(weight)
+    for index in _tiles(source.shape, pattern.m, ops.tile_size):
+        nonzero = ops.nonzero(_matrix(source[index], axis, ops))
+        rows, columns = nonzero.shape
+        groupings = [[rows // pattern.m, pattern.m, columns]]
+        if pattern.transposable:
+            groupings.append([-1, pattern.m, 1])
+        if any(bool((ops.count(nonzero.reshape(shape), 1) > pattern.n).any()) for shape in groupings):
+            return False
+    return True
+
+
+def is_finite(weight: Array) -> bool:
+    return all(ops.finite(abs(values)) for values, ops in _chunks(weight))
+
+
+def count_nonzero(weight: Array) -> Array:
+    """A number, or for a weight on a GPU a scalar tensor, so that callers can add up before they wait."""
+    return sum(ops.total(ops.nonzero(values)) for values, ops in _chunks(weight))
+
+
+def _as_array(weight: Array) -> Array:
+    return weight if is_tensor(weight) else np.asarray(weight)
+
+
+def _reduction_axis(weight: Array) -> int:
+    return 1 if weight.ndim > 2 else 0
+
+
+def _mask(weight: Array, pattern: Pattern, axis: int, score: Score) -> Array:
+    if reason := pattern.misfit(weight.shape, axis):
+        raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {reason}.")
+    source, ops = operands(weight)
+    mask = ops.empty_mask(source)
+
+    def fill(index: tuple[Any, ...]) -> None:
+        tile = source[index]
+        kept = choose(_matrix(tile, axis, ops), score, pattern, ops)
+        mask[index] = ops.permute(kept, [1, 0]) if axis else kept.reshape(tile.shape)
+
+    ops.for_each(fill, list(_tiles(source.shape, pattern.m, ops.tile_size)))
+    if is_tensor(weight) and not is_tensor(mask):
+        return PaddleOps(weight.place).constant(mask)
+    return mask
+
+
+def _matrix(tile: Array, axis: int, ops: NumpyOps) -> Array:
+    """A tile as `[inputs, outputs]` in full precision."""
+    values = ops.widen(tile)
+    return ops.permute(values, [1, 0]) if axis else values.reshape([values.shape[0], -1])
+
+
+def _tiles(shape: Sequence[int], m: int, size: int) -> Iterator[tuple[Any, ...]]:
+    """Indices of pieces of about `size` values that cut no group. Each kernel position stands alone."""
+    if 0 in shape:
+        return
+    width = min(shape[1], max(size // m // m, 1) * m) if len(shape) > 1 else 1
+    steps = (max(size // width // m, 1) * m, width)
+    spans = [
+        [slice(start, start + step) for start in range(0, length, step)]
+        for length, step in zip(shape, steps, strict=False)
+    ]
+    yield from product(*spans, *(range(length) for length in shape[2:]))
+
+
+def _chunks(weight: Array) -> Iterator[tuple[Array, NumpyOps]]:
+    source, ops = operands(weight)
+    flat = source.reshape([-1])
+    for start in range(0, flat.shape[0], ops.tile_size):
+        yield ops.widen(flat[start : start + ops.tile_size]), ops
