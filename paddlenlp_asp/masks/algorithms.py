@@ -89,5 +89,7 @@ def _best(blocks: Array, n: int, ops: NumpyOps) -> Array:
             for taken, total in previous.items():
                 state = tuple(count + (column in way) for column, count in enumerate(taken))
                 if max(state) <= n <= min(state) + m - 1 - row:
-                    totals[state] = ops.larger(totals[state], gain + total) if state in totals else gain + total
+                    totals[state] = (
+                        ops.larger(totals[state], gain + total) if state in totals else gain + total
+                    )
     return (totals[(n,) * m].astype("int32") & own_bits.astype("int32")) > 0

@@ -1,0 +1,123 @@
+"""Finetune a BERT classifier on sentences or pairs: dense, then pruned to N:M, then trained on.
+
+    python examples/finetune_bert.py --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 \\
+        --train_file train.csv --validation_file dev.csv --output_dir out --asp true
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+# First, because it says what to install if Paddle is missing.
+from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments, load_pretrained, scripting
+from paddlenlp_asp.scripting import Example, flag
+
+# isort: split
+import numpy as np
+from paddlenlp.datasets import MapDataset
+from paddlenlp.trainer import TrainerCallback
+from paddlenlp.transformers import AutoModelForSequenceClassification
+
+
+@dataclass
+class TaskArguments:
+    model_name_or_path: str = flag("", "A PaddleNLP or Hugging Face model: a folder or a hub name.")
+    train_file: str | None = flag(None, "CSV, TSV or JSON Lines, with a header.")
+    validation_file: str | None = flag(None, "The same, for measuring accuracy.")
+    dataset_name: str | None = flag(None, "Instead of files, a name for datasets.load_dataset.")
+    dataset_config_name: str | None = flag(None, "Its subset, such as sst2.")
+    text_columns: list[str] | None = flag(None, "One column or a pair. Default: found from the header.")
+    label_column: str | None = flag(None, "Numbers or words. Default: found from the header.")
+    max_seq_length: int = flag(128, "Longer inputs are cut.")
+
+
+@dataclass
+class FinetuningArguments(ASPTrainingArguments):
+    asp_start_step: float = flag(0.25, "Dense steps before pruning. A value below 1 is a share of the run.")
+    num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
+    learning_rate: float = flag(1e-4, "The peak of the schedule.")
+    warmup_ratio: float = flag(0.05, "The share of the run that leads up to it.")
+    per_device_train_batch_size: int = flag(16, "Examples in a batch.")
+    per_device_eval_batch_size: int = flag(64, "Examples in an evaluation batch.")
+    logging_steps: int = flag(50, "Steps between log lines.")
+
+
+class AccuracyAroundPruning(TrainerCallback):
+    """Shows what pruning costs before training wins it back."""
+
+    def __init__(self, trainer: ASPTrainer) -> None:
+        self.trainer = trainer
+        self.metrics: dict[str, float] = {}
+
+    def on_prune_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.measure("before")
+
+    def on_prune_end(self, *args: Any, **kwargs: Any) -> None:
+        self.measure("after")
+
+    def measure(self, when: str) -> None:
+        # Unlike evaluate(), predict() is no event for early stopping or the logs.
+        value = self.trainer.predict(self.trainer.eval_dataset).metrics["test_accuracy"]
+        self.metrics[f"eval_accuracy_{when}_pruning"] = value
+        print(f"Accuracy just {when} pruning: {value:.4f}")
+
+
+def read_data(task: TaskArguments) -> Any:
+    columns = task.text_columns, task.label_column
+    if task.dataset_name and not (task.train_file or task.validation_file):
+        return scripting.read_labelled_dataset(task.dataset_name, task.dataset_config_name, *columns)
+    if task.train_file and task.validation_file and not task.dataset_name:
+        return scripting.read_labelled_files(task.train_file, task.validation_file, *columns)
+    raise ASPError("Give either --train_file and --validation_file, or --dataset_name.")
+
+
+def encode(examples: list[Example], tokenizer: Any, length: int) -> MapDataset:
+    def features(example: Example) -> dict[str, Any]:
+        encoded = tokenizer(*example.texts, max_length=length, truncation=True, return_attention_mask=True)
+        return {**encoded, "labels": example.label}
+
+    return MapDataset(examples).map(features)
+
+
+def accuracy(prediction: Any) -> dict[str, float]:
+    return {"accuracy": float(np.mean(prediction.predictions.argmax(-1) == prediction.label_ids))}
+
+
+def main() -> None:
+    task, args = scripting.parse_arguments(TaskArguments, FinetuningArguments, about=__doc__)
+    if not task.model_name_or_path:
+        raise ASPError("model_name_or_path is required: a folder or a hub name.")
+    scripting.set_up(args)
+    checkpoint = scripting.checkpoint_to_resume(args)
+    data = read_data(task)
+    model, tokenizer = load_pretrained(
+        task.model_name_or_path,
+        AutoModelForSequenceClassification,
+        id2label=dict(enumerate(data.labels)),
+        label2id={label: index for index, label in enumerate(data.labels)},
+        problem_type="single_label_classification",
+    )
+    if tokenizer is None:
+        raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
+    model.config.use_cache = False
+    length = min(task.max_seq_length, model.config.max_position_embeddings)
+
+    trainer = ASPTrainer(
+        model=model,
+        args=args,
+        train_dataset=encode(data.train, tokenizer, length),
+        eval_dataset=encode(data.validation, tokenizer, length),
+        tokenizer=tokenizer,
+        compute_metrics=accuracy,
+    )
+    around_pruning = AccuracyAroundPruning(trainer)
+    trainer.add_callback(around_pruning)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.save_model()
+    metrics = trainer.evaluate()
+    print(f"Accuracy at the end: {metrics['eval_accuracy']:.4f}")
+    trainer.save_metrics("eval", metrics | around_pruning.metrics | scripting.report_sparsity(trainer))
+
+
+if __name__ == "__main__":
+    with scripting.short_errors():
+        main()

@@ -1,0 +1,50 @@
+"""Loading a PaddleNLP or Hugging Face model, whole or not at all."""
+
+import copy
+import os
+from typing import Any
+
+from paddlenlp.transformers import PretrainedModel
+
+from ..files import read_json
+from ..upstream import hub
+from . import huggingface
+from .config import override, resolve_class, saved_config
+from .filling import fill
+from .source import find_folder
+from .tokenizer import load_tokenizer, tokenizer_in
+from .weights import open_weights
+
+
+def load_pretrained(
+    name_or_path: str | os.PathLike[str], model_class: type | None = None, **config: Any
+) -> tuple[PretrainedModel, Any]:
+    """Return `(model, tokenizer)` from a folder or a hub name. The source is never written to.
+
+    `model_class` is a PaddleNLP model class or an `AutoModel...` class; the default is the class that was
+    saved. Keywords override the model's config, `config=` replaces it, and `dtype` is float32 unless given.
+    The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
+    A missing backbone weight is an error.
+    """
+    folder = find_folder(name_or_path)
+    weights = open_weights(folder) if folder else None
+    settings = saved_config(name_or_path, folder, weights and weights.from_torch)
+    saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
+    saved_labels = settings.num_labels
+    if "config" in config:
+        settings = copy.deepcopy(config.pop("config"))
+        config = {"dtype": settings.dtype, "tensor_parallel_degree": settings.tensor_parallel_degree} | config
+    built = resolve_class(override(settings, config), model_class)
+    weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
+    tensors = weights.tensors
+    if saved := huggingface.settings_in(folder, weights.from_torch):
+        tensors = huggingface.paddle_tensors(tensors, saved)
+    tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
+
+    model = built.from_config(settings)
+    same_head = built.__name__.removesuffix("Pipe") == saved_class and settings.num_labels == saved_labels
+    fill(model, tensors, str(name_or_path), keeps_head=same_head)
+    if folder and model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config.update(**read_json(folder / "generation_config.json"))
+    model.eval()
+    return model, tokenizer

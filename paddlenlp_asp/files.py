@@ -1,0 +1,59 @@
+"""Reading text as people save it."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from charset_normalizer import from_bytes
+
+from .errors import ASPError
+
+# What Excel and Notepad write by default, in China and in the West.
+_LEGACY_ENCODINGS = ["gb18030", "cp1252"]
+_SAMPLE_BYTES = 1 << 20
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a text file in whichever encoding it has, without its BOM and with `\\n` line ends."""
+    if not path.is_file():
+        raise ASPError(f"{path} is a folder, not a file." if path.is_dir() else f"No such file: {path}")
+    encoding = _encoding(path)
+    try:
+        with path.open(encoding=encoding) as text:
+            yield text
+    except UnicodeError:
+        raise ASPError(f"{path} starts as {encoding} text but has other bytes. Save it as UTF-8.") from None
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" not in sample:
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
+            return "utf-8-sig"
+        whole_lines = sample if len(sample) < _SAMPLE_BYTES else sample.rpartition(b"\n")[0]
+        if match := from_bytes(whole_lines, cp_isolation=_LEGACY_ENCODINGS).best():
+            return match.encoding
+    raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        return parse_json_object(file.read(), str(path))
+
+
+def parse_json_object(text: str, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ASPError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ASPError(f"{where} must hold a JSON object, not {type(value).__name__}.")
+    return value

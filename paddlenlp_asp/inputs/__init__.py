@@ -1,0 +1,1 @@
+"""Users' config files, corpora and labelled tables."""

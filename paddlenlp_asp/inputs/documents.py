@@ -1,0 +1,104 @@
+"""Raw text, a piece at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import ASPError, first_few
+from ..files import open_text, parse_json_object
+
+BUILT_IN = "builtin:pydoc"
+"""Python's own help topics: real text that every machine has."""
+
+_TEXT, _JSON_LINES = (".txt", ".md", ".rst", ".text"), (".jsonl", ".json", ".ndjson")
+_PIECE_CHARACTERS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    ends_document: bool
+
+
+@dataclass(frozen=True)
+class RawText:
+    """A text file is one document, and so is each line of a JSON Lines file. No files: the built-in text."""
+
+    name: str
+    files: tuple[Path, ...]
+
+    @classmethod
+    def at(cls, name: str) -> "RawText":
+        if name == BUILT_IN:
+            return cls(name, ())
+        path = Path(name).expanduser()
+        if not name or not path.exists():
+            raise ASPError(f"No such file or folder: {name!r}")
+        if not path.is_dir():
+            return cls(name, (path,))
+        files = sorted(
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in _TEXT + _JSON_LINES
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        )
+        if not files:
+            raise ASPError(
+                f"The corpus is empty: {name} has no .txt, .md, .jsonl, .bin/.idx or _ids.npy file."
+            )
+        return cls(name, tuple(files))
+
+    def fingerprint(self) -> list[Any]:
+        """Changes when the text does."""
+        if not self.files:
+            return [piece.text for piece in self.pieces()]
+        return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
+
+    def pieces(self) -> Iterator[Piece]:
+        if not self.files:
+            from pydoc_data.topics import topics
+
+            yield from (Piece(text, True) for text in dict.fromkeys(topics[name] for name in sorted(topics)))
+        for path in self.files:
+            with open_text(path) as file:
+                yield from _records(file, path) if path.suffix.lower() in _JSON_LINES else _stream(file)
+
+
+def _stream(file: TextIO) -> Iterator[Piece]:
+    pending, has_text = "", False
+    while more := file.read(_PIECE_CHARACTERS):
+        pending += more
+        has_text = has_text or not more.isspace()
+        if has_text and len(pending) > _PIECE_CHARACTERS:
+            cut = _boundary(pending)
+            yield Piece(pending[:cut], False)
+            pending = pending[cut:]
+    if has_text:
+        yield Piece(pending, True)
+
+
+def _boundary(text: str) -> int:
+    """A place to cut where tokenizers would anyway: best before a space that stands between two words."""
+    start = len(text) - _PIECE_CHARACTERS // 2
+    cut = len(text) - 1
+    while (cut := text.rfind(" ", start, cut)) > 0:
+        if not text[cut - 1].isspace() and not text[cut + 1].isspace():
+            return cut
+    return text.rfind("\n", start) + 1 or len(text)
+
+
+def _records(file: TextIO, path: Path) -> Iterator[Piece]:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            record = parse_json_object(line, f"Line {number} of {path}")
+            if "text" not in record:
+                raise ASPError(
+                    f'Line {number} of {path} has no "text", only: {first_few(record) or "nothing"}.'
+                )
+            if not isinstance(text := record["text"] or "", str):
+                raise ASPError(f'"text" on line {number} of {path} is not a string.')
+            if text.strip():
+                # JSON can spell half of a surrogate pair, which no tokenizer takes.
+                yield Piece(text.encode(errors="replace").decode(), True)

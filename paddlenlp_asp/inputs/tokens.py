@@ -1,0 +1,112 @@
+"""A corpus as one flat run of token ids on disk."""
+
+import hashlib
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddlenlp.data import indexed_dataset
+from tqdm import tqdm
+
+from ..errors import ASPError
+from .documents import RawText
+
+_INDEX_SUFFIXES = (".idx", "_idx.npz")
+_DATA_SUFFIXES = (".bin", "_ids.npy")
+# In the name of each cached file, so that a change of the format or of the tokenising never meets an old one.
+_CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Read a window at a time: a memory map would count towards the process's memory."""
+
+    path: Path
+    dtype: np.dtype
+    length: int
+    offset: int = 0
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        position = self.offset + start * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, count, offset=position).astype(np.int64)
+
+
+def indexed_prefixes(name: str) -> list[str]:
+    """PaddleNLP's preprocessed data sets that `name` stands for, as a folder, a file or a prefix."""
+    path = Path(name).expanduser()
+    suffixes = _INDEX_SUFFIXES + _DATA_SUFFIXES
+    if name and path.is_dir():
+        files = [str(file) for file in path.iterdir() if not file.name.startswith(".")]
+    else:
+        files = [file for file in (f"{path}{suffix}" for suffix in ("", *suffixes)) if os.path.isfile(file)]
+        files = files[:1]
+    return sorted(
+        {file.removesuffix(suffix) for file in files for suffix in suffixes if file.endswith(suffix)}
+    )
+
+
+def open_indexed(prefix: str) -> TokenFile:
+    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    try:
+        if os.path.isfile(ids_path := f"{prefix}_ids.npy"):
+            ids = np.load(ids_path, mmap_mode="r")
+            tokens = TokenFile(Path(ids_path), ids.dtype, ids.size, ids.offset)
+        elif index.is_file() and data.is_file():
+            tokens = _open_bin(index, data)
+        else:
+            missing = data if index.is_file() else index if data.is_file() else ids_path
+            raise ASPError(f"{missing} is missing.")
+    except (ValueError, KeyError, EOFError, struct.error) as error:
+        raise ASPError(f"Cannot read the token ids at {prefix}: {error}") from None
+    if tokens.dtype.kind not in "iu":
+        raise ASPError(f"{tokens.path} holds {tokens.dtype}, not token ids.")
+    return tokens
+
+
+def _open_bin(index: Path, data: Path) -> TokenFile:
+    # PaddleNLP's own readers print as they go, and check no sizes.
+    with index.open("rb") as file:
+        header = file.read(64)
+    if header.startswith(b"MMIDIDX"):
+        code, count = struct.unpack_from("<BQ", header, 17)
+        length = int(np.memmap(index, np.int32, "r", offset=34, shape=count).sum(dtype=np.int64))
+    elif header.startswith(b"TNTIDX"):
+        code, _, count = struct.unpack_from("<QQQ", header, 16)
+        length = int(np.memmap(index, np.int64, "r", offset=56, shape=(2, count + 1))[1, -1])
+    else:
+        raise ASPError(f"{index} is not a PaddleNLP index.")
+    dtype = np.dtype(indexed_dataset.dtypes[code])
+    if data.stat().st_size < length * dtype.itemsize:
+        raise ASPError(f"{data} is shorter than its index says.")
+    return TokenFile(data, dtype, length)
+
+
+def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
+    """Write the ids to `cache`, with the end-of-text token after each document, unless they are there."""
+    probe = _encode(tokenizer, " Casing, spaces  and 123 é 字\n")
+    key = (text.fingerprint(), sorted(tokenizer.get_vocab().items()), tokenizer.eos_token_id, probe)
+    path = cache / f"tokens-v{_CACHE_VERSION}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.uint32"
+    dtype = np.dtype("<u4")
+    if not path.is_file():
+        cache.mkdir(parents=True, exist_ok=True)
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        partial = path.with_suffix(f".partial{os.getpid()}")
+        try:
+            with (
+                partial.open("wb") as file,
+                tqdm(desc="Tokenizing", unit=" chars", unit_scale=True) as progress,
+            ):
+                for piece in text.pieces():
+                    file.write(np.array(_encode(tokenizer, piece.text) + end * piece.ends_document, dtype))
+                    progress.update(len(piece.text))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,80 @@
+"""Data sets of fixed-length windows of tokens, in memory that does not grow with the corpus."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import paddle
+
+from .tokens import TokenFile
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` windows from window `first` of a file. An epoch draws `share` of them, repeating if need be."""
+
+    tokens: TokenFile
+    first: int
+    count: int
+    share: int
+
+
+class Windows(paddle.io.Dataset):
+    """Inputs and their next tokens. PaddleNLP's language-model losses do not shift labels themselves."""
+
+    def __init__(self, spans: Sequence[Span], length: int) -> None:
+        self._spans = spans
+        self._ends = list(accumulate(span.share for span in spans))
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._ends[-1] if self._ends else 0
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return self.window(index, epoch=0)
+
+    def window(self, index: int, epoch: int) -> dict[str, np.ndarray]:
+        which = bisect_right(self._ends, index)
+        span = self._spans[which]
+        # A source with a small share carries on where the last epoch left it.
+        drawn = epoch * span.share + index - (self._ends[which] - span.share)
+        ids = span.tokens.read((span.first + drawn % span.count) * self._length, self._length + 1)
+        return {"input_ids": ids[:-1], "labels": ids[1:]}
+
+    def shuffled(self, samples: int, seed: int) -> "Shuffled":
+        """`samples` windows, epoch after epoch, each epoch in an order of its own."""
+        return Shuffled(self, samples, seed)
+
+
+class Shuffled(paddle.io.Dataset):
+    """Sample i depends on i and the seed alone, so a resume or another parallel layout sees the same data."""
+
+    def __init__(self, windows: Windows, samples: int, seed: int) -> None:
+        self._windows = windows
+        self._samples = samples
+        self._seed = seed
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        if index >= self._samples:
+            raise IndexError(index)
+        epoch, position = divmod(int(index), len(self._windows))
+        return self._windows.window(_permuted(position, len(self._windows), f"{self._seed} {epoch}"), epoch)
+
+
+def _permuted(index: int, size: int, key: str) -> int:
+    """A permutation of `range(size)` with no table: a Feistel network, repeated until it lands in range."""
+    bits = ((size - 1).bit_length() + 1) // 2
+    while True:
+        left, right = divmod(index, 1 << bits)
+        for turn in range(4):
+            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(noise, "little") % (1 << bits)
+        index = left << bits | right
+        if index < size:
+            return index

@@ -1,0 +1,1 @@
+"""Where this rank's part of a weight lives, and how ranks agree."""

@@ -1,0 +1,1 @@
+"""Which weights of a model are pruned, how, and the report."""

@@ -1,0 +1,70 @@
+"""The mask that a pruned weight carries with it, so that no registry is needed."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..masks import Pattern
+from ..masks.arrays import operands
+from ..parallel.layout import Layout, Part
+from ..upstream.tensors import flat_view
+
+
+@dataclass
+class HeldMask:
+    """`keep` is a flat boolean tensor for `part`, on the weight's device: one byte a weight."""
+
+    pattern: Pattern
+    axis: int
+    part: Part
+    keep: paddle.Tensor | None
+    in_use: bool = False
+    """Whether an optimizer has taken the mask over."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HeldMask":
+        # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `keep`.
+        return HeldMask(self.pattern, self.axis, self.part, self.keep)
+
+
+def mask_of(weight: paddle.Tensor) -> HeldMask | None:
+    return getattr(weight, "asp_mask", None)
+
+
+def attach_mask(weight: paddle.Tensor, mask: HeldMask | None) -> None:
+    if mask or mask_of(weight):
+        weight.asp_mask = mask
+
+
+def layout_for(weight: paddle.Tensor) -> Layout | None:
+    """The layout of the decorated optimizer that trains `weight`, if one is alive."""
+    reference = getattr(weight, "asp_layout", None)
+    return reference and reference()
+
+
+def attach_layout(weight: paddle.Tensor, layout: Layout) -> None:
+    weight.asp_layout = weakref.ref(layout)
+
+
+def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
+    """Set the pruned elements to 0.0 in place, even a NaN. On a GPU the host does not wait."""
+    values, _ = operands(flat_view(tensor))
+    if isinstance(values, np.ndarray):
+        # On the bit patterns, one product serves every dtype and is ten times as quick as Paddle's kernels.
+        bits = values.view(f"i{values.itemsize}")
+        np.multiply(bits, operands(keep)[0], out=bits)
+    else:
+        values.masked_fill_(~keep, 0.0)
+
+
+def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
+    """Write kept weights that are zero as -0.0, so that the saved weights alone give back the mask."""
+    values, ops = operands(flat_view(tensor))
+    kept_zeros = operands(keep)[0] & ~ops.nonzero(ops.widen(values))
+    if isinstance(values, np.ndarray):
+        bits = values.view(f"i{values.itemsize}")
+        bits[kept_zeros] = np.iinfo(bits.dtype).min
+    else:
+        values.masked_fill_(kept_zeros, -0.0)

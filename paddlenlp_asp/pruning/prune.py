@@ -1,0 +1,104 @@
+"""Pruning a model in place."""
+
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError, first_few
+from ..masks import Pattern
+from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
+from ..parallel.layout import Layout
+from ..upstream.tensors import flat_view
+from . import held
+from .record import write_record
+from .report import PruneReport
+from .selection import Selection, select
+from .settings import Settings
+
+
+def prune_model(model: nn.Layer, **settings: Any) -> PruneReport:
+    """Prune `model` in place, and return what was pruned or skipped and why.
+
+    Settings: `pattern`, `mask_algo`, `method`, `include` and `exclude`, as the `asp_*` flags. A weight that
+    has the pattern already keeps its mask. To train afterwards, pass the optimizer to `decorate`.
+    """
+    if "start_step" in settings:
+        raise ASPError("prune_model prunes at once and takes no start_step: call it at that step.")
+    parsed = Settings.parse(**settings)
+    selection = select(model, parsed)
+    prune_selection(model, selection, parsed)
+    _warn_if_trained_undecorated(selection)
+    return selection.report
+
+
+def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -> None:
+    layout = settled_layout(selection)
+    check_finite(selection, layout)
+    release(model, selection)
+    for candidate in selection.chosen:
+        prune_weight(candidate.weight, settings.pattern, candidate.axis, layout)
+    write_record(model, settings)
+    logger.info(str(selection.report))
+
+
+def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Layout) -> held.HeldMask:
+    """Give one weight the pattern, and keep the piece of its mask that this rank needs."""
+    whole = layout.whole(weight)
+    choose = recovered_mask if has_pattern(whole, pattern, axis) else magnitude_mask
+    keep = flat_view(choose(whole, pattern, axis))
+    held.zero_pruned(whole, keep)
+    held.mark_kept_zeros(whole, keep)
+
+    part = layout.part(weight)
+    own = flat_view(keep, part.begin, part.size).clone() if part.size else None
+    for copy in layout.copies(weight, part):
+        held.zero_pruned(copy, own)
+        held.mark_kept_zeros(copy, own)
+    mask = held.HeldMask(pattern, axis, part, own)
+    held.attach_mask(weight, mask)
+    return mask
+
+
+def release(model: nn.Layer, selection: Selection) -> None:
+    """Forget earlier masks. The weights stay as they are."""
+    for candidate in selection.candidates:
+        held.attach_mask(candidate.weight, None)
+    write_record(model, None)
+
+
+def settled_layout(selection: Selection) -> Layout:
+    """Where the weights live, with all of them up to date."""
+    layouts = (held.layout_for(candidate.weight) for candidate in selection.candidates)
+    layout = next(filter(None, layouts), None) or Layout()
+    layout.finish_gathers()
+    return layout
+
+
+def is_sparse(selection: Selection, pattern: Pattern) -> bool:
+    layout = settled_layout(selection)
+    return all(has_pattern(layout.whole(one.weight), pattern, one.axis) for one in selection.chosen)
+
+
+def check_finite(selection: Selection, layout: Layout) -> None:
+    broken = [one.name for one in selection.chosen if not is_finite(layout.whole(one.weight))]
+    if broken:
+        raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
+
+
+def _warn_if_trained_undecorated(selection: Selection) -> None:
+    weight = next((one.weight for one in selection.chosen if not one.weight.stop_gradient), None)
+    if weight is None:
+        return
+
+    unchecked = [weight]
+
+    def check(_gradient: paddle.Tensor) -> None:
+        if unchecked and held.mask_of(pruned := unchecked.pop()) and not held.layout_for(pruned):
+            logger.warning(
+                "A pruned model is being trained without decorate(optimizer) or ASPCallback: "
+                "the next optimizer step will make it dense."
+            )
+
+    weight.register_hook(check)

@@ -1,0 +1,55 @@
+"""What was pruned, what was not, and why."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    name: str
+    shape: tuple[int, ...]
+    reason: str | None = None
+    """Why the weight stays dense. None if it is pruned."""
+
+    @property
+    def pruned(self) -> bool:
+        return self.reason is None
+
+
+@dataclass(frozen=True)
+class PruneReport:
+    """One entry for each parameter of two or more dimensions. Prints as a table."""
+
+    pattern: str
+    weights: tuple[WeightReport, ...]
+
+    @property
+    def pruned(self) -> list[str]:
+        """The `state_dict` names of the pruned weights."""
+        return [weight.name for weight in self.weights if weight.pruned]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """For each weight that stays dense, the reason."""
+        return {weight.name: weight.reason for weight in self.weights if weight.reason}
+
+    def __iter__(self) -> Iterator[WeightReport]:
+        return iter(self.weights)
+
+    def __str__(self) -> str:
+        def kind(weight: WeightReport) -> tuple[str, tuple[int, ...], str | None]:
+            return re.sub(r"\b\d+\b", "*", weight.name), weight.shape, weight.reason
+
+        # Repeated blocks share a row, so that the table stays short for any depth.
+        counts = Counter(kind(weight) for weight in self.weights)
+        rows = [("weight", "count", "shape", "status")]
+        for key, weight in {kind(weight): weight for weight in self.weights}.items():
+            status = "pruned" if weight.pruned else f"skipped: {weight.reason}"
+            name = key[0] if counts[key] > 1 else weight.name
+            rows.append((name, str(counts[key]), "x".join(map(str, weight.shape)), status))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        title = f"{self.pattern} sparsity: {len(self.pruned)} weights pruned, {len(self.skipped)} skipped"
+        return "\n".join([title, *lines])

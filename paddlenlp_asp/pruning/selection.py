@@ -1,0 +1,164 @@
+"""Which weights of a model are pruned, and along which axis."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import paddle
+from paddle import nn
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from paddle.incubate.nn import FusedLinear
+from paddlenlp.layers import Linear as TransposedLinear
+from paddlenlp.transformers import PretrainedModel
+
+from ..errors import ASPError, first_few
+from .report import PruneReport, WeightReport
+from .settings import Settings
+
+_LINEAR = (
+    nn.Linear,
+    FusedLinear,
+    TransposedLinear,
+    meta_parallel.ColumnParallelLinear,
+    meta_parallel.RowParallelLinear,
+    sequence_parallel_utils.ColumnSequenceParallelLinear,
+    sequence_parallel_utils.RowSequenceParallelLinear,
+)
+_CONVOLUTION = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
+_TRANSPOSED_CONVOLUTION = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_EMBEDDING = (nn.Embedding, meta_parallel.VocabParallelEmbedding)
+
+# For models whose structure does not tell the backbone from the rest.
+_DENSE_BY_NAME = {
+    "lm_head": "LM head",
+    "pooler": "pooler",
+    **dict.fromkeys(["classifier", "classification_head", "cls", "head", "qa_outputs", "score"], "task head"),
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A parameter of two or more dimensions. `axis` is its reduction axis."""
+
+    name: str
+    weight: paddle.Tensor
+    axis: int
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    candidates: tuple[Candidate, ...]
+    report: PruneReport
+
+    @property
+    def chosen(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.reason is None]
+
+
+def select(model: nn.Layer, settings: Settings) -> Selection:
+    """Decide for each weight. Changes nothing, and raises if the settings do not fit the model."""
+    if not isinstance(model, nn.Layer):
+        raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
+    names, owners = _names(model), _owners(model)
+    heads = _head_parameters(model)
+    candidates = []
+    for weight in model.parameters():
+        aliases = names.get(id(weight))
+        if not aliases or weight.ndim < 2:
+            continue
+        layers = owners[id(weight)]
+        axis = _reduction_axis(layers[0])
+        if glob := _first_match(settings.exclude, aliases):
+            reason = f"excluded by {glob}"
+        elif _first_match(settings.include, aliases):
+            reason = None
+        else:
+            reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
+        reason = reason or _unfit(weight, axis, settings)
+        candidates.append(Candidate(aliases[0], weight, axis, reason))
+
+    entries = tuple(WeightReport(one.name, tuple(one.weight.shape), one.reason) for one in candidates)
+    report = PruneReport(str(settings.pattern), entries)
+    _check(report, [name for one in candidates for name in names[id(one.weight)]], settings)
+    return Selection(tuple(candidates), report)
+
+
+def _names(model: nn.Layer) -> dict[int, list[str]]:
+    names = defaultdict(list)
+    for name, tensor in model.state_dict().items():
+        names[id(tensor)].append(name)
+    return names
+
+
+def _owners(model: nn.Layer) -> dict[int, list[nn.Layer]]:
+    owners = defaultdict(list)
+    for layer in model.sublayers(include_self=True):
+        for parameter in layer.parameters(include_sublayers=False):
+            owners[id(parameter)].append(layer)
+    return owners
+
+
+def _head_parameters(model: nn.Layer) -> set[int]:
+    """What a PaddleNLP task model adds to its backbone."""
+    return {
+        head
+        for layer in model.sublayers(include_self=True)
+        if isinstance(layer, PretrainedModel) and isinstance(layer.base_model, PretrainedModel)
+        for head in set(map(id, layer.parameters())) - set(map(id, layer.base_model.parameters()))
+    }
+
+
+def _reduction_axis(layer: nn.Layer) -> int:
+    # An embedding is multiplied only as a tied LM head, over its hidden axis.
+    if isinstance(layer, (*_CONVOLUTION, *_EMBEDDING, TransposedLinear)):
+        return 1
+    return int(bool(getattr(layer, "transpose_weight", False) or getattr(layer, "transpose_y", False)))
+
+
+def _first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
+    return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
+
+
+def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], head: bool) -> str | None:
+    if any(isinstance(layer, _EMBEDDING) for layer in layers):
+        return "embedding"
+    if len(layers) > 1:
+        return "tied weight"
+    for component in name.split("."):
+        if component in _DENSE_BY_NAME:
+            return _DENSE_BY_NAME[component]
+    if head:
+        return "task head"
+    layer = layers[0]
+    if (
+        not isinstance(layer, (*_LINEAR, *_CONVOLUTION, *_TRANSPOSED_CONVOLUTION))
+        or weight is not layer.weight
+    ):
+        return "not a Linear or convolution weight"
+    return None
+
+
+def _unfit(weight: paddle.Tensor, axis: int, settings: Settings) -> str | None:
+    if not weight.is_floating_point():
+        return "not floating point"
+    return settings.pattern.misfit(weight.shape, axis)
+
+
+def _check(report: PruneReport, names: list[str], settings: Settings) -> None:
+    for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
+        for glob in globs:
+            if not _first_match((glob,), names):
+                wider = f"*{glob.strip('*')}*"
+                hint = f"Did you mean {wider!r}?" if _first_match((wider,), names) else ""
+                raise ASPError(
+                    f"The {setting} glob {glob!r} matches no weight. "
+                    + (hint or f"The model has {first_few(names) or 'none'}.")
+                )
+    if not report.pruned:
+        reasons = first_few(f"{name} ({reason})" for name, reason in report.skipped.items())
+        raise ASPError(
+            f"The model has nothing to prune to {report.pattern}: "
+            + (f"skipped {reasons}." if reasons else "it has no Linear or convolution weight.")
+        )

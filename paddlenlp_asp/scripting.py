@@ -1,0 +1,28 @@
+"""What the example scripts are built from, for those who copy them. Everything else below is internal."""
+
+from .errors import require_paddle, short_errors
+
+require_paddle()
+
+from .checkpoint.config import load_config, new_model
+from .checkpoint.tokenizer import load_tokenizer
+from .inputs.arguments import flag, parse_arguments
+from .inputs.corpus import Corpus
+from .inputs.labelled import Example, read_labelled_dataset, read_labelled_files
+from .training.launch import checkpoint_to_resume, report_sparsity, set_up
+
+__all__ = [
+    "Corpus",
+    "Example",
+    "checkpoint_to_resume",
+    "flag",
+    "load_config",
+    "load_tokenizer",
+    "new_model",
+    "parse_arguments",
+    "read_labelled_dataset",
+    "read_labelled_files",
+    "report_sparsity",
+    "set_up",
+    "short_errors",
+]

@@ -1,0 +1,1 @@
+"""The arguments, the callback, the Trainer and the optimizer hook."""

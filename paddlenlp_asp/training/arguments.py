@@ -1,0 +1,45 @@
+"""The flags."""
+
+from dataclasses import dataclass
+from typing import Optional
+
+from paddlenlp.trainer import TrainingArguments
+
+from ..errors import ASPError
+from ..inputs.arguments import flag
+from ..pruning.settings import DEFAULTS, Settings
+from ..upstream.trainer_access import trainer_in_train
+from .callback import settings_from
+from .extras import keeps_pattern
+
+
+@dataclass
+class ASPTrainingArguments(TrainingArguments):
+    """PaddleNLP's `TrainingArguments` with the sparsity flags. `ASPTrainer` acts on them."""
+
+    asp: bool = flag(False, "Train with N:M sparse weights.")
+    asp_pattern: str = flag(DEFAULTS["pattern"], "N weights kept of every M.")
+    asp_mask_algo: str = flag(
+        DEFAULTS["mask_algo"], "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best."
+    )
+    asp_method: str = flag(DEFAULTS["method"], "How the weights to keep are chosen.")
+    asp_recipe: str = flag(DEFAULTS["recipe"], "What happens to the mask during training.")
+    asp_start_step: float = flag(0, "Dense steps before pruning. A value below 1 is a share of the run.")
+    asp_include: Optional[list[str]] = flag(None, "Globs of weights to prune besides the default ones.")
+    asp_exclude: Optional[list[str]] = flag(None, "Globs of weights to leave dense.")
+    use_casual_mask: bool = flag(False, "Skip building the attention mask where a causal one is right.")
+    use_causal_mask: bool = flag(False, "Another spelling of use_casual_mask.")
+
+    def __post_init__(self) -> None:
+        Settings.parse(**settings_from(self))
+        self.use_casual_mask = self.use_causal_mask = bool(self.use_casual_mask or self.use_causal_mask)
+        super().__post_init__()
+
+    @property
+    def train_batch_size(self) -> int:
+        # Every train() reads this first, which is the only chance to stop a stock Trainer that would
+        # ignore the flag and train dense.
+        trainer = trainer_in_train() if self.asp else None
+        if trainer and trainer.args is self and not keeps_pattern(trainer):
+            raise ASPError("asp is true, but this Trainer ignores it: use ASPTrainer, or add ASPCallback.")
+        return super().train_batch_size

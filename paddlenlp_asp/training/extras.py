@@ -1,0 +1,44 @@
+"""What `ASPTrainer` and `ASPCallback` bring to a Trainer whether or not it trains sparse."""
+
+from collections.abc import Callable
+from typing import Any
+
+from paddlenlp.trainer import Trainer
+from paddlenlp.utils.log import logger
+
+from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
+from ..upstream.exact_resume import resolve_resume_folder
+from ..upstream.patching import wrap
+from .causal_mask import skip_causal_masks
+from .optimizer import is_decorated
+
+
+def add_extras(trainer: Trainer) -> None:
+    if getattr(trainer, "asp_extras", False):
+        return
+    trainer.asp_extras = True
+    _warn_when_turning_dense(trainer)
+    resolve_resume_folder(trainer)
+    if getattr(trainer.args, "use_casual_mask", False):
+        skip_causal_masks(trainer.model, traced=trainer.args.to_static)
+
+
+def keeps_pattern(trainer: Trainer) -> bool:
+    """Whether the Trainer has the callback, or was given a decorated optimizer."""
+    callbacks = trainer.callback_handler.callbacks
+    return any(getattr(one, "keeps_pattern", False) for one in callbacks) or is_decorated(trainer.optimizer)
+
+
+def _warn_when_turning_dense(trainer: Trainer) -> None:
+    def train(original: Callable[..., Any], checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
+        if not keeps_pattern(trainer):
+            record = recorded_in_folder(checkpoint) if checkpoint else recorded_in_model(trainer.model)
+            if record:
+                logger.warning(
+                    f"The weights are {record.pattern} sparse, but asp is off: the model will turn dense. "
+                    "Set asp to true to keep the pattern."
+                )
+            write_record(trainer.model, None)
+        return original(checkpoint, *args, **kwargs)
+
+    wrap(trainer, "train", train)

@@ -1,0 +1,124 @@
+"""Keeping the pattern: the mask goes on where the optimizer updates its own part of a weight."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import paddle
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError
+from ..parallel.layout import layout_of
+from ..pruning import held
+from ..pruning.prune import prune_weight
+from ..upstream import optimizers
+from ..upstream.patching import run_before, wrap
+
+Optimizer = TypeVar("Optimizer")
+
+
+def decorate(optimizer: Optimizer) -> Optimizer:
+    """Make `optimizer` keep the pattern of whatever `prune_model` prunes, before or after this call.
+
+    Returns the same object, so its type, state and checkpoints are unchanged.
+    """
+    keeper_of(optimizer)
+    return optimizer
+
+
+def is_decorated(optimizer: Any) -> bool:
+    return any("asp_keeper" in vars(updater) for updater in optimizers.updaters(optimizer))
+
+
+def keeper_of(optimizer: Any) -> "PatternKeeper":
+    updaters = optimizers.updaters(optimizer)
+    if not updaters:
+        raise ASPError(f"decorate takes a Paddle optimizer, not {type(optimizer).__name__}.")
+    state = vars(updaters[-1])
+    if "asp_keeper" not in state:
+        state["asp_keeper"] = PatternKeeper()
+    state["asp_keeper"].follow(optimizer)
+    return state["asp_keeper"]
+
+
+class PatternKeeper:
+    """Applies the masks of one optimizer's weights after each update."""
+
+    def __init__(self) -> None:
+        self.expects_masks = True
+        self._optimizer: Any = None
+        self._hooked: list[Any] = []
+        self._weights: dict[int, paddle.Tensor] = {}
+        self._by_holder: dict[str, list[paddle.Tensor]] = {}
+        self._outdated = True
+        self._updated = False
+
+    def follow(self, optimizer: Any) -> None:
+        """Learn of `optimizer`: the decorated one, or one that has since been wrapped around it."""
+        if self._optimizer is None or self._optimizer in optimizers.chain(optimizer):
+            self._optimizer = optimizer
+        self.layout = layout_of(self._optimizer)
+        self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
+        for weight in self._weights.values():
+            held.attach_layout(weight, self.layout)
+        for updater in optimizers.updaters(optimizer):
+            if updater not in self._hooked:
+                self._hooked.append(updater)
+                optimizers.around_update(updater, self._take_over_masks, self._mask)
+                wrap(updater, "step", self._step)
+                run_before(updater, "set_state_dict", self._distrust_masks)
+        self._distrust_masks()
+
+    def _distrust_masks(self) -> None:
+        self._outdated = True
+
+    def _masked(self) -> list[tuple[paddle.Tensor, held.HeldMask]]:
+        return [(weight, mask) for weight in self._weights.values() if (mask := held.mask_of(weight))]
+
+    def _take_over_masks(self) -> None:
+        """Before their first update, read the masks from the weights again.
+
+        Since `prune_model`, the weights may have been loaded from a checkpoint, broadcast from another
+        rank, moved to another device or sharded.
+        """
+        if not self._outdated and all(mask.in_use for _, mask in self._masked()):
+            return
+        self.follow(self._optimizer)
+        self.layout.finish_gathers()
+        self._by_holder = defaultdict(list)
+        for weight, old in self._masked():
+            mask = prune_weight(weight, old.pattern, old.axis, self.layout)
+            mask.in_use = True
+            self._by_holder[mask.part.holder].append(weight)
+        if self.expects_masks and not self._by_holder:
+            self.expects_masks = False
+            logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
+        self._outdated = False
+
+    def _mask(self, holders: Iterable[str]) -> None:
+        self._updated = True
+        for holder in holders:
+            for weight in self._by_holder.get(holder, ()):
+                if mask := held.mask_of(weight):
+                    for copy in self.layout.copies(weight, mask.part):
+                        held.zero_pruned(copy, mask.keep)
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For optimizers that write to weights by a way of their own, as L-BFGS does."""
+        self._take_over_masks()
+        self._updated = False
+        if closure := kwargs.pop("closure", args[0] if args and callable(args[0]) else None):
+            args = (lambda: self._evaluate_masked(closure), *args[1:])
+        result = step(*args, **kwargs)
+        if closure or not self._updated:
+            self._mask(self._by_holder)
+        return result
+
+    def _evaluate_masked(self, closure: Callable[[], Any]) -> Any:
+        """A line search must see the sparse model, and find no slope along pruned weights."""
+        self._mask(self._by_holder)
+        loss = closure()
+        for weight, mask in self._masked():
+            if weight.grad is not None:
+                held.zero_pruned(weight.grad, mask.keep)
+        return loss

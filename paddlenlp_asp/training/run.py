@@ -1,0 +1,136 @@
+"""The life of a sparse run: when to prune, and what must hold at each log, evaluation and save."""
+
+from collections.abc import Callable
+from typing import Any
+
+from paddlenlp.trainer import Trainer, TrainerCallback
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError
+from ..masks.weights import count_nonzero
+from ..parallel.layout import Layout
+from ..pruning import held
+from ..pruning.prune import check_finite, is_sparse, prune_selection, release, settled_layout
+from ..pruning.record import recorded_in_folder
+from ..pruning.selection import select
+from ..pruning.settings import Settings
+from ..upstream import exact_resume
+from ..upstream.patching import run_before, wrap
+from .optimizer import keeper_of
+
+
+class SparseRun:
+    """One Trainer's sparsity. It wraps methods of that Trainer alone, where callbacks come too late."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._pruned = False
+        self._dense_steps = 0
+        self._loader: Any = None
+        run_before(trainer, "evaluation_loop", self._prune_outside_training)
+        run_before(trainer, "save_model", self._before_save)
+        wrap(trainer, "log", self._log)
+
+    def configure(self, callback: TrainerCallback, settings: Settings) -> None:
+        self._callback = callback
+        self._settings = settings
+        self._selection = select(self._trainer.model, settings)
+
+    @property
+    def active(self) -> bool:
+        """False once the callback has been removed from the Trainer."""
+        return self._callback in self._trainer.callback_handler.callbacks
+
+    def begin(self, loader: Any, checkpoint: str | None) -> None:
+        trainer = self._trainer
+        self._loader = loader
+        self._dense_steps = self._settings.dense_steps(trainer.state.max_steps)
+        if checkpoint:
+            self._refuse_another_pattern(checkpoint)
+        keeper_of(trainer.optimizer).expects_masks = False
+        check_finite(self._selection, settled_layout(self._selection))
+        release(trainer.model, self._selection)
+        self._pruned = False
+        if is_sparse(self._selection, self._settings.pattern):
+            logger.info(f"The model is {self._settings.pattern} already, and keeps its mask from now on.")
+            prune_selection(trainer.model, self._selection, self._settings)
+            self._pruned = True
+        self.before_step()
+        if checkpoint:
+            exact_resume.restore_data_order(trainer, loader, checkpoint)
+
+    def before_step(self) -> None:
+        if not self._pruned and self._trainer.state.global_step >= self._dense_steps:
+            self._prune()
+
+    def epoch_is_spent(self) -> bool:
+        return exact_resume.only_spare_batches_remain(self._trainer, self._loader)
+
+    def end(self) -> None:
+        if not self._pruned:
+            logger.warning(
+                f"Training stopped before asp_start_step ({self._dense_steps}). The model is pruned now, "
+                "without the steps that would recover its accuracy."
+            )
+            self._prune()
+        elif self._trainer.args.load_best_model_at_end and self._trainer.state.best_model_checkpoint:
+            # The weights are now a checkpoint's, which nothing has checked.
+            prune_selection(self._trainer.model, self._selection, self._settings)
+        self._before_save()
+
+    def _prune(self) -> None:
+        state = self._trainer.state
+        self._tell_callbacks("on_prune_begin")
+        prune_selection(self._trainer.model, self._selection, self._settings)
+        self._pruned = True
+        # No dense checkpoint may come back through load_best_model_at_end.
+        state.best_metric = state.best_model_checkpoint = None
+        self._tell_callbacks("on_prune_end")
+
+    def _tell_callbacks(self, event: str) -> None:
+        trainer = self._trainer
+        for callback in trainer.callback_handler.callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(trainer.args, trainer.state, trainer.control, model=trainer.model)
+
+    def _prune_outside_training(self) -> None:
+        """For `evaluate()` or `save_model()` before any `train()`."""
+        due = not self._pruned and self._settings.start_step == 0 and not self._trainer.is_in_train
+        if due and self.active:
+            prune_selection(self._trainer.model, self._selection, self._settings)
+            self._pruned = True
+
+    def _before_save(self) -> None:
+        self._prune_outside_training()
+        if not (self._pruned and self.active):
+            return
+        layout = settled_layout(self._selection)
+        for candidate in self._selection.chosen:
+            if mask := held.mask_of(candidate.weight):
+                for copy in layout.copies(candidate.weight, mask.part):
+                    held.mark_kept_zeros(copy, mask.keep)
+        layout.share_parts()
+
+    def _log(self, log: Callable[..., None], logs: dict[str, float], **kwargs: Any) -> None:
+        # Before the reporters see the logs: they come ahead of a user's callbacks.
+        if self.active and ("loss" in logs or "train_loss" in logs):
+            logs["asp_density"] = self._density()
+        log(logs, **kwargs)
+
+    def _density(self) -> float:
+        """Measured, not assumed: the non-zero share of this rank's part of the chosen weights."""
+        nonzero, size = 0, 0
+        for candidate in self._selection.chosen:
+            layout = held.layout_for(candidate.weight) or Layout()
+            if (part := layout.part(candidate.weight)).size:
+                nonzero += count_nonzero(layout.values(candidate.weight, part))
+                size += part.size
+        return round(int(nonzero) / max(size, 1), 6)
+
+    def _refuse_another_pattern(self, checkpoint: str) -> None:
+        saved, wanted = recorded_in_folder(checkpoint), self._settings.pattern
+        if saved and saved.pattern != wanted:
+            raise ASPError(
+                f"{checkpoint} was trained with asp_pattern {saved.pattern} and {saved.pattern.algo}, not "
+                f"{wanted} and {wanted.algo}. Resume with those, or load it as the model of a new run."
+            )

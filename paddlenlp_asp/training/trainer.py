@@ -1,0 +1,28 @@
+"""The Trainer that acts on the flags."""
+
+from typing import Any
+
+from paddlenlp.trainer import Trainer
+from paddlenlp.utils.log import logger
+
+from .callback import ASPCallback
+from .extras import add_extras
+
+
+class ASPTrainer(Trainer):
+    """PaddleNLP's `Trainer`, sparse when `args.asp` is true. It takes the same arguments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.model is None:
+            return
+        add_extras(self)
+        if any(isinstance(callback, ASPCallback) for callback in self.callback_handler.callbacks):
+            return
+        if getattr(self.args, "asp", False):
+            callback = ASPCallback()
+            # Ahead of the user's callbacks, so that they see the pruned model.
+            self.callback_handler.callbacks.insert(0, callback)
+            callback.on_init_end(self.args, self.state, self.control)
+        elif not hasattr(self.args, "asp"):
+            logger.warning("ASPTrainer trains dense: give it ASPTrainingArguments(asp=True) to train sparse.")

@@ -1,0 +1,56 @@
+"""Mends what keeps the Trainer from resuming as if it had never stopped.
+
+- `train(resume_from_checkpoint=True)` finds the folder for the weights, then fails on the optimizer.
+- On one process the shuffle draws on NumPy's global generator, so every resumed run repeats the order of
+  the first epoch.
+- A checkpoint at the end of an epoch does not get its random state back.
+- Batches at the end of an epoch that fill no accumulation step leave their gradients for the next epoch,
+  and no checkpoint holds those.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer, get_last_checkpoint
+from paddlenlp.trainer.trainer_utils import has_length
+
+from ..errors import ASPError
+from .patching import wrap
+
+
+def resolve_resume_folder(trainer: Trainer) -> None:
+    def train(original: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kw: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(trainer.args.output_dir)
+            if folder is None:
+                raise ASPError(f"There is no checkpoint to resume from in {trainer.args.output_dir}.")
+        return original(os.fspath(folder) if folder else None, *args, **kw)
+
+    wrap(trainer, "train", train)
+
+
+def restore_data_order(trainer: Trainer, loader: Any, checkpoint: str) -> None:
+    """Call when a resumed run begins, before it reads a batch."""
+    steps = _steps_per_epoch(trainer, loader)
+    if not steps or not trainer.state.global_step or trainer.args.ignore_data_skip:
+        return
+    epochs, steps_into_epoch = divmod(trainer.state.global_step, steps)
+    if not steps_into_epoch:
+        trainer._load_rng_state(checkpoint)
+    elif isinstance(sampler := getattr(loader.batch_sampler, "sampler", None), paddle.io.RandomSampler):
+        for _ in range(epochs):
+            next(iter(sampler))
+
+
+def only_spare_batches_remain(trainer: Trainer, loader: Any) -> bool:
+    """Whether the step just taken was the epoch's last, with batches left that make no further step."""
+    steps = _steps_per_epoch(trainer, loader)
+    spare = steps and len(loader) % trainer.args.gradient_accumulation_steps
+    return bool(spare) and trainer.state.global_step % steps == 0 and not trainer.args.ignore_data_skip
+
+
+def _steps_per_epoch(trainer: Trainer, loader: Any) -> int:
+    return len(loader) // trainer.args.gradient_accumulation_steps if has_length(loader) else 0

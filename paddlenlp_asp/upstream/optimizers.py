@@ -1,0 +1,59 @@
+"""The inside of Paddle's optimizers: how they nest, what they update, and where the update happens."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
+
+from .patching import wrap
+
+_INNER = ("_inner_opt", "_optim", "inner_optimizer")
+_PARAMETER_LISTS = ("_origin_parameter_list", "_local_params", "_parameter_list")
+
+
+def chain(optimizer: Any) -> Iterator[Any]:
+    """`optimizer` and those that it wraps, outermost first."""
+    while optimizer is not None:
+        yield optimizer
+        # Wrappers forward unknown attributes inwards, and stage 3 makes an optimizer its own `_optim`.
+        inner = (getattr(optimizer, "__dict__", {}).get(name) for name in _INNER)
+        optimizer = next((found for found in inner if found is not None and found is not optimizer), None)
+
+
+def updaters(optimizer: Any) -> list[paddle.optimizer.Optimizer]:
+    """The links of the chain that write to weights."""
+    links = (link for link in chain(optimizer) if isinstance(link, paddle.optimizer.Optimizer))
+    return [link for link in links if not isinstance(link, GroupShardedOptimizerStage2)]
+
+
+def parameters(optimizer: Any) -> Iterator[paddle.Tensor]:
+    """All that the chain knows of, other ranks' shares included. One may come twice."""
+    for link in chain(optimizer):
+        for name in _PARAMETER_LISTS:
+            for entry in vars(link).get(name) or ():
+                yield from entry["params"] if isinstance(entry, dict) else [entry]
+
+
+def master_weight(updater: paddle.optimizer.Optimizer, name: str) -> paddle.Tensor | None:
+    return getattr(updater, "_master_weights", {}).get(name)
+
+
+def around_update(
+    updater: paddle.optimizer.Optimizer, before: Callable[[], None], after: Callable[[list[str]], None]
+) -> None:
+    """Run `before()`, the update, then `after(names of the updated tensors)`.
+
+    `step`, `minimize` and every Fleet wrapper come through here, before any weight goes to another rank.
+    """
+
+    def update(original: Callable[..., Any], params_grads: Any, *args: Any, **kwargs: Any) -> Any:
+        before()
+        result = original(params_grads, *args, **kwargs)
+        pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
+        after([tensor.name for tensor, _ in pairs])
+        return result
+
+    wrap(updater, "_create_optimization_pass", update)
