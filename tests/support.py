@@ -1,5 +1,11 @@
 """Tiny models, data and checks that the tests share."""
 
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
@@ -121,3 +127,27 @@ class Logs(TrainerCallback):
 
     def of(self, key):
         return [entry[key] for entry in self.entries if "loss" in entry]
+
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(name):
+    """An example script as a module."""
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, ROOT / f"examples/{name}.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def as_flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def run_example(name, *config, **settings):
+    """Run a script in this process, and return its eval_results.json."""
+    fresh_names(0)
+    with mock.patch.object(sys, "argv", [name, *map(str, config), *as_flags(settings)]):
+        example(name).main()
+    return json.loads(Path(settings["output_dir"], "eval_results.json").read_text())

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
+
+from paddlenlp_asp import ASPError
+from tests.support import bert, is_2_4, linears, run_example, weights
+
+WORDS = ["good", "bad", "film", "book", "a", "the"]
+
+
+@pytest.fixture
+def settings(tmp_path):
+    folder = tmp_path / "model"
+    bert(initializer_range=0.05).bert.save_pretrained(str(folder))
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+    BertTokenizer(str(folder / "vocab.txt")).save_pretrained(str(folder))
+    return {
+        "model_name_or_path": folder,
+        "train_file": tmp_path / "data.tsv",
+        "validation_file": tmp_path / "data.tsv",
+        "output_dir": tmp_path / "out",
+        "max_steps": 80,
+        "learning_rate": 0.01,
+    }
+
+
+def write_data(path, pairs):
+    rng, lines = np.random.default_rng(0), ["sentence1\tsentence2\tlabel" if pairs else "text\tlabel"]
+    for index in range(64):
+        filler = " ".join(rng.choice(WORDS[2:], rng.integers(1, 30 if index == 5 and pairs else 5)))
+        lines.append(filler + ("\t" if pairs else " ") + ("good\tyes" if index % 2 else "bad\tno"))
+    path.write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_learns_and_reports_around_pruning(pairs, settings, capsys):
+    write_data(settings["train_file"], pairs)
+    results = run_example("finetune_bert", asp=True, **settings)
+    assert results["eval_accuracy"] == 1
+    assert capsys.readouterr().out.splitlines() == [
+        f"Accuracy just before pruning: {results['eval_accuracy_before_pruning']:.4f}",
+        f"Accuracy just after pruning: {results['eval_accuracy_after_pruning']:.4f}",
+        "Accuracy at the end: 1.0000",
+        "Sparsity check passed: all 12 pruned weights are 2:4.",
+    ]
+    model = AutoModelForSequenceClassification.from_pretrained(str(settings["output_dir"]))
+    assert model.config.id2label == {0: "no", 1: "yes"}
+    assert all(map(is_2_4, linears(weights(model)).values()))
+
+
+def test_missing_data(settings):
+    with pytest.raises(ASPError, match="No such file"):
+        run_example("finetune_bert", **settings)
+    with pytest.raises(ASPError, match="Give either"):
+        run_example("finetune_bert", dataset_name="glue", **settings)

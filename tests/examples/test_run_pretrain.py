@@ -1,0 +1,107 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
+
+from paddlenlp_asp import ASPError, load_pretrained
+from tests.support import ROOT, as_flags, assert_same, assert_trained_sparse, is_2_4, linears, run_example, weights
+
+QUICKSTART = ROOT / "llm_configs/quickstart.json"
+TINY = {
+    "vocab_size": 384,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "max_seq_length": 16,
+    "max_steps": 8,
+    "warmup_steps": 1,
+    "save_steps": 4,
+    "eval_iters": 2,
+}
+
+
+def pretrain(folder, **flags):
+    return run_example("run_pretrain", QUICKSTART, **TINY | {"output_dir": folder} | flags)
+
+
+def saved(folder):
+    return weights(load_pretrained(folder)[0])
+
+
+def command(*words):
+    script = [sys.executable, str(ROOT / "examples/run_pretrain.py")]
+    return subprocess.run([*script, *map(str, words)], capture_output=True, text=True, timeout=300)
+
+
+def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_path):
+    done = command(QUICKSTART, *as_flags(TINY | {"output_dir": tmp_path, "max_steps": 60, "save_steps": 60}))
+    assert done.stdout.splitlines()[-1] == "Sparsity check passed: all 14 pruned weights are 2:4.", done.stderr
+    perplexity = json.loads((tmp_path / "eval_results.json").read_text())["eval_perplexity"]
+    assert f"Validation perplexity: {perplexity:.2f}" in done.stdout
+    assert perplexity < TINY["vocab_size"] / 3
+    assert all(map(is_2_4, linears(weights(AutoModelForCausalLM.from_pretrained(str(tmp_path)))).values()))
+    tokenizer = AutoTokenizer.from_pretrained(str(tmp_path))
+    assert tokenizer.decode(tokenizer("if x:\n  pass")["input_ids"], skip_special_tokens=True) == "if x:\n  pass"
+
+
+def test_resumes_by_itself_exactly(tmp_path, log):
+    pretrain(tmp_path, asp_start_step=6)
+    final = saved(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoint-8")
+    for _ in ("interrupted", "finished"):
+        log.clear()
+        pretrain(tmp_path, asp_start_step=6)
+        assert "Resuming from" in log.text
+        assert_same(saved(tmp_path), final)
+
+
+def test_continues_a_dense_model(tmp_path):
+    assert "asp_pattern" not in pretrain(tmp_path / "dense", asp=False)
+    assert all(w.all() for w in linears(saved(tmp_path / "dense")).values())
+    flags = {"model_name_or_path": tmp_path / "dense", "continue_training": True, "split": "8,1,1"}
+    assert "test_perplexity" in pretrain(tmp_path / "sparse", do_predict=True, **flags)
+    assert_trained_sparse(saved(tmp_path / "sparse"), saved(tmp_path / "dense"))
+
+
+def test_preprocessed_ids_need_no_tokenizer(tmp_path):
+    np.save(tmp_path / "cycle_ids.npy", np.arange(4000, dtype=np.uint16) % 7)
+    flags = {"input_dir": tmp_path / "cycle", "max_steps": 40, "learning_rate": 0.02}
+    assert pretrain(tmp_path / "out", **flags)["eval_perplexity"] < 1.5
+
+
+@pytest.mark.hub
+def test_the_smollm2_config(tmp_path):
+    flags = {"num_hidden_layers": 1, "max_seq_length": 16, "max_steps": 2, "eval_iters": 1, "warmup_steps": 1}
+    run_example("run_pretrain", ROOT / "llm_configs/smollm2/pretrain_argument.json", output_dir=tmp_path, **flags)
+    before = weights(load_pretrained("HuggingFaceTB/SmolLM2-135M", num_hidden_layers=1)[0])
+    for name, w in linears(saved(tmp_path)).items():
+        assert is_2_4(w)
+        assert 0 < abs(w - before[name])[w != 0].max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"input_dir": "/nowhere/corpus.txt"}, "No such file"),
+        ({"asp_pattern": "2of4"}, "Unknown pattern"),
+        ({"continue_training": True}, "needs model_name_or_path"),
+        ({"num_attention_heads": 5}, "not a multiple"),
+        ({"do_predict": True}, "no data for do_predict"),
+        ({"vocab_size": 100}, "at least 300"),
+        ({"resume_from_checkpoint": "/nowhere"}, "not a folder"),
+    ],
+)
+def test_mistakes(flags, message, tmp_path):
+    with pytest.raises(ASPError, match=message):
+        pretrain(tmp_path, **flags)
+
+
+def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
+    (tmp_path / "empty.txt").touch()
+    done = command(QUICKSTART, "--input_dir", tmp_path / "empty.txt", "--output_dir", tmp_path / "out")
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1] == f"error: The corpus is empty: {tmp_path / 'empty.txt'} has no text."
+    assert "Traceback" not in done.stderr

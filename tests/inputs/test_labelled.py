@@ -1,0 +1,78 @@
+import csv
+import io
+import json
+
+import pytest
+
+from paddlenlp_asp import ASPError
+from paddlenlp_asp.scripting import Example, read_labelled_dataset, read_labelled_files
+
+ROWS = [["good, really; yes", "Positive"], ["NA", "negative"], ['a "quoted"\nbreak', "positive "], ["很好 null", "negative"]]
+EXPECTED = [Example((text,), int("osit" in label)) for text, label in ROWS]
+
+
+def delimited(rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+def read(tmp_path, text, suffix=".csv", encoding="utf-8", validation=None, columns=(None, None)):
+    paths = [tmp_path / f"{name}{suffix}" for name in ("train", "dev")]
+    for path, content in zip(paths, (text, validation or text), strict=True):
+        path.write_bytes(content.encode(encoding))
+    return read_labelled_files(*map(str, paths), *columns)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("above", [[], [["Reviews", ""], []], [["Reviews, 2024"]]])
+def test_tables_as_excel_saves_them(above, delimiter, encoding, tmp_path):
+    rows = [*above, [" Text", "LABEL "], *ROWS[:2], ["", ""], *ROWS[2:], []]
+    data = read(tmp_path, delimited(rows, delimiter), encoding=encoding)
+    assert (data.labels, data.train, data.validation) == (["negative", "Positive"], EXPECTED, EXPECTED)
+
+
+def test_json_lines_pairs_and_numbers(tmp_path):
+    rows = [{"premise": "a", "hypothesis": "b", "id": 5, "label": label} for label in (10, "2", 2.0)]
+    data = read(tmp_path, "\n".join(map(json.dumps, rows)), ".jsonl")
+    assert data.labels == ["2", "10"]
+    assert data.train == [Example(("a", "b"), label) for label in (1, 0, 0)]
+
+
+def test_glue_style_tsv_with_stray_quotes(tmp_path):
+    data = read(tmp_path, 'sentence\tlabel\n"so he said\t1\nshe said, "no"\t0\n', ".tsv")
+    assert [example.texts for example in data.train] == [('"so he said',), ('she said, "no"',)]
+
+
+def test_named_columns(tmp_path):
+    data = read(tmp_path, "a,b,c,stars\n1,2,3,5\n4,5,6,1\n", columns=(["c", "a"], "stars"))
+    assert data.train == [Example(("3", "1"), 1), Example(("6", "4"), 0)]
+
+
+def test_a_datasets_name(tmp_path):
+    for split in ("train", "validation"):
+        lines = (json.dumps({"sentence": text, "label": label}) for text, label in ROWS)
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(lines))
+    assert read_labelled_dataset(str(tmp_path), None, None, None).validation == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", {}, "is empty"),
+        ("text,label\n", {}, "no examples"),
+        ("text\na\n", {}, "two columns"),
+        ("good,1\nbad,0\n", {}, "no label column"),
+        ("text,label\na,1\nb,\n", {}, "Line 3 .* no label"),
+        ("text,label\na,1\nb, c,0\n", {}, "Line 3 .* 3 cells"),
+        ("text,label\na,1\nb,1.0\n", {}, "only the label"),
+        ("a,b,c,label\n1,2,3,4\n", {}, "--text_columns"),
+        ("text,text,label\na,b,1\n", {}, "two columns named"),
+        ("text,label\na,1\nb,0\n", {"columns": (["txt"], None)}, "Did you mean 'text'"),
+        ("text,label\na,1\nb,0\n", {"validation": "text,label\nc,2\n"}, "Line 2 of .*dev.csv has the label '2'"),
+    ],
+)
+def test_bad_tables(text, options, message, tmp_path):
+    with pytest.raises(ASPError, match=message):
+        read(tmp_path, text, **options)
