@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,8 +12,6 @@ from charset_normalizer import from_bytes
 
 from .errors import ASPError
 
-# What Excel and Notepad write by default, in China and in the West.
-_LEGACY_ENCODINGS = ["gb18030", "cp1252"]
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -39,7 +38,11 @@ def _encoding(path: Path) -> str:
             codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
             return "utf-8-sig"
         whole_lines = sample if len(sample) < _SAMPLE_BYTES else sample.rpartition(b"\n")[0]
-        if match := from_bytes(whole_lines, cp_isolation=_LEGACY_ENCODINGS).best():
+        # What Excel and Notepad write in China and in the West. Both often decode, and the library alone
+        # takes a lone apostrophe for half a Chinese character.
+        runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", whole_lines)]
+        legacy = "gb18030" if 2 * runs.count(1) < sum(runs) else "cp1252"
+        if match := from_bytes(whole_lines, cp_isolation=[legacy], threshold=0.5).best():
             return match.encoding
     raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 

@@ -6,7 +6,9 @@ from tests.support import ROOT
 
 
 def python(script):
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, cwd=ROOT)
+    return subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120, cwd=ROOT
+    )
 
 
 def test_every_public_name_loads():
@@ -28,7 +30,8 @@ runpy.run_path("examples/run_pretrain.py")
 def test_importing_patches_nothing():
     done = python("""
 import paddle, paddlenlp.trainer, paddlenlp_asp
-owners = [paddlenlp.trainer.Trainer, paddle.optimizer.Optimizer, paddle.Tensor, paddle.base.core.ProcessGroupGloo]
+owners = [paddlenlp.trainer.Trainer, paddle.optimizer.Optimizer, paddle.Tensor,
+          paddle.base.core.ProcessGroupGloo]
 before = [dict(vars(owner)) for owner in owners]
 from paddlenlp_asp import *
 import paddlenlp_asp.scripting

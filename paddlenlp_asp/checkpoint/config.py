@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paddlenlp import transformers
 from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
@@ -60,13 +60,13 @@ def override(config: PretrainedConfig, overrides: dict[str, Any]) -> PretrainedC
     return config
 
 
-def resolve_class(config: PretrainedConfig, wanted: type | None) -> type[PretrainedModel]:
+def resolve_class(config: PretrainedConfig, wanted: Any) -> type[PretrainedModel]:
     """`wanted` itself, what an `AutoModel...` class stands for, or for None the class that was saved."""
     family = type(config).__name__.removesuffix("Config")
     if wanted is None:
         names = [name.removesuffix("Pipe") for name in config.architectures or ()] or [f"{family}Model"]
     elif isinstance(wanted, type) and issubclass(wanted, PretrainedModel):
-        if not isinstance(config, wanted.config_class):
+        if not isinstance(config, cast(Any, wanted).config_class):
             raise ASPError(f"The checkpoint is a {family} model, which {wanted.__name__} cannot load.")
         return wanted
     elif getattr(wanted, "__name__", "").startswith("AutoModel"):

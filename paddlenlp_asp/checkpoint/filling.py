@@ -30,7 +30,8 @@ def fill(model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_
     parameters = set(map(id, model.parameters()))
     splits = _tensor_parallel_splits(model, list(state))
 
-    fresh, missing = [], []
+    fresh: list[str] = []
+    missing: list[str] = []
     for name, *others in aliases.values():
         target = state[name]
         short_names = [alias.removeprefix(prefix) for alias in (name, *others)]

@@ -28,7 +28,7 @@ def load_pretrained(
     """
     folder = find_folder(name_or_path)
     weights = open_weights(folder) if folder else None
-    settings = saved_config(name_or_path, folder, weights and weights.from_torch)
+    settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
     saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
     saved_labels = settings.num_labels
     if "config" in config:

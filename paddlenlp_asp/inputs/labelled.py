@@ -86,8 +86,8 @@ def _labelled(
     for line, cells in validation_rows:
         if _label_key(cells[-1]) not in ids:
             raise ASPError(
-                f"Line {line} of {validation.name} has the label {cells[-1]!r}, which the training data lacks. "
-                f"It has {first_few(names, 10)}."
+                f"Line {line} of {validation.name} has the label {cells[-1]!r}, which the training data "
+                f"lacks. It has {first_few(names, 10)}."
             )
     examples = (
         [Example(tuple(cells[:-1]), ids[_label_key(cells[-1])]) for _, cells in rows]

@@ -100,7 +100,8 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
                 tqdm(desc="Tokenizing", unit=" chars", unit_scale=True) as progress,
             ):
                 for piece in text.pieces():
-                    file.write(np.array(_encode(tokenizer, piece.text) + end * piece.ends_document, dtype))
+                    ids = _encode(tokenizer, piece.text) + end * piece.ends_document
+                    file.write(np.array(ids, dtype).tobytes())
                     progress.update(len(piece.text))
             partial.replace(path)
         finally:

@@ -8,7 +8,16 @@ import pytest
 from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paddlenlp_asp import ASPError, load_pretrained
-from tests.support import ROOT, as_flags, assert_same, assert_trained_sparse, is_2_4, linears, run_example, weights
+from tests.support import (
+    ROOT,
+    as_flags,
+    assert_same,
+    assert_trained_sparse,
+    is_2_4,
+    linears,
+    run_example,
+    weights,
+)
 
 QUICKSTART = ROOT / "llm_configs/quickstart.json"
 TINY = {
@@ -38,13 +47,17 @@ def command(*words):
 
 def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_path):
     done = command(QUICKSTART, *as_flags(TINY | {"output_dir": tmp_path, "max_steps": 60, "save_steps": 60}))
-    assert done.stdout.splitlines()[-1] == "Sparsity check passed: all 14 pruned weights are 2:4.", done.stderr
+    assert done.stdout.splitlines()[-1] == "Sparsity check passed: all 14 pruned weights are 2:4.", (
+        done.stderr
+    )
     perplexity = json.loads((tmp_path / "eval_results.json").read_text())["eval_perplexity"]
     assert f"Validation perplexity: {perplexity:.2f}" in done.stdout
     assert perplexity < TINY["vocab_size"] / 3
     assert all(map(is_2_4, linears(weights(AutoModelForCausalLM.from_pretrained(str(tmp_path)))).values()))
     tokenizer = AutoTokenizer.from_pretrained(str(tmp_path))
-    assert tokenizer.decode(tokenizer("if x:\n  pass")["input_ids"], skip_special_tokens=True) == "if x:\n  pass"
+    assert (
+        tokenizer.decode(tokenizer("if x:\n  pass")["input_ids"], skip_special_tokens=True) == "if x:\n  pass"
+    )
 
 
 def test_resumes_by_itself_exactly(tmp_path, log):
@@ -75,7 +88,9 @@ def test_preprocessed_ids_need_no_tokenizer(tmp_path):
 @pytest.mark.hub
 def test_the_smollm2_config(tmp_path):
     flags = {"num_hidden_layers": 1, "max_seq_length": 16, "max_steps": 2, "eval_iters": 1, "warmup_steps": 1}
-    run_example("run_pretrain", ROOT / "llm_configs/smollm2/pretrain_argument.json", output_dir=tmp_path, **flags)
+    run_example(
+        "run_pretrain", ROOT / "llm_configs/smollm2/pretrain_argument.json", output_dir=tmp_path, **flags
+    )
     before = weights(load_pretrained("HuggingFaceTB/SmolLM2-135M", num_hidden_layers=1)[0])
     for name, w in linears(saved(tmp_path)).items():
         assert is_2_4(w)
@@ -103,5 +118,7 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     (tmp_path / "empty.txt").touch()
     done = command(QUICKSTART, "--input_dir", tmp_path / "empty.txt", "--output_dir", tmp_path / "out")
     assert done.returncode == 2
-    assert done.stderr.splitlines()[-1] == f"error: The corpus is empty: {tmp_path / 'empty.txt'} has no text."
+    assert (
+        done.stderr.splitlines()[-1] == f"error: The corpus is empty: {tmp_path / 'empty.txt'} has no text."
+    )
     assert "Traceback" not in done.stderr

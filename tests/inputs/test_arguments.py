@@ -16,17 +16,22 @@ class Extra:
 def parse(tmp_path, text, *flags, suffix=".json", encoding="utf-8"):
     path = tmp_path / f"config{suffix}"
     path.write_bytes(text.encode(encoding))
-    return parse_arguments(Extra, ASPTrainingArguments, argv=[str(path), "--output_dir", str(tmp_path), *flags])
+    return parse_arguments(
+        Extra, ASPTrainingArguments, argv=[str(path), "--output_dir", str(tmp_path), *flags]
+    )
 
 
 def test_flags_override_the_file(tmp_path):
     text = json.dumps({"asp": False, "max_steps": 5, "learning_rate": 0.5, "layers": [1, 2]})
-    extra, args = parse(tmp_path, text, "--asp", "--max_steps=-1", "--asp_exclude", "*a*", "*b*", "--no_skip_memory_metrics")
+    extra, args = parse(
+        tmp_path, text, "--asp", "--max_steps=-1", "--asp_exclude", "*a*", "*b*", "--no_skip_memory_metrics"
+    )
     assert (args.asp, args.max_steps, args.learning_rate) == (True, -1, 0.5)
     assert (extra.layers, args.asp_exclude, args.skip_memory_metrics) == ([1, 2], ["*a*", "*b*"], False)
 
 
-JSON = '{"_comment": "é", "name": null, "asp": "true", "max_steps": 1e4,\r\n"asp_pattern": "1:4 ", "save_strategy": "no"}'
+JSON = """{"_comment": "é", "name": null, "asp": "true", "max_steps": 1e4,\r
+"asp_pattern": "1:4 ", "save_strategy": "no"}"""
 YAML = "# é\r\nname: null\r\nasp: yes\r\nmax_steps: 1e4\r\nasp_pattern: 1:4\r\nsave_strategy: no\r\n"
 
 

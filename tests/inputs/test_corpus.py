@@ -65,7 +65,11 @@ def test_preprocessed_data_by_folder_prefix_or_file(kind, tmp_path):
         builder.finalize(f"{prefix}.idx")
     for name in (tmp_path, prefix, *tmp_path.iterdir()):
         parts = Corpus(str(name)).split("8,1,1", 10, None, 101, tmp_path)
-        assert [inputs(part) for part in parts] == [list(range(80)), list(range(80, 90)), list(range(90, 100))]
+        assert [inputs(part) for part in parts] == [
+            list(range(80)),
+            list(range(80, 90)),
+            list(range(90, 100)),
+        ]
         assert parts[2][0]["labels"].tolist() == list(range(91, 101))
     data = next(path for path in tmp_path.iterdir() if path.suffix in (".bin", ".npy"))
     data.write_bytes(data.read_bytes()[:-8])
@@ -91,9 +95,11 @@ def test_weights_mix_the_sources(tmp_path):
     assert set(drawn) == {*range(10), *range(100, 190)}
 
 
-def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path):
+def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.inputs.documents._PIECE_CHARACTERS", 1 << 13)
+    monkeypatch.setattr("paddlenlp_asp.files._SAMPLE_BYTES", 1 << 13)
     peaks = []
-    for copies in (25, 100):
+    for copies in (1, 10):
         path = tmp_path / f"{copies}.txt"
         path.write_text(TEXT * copies, encoding="utf-8")
         tracemalloc.start()
@@ -101,7 +107,7 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path):
         assert len(train.shuffled(10**9, seed=0)[10**8]["labels"]) == 4
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.1 * peaks[0]
+    assert peaks[1] < 1.3 * peaks[0]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,12 @@ import pytest
 from paddlenlp_asp import ASPError
 from paddlenlp_asp.scripting import Example, read_labelled_dataset, read_labelled_files
 
-ROWS = [["good, really; yes", "Positive"], ["NA", "negative"], ['a "quoted"\nbreak', "positive "], ["很好 null", "negative"]]
+ROWS = [
+    ["good, really; yes", "Positive"],
+    ["NA", "negative"],
+    ['a "quoted"\nbreak', "positive "],
+    ["很好 null", "negative"],
+]
 EXPECTED = [Example((text,), int("osit" in label)) for text, label in ROWS]
 
 
@@ -70,7 +75,11 @@ def test_a_datasets_name(tmp_path):
         ("a,b,c,label\n1,2,3,4\n", {}, "--text_columns"),
         ("text,text,label\na,b,1\n", {}, "two columns named"),
         ("text,label\na,1\nb,0\n", {"columns": (["txt"], None)}, "Did you mean 'text'"),
-        ("text,label\na,1\nb,0\n", {"validation": "text,label\nc,2\n"}, "Line 2 of .*dev.csv has the label '2'"),
+        (
+            "text,label\na,1\nb,0\n",
+            {"validation": "text,label\nc,2\n"},
+            "Line 2 of .*dev.csv has the label '2'",
+        ),
     ],
 )
 def test_bad_tables(text, options, message, tmp_path):

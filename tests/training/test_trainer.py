@@ -187,7 +187,8 @@ import sys
 sys.modules["paddlenlp_asp"] = None
 from paddlenlp.transformers import AutoModelForCausalLM
 for folder in sys.argv[1:]:
-    print((AutoModelForCausalLM.from_pretrained(folder).llama.layers[1].mlp.up_proj.weight.numpy() != 0).mean())
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    print((model.llama.layers[1].mlp.up_proj.weight.numpy() != 0).mean())
 """
     folders = [str(path) for path in tmp_path.glob("*/checkpoint-6")]
     done = subprocess.run(
