@@ -15,7 +15,6 @@ ROUNDS = 40
 def main() -> None:
     name = "sentence-transformers/all-MiniLM-L6-v2"
     dense, sparse = (load_pretrained(name, BertForSequenceClassification)[0] for _ in range(2))
-    pruned = prune_model(sparse).pruned
     ids, labels = paddle.randint(1000, 20000, [16, 64]), paddle.randint(0, 2, [16])
 
     def backward(model: paddle.nn.Layer) -> None:
@@ -33,6 +32,7 @@ def main() -> None:
         return statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
 
     backward(sparse)
+    pruned = prune_model(sparse).pruned
     passes = statistics.median(seconds(lambda: backward(dense)) for _ in range(7))
     update, added = update_costs(list(sparse.state_dict()))
     report("added time, against the AdamW update", 100 * added / update, "%", at_most=15)

@@ -96,10 +96,10 @@ def test_weights_mix_the_sources(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp_asp.inputs.documents._PIECE_CHARACTERS", 1 << 13)
+    monkeypatch.setattr("paddlenlp_asp.inputs.corpus._CHECKED_TOKENS", 1 << 10)
     monkeypatch.setattr("paddlenlp_asp.files._SAMPLE_BYTES", 1 << 13)
     peaks = []
-    for copies in (1, 10):
+    for copies in (1, 6):
         path = tmp_path / f"{copies}.txt"
         path.write_text(TEXT * copies, encoding="utf-8")
         tracemalloc.start()
@@ -107,7 +107,7 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
         assert len(train.shuffled(10**9, seed=0)[10**8]["labels"]) == 4
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 @pytest.mark.parametrize(
