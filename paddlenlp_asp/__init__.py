@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .training.callback import ASPCallback
     from .training.optimizer import decorate
     from .training.trainer import ASPTrainer
+    from .upstream.cpu import enable_cpu_parallel
 
 __all__ = [
     "ASPCallback",
@@ -24,6 +25,7 @@ __all__ = [
     "check_sparsity",
     "create_mask",
     "decorate",
+    "enable_cpu_parallel",
     "load_pretrained",
     "prune_model",
 ]
@@ -36,6 +38,7 @@ _MODULES = {
     "check_sparsity": "masks",
     "create_mask": "masks",
     "decorate": "training.optimizer",
+    "enable_cpu_parallel": "upstream.cpu",
     "load_pretrained": "checkpoint.pretrained",
     "prune_model": "pruning.prune",
 }

@@ -13,13 +13,15 @@ from ..upstream.tensors import flat_view, size_of
 class Part:
     """`size` elements of a flattened weight from `begin`.
 
-    The optimizer knows them as the elements from `offset` of the tensor named `holder`.
+    The optimizer knows them as the elements from `offset` of the tensor named `holder`. `repeated` says
+    that every rank of a sharding group updates them.
     """
 
     begin: int
     size: int
     holder: str
     offset: int = 0
+    repeated: bool = False
 
 
 class Layout:
@@ -50,9 +52,8 @@ class Layout:
     def finish_gathers(self) -> None:
         """Wait until every weight on this rank holds the last update."""
 
-    def share_parts(self) -> None:
-        """Send this rank's parts to the ranks that hold copies."""
+    def share_parts(self, weights: list[paddle.Tensor]) -> None:
+        """Send this rank's parts of `weights` to the ranks that hold copies. Every rank must ask."""
 
 
-def layout_of(optimizer: Any) -> Layout:
-    return Layout(optimizer)
+NOTHING = Part(0, 0, "")

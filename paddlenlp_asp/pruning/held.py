@@ -10,23 +10,36 @@ import paddle
 from ..masks import Pattern
 from ..masks.arrays import operands
 from ..parallel.layout import Layout, Part
-from ..upstream.tensors import flat_view
+from ..upstream.tensors import flat_view, size_of
+from .bits import pack, unpack
 
 
 @dataclass
 class HeldMask:
-    """`keep` is a flat boolean tensor for `part`, on the weight's device: one byte a weight."""
+    """The mask of `part`, flat and on the weight's device: a byte a weight, or a bit if `part` is repeated."""
 
     pattern: Pattern
     axis: int
     part: Part
-    keep: paddle.Tensor | None
+    stored: paddle.Tensor | None
     in_use: bool = False
     """Whether an optimizer has taken the mask over."""
 
+    @classmethod
+    def of(cls, pattern: Pattern, axis: int, part: Part, keep: paddle.Tensor | None) -> "HeldMask":
+        return cls(pattern, axis, part, pack(keep) if part.repeated else keep)
+
+    @property
+    def keep(self) -> paddle.Tensor | None:
+        return unpack(self.stored, self.part.size) if self.part.repeated else self.stored
+
+    @property
+    def bytes_held(self) -> int:
+        return 0 if self.stored is None else size_of(self.stored)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "HeldMask":
-        # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `keep`.
-        return HeldMask(self.pattern, self.axis, self.part, self.keep)
+        # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
+        return HeldMask(self.pattern, self.axis, self.part, self.stored)
 
 
 def mask_of(weight: paddle.Tensor) -> HeldMask | None:

@@ -1,5 +1,6 @@
 """Pruning a model in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -10,11 +11,12 @@ from ..errors import ASPError, first_few
 from ..masks import Pattern
 from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..parallel.layout import Layout
+from ..parallel.sharded import layout_in
 from ..upstream.tensors import flat_view
 from . import held
 from .record import write_record
 from .report import PruneReport
-from .selection import Selection, select
+from .selection import Candidate, Selection, select
 from .settings import Settings
 
 
@@ -56,7 +58,7 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     for copy in layout.copies(weight, part):
         held.zero_pruned(copy, own)
         held.mark_kept_zeros(copy, own)
-    mask = held.HeldMask(pattern, axis, part, own)
+    mask = held.HeldMask.of(pattern, axis, part, own)
     held.attach_mask(weight, mask)
     return mask
 
@@ -71,19 +73,25 @@ def release(model: nn.Layer, selection: Selection) -> None:
 def settled_layout(selection: Selection) -> Layout:
     """Where the weights live, with all of them up to date."""
     layouts = (held.layout_for(candidate.weight) for candidate in selection.candidates)
-    layout = next(filter(None, layouts), None) or Layout()
+    layout = next(filter(None, layouts), None) or layout_in(selection.model)
     layout.finish_gathers()
     return layout
 
 
-def is_sparse(selection: Selection, pattern: Pattern) -> bool:
+def without_pattern(selection: Selection, pattern: Pattern) -> list[str]:
+    """The chosen weights that lack the pattern, on any rank."""
     layout = settled_layout(selection)
-    return all(has_pattern(layout.whole(one.weight), pattern, one.axis) for one in selection.chosen)
+    return _failing(selection, lambda one: has_pattern(layout.whole(one.weight), pattern, one.axis))
+
+
+def _failing(selection: Selection, passes: Callable[[Candidate], bool]) -> list[str]:
+    # Ranks that judged by their own pieces alone would part ways, and hang.
+    names = [one.name for one in selection.chosen if not passes(one)]
+    return list(dict.fromkeys(selection.split.from_everywhere(names)))
 
 
 def check_finite(selection: Selection, layout: Layout) -> None:
-    broken = [one.name for one in selection.chosen if not is_finite(layout.whole(one.weight))]
-    if broken:
+    if broken := _failing(selection, lambda one: is_finite(layout.whole(one.weight))):
         raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
 
 

@@ -13,6 +13,7 @@ from paddlenlp.layers import Linear as TransposedLinear
 from paddlenlp.transformers import PretrainedModel
 
 from ..errors import ASPError, first_few
+from ..parallel.split import ModelSplit
 from .report import PruneReport, WeightReport
 from .settings import Settings
 
@@ -50,7 +51,11 @@ class Candidate:
 @dataclass(frozen=True)
 class Selection:
     candidates: tuple[Candidate, ...]
+    """The weights on this rank."""
     report: PruneReport
+    """Of the whole model."""
+    split: ModelSplit
+    model: nn.Layer
 
     @property
     def chosen(self) -> list[Candidate]:
@@ -58,11 +63,15 @@ class Selection:
 
 
 def select(model: nn.Layer, settings: Settings) -> Selection:
-    """Decide for each weight. Changes nothing, and raises if the settings do not fit the model."""
+    """Decide for each weight. Changes nothing, and raises if the settings do not fit the model.
+
+    Of a model that is split over ranks, every rank must ask.
+    """
     if not isinstance(model, nn.Layer):
         raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
     names, owners = _names(model), _owners(model)
     heads = _head_parameters(model)
+    split = ModelSplit.of(model)
     candidates = []
     for weight in model.parameters():
         aliases = names.get(id(weight))
@@ -76,13 +85,24 @@ def select(model: nn.Layer, settings: Settings) -> Selection:
             reason = None
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
-        reason = reason or _unfit(weight, axis, settings)
+        reason = reason or _unfit(weight, split.whole_shape(weight), axis, settings)
         candidates.append(Candidate(aliases[0], weight, axis, reason))
 
-    entries = tuple(WeightReport(one.name, tuple(one.weight.shape), one.reason) for one in candidates)
-    report = PruneReport(str(settings.pattern), entries)
-    _check(report, [name for one in candidates for name in names[id(one.weight)]], settings)
-    return Selection(tuple(candidates), report)
+    findings = split.from_stages(
+        [
+            (
+                WeightReport(one.name, split.whole_shape(one.weight), one.reason),
+                names[id(one.weight)],
+                None if one.reason else split.conflict(one.name, one.weight, one.axis, settings.pattern),
+            )
+            for one in candidates
+        ]
+    )
+    report = PruneReport(str(settings.pattern), tuple(entry for entry, _, _ in findings))
+    _check(report, [name for _, aliases, _ in findings for name in aliases], settings)
+    if conflict := next((conflict for _, _, conflict in findings if conflict), None):
+        raise ASPError(conflict)
+    return Selection(tuple(candidates), report, split, model)
 
 
 def _names(model: nn.Layer) -> dict[int, list[str]]:
@@ -140,10 +160,10 @@ def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], 
     return None
 
 
-def _unfit(weight: paddle.Tensor, axis: int, settings: Settings) -> str | None:
+def _unfit(weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: Settings) -> str | None:
     if not weight.is_floating_point():
         return "not floating point"
-    return settings.pattern.misfit(weight.shape, axis)
+    return settings.pattern.misfit(shape, axis)
 
 
 def _check(report: PruneReport, names: list[str], settings: Settings) -> None:

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Optional
 
+import paddle
 from paddlenlp.trainer import TrainingArguments
 
 from ..errors import ASPError
 from ..inputs.arguments import flag
+from ..parallel.options import ShardingOptions, option_words, parse_stages
 from ..pruning.settings import DEFAULTS, Settings
+from ..upstream.cpu import enable_cpu_parallel
 from ..upstream.trainer_access import trainer_in_train
 from .callback import settings_from
 from .extras import keeps_pattern
@@ -33,7 +36,24 @@ class ASPTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         Settings.parse(**settings_from(self))
         self.use_casual_mask = self.use_causal_mask = bool(self.use_casual_mask or self.use_causal_mask)
+        self._parse_parallel_options()
+        if self.device == "cpu":
+            paddle.set_device("cpu")
+        if paddle.distributed.get_world_size() > 1 or self.fp16 or self.bf16:
+            enable_cpu_parallel()
         super().__post_init__()
+
+    def _parse_parallel_options(self) -> None:
+        """PaddleNLP splits these at spaces in one place and searches them as text in another."""
+        for name in ("tensor_parallel_config", "pipeline_parallel_config", "unified_checkpoint_config"):
+            setattr(self, name, " ".join(option_words(name, getattr(self, name))))
+        self.sharding_options = ShardingOptions.parse(self.sharding_parallel_config)
+        self.sharding_parallel_config = str(self.sharding_options)
+        stages = parse_stages(self.sharding)
+        self.sharding = " ".join(stages)
+        self.sharding_options.check(
+            stages, self.logging_steps, self.amp_master_grad and (self.fp16 or self.bf16)
+        )
 
     @property
     def train_batch_size(self) -> int:

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from paddlenlp.trainer import Trainer
+from paddlenlp.trainer.trainer_utils import ShardingOption
 from paddlenlp.utils.log import logger
 
 from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
+from ..upstream import stage3
 from ..upstream.exact_resume import resolve_resume_folder
-from ..upstream.patching import wrap
+from ..upstream.patching import run_before, wrap
 from .causal_mask import skip_causal_masks
 from .optimizer import is_decorated
+from .overlap import guard_overlap
 
 
 def add_extras(trainer: Trainer) -> None:
@@ -19,6 +22,12 @@ def add_extras(trainer: Trainer) -> None:
     trainer.asp_extras = True
     _warn_when_turning_dense(trainer)
     resolve_resume_folder(trainer)
+    guard_overlap(trainer)
+    if ShardingOption.FULL_SHARD in trainer.args.sharding:
+        stage3.load_into_slices(trainer)
+        run_before(
+            trainer.callback_handler, "on_train_begin", lambda: stage3.restore_weight_decay(trainer.optimizer)
+        )
     if getattr(trainer.args, "use_casual_mask", False):
         skip_causal_masks(trainer.model, traced=trainer.args.to_static)
 

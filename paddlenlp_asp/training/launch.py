@@ -9,10 +9,17 @@ from paddlenlp.trainer import Trainer, TrainingArguments, get_last_checkpoint, s
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
-from ..masks.weights import has_pattern
-from ..pruning.prune import settled_layout
+from ..pruning.prune import without_pattern
 from ..pruning.record import recorded_in_model
 from ..pruning.selection import select
+
+_GPU_KERNELS = (
+    "use_flash_attention",
+    "use_fused_rms_norm",
+    "use_fused_rope",
+    "use_fused_linear",
+    "use_fused_dropout_add",
+)
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -23,7 +30,12 @@ def set_up(args: TrainingArguments) -> None:
     if args.device == "gpu" and not paddle.device.cuda.device_count():
         logger.info("There is no GPU: running on the CPU.")
         args.device = "cpu"
+    if args.device == "cpu":
+        for switch in (name for name in _GPU_KERNELS if getattr(args, name, False)):
+            logger.info(f"Turning {switch} off: it has no CPU kernel.")
+            setattr(args, switch, False)
     try:
+        # On a GPU, this is the one that the launcher gave to this rank.
         paddle.set_device(args.device)
     except ValueError as error:
         raise ASPError(f"Cannot use the device {args.device!r}: {error}") from None
@@ -56,13 +68,7 @@ def report_sparsity(trainer: Trainer) -> dict[str, Any]:
         print("Sparsity check: the model is dense (asp is off).")
         return {}
     selection = select(trainer.model, settings)
-    layout = settled_layout(selection)
-    dense = [
-        one.name
-        for one in selection.chosen
-        if not has_pattern(layout.whole(one.weight), settings.pattern, one.axis)
-    ]
-    if dense:
+    if dense := without_pattern(selection, settings.pattern):
         raise ASPError(f"Sparsity check failed: not {settings.pattern}: {first_few(dense)}.")
     print(f"Sparsity check passed: all {len(selection.report.pruned)} pruned weights are {settings.pattern}.")
     return {"asp_pattern": str(settings.pattern), "asp_pruned_weights": len(selection.report.pruned)}

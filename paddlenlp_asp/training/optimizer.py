@@ -8,11 +8,12 @@ import paddle
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
-from ..parallel.layout import layout_of
+from ..parallel.sharded import layout_of, refuse_offload
 from ..pruning import held
 from ..pruning.prune import prune_weight
 from ..upstream import optimizers
 from ..upstream.patching import run_before, wrap
+from ..upstream.stage3 import restore_weight_decay
 
 Optimizer = TypeVar("Optimizer")
 
@@ -55,8 +56,10 @@ class PatternKeeper:
 
     def follow(self, optimizer: Any) -> None:
         """Learn of `optimizer`: the decorated one, or one that has since been wrapped around it."""
-        if self._optimizer is None or self._optimizer in optimizers.chain(optimizer):
+        if self._optimizer is None or any(link is self._optimizer for link in optimizers.chain(optimizer)):
             self._optimizer = optimizer
+        refuse_offload(self._optimizer)
+        restore_weight_decay(self._optimizer)
         self.layout = layout_of(self._optimizer)
         self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
         for weight in self._weights.values():
@@ -67,10 +70,17 @@ class PatternKeeper:
                 optimizers.around_update(updater, self._take_over_masks, self._mask)
                 wrap(updater, "step", self._step)
                 run_before(updater, "set_state_dict", self._distrust_masks)
-        self._distrust_masks()
+        self._outdated = True
+
+    def trust_masks(self) -> None:
+        """For a caller who knows that nothing will touch the weights between pruning and the next update."""
+        for _, mask in self._masked():
+            mask.in_use = True
+        self._outdated = True
 
     def _distrust_masks(self) -> None:
-        self._outdated = True
+        for _, mask in self._masked():
+            mask.in_use = False
 
     def _masked(self) -> list[tuple[paddle.Tensor, held.HeldMask]]:
         return [(weight, mask) for weight in self._weights.values() if (mask := held.mask_of(weight))]
@@ -83,12 +93,13 @@ class PatternKeeper:
         """
         if not self._outdated and all(mask.in_use for _, mask in self._masked()):
             return
-        self.follow(self._optimizer)
-        self.layout.finish_gathers()
+        self.follow(optimizers.outermost(self._optimizer))
         self._by_holder = defaultdict(list)
-        for weight, old in self._masked():
-            mask = prune_weight(weight, old.pattern, old.axis, self.layout)
-            mask.in_use = True
+        for weight, mask in self._masked():
+            if not mask.in_use or mask.part != self.layout.part(weight):
+                self.layout.finish_gathers()
+                mask = prune_weight(weight, mask.pattern, mask.axis, self.layout)
+                mask.in_use = True
             self._by_holder[mask.part.holder].append(weight)
         if self.expects_masks and not self._by_holder:
             self.expects_masks = False

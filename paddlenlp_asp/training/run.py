@@ -1,5 +1,6 @@
 """The life of a sparse run: when to prune, and what must hold at each log, evaluation and save."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,13 @@ from ..errors import ASPError
 from ..masks.weights import count_nonzero
 from ..parallel.layout import Layout
 from ..pruning import held
-from ..pruning.prune import check_finite, is_sparse, prune_selection, release, settled_layout
+from ..pruning.prune import check_finite, prune_selection, release, settled_layout, without_pattern
 from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..pruning.settings import Settings
 from ..upstream import exact_resume
 from ..upstream.patching import run_before, wrap
+from ..upstream.tensors import flat_view
 from .optimizer import keeper_of
 
 
@@ -26,6 +28,7 @@ class SparseRun:
         self._trainer = trainer
         self._pruned = False
         self._dense_steps = 0
+        self._marked_at: int | None = None
         self._loader: Any = None
         run_before(trainer, "evaluation_loop", self._prune_outside_training)
         run_before(trainer, "save_model", self._before_save)
@@ -51,10 +54,9 @@ class SparseRun:
         check_finite(self._selection, settled_layout(self._selection))
         release(trainer.model, self._selection)
         self._pruned = False
-        if is_sparse(self._selection, self._settings.pattern):
+        if not without_pattern(self._selection, self._settings.pattern):
             logger.info(f"The model is {self._settings.pattern} already, and keeps its mask from now on.")
-            prune_selection(trainer.model, self._selection, self._settings)
-            self._pruned = True
+            self._choose_masks()
         self.before_step()
         if checkpoint:
             exact_resume.restore_data_order(trainer, loader, checkpoint)
@@ -75,14 +77,21 @@ class SparseRun:
             self._prune()
         elif self._trainer.args.load_best_model_at_end and self._trainer.state.best_model_checkpoint:
             # The weights are now a checkpoint's, which nothing has checked.
-            prune_selection(self._trainer.model, self._selection, self._settings)
+            self._choose_masks()
         self._before_save()
+
+    def _choose_masks(self) -> None:
+        trainer = self._trainer
+        prune_selection(trainer.model, self._selection, self._settings)
+        if trainer.is_in_train:
+            keeper_of(trainer.optimizer).trust_masks()
+        self._pruned = True
+        self._marked_at = None
 
     def _prune(self) -> None:
         state = self._trainer.state
         self._tell_callbacks("on_prune_begin")
-        prune_selection(self._trainer.model, self._selection, self._settings)
-        self._pruned = True
+        self._choose_masks()
         # No dense checkpoint may come back through load_best_model_at_end.
         state.best_metric = state.best_model_checkpoint = None
         self._tell_callbacks("on_prune_end")
@@ -97,35 +106,40 @@ class SparseRun:
         """For `evaluate()` or `save_model()` before any `train()`."""
         due = not self._pruned and self._settings.start_step == 0 and not self._trainer.is_in_train
         if due and self.active:
-            prune_selection(self._trainer.model, self._selection, self._settings)
-            self._pruned = True
+            self._choose_masks()
 
     def _before_save(self) -> None:
         self._prune_outside_training()
-        if not (self._pruned and self.active):
+        step = self._trainer.state.global_step
+        # Once a step is enough, and lets one rank save by itself after training.
+        if not (self._pruned and self.active) or self._marked_at == step:
             return
+        self._marked_at = step
         layout = settled_layout(self._selection)
         for candidate in self._selection.chosen:
             if mask := held.mask_of(candidate.weight):
                 for copy in layout.copies(candidate.weight, mask.part):
                     held.mark_kept_zeros(copy, mask.keep)
-        layout.share_parts()
+        layout.share_parts([candidate.weight for candidate in self._selection.chosen])
 
     def _log(self, log: Callable[..., None], logs: dict[str, float], **kwargs: Any) -> None:
         # Before the reporters see the logs: they come ahead of a user's callbacks.
         if self.active and ("loss" in logs or "train_loss" in logs):
-            logs["asp_density"] = self._density()
+            logs.update(self._density())
         log(logs, **kwargs)
 
-    def _density(self) -> float:
-        """Measured, not assumed: the non-zero share of this rank's part of the chosen weights."""
+    def _density(self) -> dict[str, float]:
+        """Measured, not assumed: the non-zero share of the whole groups in this rank's parts."""
         nonzero, size = 0, 0
         for candidate in self._selection.chosen:
             layout = held.layout_for(candidate.weight) or Layout()
-            if (part := layout.part(candidate.weight)).size:
-                nonzero += count_nonzero(layout.values(candidate.weight, part))
-                size += part.size
-        return round(int(nonzero) / max(size, 1), 6)
+            part = layout.part(candidate.weight)
+            band = self._settings.pattern.m * math.prod(candidate.weight.shape[candidate.axis + 1 :])
+            skipped = -part.begin % band
+            if (whole := (part.size - skipped) // band * band) > 0:
+                nonzero += count_nonzero(flat_view(layout.values(candidate.weight, part), skipped, whole))
+                size += whole
+        return {"asp_density": round(int(nonzero) / size, 6)} if size else {}
 
     def _refuse_another_pattern(self, checkpoint: str) -> None:
         saved, wanted = recorded_in_folder(checkpoint), self._settings.pattern

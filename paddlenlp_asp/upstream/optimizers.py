@@ -8,10 +8,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
     GroupShardedOptimizerStage2,
 )
 
-from .patching import wrap
+from .patching import calling_frames, wrap
 
 _INNER = ("_inner_opt", "_optim", "inner_optimizer")
-_PARAMETER_LISTS = ("_origin_parameter_list", "_local_params", "_parameter_list")
+_PARAMETER_LISTS = ("_origin_parameter_list", "_ori_parameter_list", "_local_params", "_parameter_list")
 
 
 def chain(optimizer: Any) -> Iterator[Any]:
@@ -23,6 +23,21 @@ def chain(optimizer: Any) -> Iterator[Any]:
         optimizer = next((found for found in inner if found is not None and found is not optimizer), None)
 
 
+def outermost(optimizer: Any) -> Any:
+    """From within a step, the wrapper that Fleet has put around `optimizer`, which knows nothing of it."""
+    for frame in calling_frames():
+        caller = frame.f_locals.get("self")
+        if not isinstance(caller, paddle.nn.Layer) and any(link is optimizer for link in chain(caller)):
+            optimizer = caller
+    return optimizer
+
+
+def stage3_wrapper(optimizer: Any) -> Any:
+    """The `GroupShardedStage3` that has patched `optimizer`, if any."""
+    methods = (vars(link).get("update_slice") for link in chain(optimizer))
+    return next((method.__self__ for method in methods if method), None)
+
+
 def updaters(optimizer: Any) -> list[paddle.optimizer.Optimizer]:
     """The links of the chain that write to weights."""
     links = (link for link in chain(optimizer) if isinstance(link, paddle.optimizer.Optimizer))
@@ -31,7 +46,8 @@ def updaters(optimizer: Any) -> list[paddle.optimizer.Optimizer]:
 
 def parameters(optimizer: Any) -> Iterator[paddle.Tensor]:
     """All that the chain knows of, other ranks' shares included. One may come twice."""
-    for link in chain(optimizer):
+    wrapper = stage3_wrapper(optimizer)
+    for link in [*chain(optimizer), *([wrapper] if wrapper else [])]:
         for name in _PARAMETER_LISTS:
             for entry in vars(link).get(name) or ():
                 yield from entry["params"] if isinstance(entry, dict) else [entry]

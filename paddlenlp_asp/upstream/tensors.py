@@ -1,5 +1,6 @@
 """Views of a tensor's memory."""
 
+import ctypes
 import math
 
 import paddle
@@ -19,3 +20,11 @@ def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) ->
     tensor._share_buffer_to(flat)
     flat.get_tensor()._set_dims([size_of(tensor)])
     return flat if size is None else flat._slice(begin, begin + size)
+
+
+def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
+    """Copy between CPU tensors of one size. Unlike `copy_`, it keeps `target` a view of its buffer."""
+    values = source.detach().astype(target.dtype).contiguous()
+    if size_of(values) != size_of(target) or not target.is_contiguous():
+        raise RuntimeError(f"Cannot write {source.shape} values over a tensor of shape {target.shape}.")
+    ctypes.memmove(target.data_ptr(), values.data_ptr(), size_of(values) * values.element_size())

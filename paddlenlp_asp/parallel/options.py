@@ -1,0 +1,89 @@
+"""`sharding_parallel_config`, parsed once and checked against the other flags."""
+
+import json
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..errors import ASPError, nearest
+
+_STAGES = ("stage1", "stage2", "stage3", "offload")
+
+
+def option_words(flag: str, value: Any) -> list[str]:
+    """The words of a `*_config` flag. Spaces, commas, a list and a JSON list all mean the same."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ASPError(f"{flag} starts as a JSON list, but is not one: {value[:80]!r}") from None
+    entries = value if isinstance(value, (list, tuple, set)) else [value or ""]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ASPError(f"{flag} takes option names, not {value!r}.")
+    return list(dict.fromkeys(word for entry in entries for word in re.findall(r"[^,\s]+", entry)))
+
+
+def parse_stages(value: Any) -> list[str]:
+    """The words of `sharding`, which PaddleNLP also takes as a boolean or a list of its own constants."""
+    if isinstance(value, bool):
+        return ["stage1"] * value
+    if isinstance(value, list):
+        value = [getattr(entry, "value", entry) for entry in value]
+    words = option_words("sharding", value)
+    for word in words:
+        if word not in _STAGES:
+            raise ASPError(f"Unknown sharding {word!r}: choose from {', '.join(_STAGES)}.")
+    return words
+
+
+@dataclass(frozen=True)
+class ShardingOptions:
+    split_param: bool = False
+    enable_stage1_allgather_overlap: bool = False
+    enable_stage1_broadcast_overlap: bool = False
+    enable_stage1_overlap: bool = False
+    enable_stage1_tensor_fusion: bool = False
+    enable_stage2_overlap: bool = False
+    disable_stage1_reduce_avg: bool = False
+    enable_release_grads: bool = False
+    enable_fuse_optimizer_states: bool = False
+
+    @classmethod
+    def parse(cls, value: Any) -> "ShardingOptions":
+        known = [field.name for field in fields(cls)]
+        words = option_words("sharding_parallel_config", value)
+        for word in words:
+            if word not in known:
+                hint = nearest(word, known) or f" Choose from {', '.join(known)}."
+                raise ASPError(f"Unknown sharding_parallel_config option {word!r}.{hint}")
+        return cls(**dict.fromkeys(words, True))
+
+    def __str__(self) -> str:
+        return " ".join(name for name, chosen in vars(self).items() if chosen)
+
+    @property
+    def overlaps_forward(self) -> bool:
+        """Whether weights are still on their way when the next forward pass begins."""
+        stage1 = self.enable_stage1_allgather_overlap or self.enable_stage1_broadcast_overlap
+        return stage1 or self.enable_stage2_overlap
+
+    def check(self, stages: list[str], logging_steps: float, master_grad: bool) -> None:
+        """Refuse what cannot run, or would be ignored. `master_grad` is false without half precision."""
+        chosen = str(self).split()
+        for option in chosen:
+            stage = "stage2" if "stage2" in option else "stage1"
+            if stage not in stages and option != "enable_release_grads":
+                raise ASPError(f"{option} needs --sharding {stage}, not {' '.join(stages) or 'no sharding'}.")
+        for option in ("enable_stage1_allgather_overlap", "enable_fuse_optimizer_states"):
+            if option in chosen and not self.split_param:
+                raise ASPError(f"{option} needs split_param: add it to --sharding_parallel_config.")
+        for option, remedy in {
+            "enable_stage1_broadcast_overlap": "use enable_stage1_allgather_overlap in",
+            "enable_stage1_tensor_fusion": "it fuses by itself, so remove that from",
+        }.items():
+            if option in chosen and self.split_param:
+                raise ASPError(f"split_param cannot go with {option}: {remedy} --sharding_parallel_config.")
+        if self.split_param and not master_grad:
+            raise ASPError("split_param needs --amp_master_grad true, with --bf16 true or --fp16 true.")
+        if self.overlaps_forward and logging_steps <= 1:
+            raise ASPError("Overlap needs --logging_steps 2 or more, because a log line waits for the device.")

@@ -1,0 +1,146 @@
+"""The layouts of Paddle's sharding stages."""
+
+from typing import Any
+
+import paddle
+from paddle import distributed, nn
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizer,
+    DygraphShardingOptimizerV2,
+)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
+
+from ..errors import ASPError
+from ..upstream import optimizers, stage3
+from ..upstream.tensors import flat_view, size_of
+from .layout import NOTHING, Layout, Part
+
+
+def layout_of(optimizer: Any) -> Layout:
+    for link in optimizers.chain(optimizer):
+        if isinstance(link, DygraphShardingOptimizerV2):
+            return SplitParam(optimizer, link)
+        if isinstance(link, DygraphShardingOptimizer):
+            return Stage1(optimizer, link, link._hcg.get_sharding_parallel_group())
+        if isinstance(link, GroupShardedOptimizerStage2):
+            return Owned(optimizer, link, link._group)
+    wrapper = optimizers.stage3_wrapper(optimizer)
+    return Stage3(optimizer, wrapper) if wrapper else Layout(optimizer)
+
+
+def refuse_offload(optimizer: Any) -> None:
+    if any(vars(link).get("offload") for link in optimizers.chain(optimizer)):
+        raise ASPError("Sparse training does not support offload: remove it from --sharding.")
+
+
+def layout_in(model: nn.Layer) -> Layout:
+    """For a model whose optimizer is not known. Only stage 3 changes where the weights themselves are."""
+    wrapper = stage3.wrapper_around(model)
+    return layout_of(wrapper._optim) if wrapper else Layout()
+
+
+def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> Part:
+    """A slice of a padded weight, without the padding."""
+    size = min(end, size_of(weight)) - begin
+    return Part(begin, size, holder) if size > 0 else NOTHING
+
+
+class Owned(Layout):
+    """Stages 1 and 2: one rank updates the whole of a weight, and broadcasts it."""
+
+    def __init__(self, optimizer: Any, sharder: Any, group: Any) -> None:
+        super().__init__(optimizer)
+        self._sharder = sharder
+        self._group = group
+
+    def part(self, weight: paddle.Tensor) -> Part:
+        owner = self._sharder._param2rank.get(weight.name, self._group.rank)
+        return super().part(weight) if owner == self._group.rank else NOTHING
+
+    def finish_gathers(self) -> None:
+        # The broadcasts' tasks are known only to the forward hooks that wait for them.
+        for handle in self._sharder._forward_pre_hook_remove_helper:
+            if hook := (handle._hooks_ref() or {}).get(handle._hook_id):
+                hook(None, None)
+        if self._sharder._broadcast_overlap and paddle.get_device() != "cpu":
+            # No hook waits for the weights of a layer that has sublayers.
+            paddle.device.synchronize()
+
+    def share_parts(self, weights: list[paddle.Tensor]) -> None:
+        for weight in weights:
+            if (owner := self._sharder._param2rank.get(weight.name)) is not None:
+                distributed.broadcast(flat_view(weight), self._group.ranks[owner], self._group)
+
+
+class Stage1(Owned):
+    """With tensor fusion, the optimizer updates a buffer that holds many weights."""
+
+    def part(self, weight: paddle.Tensor) -> Part:
+        part = super().part(weight)
+        if part.size and self._sharder.tensor_fusion and self._sharder.fuse_optimizer:
+            for fused in self._sharder._rank2fused[self._group.rank]:
+                offset = (weight.data_ptr() - fused.data_ptr()) // fused.element_size()
+                if 0 <= offset < size_of(fused):
+                    return Part(0, part.size, fused.name, offset)
+        return part
+
+
+class SplitParam(Layout):
+    """Each rank updates a flat slice of a bucket of weights. A slice may start inside a group."""
+
+    def __init__(self, optimizer: Any, sharder: Any) -> None:
+        super().__init__(optimizer)
+        self._sharder = sharder
+
+    def part(self, weight: paddle.Tensor) -> Part:
+        buckets = self._sharder.param2bucket.get(weight.name)
+        if not buckets:
+            # A pipeline that overlaps its reductions has no buckets before its first step.
+            return Part(0, size_of(weight), "")
+        view = buckets[0]._sharding_param_grad_view[weight.name]
+        return _clipped(weight, view._param_begin - view._index, view._param_end - view._index, weight.name)
+
+    def finish_gathers(self) -> None:
+        for bucket in self._sharder._comm_buffer_list:
+            if bucket.status == bucket.Status.SHARDED:
+                bucket.sync_params()
+            elif bucket.status == bucket.Status.SYNCING and bucket.sync_param_task is not None:
+                bucket.sync_param_task.wait()
+            bucket.status = bucket.Status.READY
+
+    def share_parts(self, weights: list[paddle.Tensor]) -> None:
+        for bucket in self._sharder._comm_buffer_list:
+            bucket.sync_params()
+
+
+class Stage3(Layout):
+    """Between uses, a rank holds only its flat slice of a large weight. Small weights stay whole."""
+
+    def __init__(self, optimizer: Any, wrapper: Any) -> None:
+        super().__init__(optimizer)
+        self._wrapper = wrapper
+
+    def part(self, weight: paddle.Tensor) -> Part:
+        slices = self._wrapper._param2buffer.get(weight.name)
+        if not slices:
+            return Part(0, size_of(weight), weight.name, repeated=True)
+        begin, end = slices[self._wrapper._rank]
+        return _clipped(weight, begin, end, stage3.SLICE_PREFIX + weight.name)
+
+    def whole(self, weight: paddle.Tensor) -> paddle.Tensor:
+        if not self._is_sliced(weight):
+            return weight
+        group = self._wrapper._group
+        padded = paddle.empty([self._wrapper._param2buffer_size[weight.name]], weight.dtype)
+        group.process_group.all_gather(weight.fw_storage, padded).wait()
+        return flat_view(padded, 0, size_of(weight)).reshape(weight.shape)
+
+    def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:
+        if self._is_sliced(weight):
+            return flat_view(weight.fw_storage, 0, part.size)
+        return super().values(weight, part)
+
+    def _is_sliced(self, weight: paddle.Tensor) -> bool:
+        return getattr(weight, "status", None) == "part"

@@ -1,0 +1,76 @@
+"""A model that tensor or pipeline parallelism has cut up: its whole shapes, and what its ranks must agree on."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import paddle
+from paddle import distributed, nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+
+from ..masks import Pattern
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ModelSplit:
+    """The groups whose ranks hold different pieces of one model. None where it is not cut that way."""
+
+    tensor: Any = None
+    pipeline: Any = None
+
+    @classmethod
+    def of(cls, model: nn.Layer) -> "ModelSplit":
+        topology = getattr(fleet.fleet, "_hcg", None)
+        if topology is None or distributed.get_world_size() == 1:
+            return cls()
+        piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
+        # A pipeline stage may have no split weight, and must join in all the same.
+        cut = piped or any(getattr(weight, "is_distributed", False) for weight in model.parameters())
+        tensor, pipeline = topology.get_model_parallel_group(), topology.get_pipe_parallel_group()
+        return cls(
+            tensor if cut and tensor.nranks > 1 else None, pipeline if piped and pipeline.nranks > 1 else None
+        )
+
+    def whole_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
+        axis = self.split_axis(weight)
+        return tuple(size * self.tensor.nranks if at == axis else size for at, size in enumerate(weight.shape))
+
+    def split_axis(self, weight: paddle.Tensor) -> int | None:
+        split = self.tensor is not None and getattr(weight, "is_distributed", False)
+        return getattr(weight, "split_axis", None) if split else None
+
+    def conflict(self, name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
+        """Why the ranks could not give this weight the mask that one process would."""
+        if self.pipeline is not None and hasattr(weight, "is_firstly_shared"):
+            return f"{name} is tied across pipeline stages, and cannot be pruned: do not include it."
+        cut = self.split_axis(weight)
+        if cut is None or (cut != axis and not pattern.transposable):
+            return None
+        # A fused MLP weight holds this rank's piece of the gate and of the up projection side by side.
+        pieces = 2 if cut != axis and "gate_up_fused_proj" in name else 1
+        share, degree = weight.shape[cut] // pieces, self.tensor.nranks
+        if not share % pattern.m:
+            return None
+        return (
+            f"Tensor parallel degree {degree} would cut a {pattern} group of {name}: its {share * degree} "
+            f"{'inputs' if cut == axis else 'outputs'} make {share} a rank, which is not a multiple of "
+            f"{pattern.m}. Use another degree, or exclude the weight."
+        )
+
+    def from_stages(self, values: list[Value]) -> list[Value]:
+        """The lists of all pipeline stages, joined. Every rank must ask."""
+        return _joined(values, self.pipeline)
+
+    def from_everywhere(self, values: list[Value]) -> list[Value]:
+        """The lists of all ranks that hold a piece of the model, joined. Every rank must ask."""
+        return self.from_stages(_joined(values, self.tensor))
+
+
+def _joined(values: list[Value], group: Any) -> list[Value]:
+    if group is None:
+        return values
+    gathered: list[list[Value]] = []
+    distributed.all_gather_object(gathered, values, group)
+    return [value for one in gathered for value in one]

@@ -1,0 +1,24 @@
+"""The CPU backend: what Paddle's CPU build lacks to run its own parallel modes and mixed precision."""
+
+import functools
+import os
+
+import paddle
+
+from . import collectives, device_guards, half_precision, point_to_point, subgroups, tensor_parallel
+
+
+def enable_cpu_parallel() -> None:
+    """Let Paddle's parallel modes and mixed precision run on CPU ranks. On a GPU it does nothing.
+
+    Call it before the process group is set up, which `TrainingArguments` does.
+    """
+    if paddle.get_device() == "cpu":
+        _install()
+
+
+@functools.cache
+def _install() -> None:
+    os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+    for subject in (subgroups, collectives, point_to_point, tensor_parallel, device_guards, half_precision):
+        subject.install()

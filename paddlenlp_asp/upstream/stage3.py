@@ -1,0 +1,54 @@
+"""Mends sharding stage 3.
+
+- It renames each sliced weight `slice@name`, so a rule that chooses weights by name decays none of them.
+- `load_best_model_at_end` writes to weights that hold no data, and leaves the slices as they were.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from paddle import nn
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddlenlp.trainer import Trainer
+
+from . import optimizers
+from .patching import wrap
+
+SLICE_PREFIX = "slice@"
+
+
+def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
+    """The wrapper that has sliced `model`. Only its forward hooks lead back to it."""
+    for layer in model.sublayers(include_self=True):
+        for hook in layer._forward_pre_hooks.values():
+            if getattr(hook, "__qualname__", "").startswith(GroupShardedStage3.__name__):
+                cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+                return cells["self"].cell_contents
+    return None
+
+
+def restore_weight_decay(optimizer: Any) -> None:
+    for updater in optimizers.updaters(optimizer):
+        decays = getattr(updater, "_apply_decay_param_fun", None)
+        if decays and optimizers.stage3_wrapper(optimizer) and not isinstance(decays, _ByWholeName):
+            updater._apply_decay_param_fun = _ByWholeName(decays)
+
+
+class _ByWholeName:
+    def __init__(self, decays: Callable[[str], bool]) -> None:
+        self._decays = decays
+
+    def __call__(self, name: str) -> bool:
+        return self._decays(name.removeprefix(SLICE_PREFIX))
+
+
+def load_into_slices(trainer: Trainer) -> None:
+    def load(original: Callable[..., None], state: dict[str, Any]) -> None:
+        wrapper = optimizers.stage3_wrapper(trainer.optimizer)
+        if wrapper:
+            wrapper.init_slice_param()
+        original(state)
+        if wrapper:
+            wrapper.align_param_to_buffer_and_clear_slice_param()
+
+    wrap(trainer, "_set_state_dict_in_model", load)

@@ -1,0 +1,80 @@
+"""The modes, and what it means to equal one process."""
+
+import functools
+import json
+import tempfile
+
+import numpy as np
+import paddle
+from paddlenlp import transformers
+from safetensors.numpy import load_file
+
+from tests.parallel import job
+from tests.ranks import on_ranks
+from tests.support import is_2_4, linears
+
+TENSOR = {"tensor_parallel_degree": 2}
+PIPELINE = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2}
+STAGE1 = {"sharding": "stage1"}
+
+
+def stage1(options):
+    return STAGE1 | {"sharding_parallel_config": options}
+
+
+def split_param(options=""):
+    # It insists on half precision. At level O1 the CPU backend computes and stores all in fp32.
+    return stage1(f"split_param {options}") | {"bf16": True, "amp_master_grad": True}
+
+
+OVERLAP = split_param("enable_stage1_allgather_overlap")
+FUSED = {"config": {"fuse_attention_qkv": True, "fuse_attention_ffn": True, "num_key_value_heads": 2}}
+
+
+def one_process(**flags):
+    return _one_process(json.dumps(flags, sort_keys=True))
+
+
+@functools.cache
+def _one_process(flags):
+    with tempfile.TemporaryDirectory() as folder:
+        return on_ranks(1, job.train, folder, **json.loads(flags))[0]
+
+
+def pieces_for(result, whole, flags):
+    """What of the weights `whole` the rank that gave `result` should hold."""
+    config = job.SIZES | flags.get("config", {})
+    cls = getattr(transformers, f"{config.pop('family', 'Llama')}ForCausalLM")
+    degree = flags.get("tensor_parallel_degree", 1)
+    config = cls.config_class(**config, tensor_parallel_degree=degree, tensor_parallel_rank=result.tensor_rank)
+    return job.tensor_pieces(cls, config, whole)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    assert got
+    for name, weight in got.items():
+        np.testing.assert_array_equal(weight != 0, expected[name] != 0, err_msg=f"the mask of {name}")
+        np.testing.assert_allclose(weight, expected[name], atol=tolerance, rtol=0, err_msg=name)
+
+
+def assert_equals_one_process(results, reference, flags):
+    for result in results:
+        np.testing.assert_allclose(result.losses, reference.losses[-len(result.losses) :], atol=1e-5, rtol=0)
+        assert_close(result.weights, pieces_for(result, reference.weights, flags))
+    assert {name for result in results for name in result.weights} == set(reference.weights)
+
+
+def assert_sparse_from(step, results):
+    for result in results:
+        assert result.sparse_at_forward == {at: {at >= step} for at in result.sparse_at_forward}
+        assert all(map(is_2_4, linears(result.weights).values()))
+
+
+def saved_weights(folder):
+    """Read without the package."""
+    state = {}
+    for file in folder.glob("model*.safetensors"):
+        state |= load_file(file)
+    for file in folder.glob("model_state*.pdparams"):
+        state |= paddle.load(str(file), return_numpy=True)
+    return state

@@ -1,0 +1,191 @@
+"""What a rank runs: the same small Llama on the same global batches, under any parallel flags."""
+
+import functools
+import zlib
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+from paddle.base.core import ProcessGroupGloo
+from paddle.distributed import fleet, sharding
+from paddlenlp import transformers
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler
+
+from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArguments, enable_cpu_parallel
+from paddlenlp_asp.pruning.held import mask_of
+from paddlenlp_asp.upstream import optimizers
+from paddlenlp_asp.upstream.patching import replaced
+from tests.parallel.late_gathers import in_flight, late_gathers
+from tests.support import Logs, Tokens, fresh_names, is_2_4
+
+BATCH = 4
+# Rows of 48 and 88 make a rank's slice start inside a group.
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 16,
+    "seq_length": 8,
+    "use_cache": False,
+}
+FLAGS = {
+    "device": "cpu",
+    "max_steps": 4,
+    "learning_rate": 1e-3,
+    "adam_epsilon": 1e-6,
+    "weight_decay": 0.5,
+    "lr_scheduler_type": "constant",
+    "logging_steps": 2,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "unified_checkpoint": True,
+}
+
+
+def arguments(folder, cls=ASPTrainingArguments, **flags):
+    enable_cpu_parallel()
+    args = cls(str(folder), **FLAGS | flags)
+    args.per_device_train_batch_size = BATCH // args.dataset_world_size // args.gradient_accumulation_steps
+    args.per_device_eval_batch_size = BATCH // args.dataset_world_size
+    if args.pipeline_parallel_degree > 1:
+        fleet.fleet._user_defined_strategy.pipeline_configs = {
+            "micro_batch_size": args.per_device_train_batch_size
+        }
+    return args
+
+
+def initial_weights(family, config):
+    """The same for every layout."""
+    whole = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**config))
+    return {
+        name: np.float32(
+            np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.1, tensor.shape)
+        )
+        for name, tensor in whole.state_dict().items()
+    }
+
+
+def tensor_pieces(cls, config, state):
+    if config.tensor_parallel_degree <= 1:
+        return state
+    split = cls.get_tensor_parallel_convert_actions(config, list(state), ignore_error=True)
+    return {name: split[name](w) if name in split else w for name, w in state.items()}
+
+
+def build(args, family="Llama", **config):
+    config = SIZES | config
+    parallel = {
+        "tensor_parallel_degree": max(args.tensor_parallel_degree, 1),
+        "tensor_parallel_rank": args.tensor_parallel_rank,
+        "sequence_parallel": args.sequence_parallel,
+        "recompute": args.recompute,
+    }
+    state = initial_weights(family, config)
+    fresh_names(0)
+    cls = getattr(transformers, f"{family}ForCausalLM{'Pipe' * (args.pipeline_parallel_degree > 1)}")
+    model = cls(cls.config_class(**config | parallel))
+    pieces = tensor_pieces(cls, model.config, state)
+    for name, tensor in model.state_dict().items():
+        tensor.set_value(np.ascontiguousarray(pieces[name]))
+    return model
+
+
+def values(tensor):
+    return tensor.detach().astype("float32").numpy().copy()
+
+
+class Watch(TrainerCallback):
+    """What the forward pass sees, and what a step sends."""
+
+    def __init__(self, model):
+        self.step, self.sparse, self.pending, self.collectives = 0, {}, [], 0
+        for name, layer in model.named_sublayers():
+            if name.endswith("_proj"):
+                layer.register_forward_post_hook(self.look)
+
+    def look(self, layer, *_):
+        self.sparse.setdefault(self.step, set()).add(is_2_4(values(layer.weight)))
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step
+        self.pending.append(len(in_flight))
+
+    def counting(self, name):
+        real = getattr(ProcessGroupGloo, name)
+
+        def counted(*args):
+            self.collectives += self.step > 0
+            return real(*args)
+
+        return replaced(ProcessGroupGloo, name, counted)
+
+    def on_epoch_end(self, *_, **__):
+        self.in_steps = self.collectives
+
+
+def make_trainer(folder, door, config, callbacks, flags):
+    if door == "flags":
+        args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
+    else:
+        settings = {name[4:]: flags.pop(name) for name in list(flags) if name.startswith("asp_")}
+        own = [ASPCallback(**settings)] if door == "callback" else []
+        args, cls = arguments(folder, TrainingArguments, **flags), Trainer
+    model = build(args, **config or {})
+    logs, watch = Logs(), Watch(model)
+    data = Tokens(BATCH * 8)
+    callbacks = [*own, logs, watch, *callbacks]
+    trainer = cls(model=model, args=args, train_dataset=data, eval_dataset=Tokens(BATCH), callbacks=callbacks)
+    trainer._get_train_sampler = lambda: DistributedBatchSampler(
+        data, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
+    )
+    return trainer, logs, watch
+
+
+def small_pieces():
+    """Buckets and slices of a size that suits a tiny model."""
+    helper = fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer
+    by_size = helper.assign_group_by_size
+    stack = ExitStack()
+    stack.enter_context(replaced(helper, "assign_group_by_size", lambda weights, _: by_size(weights, 20_000)))
+    slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2400)
+    stack.enter_context(replaced(sharding, "group_sharded_parallel", slicing))
+    return stack
+
+
+def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags):
+    """`door` is flags (ASPTrainer), callback (the stock Trainer with ASPCallback) or stock."""
+    trainer, logs, watch = make_trainer(folder, door, config, [cls() for cls in callbacks], flags)
+    with small_pieces() as stack:
+        stack.enter_context(late_gathers())
+        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"):
+            stack.enter_context(watch.counting(name))
+        trainer.train(resume_from_checkpoint=resume and str(resume))
+        if wrapper := optimizers.stage3_wrapper(trainer.optimizer):
+            wrapper.get_all_parameters(convert2cpu=True)
+    state = trainer.model.state_dict()
+    masks = {name: mask for name, weight in state.items() if (mask := mask_of(weight))}
+    return SimpleNamespace(
+        losses=logs.of("loss"),
+        logs=logs.entries,
+        weights={name: values(tensor) for name, tensor in state.items()},
+        tensor_rank=trainer.args.tensor_parallel_rank,
+        mask_bytes=sum(mask.bytes_held for mask in masks.values()),
+        parts={name: (mask.part.begin, mask.part.size) for name, mask in masks.items()},
+        sparse_at_forward=watch.sparse,
+        pending=watch.pending,
+        collectives=watch.in_steps,
+    )
+
+
+def refusal(function, *args, **kwargs):
+    """The message with which this rank refuses."""
+    try:
+        function(*args, **kwargs)
+    except ASPError as error:
+        return str(error)
+    return None

@@ -1,0 +1,99 @@
+"""Each parallel mode against one process, in fp32, on the same global batches."""
+
+import pytest
+
+from tests.parallel import job
+from tests.parallel.checks import (
+    FUSED,
+    OVERLAP,
+    PIPELINE,
+    STAGE1,
+    TENSOR,
+    assert_close,
+    assert_equals_one_process,
+    assert_sparse_from,
+    one_process,
+    saved_weights,
+    split_param,
+    stage1,
+)
+from tests.ranks import on_ranks
+from tests.support import assert_trained_sparse
+
+MODES = {
+    "data": (2, {}),
+    "tensor": (2, TENSOR),
+    "tensor, fused": (2, TENSOR | FUSED),
+    "tensor, sequence": (2, TENSOR | {"sequence_parallel": True}),
+    "pipeline": (2, PIPELINE),
+    "stage1": (2, STAGE1),
+    "stage1, broadcast overlap": (2, stage1("enable_stage1_broadcast_overlap")),
+    "split_param": (2, split_param()),
+    "split_param, overlap": (2, OVERLAP),
+    "stage2": (2, {"sharding": "stage2"}),
+    "stage3": (2, {"sharding": "stage3", "unified_checkpoint": False}),
+    "tensor x split_param": (4, TENSOR | OVERLAP),
+    "tensor x pipeline": (4, TENSOR | PIPELINE),
+}
+FOUR_LAYERS = {"num_hidden_layers": 4}
+VARIANTS = {
+    "data, recompute": (2, {"recompute": True, "gradient_accumulation_steps": 2}),
+    "tensor, Qwen2": (2, TENSOR | {"config": {"family": "Qwen2", "num_key_value_heads": 2}}),
+    "tensor, transposable": (2, TENSOR | {"asp_mask_algo": "mask_2d_best"}),
+    "pipeline, recompute": (2, PIPELINE | {"recompute": True}),
+    "pipeline, four stages": (4, PIPELINE | {"pipeline_parallel_degree": 4, "config": FOUR_LAYERS}),
+    "pipeline, interleaved": (2, PIPELINE | {"config": FOUR_LAYERS | {"virtual_pp_degree": 2}}),
+    "stage1, fusion": (2, stage1("enable_stage1_tensor_fusion")),
+    "stage1, fusion and overlap": (2, stage1("enable_stage1_tensor_fusion enable_stage1_overlap")),
+    "split_param, both overlaps": (2, split_param("enable_stage1_overlap,enable_stage1_allgather_overlap")),
+    "split_param, released grads": (2, split_param("enable_release_grads")),
+    "stage2, overlap": (2, {"sharding": "stage2", "sharding_parallel_config": "enable_stage2_overlap"}),
+    "data x split_param": (4, OVERLAP | {"sharding_parallel_degree": 2}),
+    "tensor x stage1": (4, TENSOR | STAGE1),
+    "tensor x stage2": (4, TENSOR | {"sharding": "stage2"}),
+    "pipeline x split_param": (
+        4,
+        PIPELINE | OVERLAP | {"pipeline_parallel_config": "enable_sharding_comm_overlap"},
+    ),
+}
+
+
+def reference_for(flags, **more):
+    return one_process(**{name: flags[name] for name in ("config", "asp_mask_algo") if name in flags}, **more)
+
+
+def test_the_reference_is_sparse_and_learns():
+    start = job.initial_weights("Llama", job.SIZES)
+    assert_trained_sparse(one_process().weights, start)
+
+
+@pytest.mark.parametrize("mode", MODES | VARIANTS)
+def test_pruned_at_the_start_by_flags(mode, tmp_path):
+    count, flags = (MODES | VARIANTS)[mode]
+    saving = {"save_strategy": "steps", "save_steps": 4, "evaluation_strategy": "steps", "eval_steps": 2}
+    results = on_ranks(count, job.train, tmp_path, **flags | saving)
+    reference = reference_for(flags)
+    assert_equals_one_process(results, reference, flags)
+    assert_sparse_from(0, results)
+    saved = saved_weights(tmp_path / "checkpoint-4")
+    assert saved.keys() == reference.weights.keys()
+    assert_close(saved, reference.weights)
+    assert {entry["asp_density"] for one in results for entry in one.logs if "loss" in entry} == {0.5}
+    if not mode.startswith("data"):
+        assert sum(result.mask_bytes for result in results) <= reference.mask_bytes
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
+    count, flags = MODES[mode]
+    run = flags | {"door": "callback", "asp_start_step": 3, "max_steps": 6}
+    reference = reference_for(flags, asp_start_step=3, max_steps=6)
+    results = on_ranks(count, job.train, tmp_path, **run, save_strategy="steps", save_steps=2)
+    assert_equals_one_process(results, reference, flags)
+    assert_sparse_from(3, results)
+    for step in (2, 4):
+        resumed = on_ranks(count, job.train, tmp_path / "again", **run, resume=tmp_path / f"checkpoint-{step}")
+        assert_sparse_from(3, resumed)
+        for again, first in zip(resumed, results, strict=True):
+            assert again.losses == first.losses[step // 2 :]
+            assert_close(again.weights, first.weights, tolerance=0)

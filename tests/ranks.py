@@ -1,0 +1,117 @@
+"""Real ranks on the loopback interface. They fork from one process that has paid for importing Paddle."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from multiprocessing import connection, forkserver
+from pathlib import Path
+from unittest import mock
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+
+
+class RankError(AssertionError):
+    pass
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for one in sockets:
+            one.bind(("127.0.0.1", 0))
+        return [one.getsockname()[1] for one in sockets]
+
+
+def on_ranks(count, function, /, *args, timeout=120, **kwargs):
+    """Each rank's result of `function`. If one raises, dies or is too slow, all are ended."""
+    context = _context()
+    processes, pipes = [], {}
+    with tempfile.TemporaryDirectory() as logs:
+        try:
+            for rank, environment in enumerate(_environments(count)):
+                reader, writer = context.Pipe(duplex=False)
+                work = (environment, Path(logs, str(rank)), writer, function, args, kwargs)
+                processes.append(context.Process(target=_rank, args=work))
+                processes[-1].start()
+                writer.close()
+                pipes[reader] = rank
+            return _results(pipes, time.monotonic() + timeout, Path(logs))
+        finally:
+            for process in processes:
+                # Each rank leads a process group, which takes in whatever it has started.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+                process.join()
+
+
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.parallel.job"])
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        forkserver.ensure_running()
+    return context
+
+
+def _environments(count):
+    """What paddle.distributed.launch would give each rank."""
+    if count == 1:
+        return [{}]
+    master, *endpoints = (f"127.0.0.1:{port}" for port in free_ports(count + 1))
+    shared = {
+        "PADDLE_MASTER": master,
+        "PADDLE_NNODES": "1",
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        **dict.fromkeys(["PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_SIZE", "PADDLE_GLOBAL_SIZE"], str(count)),
+    }
+    return [
+        shared
+        | {"PADDLE_CURRENT_ENDPOINT": endpoint}
+        | dict.fromkeys(["PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE"], str(rank))
+        for rank, endpoint in enumerate(endpoints)
+    ]
+
+
+def _results(pipes, deadline, logs):
+    def failure(rank, what):
+        return RankError(f"rank {rank} {what}\n{(logs / str(rank)).read_text(errors='replace')[-3000:]}")
+
+    results = [None] * len(pipes)
+    while pipes:
+        ready = connection.wait(pipes, max(deadline - time.monotonic(), 0))
+        if not ready:
+            raise failure(min(pipes.values()), "timed out")
+        rank = pipes.pop(ready[0])
+        try:
+            passed, results[rank] = ready[0].recv()
+        except EOFError:
+            raise failure(rank, "died") from None
+        if not passed:
+            raise RankError(f"rank {rank} raised\n{results[rank]}")
+    return results
+
+
+def _rank(environment, log, answers, function, args, kwargs):
+    import paddle.distributed.parallel
+
+    os.setpgrp()
+    os.environ.update(environment)
+    # Read at import, when this was no rank yet.
+    paddle.distributed.parallel._global_parallel_env = None
+    multiprocessing.set_start_method("fork", force=True)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    try:
+        answers.send((True, function(*args, **kwargs)))
+    except Exception:
+        answers.send((False, traceback.format_exc()))
+    # Others may still need this rank's store. It is ended with them, or ends when the tests have gone.
+    multiprocessing.parent_process().join()
+    os._exit(0)
