@@ -32,6 +32,7 @@ class TaskArguments:
 
 @dataclass
 class FinetuningArguments(ASPTrainingArguments):
+    do_train: bool = flag(True, "If false, only evaluate: the model in output_dir, if there is one.")
     asp_start_step: float = flag(0.25, "Dense steps before pruning. A value below 1 is a share of the run.")
     num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
     learning_rate: float = flag(1e-4, "The peak of the schedule.")
@@ -87,10 +88,11 @@ def main() -> None:
     if not task.model_name_or_path:
         raise ASPError("model_name_or_path is required: a folder or a hub name.")
     scripting.set_up(args)
-    checkpoint = scripting.checkpoint_to_resume(args)
+    checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
+    trained = None if args.do_train else scripting.model_to_evaluate(args)
     data = read_data(task)
     model, tokenizer = load_pretrained(
-        task.model_name_or_path,
+        trained or task.model_name_or_path,
         AutoModelForSequenceClassification,
         id2label=dict(enumerate(data.labels)),
         label2id={label: index for index, label in enumerate(data.labels)},
@@ -98,6 +100,7 @@ def main() -> None:
     )
     if tokenizer is None:
         raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
+    scripting.check_same_model(checkpoint or trained, model.config)
     model.config.use_cache = False
     length = min(task.max_seq_length, model.config.max_position_embeddings)
 
@@ -111,8 +114,9 @@ def main() -> None:
     )
     around_pruning = AccuracyAroundPruning(trainer)
     trainer.add_callback(around_pruning)
-    trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.save_model()
+    if args.do_train:
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.save_model()
     metrics = trainer.evaluate()
     print(f"Accuracy at the end: {metrics['eval_accuracy']:.4f}")
     trainer.save_metrics("eval", metrics | around_pruning.metrics | scripting.report_sparsity(trainer))

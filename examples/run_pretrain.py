@@ -137,10 +137,23 @@ def get_config(model_args: ModelArguments, args: PretrainingArguments, tokenizer
     if args.fp16_opt_level == "O2" and (args.fp16 or args.bf16):
         config.dtype = "float16" if args.fp16 else "bfloat16"
     LlmMetaConfig.set_llm_config(config, args)
-    heads = config.num_attention_heads
-    if min(heads, config.hidden_size) < 1 or config.hidden_size % heads:
-        raise ASPError(f"hidden_size {config.hidden_size} is not a multiple of num_attention_heads {heads}.")
+    check_sizes(config, args.tensor_parallel_degree)
     return config
+
+
+def check_sizes(config: Any, degree: int) -> None:
+    heads = config.num_attention_heads
+    shared = getattr(config, "num_key_value_heads", heads)
+    # Rotary embeddings turn pairs of channels.
+    if min(heads, config.hidden_size) < 1 or config.hidden_size % (2 * heads):
+        raise ASPError(
+            f"hidden_size {config.hidden_size} is not a multiple of twice num_attention_heads {heads}."
+        )
+    if shared < 1 or heads % shared:
+        raise ASPError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {shared}.")
+    for name in ("num_attention_heads", "intermediate_size", "vocab_size"):
+        if degree > 1 and (size := getattr(config, name)) % degree:
+            raise ASPError(f"{name} {size} is not a multiple of tensor_parallel_degree {degree}.")
 
 
 def get_model(model_args: ModelArguments, args: PretrainingArguments, config: Any) -> tuple[Any, Any]:
@@ -169,6 +182,10 @@ def main() -> None:
         args.do_train = args.do_eval = True
     scripting.set_up(args)
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
+    if not args.do_train and (trained := scripting.model_to_evaluate(args)):
+        model_args = ModelArguments(trained, model_args.tokenizer_name_or_path, continue_training=True)
+    if Path(args.output_dir).resolve().is_relative_to(Path(data_args.input_dir).resolve()):
+        raise ASPError("output_dir is inside input_dir, so its files would be read as corpus.")
 
     corpus = Corpus(data_args.input_dir)
     cache = Path(data_args.data_cache or Path(args.output_dir, "data_cache"))
@@ -176,6 +193,7 @@ def main() -> None:
     with args.main_process_first(desc="tokenizing"):
         tokenizer = get_tokenizer(model_args, corpus, cache / f"tokenizer-{args.process_index}", checkpoint)
         config = get_config(model_args, args, tokenizer, length)
+        scripting.check_same_model(checkpoint, config)
         train, validation, test = corpus.split(data_args.split, length, tokenizer, config.vocab_size, cache)
     for wanted, part, name in [
         (args.do_train, train, "do_train"),

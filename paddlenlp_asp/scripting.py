@@ -9,15 +9,23 @@ from .checkpoint.tokenizer import load_tokenizer
 from .inputs.arguments import flag, parse_arguments
 from .inputs.corpus import Corpus
 from .inputs.labelled import Example, read_labelled_dataset, read_labelled_files
-from .training.launch import checkpoint_to_resume, report_sparsity, set_up
+from .training.launch import (
+    check_same_model,
+    checkpoint_to_resume,
+    model_to_evaluate,
+    report_sparsity,
+    set_up,
+)
 
 __all__ = [
     "Corpus",
     "Example",
+    "check_same_model",
     "checkpoint_to_resume",
     "flag",
     "load_config",
     "load_tokenizer",
+    "model_to_evaluate",
     "new_model",
     "parse_arguments",
     "read_labelled_dataset",

@@ -150,4 +150,6 @@ def run_example(name, *config, **settings):
     fresh_names(0)
     with mock.patch.object(sys, "argv", [name, *map(str, config), *as_flags(settings)]):
         example(name).main()
+    if paddle.distributed.get_rank():
+        return None
     return json.loads(Path(settings["output_dir"], "eval_results.json").read_text())

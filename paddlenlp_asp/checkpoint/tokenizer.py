@@ -53,7 +53,7 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         return transformers.BertTokenizerFast.from_pretrained(str(folder))
     # tokenizer.json describes itself whole, whatever class Hugging Face names for it.
     tokenizer = transformers.PretrainedTokenizerFast.from_pretrained(
-        str(folder), model_input_names=["input_ids", "attention_mask"]
+        str(folder), model_input_names=["input_ids", "attention_mask"], verbose=False
     )
     for name in _SPECIAL_TOKENS:
         if getattr(tokenizer, name) is None and isinstance(index := config.get(f"{name}_id"), int):

@@ -86,4 +86,6 @@ class ShardingOptions:
         if self.split_param and not master_grad:
             raise ASPError("split_param needs --amp_master_grad true, with --bf16 true or --fp16 true.")
         if self.overlaps_forward and logging_steps <= 1:
-            raise ASPError("Overlap needs --logging_steps 2 or more, because a log line waits for the device.")
+            raise ASPError(
+                "Overlap needs --logging_steps 2 or more, because a log line waits for the device."
+            )

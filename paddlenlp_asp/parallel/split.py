@@ -9,6 +9,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ..masks import Pattern
+from ..upstream.ranks import from_all_ranks
 
 Value = TypeVar("Value")
 
@@ -35,7 +36,9 @@ class ModelSplit:
 
     def whole_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
         axis = self.split_axis(weight)
-        return tuple(size * self.tensor.nranks if at == axis else size for at, size in enumerate(weight.shape))
+        return tuple(
+            size * self.tensor.nranks if at == axis else size for at, size in enumerate(weight.shape)
+        )
 
     def split_axis(self, weight: paddle.Tensor) -> int | None:
         split = self.tensor is not None and getattr(weight, "is_distributed", False)
@@ -69,8 +72,4 @@ class ModelSplit:
 
 
 def _joined(values: list[Value], group: Any) -> list[Value]:
-    if group is None:
-        return values
-    gathered: list[list[Value]] = []
-    distributed.all_gather_object(gathered, values, group)
-    return [value for one in gathered for value in one]
+    return values if group is None else [value for one in from_all_ranks(values, group) for value in one]

@@ -21,4 +21,6 @@ def unpack(packed: paddle.Tensor, size: int) -> paddle.Tensor:
 
 def _bit_values() -> paddle.Tensor:
     # Made on the device: a copy from the host would make it wait.
-    return paddle.bitwise_left_shift(paddle.ones([8], "int32"), paddle.arange(8, dtype="int32")).astype("uint8")
+    return paddle.bitwise_left_shift(paddle.ones([8], "int32"), paddle.arange(8, dtype="int32")).astype(
+        "uint8"
+    )

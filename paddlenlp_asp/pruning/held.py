@@ -49,6 +49,20 @@ def mask_of(weight: paddle.Tensor) -> HeldMask | None:
 def attach_mask(weight: paddle.Tensor, mask: HeldMask | None) -> None:
     if mask or mask_of(weight):
         weight.asp_mask = mask
+        weight.set_value = _NoticingLoads(weight)
+
+
+class _NoticingLoads:
+    """A weight's `set_value`, which `set_state_dict` calls. New values may come with another mask."""
+
+    def __init__(self, weight: paddle.Tensor) -> None:
+        self._weight = weakref.ref(weight)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        weight = self._weight()
+        paddle.Tensor.set_value(weight, *args, **kwargs)
+        if mask := mask_of(weight):
+            mask.in_use = False
 
 
 def layout_for(weight: paddle.Tensor) -> Layout | None:

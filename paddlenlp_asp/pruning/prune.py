@@ -1,6 +1,7 @@
 """Pruning a model in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
@@ -9,12 +10,12 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
 from ..masks import Pattern
-from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
+from ..masks.weights import count_nonzero, has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
 from ..upstream.tensors import flat_view
 from . import held
-from .record import write_record
+from .record import recorded_in_model, write_record
 from .report import PruneReport
 from .selection import Candidate, Selection, select
 from .settings import Settings
@@ -38,11 +39,13 @@ def prune_model(model: nn.Layer, **settings: Any) -> PruneReport:
 def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -> None:
     layout = settled_layout(selection)
     check_finite(selection, layout)
-    release(model, selection)
+    _warn_of_weights_left_behind(selection, settings)
     for candidate in selection.chosen:
         prune_weight(candidate.weight, settings.pattern, candidate.axis, layout)
     write_record(model, settings)
     logger.info(str(selection.report))
+    if any(name.endswith("lora_A") for name in selection.report.skipped):
+        logger.warning("LoRA adapters are not masked: merging them makes the weights dense.")
 
 
 def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Layout) -> held.HeldMask:
@@ -63,11 +66,44 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     return mask
 
 
-def release(model: nn.Layer, selection: Selection) -> None:
-    """Forget earlier masks. The weights stay as they are."""
-    for candidate in selection.candidates:
-        held.attach_mask(candidate.weight, None)
-    write_record(model, None)
+def keep_existing_masks(selection: Selection, settings: Settings) -> bool:
+    """Hold the mask of each chosen weight that has the pattern, and free the rest. True if all have it."""
+    layout = settled_layout(selection)
+    dense = set(without_pattern(selection, settings.pattern))
+    if not dense:
+        return True
+    _warn_of_weights_left_behind(selection, settings)
+    write_record(selection.model, None)
+    # A weight that starts as all zeros has the pattern, but no mask yet.
+    dense.update(_failing(selection, lambda one: bool(count_nonzero(layout.whole(one.weight)))))
+    for one in selection.chosen:
+        held.attach_mask(one.weight, None)
+        if one.name not in dense:
+            prune_weight(one.weight, settings.pattern, one.axis, layout)
+    return False
+
+
+def _warn_of_weights_left_behind(selection: Selection, settings: Settings) -> None:
+    """Of a model that was pruned with other settings."""
+    earlier = recorded_in_model(selection.model)
+    if earlier is None:
+        return
+    if earlier.pattern != settings.pattern:
+        logger.warning(
+            f"The model was pruned to {earlier.pattern} ({earlier.pattern.algo}), and is now kept "
+            f"{settings.pattern} ({settings.pattern.algo})."
+        )
+    if earlier.as_record() == settings.as_record():
+        return
+    layout = settled_layout(selection)
+    unheld = (one for one in selection.candidates if one.reason and not held.mask_of(one.weight))
+    if sparse := [
+        one.name for one in unheld if has_pattern(layout.whole(one.weight), earlier.pattern, one.axis)
+    ]:
+        logger.warning(
+            f"{first_few(sparse)} will turn dense: the model was pruned with include {list(earlier.include)} "
+            f"and exclude {list(earlier.exclude)}."
+        )
 
 
 def settled_layout(selection: Selection) -> Layout:
@@ -96,17 +132,16 @@ def check_finite(selection: Selection, layout: Layout) -> None:
 
 
 def _warn_if_trained_undecorated(selection: Selection) -> None:
-    weight = next((one.weight for one in selection.chosen if not one.weight.stop_gradient), None)
-    if weight is None:
-        return
+    unchecked = {one.name: one.weight for one in selection.chosen if not one.weight.stop_gradient}
 
-    unchecked = [weight]
-
-    def check(_gradient: paddle.Tensor) -> None:
-        if unchecked and held.mask_of(pruned := unchecked.pop()) and not held.layout_for(pruned):
+    def check(name: str, _gradient: paddle.Tensor) -> None:
+        weight = unchecked.pop(name, None)
+        if weight is not None and held.mask_of(weight) and not held.layout_for(weight):
+            unchecked.clear()
             logger.warning(
-                "A pruned model is being trained without decorate(optimizer) or ASPCallback: "
+                f"The pruned weight {name} is being trained without decorate(optimizer) or ASPCallback: "
                 "the next optimizer step will make it dense."
             )
 
-    weight.register_hook(check)
+    for name, weight in unchecked.items():
+        weight.register_hook(partial(check, name))

@@ -21,13 +21,7 @@ def write_record(model: nn.Layer, settings: Settings | None) -> None:
         return
     vars(config).pop(KEY, None)
     if settings:
-        vars(config)[KEY] = {
-            "format_version": FORMAT_VERSION,
-            "pattern": str(settings.pattern),
-            "mask_algo": settings.pattern.algo,
-            "include": list(settings.include),
-            "exclude": list(settings.exclude),
-        }
+        vars(config)[KEY] = {"format_version": FORMAT_VERSION, **settings.as_record()}
 
 
 def recorded_in_model(model: nn.Layer) -> Settings | None:

@@ -44,6 +44,15 @@ class Settings:
             exclude=_globs("exclude", values["exclude"]),
         )
 
+    def as_record(self) -> dict[str, Any]:
+        """The settings that say which weights have which pattern."""
+        return {
+            "pattern": str(self.pattern),
+            "mask_algo": self.pattern.algo,
+            "include": sorted(self.include),
+            "exclude": sorted(self.exclude),
+        }
+
     def dense_steps(self, max_steps: int) -> int:
         """How many steps of a run of `max_steps` come before pruning."""
         if self.start_step < 1:

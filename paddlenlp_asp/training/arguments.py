@@ -1,5 +1,6 @@
 """The flags."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Optional
 
@@ -59,7 +60,12 @@ class ASPTrainingArguments(TrainingArguments):
     def train_batch_size(self) -> int:
         # Every train() reads this first, which is the only chance to stop a stock Trainer that would
         # ignore the flag and train dense.
-        trainer = trainer_in_train() if self.asp else None
-        if trainer and trainer.args is self and not keeps_pattern(trainer):
-            raise ASPError("asp is true, but this Trainer ignores it: use ASPTrainer, or add ASPCallback.")
+        trainer = trainer_in_train() if self.asp or self.use_casual_mask else None
+        if trainer and trainer.args is self:
+            if self.asp and not keeps_pattern(trainer):
+                raise ASPError(
+                    "asp is true, but this Trainer ignores it: use ASPTrainer, or add ASPCallback."
+                )
+            if self.use_casual_mask and not hasattr(trainer, "asp_extras"):
+                warnings.warn("This Trainer ignores use_casual_mask: use ASPTrainer.", stacklevel=1)
         return super().train_batch_size

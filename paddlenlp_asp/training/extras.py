@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from paddlenlp.trainer import Trainer
-from paddlenlp.trainer.trainer_utils import ShardingOption
 from paddlenlp.utils.log import logger
 
 from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
-from ..upstream import stage3
-from ..upstream.exact_resume import resolve_resume_folder
+from ..upstream import stage1, stage3
+from ..upstream.exact_resume import resolve_resume_folder, take_no_step_past_the_end
 from ..upstream.patching import run_before, wrap
 from .causal_mask import skip_causal_masks
 from .optimizer import is_decorated
@@ -22,12 +21,11 @@ def add_extras(trainer: Trainer) -> None:
     trainer.asp_extras = True
     _warn_when_turning_dense(trainer)
     resolve_resume_folder(trainer)
+    take_no_step_past_the_end(trainer)
     guard_overlap(trainer)
-    if ShardingOption.FULL_SHARD in trainer.args.sharding:
+    if trainer.sharding:
         stage3.load_into_slices(trainer)
-        run_before(
-            trainer.callback_handler, "on_train_begin", lambda: stage3.restore_weight_decay(trainer.optimizer)
-        )
+        run_before(trainer.callback_handler, "on_train_begin", lambda: _mend_sharding(trainer.optimizer))
     if getattr(trainer.args, "use_casual_mask", False):
         skip_causal_masks(trainer.model, traced=trainer.args.to_static)
 
@@ -36,6 +34,11 @@ def keeps_pattern(trainer: Trainer) -> bool:
     """Whether the Trainer has the callback, or was given a decorated optimizer."""
     callbacks = trainer.callback_handler.callbacks
     return any(getattr(one, "keeps_pattern", False) for one in callbacks) or is_decorated(trainer.optimizer)
+
+
+def _mend_sharding(optimizer: Any) -> None:
+    stage1.update_weight_by_weight(optimizer)
+    stage3.restore_weight_decay(optimizer)
 
 
 def _warn_when_turning_dense(trainer: Trainer) -> None:

@@ -1,18 +1,33 @@
 """The first and last things that a training script does."""
 
+import json
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer, TrainingArguments, get_last_checkpoint, set_seed
+from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
+from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
+from ..files import read_json
 from ..pruning.prune import without_pattern
 from ..pruning.record import recorded_in_model
 from ..pruning.selection import select
 
+_IDENTITY = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "id2label",
+)
 _GPU_KERNELS = (
     "use_flash_attention",
     "use_fused_rms_norm",
@@ -24,6 +39,7 @@ _GPU_KERNELS = (
 
 def set_up(args: TrainingArguments) -> None:
     """Select the device, seed it, and quieten what would bury the progress lines."""
+    _check_ranges(args)
     logger.set_level("INFO")
     warnings.filterwarnings("ignore", message="(?s).*swiglu.* is deprecated")
     # `gpu` is PaddleNLP's default, and so no choice of the user's.
@@ -42,11 +58,25 @@ def set_up(args: TrainingArguments) -> None:
     set_seed(args.seed)
 
 
+def _check_ranges(args: TrainingArguments) -> None:
+    """What PaddleNLP accepts, and fails on later."""
+    least = dict.fromkeys(("learning_rate", "weight_decay"), 0) | dict.fromkeys(
+        ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
+    )
+    for name, bound in least.items():
+        if getattr(args, name) < bound:
+            raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
+    for name in set(args.report_to) - set(INTEGRATION_TO_CALLBACK):
+        raise ASPError(f"Unknown report_to {name!r}: choose from none, {', '.join(INTEGRATION_TO_CALLBACK)}.")
+
+
 def checkpoint_to_resume(args: TrainingArguments) -> str | None:
     """`resume_from_checkpoint`, else the last one in `output_dir` unless `overwrite_output_dir` is set."""
     if args.resume_from_checkpoint:
         if not os.path.isdir(args.resume_from_checkpoint):
             raise ASPError(f"resume_from_checkpoint is not a folder: {args.resume_from_checkpoint}")
+        if inner := get_last_checkpoint(args.resume_from_checkpoint):
+            raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {inner}.")
         return args.resume_from_checkpoint
     if args.overwrite_output_dir or not os.path.isdir(args.output_dir):
         return None
@@ -57,6 +87,25 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
     return last
 
 
+def model_to_evaluate(args: TrainingArguments) -> str | None:
+    """For a run without `do_train`: `resume_from_checkpoint`, else what was last saved in `output_dir`."""
+    final = Path(args.output_dir, "config.json").is_file() and not args.resume_from_checkpoint
+    return args.output_dir if final else checkpoint_to_resume(args)
+
+
+def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
+    """Refuse to resume from a checkpoint of another model or task."""
+    if not checkpoint or not Path(checkpoint, "config.json").is_file():
+        return
+    saved, wanted = read_json(Path(checkpoint, "config.json")), json.loads(config.to_json_string())
+    for name in _IDENTITY:
+        if name in saved and name in wanted and saved[name] != wanted[name]:
+            raise ASPError(
+                f"{checkpoint} has {name} {saved[name]}, not {wanted[name]}. To start again, pass "
+                "--overwrite_output_dir or another --output_dir."
+            )
+
+
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:
     """Check the weights themselves, print the verdict, and return it as metrics."""
     settings = recorded_in_model(trainer.model)
@@ -65,7 +114,7 @@ def report_sparsity(trainer: Trainer) -> dict[str, Any]:
             raise ASPError(
                 "asp is true, but the model was never pruned: it needs do_train or asp_start_step 0."
             )
-        print("Sparsity check: the model is dense (asp is off).")
+        print("No sparsity check: asp is off.")
         return {}
     selection = select(trainer.model, settings)
     if dense := without_pattern(selection, settings.pattern):

@@ -28,7 +28,10 @@ def guard_overlap(trainer: Trainer) -> None:
 
     args = trainer.args
     options = getattr(args, "sharding_options", None)
-    if trainer.sharding and (options or ShardingOptions.parse(args.sharding_parallel_config)).overlaps_forward:
+    if (
+        trainer.sharding
+        and (options or ShardingOptions.parse(args.sharding_parallel_config)).overlaps_forward
+    ):
         wrap(trainer, "get_train_dataloader", _without_pinned_memory)
         if not getattr(args, "use_casual_mask", False):
             logger.info("Set use_casual_mask too: building an attention mask makes the host wait for a GPU.")

@@ -11,7 +11,7 @@ from ..errors import ASPError
 from ..masks.weights import count_nonzero
 from ..parallel.layout import Layout
 from ..pruning import held
-from ..pruning.prune import check_finite, prune_selection, release, settled_layout, without_pattern
+from ..pruning.prune import check_finite, keep_existing_masks, prune_selection, settled_layout
 from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..pruning.settings import Settings
@@ -49,14 +49,15 @@ class SparseRun:
         self._loader = loader
         self._dense_steps = self._settings.dense_steps(trainer.state.max_steps)
         if checkpoint:
-            self._refuse_another_pattern(checkpoint)
+            self._refuse_other_settings(checkpoint)
         keeper_of(trainer.optimizer).expects_masks = False
         check_finite(self._selection, settled_layout(self._selection))
-        release(trainer.model, self._selection)
-        self._pruned = False
-        if not without_pattern(self._selection, self._settings.pattern):
+        self._pruned, self._marked_at = False, None
+        if keep_existing_masks(self._selection, self._settings):
             logger.info(f"The model is {self._settings.pattern} already, and keeps its mask from now on.")
             self._choose_masks()
+        elif trainer.state.global_step >= trainer.state.max_steps:
+            logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
         self.before_step()
         if checkpoint:
             exact_resume.restore_data_order(trainer, loader, checkpoint)
@@ -112,15 +113,18 @@ class SparseRun:
         self._prune_outside_training()
         step = self._trainer.state.global_step
         # Once a step is enough, and lets one rank save by itself after training.
-        if not (self._pruned and self.active) or self._marked_at == step:
+        if not self.active or self._marked_at == step:
             return
         self._marked_at = step
         layout = settled_layout(self._selection)
-        for candidate in self._selection.chosen:
-            if mask := held.mask_of(candidate.weight):
-                for copy in layout.copies(candidate.weight, mask.part):
-                    held.mark_kept_zeros(copy, mask.keep)
-        layout.share_parts([candidate.weight for candidate in self._selection.chosen])
+        masked = [
+            (one.weight, mask) for one in self._selection.candidates if (mask := held.mask_of(one.weight))
+        ]
+        for weight, mask in masked:
+            for copy in layout.copies(weight, mask.part):
+                held.mark_kept_zeros(copy, mask.keep)
+        if masked:
+            layout.share_parts([weight for weight, _ in masked])
 
     def _log(self, log: Callable[..., None], logs: dict[str, float], **kwargs: Any) -> None:
         # Before the reporters see the logs: they come ahead of a user's callbacks.
@@ -141,10 +145,11 @@ class SparseRun:
                 size += whole
         return {"asp_density": round(int(nonzero) / size, 6)} if size else {}
 
-    def _refuse_another_pattern(self, checkpoint: str) -> None:
-        saved, wanted = recorded_in_folder(checkpoint), self._settings.pattern
-        if saved and saved.pattern != wanted:
-            raise ASPError(
-                f"{checkpoint} was trained with asp_pattern {saved.pattern} and {saved.pattern.algo}, not "
-                f"{wanted} and {wanted.algo}. Resume with those, or load it as the model of a new run."
-            )
+    def _refuse_other_settings(self, checkpoint: str) -> None:
+        saved = recorded_in_folder(checkpoint)
+        for flag, then in (saved.as_record() if saved else {}).items():
+            if (now := self._settings.as_record()[flag]) != then:
+                raise ASPError(
+                    f"{checkpoint} was trained with asp_{flag} {then}, not {now}. Resume with that, or load "
+                    "it as the model of a new run."
+                )

@@ -5,6 +5,7 @@ from typing import Any
 from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
+from ..pruning.settings import DEFAULTS
 from .callback import ASPCallback
 from .extras import add_extras
 
@@ -24,5 +25,5 @@ class ASPTrainer(Trainer):
             # Ahead of the user's callbacks, so that they see the pruned model.
             self.callback_handler.callbacks.insert(0, callback)
             callback.on_init_end(self.args, self.state, self.control)
-        elif not hasattr(self.args, "asp"):
-            logger.warning("ASPTrainer trains dense: give it ASPTrainingArguments(asp=True) to train sparse.")
+        elif not hasattr(self.args, "asp") or self.args.asp_pattern != DEFAULTS["pattern"]:
+            logger.warning("ASPTrainer trains dense: to train sparse, set asp in ASPTrainingArguments.")

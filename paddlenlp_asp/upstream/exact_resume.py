@@ -3,21 +3,27 @@
 - `train(resume_from_checkpoint=True)` finds the folder for the weights, then fails on the optimizer.
 - On one process the shuffle draws on NumPy's global generator, so every resumed run repeats the order of
   the first epoch.
+- A run that has finished in the middle of an epoch takes one more step.
 - A checkpoint at the end of an epoch does not get its random state back.
 - Batches at the end of an epoch that fill no accumulation step leave their gradients for the next epoch,
   and no checkpoint holds those.
 """
 
+import inspect
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer, get_last_checkpoint
+from paddlenlp.trainer.trainer import TRAINER_STATE_NAME
 from paddlenlp.trainer.trainer_utils import has_length
 
 from ..errors import ASPError
+from ..files import read_json
 from .patching import wrap
+from .ranks import from_all_ranks
 
 
 def resolve_resume_folder(trainer: Trainer) -> None:
@@ -30,6 +36,22 @@ def resolve_resume_folder(trainer: Trainer) -> None:
         return original(os.fspath(folder) if folder else None, *args, **kw)
 
     wrap(trainer, "train", train)
+
+
+def take_no_step_past_the_end(trainer: Trainer) -> None:
+    signature = inspect.signature(trainer._inner_training_loop)
+
+    def loop(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        state = Path(call.arguments["resume_from_checkpoint"] or "", TRAINER_STATE_NAME)
+        resumes = call.arguments["resume_from_checkpoint"] and not trainer.args.ignore_load_lr_and_optim
+        step = read_json(state)["global_step"] if resumes and state.is_file() else 0
+        # On machines with disks of their own, only some ranks see the file.
+        if max(from_all_ranks(step)) >= call.arguments["max_steps"]:
+            call.arguments["num_train_epochs"] = 0
+        return original(*call.args, **call.kwargs)
+
+    wrap(trainer, "_inner_training_loop", loop)
 
 
 def restore_data_order(trainer: Trainer, loader: Any, checkpoint: str) -> None:

@@ -48,6 +48,16 @@ def test_learns_and_reports_around_pruning(pairs, settings, capsys):
     assert all(map(is_2_4, linears(weights(model)).values()))
 
 
+def test_the_same_folder_again(settings):
+    data = settings["train_file"]
+    write_data(data, pairs=False)
+    run_example("finetune_bert", save_steps=80, **settings)
+    assert run_example("finetune_bert", do_train=False, **settings)["eval_accuracy"] == 1
+    data.write_text(data.read_text().replace("yes", "sport"))
+    with pytest.raises(ASPError, match="has id2label"):
+        run_example("finetune_bert", **settings)
+
+
 def test_missing_data(settings):
     with pytest.raises(ASPError, match="No such file"):
         run_example("finetune_bert", **settings)

@@ -71,6 +71,15 @@ def test_resumes_by_itself_exactly(tmp_path, log):
         assert_same(saved(tmp_path), final)
 
 
+def test_the_same_folder_again(tmp_path):
+    trained = pretrain(tmp_path)
+    assert pretrain(tmp_path, do_train=False)["eval_perplexity"] == trained["eval_perplexity"]
+    with pytest.raises(ASPError, match="has hidden_size 32, not 64"):
+        pretrain(tmp_path, hidden_size=64)
+    with pytest.raises(ASPError, match="takes one checkpoint"):
+        pretrain(tmp_path, resume_from_checkpoint=tmp_path)
+
+
 def test_continues_a_dense_model(tmp_path):
     assert "asp_pattern" not in pretrain(tmp_path / "dense", asp=False)
     assert all(w.all() for w in linears(saved(tmp_path / "dense")).values())
@@ -104,6 +113,10 @@ def test_the_smollm2_config(tmp_path):
         ({"asp_pattern": "2of4"}, "Unknown pattern"),
         ({"continue_training": True}, "needs model_name_or_path"),
         ({"num_attention_heads": 5}, "not a multiple"),
+        ({"num_key_value_heads": 3}, "not a multiple"),
+        ({"per_device_train_batch_size": 0}, "at least 1"),
+        ({"report_to": "foo"}, "Unknown report_to"),
+        ({"input_dir": "/"}, "inside input_dir"),
         ({"do_predict": True}, "no data for do_predict"),
         ({"vocab_size": 100}, "at least 300"),
         ({"resume_from_checkpoint": "/nowhere"}, "not a folder"),

@@ -46,7 +46,9 @@ def pieces_for(result, whole, flags):
     config = job.SIZES | flags.get("config", {})
     cls = getattr(transformers, f"{config.pop('family', 'Llama')}ForCausalLM")
     degree = flags.get("tensor_parallel_degree", 1)
-    config = cls.config_class(**config, tensor_parallel_degree=degree, tensor_parallel_rank=result.tensor_rank)
+    config = cls.config_class(
+        **config, tensor_parallel_degree=degree, tensor_parallel_rank=result.tensor_rank
+    )
     return job.tensor_pieces(cls, config, whole)
 
 

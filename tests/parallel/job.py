@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
-import paddle
 from paddle.base.core import ProcessGroupGloo
 from paddle.distributed import fleet, sharding
 from paddlenlp import transformers

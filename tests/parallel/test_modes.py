@@ -35,14 +35,15 @@ MODES = {
     "tensor x split_param": (4, TENSOR | OVERLAP),
     "tensor x pipeline": (4, TENSOR | PIPELINE),
 }
-FOUR_LAYERS = {"num_hidden_layers": 4}
+FOUR_STAGES = {"pipeline_parallel_degree": 4, "gradient_accumulation_steps": 4}
 VARIANTS = {
     "data, recompute": (2, {"recompute": True, "gradient_accumulation_steps": 2}),
     "tensor, Qwen2": (2, TENSOR | {"config": {"family": "Qwen2", "num_key_value_heads": 2}}),
     "tensor, transposable": (2, TENSOR | {"asp_mask_algo": "mask_2d_best"}),
     "pipeline, recompute": (2, PIPELINE | {"recompute": True}),
-    "pipeline, four stages": (4, PIPELINE | {"pipeline_parallel_degree": 4, "config": FOUR_LAYERS}),
-    "pipeline, interleaved": (2, PIPELINE | {"config": FOUR_LAYERS | {"virtual_pp_degree": 2}}),
+    "pipeline, four stages": (4, FOUR_STAGES | {"config": {"num_hidden_layers": 4}}),
+    "pipeline, interleaved": (4, FOUR_STAGES | {"config": {"num_hidden_layers": 8, "virtual_pp_degree": 2}}),
+    "stage1, reduce overlap": (2, stage1("enable_stage1_overlap")),
     "stage1, fusion": (2, stage1("enable_stage1_tensor_fusion")),
     "stage1, fusion and overlap": (2, stage1("enable_stage1_tensor_fusion enable_stage1_overlap")),
     "split_param, both overlaps": (2, split_param("enable_stage1_overlap,enable_stage1_allgather_overlap")),
@@ -92,7 +93,9 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(3, results)
     for step in (2, 4):
-        resumed = on_ranks(count, job.train, tmp_path / "again", **run, resume=tmp_path / f"checkpoint-{step}")
+        resumed = on_ranks(
+            count, job.train, tmp_path / "again", **run, resume=tmp_path / f"checkpoint-{step}"
+        )
         assert_sparse_from(3, resumed)
         for again, first in zip(resumed, results, strict=True):
             assert again.losses == first.losses[step // 2 :]

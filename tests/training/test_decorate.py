@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import paddle
 import pytest
@@ -188,3 +190,21 @@ def test_master_weights_on_a_gpu(dtype):
         weight = model.state_dict()[name]
         assert weight.asp_mask.keep.place.is_gpu_place()
         assert is_2_4(optimizer.state_dict()["master_weights"][weight.name].numpy())
+
+
+def test_weights_loaded_between_steps_bring_their_own_mask():
+    model, other = llama(), llama(seed=1)
+    prune_model(model)
+    prune_model(other)
+    optimizer = decorate(paddle.optimizer.AdamW(1e-2, parameters=model.parameters()))
+    ids = paddle.to_tensor(Tokens().ids)
+    for state in (model.state_dict(), other.state_dict()):
+        model.set_state_dict(state)
+        model(ids, labels=ids)[0].backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert_trained_sparse(weights(model), weights(other))
+    twin = copy.deepcopy(model)
+    twin.set_state_dict(other.state_dict())
+    assert_same(weights(twin), weights(other))
+    assert_trained_sparse(weights(model), weights(other))

@@ -9,7 +9,15 @@ from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, Traini
 from paddlenlp.transformers import AutoModelForCausalLM
 from visualdl import LogReader
 
-from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArguments, check_sparsity, prune_model
+from paddlenlp_asp import (
+    ASPCallback,
+    ASPError,
+    ASPTrainer,
+    ASPTrainingArguments,
+    check_sparsity,
+    load_pretrained,
+    prune_model,
+)
 from tests.support import (
     Logs,
     assert_same,
@@ -240,3 +248,50 @@ def test_mistakes_stop_the_run_before_any_weight_changes(options, message, tmp_p
 def test_asp_trainer_with_stock_arguments_says_it_is_dense(tmp_path, log):
     trainer_for(llama(), tmp_path, classes=(ASPTrainer, TrainingArguments))
     assert "trains dense" in log.text
+
+
+def test_masks_from_prune_model_outlast_the_callback(tmp_path):
+    model = llama()
+    prune_model(model, include=["lm_head*"])
+    trainer_for(model, tmp_path, [ASPCallback]).train()
+    assert is_2_4(weights(model)["lm_head.weight"])
+
+
+def test_a_partly_sparse_model_keeps_its_masks_through_the_dense_steps(tmp_path):
+    pruned = llama()
+    prune_model(pruned, exclude=["*layers.0.self_attn.q_proj*"])
+    model, logs = llama(), Logs()
+    model.set_state_dict(pruned.state_dict())
+    before = weights(model)
+    trainer_for(model, tmp_path, [ASPCallback(start_step=3), logs]).train()
+    assert 0.5 < logs.of("asp_density")[0] < 0.55
+    del before["llama.layers.0.self_attn.q_proj.weight"]
+    assert_trained_sparse(weights(model), before)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "warning"),
+    [({"include": ["lm_head*"]}, "lm_head.weight will turn dense"), ({"pattern": "1:4"}, "pruned to 1:4")],
+)
+def test_a_model_pruned_with_other_settings_gets_a_warning(earlier, warning, tmp_path, log):
+    model = llama()
+    prune_model(model, **earlier)
+    model.save_pretrained(tmp_path)
+    trainer_for(load_pretrained(tmp_path)[0], tmp_path, [ASPCallback], max_steps=1).train()
+    assert warning in log.text
+
+
+def test_a_finished_run_resumes_without_a_step(tmp_path):
+    flags = {"max_steps": 4, "save_strategy": "steps", "save_steps": 4}
+    first, again = (trainer_for(llama(), tmp_path, [ASPCallback], **flags) for _ in range(2))
+    first.train()
+    again.train(resume_from_checkpoint=True)
+    assert again.state.global_step == 4
+    assert_same(weights(again.model), weights(first.model))
+
+
+def test_a_resume_with_other_globs_is_refused(tmp_path):
+    saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    trainer_for(llama(), tmp_path, [ASPCallback(exclude="*mlp*")], **saving).train()
+    with pytest.raises(ASPError, match=r"asp_exclude \['\*mlp\*'\], not \[\]"):
+        trainer_for(llama(), tmp_path, [ASPCallback]).train(resume_from_checkpoint=True)

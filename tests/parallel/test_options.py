@@ -1,0 +1,67 @@
+import dataclasses
+import random
+
+import pytest
+
+from paddlenlp_asp import ASPError, ASPTrainingArguments
+from paddlenlp_asp.parallel.options import ShardingOptions
+from paddlenlp_asp.scripting import parse_arguments
+from tests.ranks import on_ranks
+from tests.support import ROOT, example
+
+NAMES = [field.name for field in dataclasses.fields(ShardingOptions)]
+HALF = {"sharding": "stage1", "bf16": True, "amp_master_grad": True}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_spelling_means_the_same(seed):
+    rng = random.Random(seed)
+    chosen = rng.sample(NAMES, rng.randrange(len(NAMES)))
+    expected = ShardingOptions(**dict.fromkeys(chosen, True))
+    spellings = [gap.join(chosen) for gap in (" ", ",", ", ", " ,\t")]
+    for spelling in [*spellings, chosen, str(chosen).replace("'", '"'), str(expected)]:
+        assert ShardingOptions.parse(spelling) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "message"),
+    [
+        ("split_parm", HALF, "Did you mean 'split_param'"),
+        ('["split_param"', HALF, "JSON list"),
+        ([3], HALF, "option names"),
+        ("", {"sharding": "stage4"}, "choose from stage1"),
+        ("split_param", HALF | {"sharding": "stage2"}, "needs --sharding stage1"),
+        ("enable_stage2_overlap", HALF, "needs --sharding stage2"),
+        ("split_param", HALF | {"amp_master_grad": False}, "--amp_master_grad true"),
+        ("split_param", HALF | {"bf16": False}, "--bf16 true"),
+        ("enable_stage1_allgather_overlap", HALF, "needs split_param"),
+        ("split_param enable_stage1_broadcast_overlap", HALF, "use enable_stage1_allgather_overlap"),
+        ("split_param enable_stage1_tensor_fusion", HALF, "cannot go with"),
+        ("enable_stage1_broadcast_overlap", HALF | {"logging_steps": 1}, "--logging_steps 2"),
+    ],
+)
+def test_refused_even_on_one_process(options, flags, message, tmp_path):
+    with pytest.raises(ASPError, match=message):
+        ASPTrainingArguments(str(tmp_path), sharding_parallel_config=options, **flags)
+
+
+def parse_shipped_configs():
+    script = example("run_pretrain")
+    classes = script.ModelArguments, script.DataArguments, script.PretrainingArguments
+    configs = sorted((ROOT / "llm_configs").rglob("*.json"))
+    parsed = {path: parse_arguments(*classes, argv=[str(path)])[2] for path in configs}
+    return {
+        str(path.relative_to(ROOT / "llm_configs")): (args.asp, args.sharding_options.overlaps_forward)
+        for path, args in parsed.items()
+    }
+
+
+def test_every_shipped_config_parses():
+    # In a process of its own, because half precision turns the CPU backend on.
+    (configs,) = on_ranks(1, parse_shipped_configs)
+    assert all(asp for asp, _ in configs.values())
+    assert {name for name, (_, overlaps) in configs.items() if overlaps} == {
+        "llama/pretrain_argument.json",
+        "qwen2/pretrain_argument.json",
+        "cpu/sharding_overlap.json",
+    }
