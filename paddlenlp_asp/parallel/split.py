@@ -1,4 +1,4 @@
-"""A model that tensor or pipeline parallelism has cut up: its whole shapes, and what its ranks must agree on."""
+"""A model cut up by tensor or pipeline parallelism: its whole shapes, and what its ranks agree on."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar

@@ -16,7 +16,7 @@ from .bits import pack, unpack
 
 @dataclass
 class HeldMask:
-    """The mask of `part`, flat and on the weight's device: a byte a weight, or a bit if `part` is repeated."""
+    """The flat mask of `part`, on the weight's device: a byte a weight, or a bit if `part` is repeated."""
 
     pattern: Pattern
     axis: int

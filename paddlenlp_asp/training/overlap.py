@@ -1,4 +1,4 @@
-"""With overlap, the last update reaches a rank only during its next forward pass. Nothing may read it before."""
+"""With overlap, an update reaches a rank only in its next forward pass. Other readers must wait for it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -87,7 +87,8 @@ class SparseRun:
         if trainer.is_in_train:
             keeper_of(trainer.optimizer).trust_masks()
         self._pruned = True
-        self._marked_at = None
+        # Pruning marks whole weights, on every rank.
+        self._marked_at = trainer.state.global_step
 
     def _prune(self) -> None:
         state = self._trainer.state

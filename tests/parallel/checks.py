@@ -44,12 +44,11 @@ def _one_process(flags):
 def pieces_for(result, whole, flags):
     """What of the weights `whole` the rank that gave `result` should hold."""
     config = job.SIZES | flags.get("config", {})
-    cls = getattr(transformers, f"{config.pop('family', 'Llama')}ForCausalLM")
-    degree = flags.get("tensor_parallel_degree", 1)
-    config = cls.config_class(
-        **config, tensor_parallel_degree=degree, tensor_parallel_rank=result.tensor_rank
-    )
-    return job.tensor_pieces(cls, config, whole)
+    family = config.pop("family", "Llama")
+    config["tensor_parallel_degree"] = flags.get("tensor_parallel_degree", 1)
+    config["tensor_parallel_rank"] = result.tensor_rank
+    cls = getattr(transformers, f"{family}ForCausalLM")
+    return job.tensor_pieces(cls, job.config_for(family, config), whole)
 
 
 def assert_close(got, expected, tolerance=1e-4):

@@ -58,9 +58,16 @@ def arguments(folder, cls=ASPTrainingArguments, **flags):
     return args
 
 
+def config_for(family, settings):
+    config = getattr(transformers, f"{family}Config")(**settings)
+    # The constructor forgets some, such as the fusions.
+    config.update(settings)
+    return config
+
+
 def initial_weights(family, config):
     """The same for every layout."""
-    whole = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**config))
+    whole = getattr(transformers, f"{family}ForCausalLM")(config_for(family, config))
     return {
         name: np.float32(
             np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.1, tensor.shape)
@@ -87,7 +94,7 @@ def build(args, family="Llama", **config):
     state = initial_weights(family, config)
     fresh_names(0)
     cls = getattr(transformers, f"{family}ForCausalLM{'Pipe' * (args.pipeline_parallel_degree > 1)}")
-    model = cls(cls.config_class(**config | parallel))
+    model = cls(config_for(family, config | parallel))
     pieces = tensor_pieces(cls, model.config, state)
     for name, tensor in model.state_dict().items():
         tensor.set_value(np.ascontiguousarray(pieces[name]))
@@ -104,7 +111,7 @@ class Watch(TrainerCallback):
     def __init__(self, model):
         self.step, self.sparse, self.pending, self.collectives = 0, {}, [], 0
         for name, layer in model.named_sublayers():
-            if name.endswith("_proj"):
+            if name.endswith("_proj") and not layer.weight.shape[0] % 4:
                 layer.register_forward_post_hook(self.look)
 
     def look(self, layer, *_):
@@ -128,6 +135,7 @@ class Watch(TrainerCallback):
 
 
 def make_trainer(folder, door, config, callbacks, flags):
+    shuffled = flags.pop("shuffled", False)
     if door == "flags":
         args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
     else:
@@ -139,9 +147,10 @@ def make_trainer(folder, door, config, callbacks, flags):
     data = Tokens(BATCH * 8)
     callbacks = [*own, logs, watch, *callbacks]
     trainer = cls(model=model, args=args, train_dataset=data, eval_dataset=Tokens(BATCH), callbacks=callbacks)
-    trainer._get_train_sampler = lambda: DistributedBatchSampler(
-        data, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
-    )
+    if not shuffled:
+        trainer._get_train_sampler = lambda: DistributedBatchSampler(
+            data, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
+        )
     return trainer, logs, watch
 
 
@@ -163,7 +172,7 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
         stack.enter_context(late_gathers())
         for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"):
             stack.enter_context(watch.counting(name))
-        trainer.train(resume_from_checkpoint=resume and str(resume))
+        trainer.train(resume_from_checkpoint=resume)
         if wrapper := optimizers.stage3_wrapper(trainer.optimizer):
             wrapper.get_all_parameters(convert2cpu=True)
     state = trainer.model.state_dict()

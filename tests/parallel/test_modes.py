@@ -78,6 +78,7 @@ def test_pruned_at_the_start_by_flags(mode, tmp_path):
     assert_sparse_from(0, results)
     saved = saved_weights(tmp_path / "checkpoint-4")
     assert saved.keys() == reference.weights.keys()
+    assert any("fused" in name or "qkv" in name for name in saved) == ("fused" in mode)
     assert_close(saved, reference.weights)
     assert {entry["asp_density"] for one in results for entry in one.logs if "loss" in entry} == {0.5}
     if not mode.startswith("data"):

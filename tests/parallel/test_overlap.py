@@ -1,4 +1,4 @@
-"""Overlap at its worst: several buckets, slices that start inside a group, gathers that land only at wait()."""
+"""Overlap at its worst: several buckets, slices that cut a group, gathers that land only at wait()."""
 
 import numpy as np
 import pytest

@@ -27,6 +27,8 @@ class Done:
 
 
 def install() -> None:
+    # Asked before every average. An old version makes Paddle scale and sum by itself.
+    vars(core).setdefault("nccl_version", lambda: 0)
     wrap(Gloo, "all_reduce", _all_reduce)
     wrap(Gloo, "reduce", _reduce)
     for name, function in {
