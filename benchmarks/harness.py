@@ -25,4 +25,8 @@ def report(what: str, value: float, unit: str, at_least: float = 0, at_most: flo
         met = value >= at_least if at_least else value <= at_most
         target = f"at least {at_least:,g}" if at_least else f"at most {at_most:,g}"
         line += f"   target {target}: {'met' if met else 'MISSED'}"
-    print(line, flush=True)
+    if os.environ.get("PADDLE_TRAINER_ID") is None:
+        print(line, flush=True)
+    elif os.environ["PADDLE_TRAINER_ID"] == "0":
+        with open(os.environ["BENCHMARK_REPORTS"], "a") as file:
+            print(line, file=file)

@@ -39,6 +39,6 @@ def short_errors() -> Iterator[None]:
     """For scripts: print bad input as one line and exit with status 2."""
     try:
         yield
-    except (ASPError, OSError) as error:
+    except (ASPError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -58,6 +58,18 @@ def shard_files(path: Path) -> list[Path]:
     return [path.parent / Path(name).name for name in sorted(set(names.values()))]
 
 
+def check_whole(path: Path) -> None:
+    """Raise if a safetensors file or a pickle has been cut short. It reads next to nothing."""
+    with _naming(path):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "np"):
+                return
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 1, 0))
+            if file.read() != pickle.STOP:
+                raise EOFError("it ends early")
+
+
 def _open_file(path: Path) -> SavedWeights:
     if not path.is_file():
         raise ASPError(f"The checkpoint is incomplete: {path} is missing.")

@@ -28,16 +28,28 @@ def dtype_name(tensor: Array) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
 
+def host_dtype(tensor: Array) -> np.dtype:
+    name = dtype_name(tensor)
+    return np.dtype(_HOST_DTYPES.get(name, name))
+
+
+def to_host(array: Array) -> np.ndarray:
+    """The values as a NumPy array, with no copy if they are on the host already."""
+    if not is_tensor(array):
+        return array
+    view = host_view(array)
+    return array.numpy() if view is None else view
+
+
 def host_view(tensor: Array) -> np.ndarray | None:
     """A CPU tensor's own memory as a writable array. None for a tensor on another device."""
     if not tensor.place.is_cpu_place() or not tensor.is_contiguous() or 0 in tensor.shape:
         return None
-    name = dtype_name(tensor)
     interface = {
         "version": 3,
         "data": (tensor.data_ptr(), False),
         "shape": tuple(tensor.shape),
-        "typestr": np.dtype(_HOST_DTYPES.get(name, name)).str,
+        "typestr": host_dtype(tensor).str,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
 

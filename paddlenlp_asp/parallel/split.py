@@ -9,6 +9,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ..masks import Pattern
+from ..upstream.pipeline import shared_weights
 from ..upstream.ranks import from_all_ranks
 
 Value = TypeVar("Value")
@@ -20,6 +21,8 @@ class ModelSplit:
 
     tensor: Any = None
     pipeline: Any = None
+    tied: frozenset[int] = frozenset()
+    """The ids of the weights that several stages hold."""
 
     @classmethod
     def of(cls, model: nn.Layer) -> "ModelSplit":
@@ -31,7 +34,9 @@ class ModelSplit:
         cut = piped or any(getattr(weight, "is_distributed", False) for weight in model.parameters())
         tensor, pipeline = topology.get_model_parallel_group(), topology.get_pipe_parallel_group()
         return cls(
-            tensor if cut and tensor.nranks > 1 else None, pipeline if piped and pipeline.nranks > 1 else None
+            tensor if cut and tensor.nranks > 1 else None,
+            pipeline if piped and pipeline.nranks > 1 else None,
+            frozenset(id(weight) for weight, _ in shared_weights(model)),
         )
 
     def whole_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
@@ -46,7 +51,7 @@ class ModelSplit:
 
     def conflict(self, name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
         """Why the ranks could not give this weight the mask that one process would."""
-        if self.pipeline is not None and hasattr(weight, "is_firstly_shared"):
+        if id(weight) in self.tied:
             return f"{name} is tied across pipeline stages, and cannot be pruned: do not include it."
         cut = self.split_axis(weight)
         if cut is None or (cut != axis and not pattern.transposable):

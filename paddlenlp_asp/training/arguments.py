@@ -1,8 +1,10 @@
 """The flags."""
 
+import math
 import warnings
 from dataclasses import dataclass
-from typing import Optional
+from numbers import Real
+from typing import Any, Optional
 
 import paddle
 from paddlenlp.trainer import TrainingArguments
@@ -15,6 +17,7 @@ from ..upstream.cpu import enable_cpu_parallel
 from ..upstream.trainer_access import trainer_in_train
 from .callback import settings_from
 from .extras import keeps_pattern
+from .saving import DEFAULT_MERGE_CHUNK_MB
 
 
 @dataclass
@@ -33,8 +36,13 @@ class ASPTrainingArguments(TrainingArguments):
     asp_exclude: Optional[list[str]] = flag(None, "Globs of weights to leave dense.")
     use_casual_mask: bool = flag(False, "Skip building the attention mask where a causal one is right.")
     use_causal_mask: bool = flag(False, "Another spelling of use_casual_mask.")
+    tp_merge_chunk_mb: float = flag(
+        DEFAULT_MERGE_CHUNK_MB, "Most device memory that a tensor-parallel merge may stage at once."
+    )
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.tp_merge_chunk_mb, Real) and 0 < float(self.tp_merge_chunk_mb) < math.inf):
+            raise ASPError(f"tp_merge_chunk_mb must be a number above 0, not {self.tp_merge_chunk_mb!r}.")
         Settings.parse(**settings_from(self))
         self.use_casual_mask = self.use_causal_mask = bool(self.use_casual_mask or self.use_causal_mask)
         self._parse_parallel_options()
@@ -48,10 +56,10 @@ class ASPTrainingArguments(TrainingArguments):
         """PaddleNLP splits these at spaces in one place and searches them as text in another."""
         for name in ("tensor_parallel_config", "pipeline_parallel_config", "unified_checkpoint_config"):
             setattr(self, name, " ".join(option_words(name, getattr(self, name))))
-        self.sharding_options = ShardingOptions.parse(self.sharding_parallel_config)
-        self.sharding_parallel_config = str(self.sharding_options)
-        stages = parse_stages(self.sharding)
-        self.sharding = " ".join(stages)
+        flags: dict[str, Any] = self.__dict__
+        self.sharding_options = ShardingOptions.parse(flags["sharding_parallel_config"])
+        stages = parse_stages(flags["sharding"])
+        flags.update(sharding_parallel_config=str(self.sharding_options), sharding=" ".join(stages))
         self.sharding_options.check(
             stages, self.logging_steps, self.amp_master_grad and (self.fp16 or self.bf16)
         )

@@ -8,11 +8,15 @@ from paddlenlp.utils.log import logger
 
 from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
 from ..upstream import stage1, stage3
-from ..upstream.exact_resume import resolve_resume_folder, take_no_step_past_the_end
+from ..upstream.exact_resume import take_no_step_past_the_end
+from ..upstream.fewer_ranks import hand_on_the_shuffle
 from ..upstream.patching import run_before, wrap
+from ..upstream.pipeline import count_shared_weights_once
 from .causal_mask import skip_causal_masks
 from .optimizer import is_decorated
 from .overlap import guard_overlap
+from .resuming import guard_resume
+from .saving import Saver
 
 
 def add_extras(trainer: Trainer) -> None:
@@ -20,9 +24,12 @@ def add_extras(trainer: Trainer) -> None:
         return
     trainer.asp_extras = True
     _warn_when_turning_dense(trainer)
-    resolve_resume_folder(trainer)
+    guard_resume(trainer)
+    hand_on_the_shuffle(trainer)
+    Saver(trainer)
     take_no_step_past_the_end(trainer)
     guard_overlap(trainer)
+    count_shared_weights_once(trainer.model)
     if trainer.sharding:
         stage3.load_into_slices(trainer)
         run_before(trainer.callback_handler, "on_train_begin", lambda: _mend_sharding(trainer.optimizer))

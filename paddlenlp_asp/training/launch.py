@@ -2,21 +2,25 @@
 
 import json
 import os
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddlenlp.trainer import Trainer, TrainingArguments, get_last_checkpoint, set_seed
+from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
 from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
+from ..checkpoint.finding import checkpoints_in
 from ..errors import ASPError, first_few
 from ..files import read_json
 from ..pruning.prune import without_pattern
 from ..pruning.record import recorded_in_model
 from ..pruning.selection import select
+from ..upstream.ranks import fail_together, from_all_ranks
+from .resuming import last_checkpoint
 
 _IDENTITY = (
     "model_type",
@@ -71,20 +75,32 @@ def _check_ranges(args: TrainingArguments) -> None:
 
 
 def checkpoint_to_resume(args: TrainingArguments) -> str | None:
-    """`resume_from_checkpoint`, else the last one in `output_dir` unless `overwrite_output_dir` is set."""
-    if args.resume_from_checkpoint:
-        if not os.path.isdir(args.resume_from_checkpoint):
-            raise ASPError(f"resume_from_checkpoint is not a folder: {args.resume_from_checkpoint}")
-        if inner := get_last_checkpoint(args.resume_from_checkpoint):
-            raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {inner}.")
-        return args.resume_from_checkpoint
-    if args.overwrite_output_dir or not os.path.isdir(args.output_dir):
+    """`resume_from_checkpoint`, else the last whole one in `output_dir`, unless `overwrite_output_dir`."""
+    if given := args.resume_from_checkpoint:
+        if not any(from_all_ranks(os.path.isdir(given))):
+            raise ASPError(f"resume_from_checkpoint is not a folder: {given}")
+        if inner := checkpoints_in(given):
+            raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {Path(given, max(inner))}.")
+        return given
+    if args.overwrite_output_dir:
+        _set_checkpoints_aside(args)
         return None
-    if last := get_last_checkpoint(args.output_dir):
+    if last := last_checkpoint(args):
         logger.info(
             f"Resuming from {last}. To start again, pass --overwrite_output_dir or another --output_dir."
         )
     return last
+
+
+def _set_checkpoints_aside(args: TrainingArguments) -> None:
+    """Or the next start would resume the old run, if that had got further than this one."""
+    aside = Path(args.output_dir, "overwritten")
+    with fail_together():
+        for name in checkpoints_in(args.output_dir) if args.do_train and args.should_save else ():
+            logger.info(f"Moving {name} to {aside}.")
+            shutil.rmtree(aside / name, ignore_errors=True)
+            aside.mkdir(exist_ok=True)
+            Path(args.output_dir, name).rename(aside / name)
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:

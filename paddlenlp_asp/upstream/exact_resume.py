@@ -1,6 +1,5 @@
 """Mends what keeps the Trainer from resuming as if it had never stopped.
 
-- `train(resume_from_checkpoint=True)` finds the folder for the weights, then fails on the optimizer.
 - On one process the shuffle draws on NumPy's global generator, so every resumed run repeats the order of
   the first epoch.
 - A run that has finished in the middle of an epoch takes one more step.
@@ -10,32 +9,18 @@
 """
 
 import inspect
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddlenlp.trainer import Trainer, get_last_checkpoint
+from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer import TRAINER_STATE_NAME
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ..errors import ASPError
 from ..files import read_json
 from .patching import wrap
 from .ranks import from_all_ranks
-
-
-def resolve_resume_folder(trainer: Trainer) -> None:
-    def train(original: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kw: Any) -> Any:
-        folder = resume_from_checkpoint
-        if folder is True:
-            folder = get_last_checkpoint(trainer.args.output_dir)
-            if folder is None:
-                raise ASPError(f"There is no checkpoint to resume from in {trainer.args.output_dir}.")
-        return original(os.fspath(folder) if folder else None, *args, **kw)
-
-    wrap(trainer, "train", train)
 
 
 def take_no_step_past_the_end(trainer: Trainer) -> None:

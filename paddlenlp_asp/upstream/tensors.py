@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+from typing import Any
 
+import numpy as np
 import paddle
 
 
@@ -28,3 +30,14 @@ def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
     if size_of(values) != size_of(target) or not target.is_contiguous():
         raise RuntimeError(f"Cannot write {source.shape} values over a tensor of shape {target.shape}.")
     ctypes.memmove(target.data_ptr(), values.data_ptr(), size_of(values) * values.element_size())
+
+
+def snapshot(array: np.ndarray) -> paddle.Tensor:
+    """A host tensor over the memory of `array`, to which nothing will write again."""
+    tensor = paddle.Tensor(np.asarray(array, order="C"), place=paddle.CPUPlace(), zero_copy=True)
+    tensor.asp_snapshot = True
+    return tensor
+
+
+def is_snapshot(value: Any) -> bool:
+    return hasattr(value, "asp_snapshot")

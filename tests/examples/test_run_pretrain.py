@@ -80,6 +80,14 @@ def test_the_same_folder_again(tmp_path):
         pretrain(tmp_path, resume_from_checkpoint=tmp_path)
 
 
+def test_an_overwritten_run_is_never_resumed(tmp_path, log):
+    pretrain(tmp_path)
+    pretrain(tmp_path, overwrite_output_dir=True, max_steps=4)
+    pretrain(tmp_path, max_steps=4)
+    assert f"Resuming from {tmp_path / 'checkpoint-4'}" in log.text
+    assert (tmp_path / "overwritten/checkpoint-8/config.json").is_file()
+
+
 def test_continues_a_dense_model(tmp_path):
     assert "asp_pattern" not in pretrain(tmp_path / "dense", asp=False)
     assert all(w.all() for w in linears(saved(tmp_path / "dense")).values())

@@ -67,10 +67,11 @@ def config_for(family, settings):
 
 def initial_weights(family, config):
     """The same for every layout."""
+    fresh_names(0)
     whole = getattr(transformers, f"{family}ForCausalLM")(config_for(family, config))
     return {
         name: np.float32(
-            np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.1, tensor.shape)
+            np.random.default_rng(zlib.crc32(tensor.name.encode())).normal("norm" in name, 0.1, tensor.shape)
         )
         for name, tensor in whole.state_dict().items()
     }

@@ -41,6 +41,7 @@ VARIANTS = {
     "tensor, Qwen2": (2, TENSOR | {"config": {"family": "Qwen2", "num_key_value_heads": 2}}),
     "tensor, transposable": (2, TENSOR | {"asp_mask_algo": "mask_2d_best"}),
     "pipeline, recompute": (2, PIPELINE | {"recompute": True}),
+    "pipeline, tied": (2, PIPELINE | {"config": {"tie_word_embeddings": True}}),
     "pipeline, four stages": (4, FOUR_STAGES | {"config": {"num_hidden_layers": 4}}),
     "pipeline, interleaved": (4, FOUR_STAGES | {"config": {"num_hidden_layers": 8, "virtual_pp_degree": 2}}),
     "stage1, reduce overlap": (2, stage1("enable_stage1_overlap")),

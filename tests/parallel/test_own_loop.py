@@ -26,9 +26,8 @@ MODES = {
 def wrapped(args, model, optimizer):
     if args.world_size == 1:
         return model, optimizer
-    if level := {"stage2": "os_g", "stage3": "p_g_os"}.get(
-        (args.sharding and args.sharding[0].value) or None
-    ):
+    stage = "".join(option.value for option in args.sharding)
+    if level := {"stage2": "os_g", "stage3": "p_g_os"}.get(stage):
         return sharding.group_sharded_parallel(model, optimizer, level)[:2]
     if args.amp_master_grad:
         mix_precision_utils.MixPrecisionLayer(model, "bfloat16")

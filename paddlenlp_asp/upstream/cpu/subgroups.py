@@ -17,6 +17,7 @@ _FIRST_PAIR_ID = 1 << 24
 def install() -> None:
     wrap(core.ProcessGroupGloo, "create", _create)
     core.ProcessGroupGloo.create = staticmethod(core.ProcessGroupGloo.create)
+    wrap(core.ProcessGroupGloo, "barrier", _patient_barrier)
 
 
 def pair_with(group: Any, peer: int) -> Any:
@@ -33,6 +34,7 @@ class _State:
     def __init__(self, store: Any, group_id: int) -> None:
         self.store = store
         self.id = group_id
+        self.barriers = 0
         self.pairs: dict[int, Any] = {}
 
 
@@ -45,6 +47,17 @@ def _create(create: Callable[..., Any], store: Any, rank: int, size: int, group_
     group = create(own, rank, size, group_id)
     _state[group] = _State(own, group_id)
     return group
+
+
+def _patient_barrier(barrier: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gloo gives up after 30 seconds, while the first rank may be tokenizing. The store waits longer."""
+    if state := _state.get(group):
+        state.barriers += 1
+        key = f"barrier-{state.barriers}"
+        if state.store.add(key, 1) == group.size():
+            state.store.set(f"{key}-full", "1")
+        state.store.wait(f"{key}-full")
+    return barrier(group, *args, **kwargs)
 
 
 def _store_for(parent: Any, rank: int, group_id: int) -> Any:

@@ -1,0 +1,81 @@
+"""A checkpoint gets its name only when every rank has finished with it, so no tool finds a partial one."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from paddle import distributed
+
+from ..upstream.ranks import fail_together
+
+FOLDER = ".saving"
+_BUSY = ".busy-rank-"
+
+
+class Staging:
+    """`output_dir/.saving/NAME`, holding a marker for each rank that is still writing."""
+
+    def __init__(self, output_dir: str, name: str) -> None:
+        self.root = Path(output_dir, FOLDER)
+        self.folder = self.root / name
+        self.final = Path(output_dir, name)
+        self._marker = self.folder / f"{_BUSY}{distributed.get_rank()}"
+
+    def begin(self) -> None:
+        """Every rank must call it."""
+        with fail_together():
+            shutil.rmtree(self.root, ignore_errors=True)
+        with fail_together():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._marker.touch()
+
+    def finish(self) -> None:
+        """Needs no other rank, so a background thread may call it."""
+        self._marker.unlink()
+        self.commit()
+
+    def commit(self) -> None:
+        """Give the checkpoint its name, unless a rank on this disk is still writing, or has done so."""
+        claimed = self.root / f"whole-{self.final.name}"
+        try:
+            names = os.listdir(self.folder)
+            if not names or any(name.startswith(_BUSY) for name in names):
+                return
+            # Of ranks that finish together, one alone succeeds here.
+            self.folder.rename(claimed)
+        except FileNotFoundError:
+            return
+        _flush([*claimed.rglob("*"), claimed])
+        if self.final.exists():
+            self.final.rename(self.root / f"replaced-{self.final.name}")
+        claimed.rename(self.final)
+        _flush([self.final.parent])
+
+    def abandon(self) -> None:
+        """Give the disk its space back. The markers stay, so that no rank commits what is left."""
+        for path in self.folder.glob("*"):
+            if not path.name.startswith(_BUSY):
+                with suppress(OSError):
+                    path.unlink()
+
+
+def discard(folder: str | os.PathLike[str], **_: bool) -> None:
+    """Delete a checkpoint such that a kill leaves no half of it under its name."""
+    gone = Path(folder).parent / FOLDER / f"deleted-{Path(folder).name}"
+    with suppress(FileNotFoundError):
+        gone.parent.mkdir(exist_ok=True)
+        Path(folder).rename(gone)
+    shutil.rmtree(gone, ignore_errors=True)
+
+
+def _flush(paths: list[Path]) -> None:
+    """Or a power cut could keep the name and lose the data."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            # Some network file systems cannot sync a folder.
+            with suppress(*[OSError] * path.is_dir()):
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
