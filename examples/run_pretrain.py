@@ -9,10 +9,19 @@ from pathlib import Path
 from typing import Any
 
 # First, because it says what to install if Paddle is missing.
-from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments, load_pretrained, scripting
+from paddlenlp_asp import (
+    ASPAutoTrainer,
+    ASPAutoTrainingArguments,
+    ASPError,
+    ASPTrainer,
+    ASPTrainingArguments,
+    load_pretrained,
+    scripting,
+)
 from paddlenlp_asp.scripting import Corpus, flag
 
 # isort: split
+from paddle.io import BatchSampler
 from paddlenlp import transformers
 from paddlenlp.data import default_data_collator
 from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
@@ -80,6 +89,11 @@ class PretrainingArguments(ASPTrainingArguments):
     autotuner_benchmark: bool = flag(False, UNUSED)
 
 
+@dataclass
+class AutoPretrainingArguments(PretrainingArguments, ASPAutoTrainingArguments):
+    pass
+
+
 class PretrainingTrainer(ASPTrainer):
     def _get_train_sampler(self) -> DistributedBatchSampler:
         # The data set shuffles itself. This sampler resumes without reading what it skips.
@@ -104,6 +118,16 @@ class PretrainingTrainer(ASPTrainer):
             args.learning_rate, min(args.min_learning_rate, args.learning_rate), warmup, end
         )
         return self.lr_scheduler
+
+
+class AutoPretrainingTrainer(PretrainingTrainer, ASPAutoTrainer):
+    def _get_train_sampler(self) -> BatchSampler:
+        # A batch is a whole step's, and AutoTrainer deals it out.
+        return BatchSampler(self.train_dataset, batch_size=global_batch_size(self.args))
+
+
+def global_batch_size(args: PretrainingArguments) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
 
 
 def get_tokenizer(model_args: ModelArguments, corpus: Corpus, folder: Path, checkpoint: str | None) -> Any:
@@ -159,6 +183,8 @@ def check_sizes(config: Any, degree: int) -> None:
 def get_model(model_args: ModelArguments, args: PretrainingArguments, config: Any) -> tuple[Any, Any]:
     pipeline = args.pipeline_parallel_degree > 1
     auto_class = transformers.AutoModelForCausalLMPipe if pipeline else transformers.AutoModelForCausalLM
+    if args.enable_auto_parallel:
+        auto_class = transformers.LlamaForCausalLM3DAuto
     if model_args.continue_training and model_args.model_name_or_path:
         return load_pretrained(model_args.model_name_or_path, auto_class, config=config)
     logger.info("Training from random weights. To start from a model's own, set continue_training.")
@@ -173,8 +199,12 @@ def evaluate(trainer: ASPTrainer, windows: Any, prefix: str) -> dict[str, float]
 
 
 def main() -> None:
+    auto = scripting.is_set("enable_auto_parallel")
     model_args, data_args, args = scripting.parse_arguments(
-        ModelArguments, DataArguments, PretrainingArguments, about=__doc__
+        ModelArguments,
+        DataArguments,
+        AutoPretrainingArguments if auto else PretrainingArguments,
+        about=__doc__,
     )
     if not data_args.input_dir:
         raise ASPError("input_dir is required: a text file, a folder, or builtin:pydoc.")
@@ -204,12 +234,13 @@ def main() -> None:
             raise ASPError(f"split {data_args.split} leaves no data for {name}.")
     model, models_tokenizer = get_model(model_args, args, config)
 
-    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.dataset_world_size
+    batch = global_batch_size(args)
     if args.max_steps <= 0:
         args.max_steps = max(int(args.num_train_epochs * len(train) / batch), 1)
     args.max_evaluate_steps = args.eval_iters
-    trainer = PretrainingTrainer(
+    trainer = (AutoPretrainingTrainer if auto else PretrainingTrainer)(
         model=model,
+        criterion=transformers.LlamaPretrainingCriterion3DAuto(config) if auto else None,
         args=args,
         data_collator=default_data_collator,
         train_dataset=train.shuffled(args.max_steps * batch, args.seed),

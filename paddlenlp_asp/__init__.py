@@ -12,12 +12,16 @@ if TYPE_CHECKING:
     from .masks import check_sparsity, create_mask
     from .pruning.prune import prune_model
     from .training.arguments import ASPTrainingArguments
+    from .training.auto import ASPAutoTrainer, ASPAutoTrainingArguments
     from .training.callback import ASPCallback
+    from .training.fleet import distributed_optimizer
     from .training.optimizer import decorate
     from .training.trainer import ASPTrainer
     from .upstream.cpu import enable_cpu_parallel
 
 __all__ = [
+    "ASPAutoTrainer",
+    "ASPAutoTrainingArguments",
     "ASPCallback",
     "ASPError",
     "ASPTrainer",
@@ -25,12 +29,15 @@ __all__ = [
     "check_sparsity",
     "create_mask",
     "decorate",
+    "distributed_optimizer",
     "enable_cpu_parallel",
     "load_pretrained",
     "prune_model",
 ]
 
 _MODULES = {
+    "ASPAutoTrainer": "training.auto",
+    "ASPAutoTrainingArguments": "training.auto",
     "ASPCallback": "training.callback",
     "ASPError": "errors",
     "ASPTrainer": "training.trainer",
@@ -38,6 +45,7 @@ _MODULES = {
     "check_sparsity": "masks",
     "create_mask": "masks",
     "decorate": "training.optimizer",
+    "distributed_optimizer": "training.fleet",
     "enable_cpu_parallel": "upstream.cpu",
     "load_pretrained": "checkpoint.pretrained",
     "prune_model": "pruning.prune",

@@ -6,7 +6,7 @@ require_paddle()
 
 from .checkpoint.config import load_config, new_model
 from .checkpoint.tokenizer import load_tokenizer
-from .inputs.arguments import flag, parse_arguments
+from .inputs.arguments import flag, is_set, parse_arguments
 from .inputs.corpus import Corpus
 from .inputs.labelled import Example, read_labelled_dataset, read_labelled_files
 from .training.launch import (
@@ -23,6 +23,7 @@ __all__ = [
     "check_same_model",
     "checkpoint_to_resume",
     "flag",
+    "is_set",
     "load_config",
     "load_tokenizer",
     "model_to_evaluate",

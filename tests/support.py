@@ -89,7 +89,7 @@ def linears(state):
 
 def is_2_4(w):
     """Written apart from the package's own check."""
-    return bool(((w != 0).reshape(-1, 4, w.shape[1]).sum(1) == 2).all())
+    return bool(np.isfinite(w).all() and ((w != 0).reshape(-1, 4, w.shape[1]).sum(1) == 2).all())
 
 
 def assert_trained_sparse(after, before):

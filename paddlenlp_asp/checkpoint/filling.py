@@ -90,7 +90,8 @@ def _split(action: Callable[..., Any], read: Reader, index: int) -> np.ndarray:
 
 
 def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[str, Callable[..., Any]]:
-    if model.config.tensor_parallel_degree <= 1:
+    # A distributed tensor takes the whole value, and keeps its own block.
+    if model.config.tensor_parallel_degree <= 1 or any(weight.is_dist() for weight in model.parameters()):
         return {}
     return model.get_tensor_parallel_convert_actions(model.config, names, ignore_error=True)
 

@@ -14,8 +14,8 @@ from . import staging
 from .weights import check_whole, shard_files
 
 _NAME = re.compile(r"checkpoint-(\d+)")
-_BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth")
-_WEIGHTS = ("*.safetensors", "*model_state*.pdparams")
+_BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
+_WEIGHTS = ("*.safetensors", "*model_state*.pdparams", "*.distcp")
 _OPTIMIZER = ("optimizer*", "master_weights*", "scheduler*")
 
 
@@ -50,7 +50,11 @@ def check_resumable(folder: str, with_optimizer: bool) -> None:
 
 def _needed(folder: Path, with_optimizer: bool) -> list[Path]:
     unread = () if with_optimizer else _OPTIMIZER
-    return [path for path in sorted(folder.glob("*")) if not any(fnmatch(path.name, one) for one in unread)]
+    return [
+        path
+        for path in sorted([*folder.glob("*"), *folder.glob("dist_ckpt/*")])
+        if not any(fnmatch(path.name, one) for one in unread)
+    ]
 
 
 def _missing_file(folder: Path, with_optimizer: bool) -> str | None:

@@ -25,13 +25,25 @@ def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: st
         print(_help(classes, about))
         raise SystemExit(0)
     hints = {name: hint for cls in classes for name, hint in _hints(cls).items()}
-    given = read_config(Path(words.pop(0))) if words and not words[0].startswith("--") else {}
-    given |= _flags(words, hints)
+    given = _given(words, hints)
     for name in given:
         if name not in hints:
             raise ASPError(f"Unknown setting {name!r}.{nearest(name, hints)}")
     values = {name: _convert(name, value, hints[name]) for name, value in given.items()}
     return [_build(cls, values) for cls in classes]
+
+
+def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
+    """Whether a boolean setting is true, for a script that chooses its argument classes by it."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    given = {} if {"-h", "--help"} & set(words) else _given(words, {name: bool})
+    return _convert(name, given.get(name, False), bool)
+
+
+def _given(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
+    if words and not words[0].startswith("--"):
+        return read_config(Path(words[0])) | _flags(words[1:], hints)
+    return _flags(words, hints)
 
 
 def _hints(cls: type) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 import paddle
 
 from ..upstream import optimizers
-from ..upstream.tensors import flat_view, size_of
+from ..upstream.tensors import flat_view, local, size_of
+from .mesh import Box, box_of, cut_to, is_here
 
 
 @dataclass(frozen=True)
@@ -22,32 +23,43 @@ class Part:
     holder: str
     offset: int = 0
     repeated: bool = False
+    box: Box = ()
+    """Of a distributed tensor, the block that stands for the weight."""
 
 
 class Layout:
-    """Every weight is whole on this rank, and this rank updates all of it."""
+    """This rank updates all that it holds of every weight."""
 
     def __init__(self, optimizer: Any = None) -> None:
         self._updaters = optimizers.updaters(optimizer)
 
     def part(self, weight: paddle.Tensor) -> Part:
-        return Part(0, size_of(weight), weight.name)
+        return (
+            Part(0, size_of(local(weight)), weight.name, box=box_of(weight)) if is_here(weight) else NOTHING
+        )
 
     def whole(self, weight: paddle.Tensor) -> paddle.Tensor:
-        """The weight as its layer sees it. Every rank must ask, and must not keep it."""
-        return weight
+        """The weight as its layer sees it on this rank. Every rank must ask, and must not keep it."""
+        return local(weight)
 
     def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:
         """A writable flat view of `part`."""
-        return flat_view(weight, part.begin, part.size)
+        return flat_view(local(weight), part.begin, part.size)
 
-    def copies(self, weight: paddle.Tensor, part: Part) -> list[paddle.Tensor]:
-        """`values`, and the same elements of the fp32 master weight where there is one."""
+    def masters(self, part: Part) -> list[paddle.Tensor]:
+        found = (optimizers.master_weight(updater, part.holder) for updater in self._updaters)
+        return [master for master in found if master is not None and part.size]
+
+    def copies(self, weight: paddle.Tensor, part: Part, keep: Any) -> list[tuple[paddle.Tensor, Any]]:
+        """Flat views of `part` in the weight and in its fp32 master, each with its piece of the mask."""
         if not part.size:
             return []
-        masters = (optimizers.master_weight(updater, part.holder) for updater in self._updaters)
-        views = [flat_view(master, part.offset, part.size) for master in masters if master is not None]
-        return [self.values(weight, part), *views]
+        if part.box:
+            # Sharding places a master weight, and during an update the weight too, more finely than the mask.
+            tensors = (weight, *self.masters(part))
+            return [(flat_view(local(one)), cut_to(keep, part.box, box_of(one))) for one in tensors]
+        views = [flat_view(master, part.offset, part.size) for master in self.masters(part)]
+        return [(view, keep) for view in (self.values(weight, part), *views)]
 
     def finish_gathers(self) -> None:
         """Wait until every weight on this rank holds the last update."""

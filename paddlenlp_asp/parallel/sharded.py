@@ -30,9 +30,11 @@ def layout_of(optimizer: Any) -> Layout:
     return Stage3(optimizer, wrapper) if wrapper else Layout(optimizer)
 
 
-def refuse_offload(optimizer: Any) -> None:
+def refuse_unsupported(optimizer: Any) -> None:
     if any(vars(link).get("offload") for link in optimizers.chain(optimizer)):
         raise ASPError("Sparse training does not support offload: remove it from --sharding.")
+    if any(vars(link).get("enable_tensor_fusion") for link in optimizers.chain(optimizer)):
+        raise ASPError("Sparse training does not support the tensor fusion of shard_optimizer.")
 
 
 def layout_in(model: nn.Layer) -> Layout:

@@ -11,6 +11,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from ..masks import Pattern
 from ..upstream.pipeline import shared_weights
 from ..upstream.ranks import from_all_ranks
+from .mesh import box_of
 
 Value = TypeVar("Value")
 
@@ -23,9 +24,13 @@ class ModelSplit:
     pipeline: Any = None
     tied: frozenset[int] = frozenset()
     """The ids of the weights that several stages hold."""
+    meshes: bool = False
+    """Whether it has distributed tensors."""
 
     @classmethod
     def of(cls, model: nn.Layer) -> "ModelSplit":
+        if any(weight.is_dist() for weight in model.parameters()):
+            return cls(meshes=True)
         topology = getattr(fleet.fleet, "_hcg", None)
         if topology is None or distributed.get_world_size() == 1:
             return cls()
@@ -53,6 +58,8 @@ class ModelSplit:
         """Why the ranks could not give this weight the mask that one process would."""
         if id(weight) in self.tied:
             return f"{name} is tied across pipeline stages, and cannot be pruned: do not include it."
+        if weight.is_dist():
+            return _cut_by_placements(name, weight, axis, pattern)
         cut = self.split_axis(weight)
         if cut is None or (cut != axis and not pattern.transposable):
             return None
@@ -73,7 +80,21 @@ class ModelSplit:
 
     def from_everywhere(self, values: list[Value]) -> list[Value]:
         """The lists of all ranks that hold a piece of the model, joined. Every rank must ask."""
+        if self.meshes:
+            return [value for one in from_all_ranks(values) for value in one]
         return self.from_stages(_joined(values, self.tensor))
+
+
+def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
+    for rank in weight.process_mesh.process_ids:
+        for at in (0, 1) if pattern.transposable else (axis,):
+            start, stop = box_of(weight, rank)[at]
+            if (stop - start) % pattern.m:
+                return (
+                    f"Its placements would cut a {pattern} group of {name}: axis {at} of {weight.shape} "
+                    f"makes {stop - start} a rank, which is not a multiple of {pattern.m}."
+                )
+    return None
 
 
 def _joined(values: list[Value], group: Any) -> list[Value]:

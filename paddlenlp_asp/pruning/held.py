@@ -95,3 +95,9 @@ def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
         bits[kept_zeros] = np.iinfo(bits.dtype).min
     else:
         values.masked_fill_(kept_zeros, -0.0)
+
+
+def present(tensor: paddle.Tensor) -> Any:
+    """Flat flags: whatever is not 0.0, the value of a pruned weight."""
+    values, ops = operands(flat_view(tensor))
+    return ops.nonzero(values) | ops.negative(values)

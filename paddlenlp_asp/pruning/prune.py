@@ -13,16 +13,18 @@ from ..masks import Pattern
 from ..masks.weights import count_nonzero, has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
+from ..upstream.programs import is_program
 from ..upstream.tensors import flat_view
 from . import held
+from .program import prune_program
 from .record import recorded_in_model, write_record
 from .report import PruneReport
 from .selection import Candidate, Selection, select
 from .settings import Settings
 
 
-def prune_model(model: nn.Layer, **settings: Any) -> PruneReport:
-    """Prune `model` in place, and return what was pruned or skipped and why.
+def prune_model(model: Any, **settings: Any) -> PruneReport:
+    """Prune `model`, a Layer or a static Program, in place, and return what was pruned or skipped and why.
 
     Settings: `pattern`, `mask_algo`, `method`, `include` and `exclude`, as the `asp_*` flags. A weight that
     has the pattern already keeps its mask. To train afterwards, pass the optimizer to `decorate`.
@@ -30,6 +32,8 @@ def prune_model(model: nn.Layer, **settings: Any) -> PruneReport:
     if "start_step" in settings:
         raise ASPError("prune_model prunes at once and takes no start_step: call it at that step.")
     parsed = Settings.parse(**settings)
+    if is_program(model):
+        return prune_program(model, parsed)
     selection = select(model, parsed)
     prune_selection(model, selection, parsed)
     _warn_if_trained_undecorated(selection)
@@ -58,12 +62,23 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
 
     part = layout.part(weight)
     own = flat_view(keep, part.begin, part.size).clone() if part.size else None
-    for copy in layout.copies(weight, part):
-        held.zero_pruned(copy, own)
-        held.mark_kept_zeros(copy, own)
+    for copy, kept in layout.copies(weight, part, own):
+        held.zero_pruned(copy, kept)
+        held.mark_kept_zeros(copy, kept)
     mask = held.HeldMask.of(pattern, axis, part, own)
     held.attach_mask(weight, mask)
     return mask
+
+
+def recall_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
+    """Mark the zeros that are only a rounding of a loaded master weight, so that they stay kept."""
+    half = [one for one in weights if one.element_size() == 2 and not one.is_dist()]
+    for weight in half:
+        copies = [copy for copy, _ in layout.copies(weight, layout.part(weight), None)]
+        for master in copies[1:]:
+            held.mark_kept_zeros(copies[0], held.present(master))
+    if half:
+        layout.share_parts(half)
 
 
 def keep_existing_masks(selection: Selection, settings: Settings) -> bool:

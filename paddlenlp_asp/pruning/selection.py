@@ -13,6 +13,7 @@ from paddlenlp.layers import Linear as TransposedLinear
 from paddlenlp.transformers import PretrainedModel
 
 from ..errors import ASPError, first_few
+from ..parallel.mesh import is_here
 from ..parallel.split import ModelSplit
 from .report import PruneReport, WeightReport
 from .settings import Settings
@@ -79,9 +80,9 @@ def select(model: nn.Layer, settings: Settings) -> Selection:
             continue
         layers = owners[id(weight)]
         axis = _reduction_axis(layers[0])
-        if glob := _first_match(settings.exclude, aliases):
+        if glob := first_match(settings.exclude, aliases):
             reason = f"excluded by {glob}"
-        elif _first_match(settings.include, aliases):
+        elif first_match(settings.include, aliases):
             reason = None
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
@@ -99,10 +100,10 @@ def select(model: nn.Layer, settings: Settings) -> Selection:
         ]
     )
     report = PruneReport(str(settings.pattern), tuple(entry for entry, _, _ in findings))
-    _check(report, [name for _, aliases, _ in findings for name in aliases], settings)
+    check_report(report, [name for _, aliases, _ in findings for name in aliases], settings)
     if conflict := next((conflict for _, _, conflict in findings if conflict), None):
         raise ASPError(conflict)
-    return Selection(tuple(candidates), report, split, model)
+    return Selection(tuple(one for one in candidates if is_here(one.weight)), report, split, model)
 
 
 def _names(model: nn.Layer) -> dict[int, list[str]]:
@@ -137,7 +138,7 @@ def _reduction_axis(layer: nn.Layer) -> int:
     return int(bool(getattr(layer, "transpose_weight", False) or getattr(layer, "transpose_y", False)))
 
 
-def _first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
+def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
     return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
 
 
@@ -166,12 +167,12 @@ def _unfit(weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: S
     return settings.pattern.misfit(shape, axis)
 
 
-def _check(report: PruneReport, names: list[str], settings: Settings) -> None:
+def check_report(report: PruneReport, names: list[str], settings: Settings) -> None:
     for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
         for glob in globs:
-            if not _first_match((glob,), names):
+            if not first_match((glob,), names):
                 wider = f"*{glob.strip('*')}*"
-                hint = f"Did you mean {wider!r}?" if _first_match((wider,), names) else ""
+                hint = f"Did you mean {wider!r}?" if first_match((wider,), names) else ""
                 raise ASPError(
                     f"The {setting} glob {glob!r} matches no weight. "
                     + (hint or f"The model has {first_few(names) or 'none'}.")

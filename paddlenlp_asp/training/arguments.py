@@ -48,7 +48,7 @@ class ASPTrainingArguments(TrainingArguments):
         self._parse_parallel_options()
         if self.device == "cpu":
             paddle.set_device("cpu")
-        if paddle.distributed.get_world_size() > 1 or self.fp16 or self.bf16:
+        if paddle.distributed.get_world_size() > 1 or self.enable_auto_parallel or self.fp16 or self.bf16:
             enable_cpu_parallel()
         super().__post_init__()
 
@@ -57,9 +57,11 @@ class ASPTrainingArguments(TrainingArguments):
         for name in ("tensor_parallel_config", "pipeline_parallel_config", "unified_checkpoint_config"):
             setattr(self, name, " ".join(option_words(name, getattr(self, name))))
         flags: dict[str, Any] = self.__dict__
-        self.sharding_options = ShardingOptions.parse(flags["sharding_parallel_config"])
+        words = option_words("sharding_parallel_config", flags["sharding_parallel_config"])
+        # Semi-auto parallel has options of its own, and checks them itself.
+        self.sharding_options = ShardingOptions.parse([] if self.enable_auto_parallel else words)
         stages = parse_stages(flags["sharding"])
-        flags.update(sharding_parallel_config=str(self.sharding_options), sharding=" ".join(stages))
+        flags.update(sharding_parallel_config=" ".join(words), sharding=" ".join(stages))
         self.sharding_options.check(
             stages, self.logging_steps, self.amp_master_grad and (self.fp16 or self.bf16)
         )

@@ -1,5 +1,7 @@
 """The callback: a door from any PaddleNLP Trainer to `SparseRun`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -28,6 +30,7 @@ class ASPCallback(TrainerCallback):
         Settings.parse(**settings)
         self._settings = settings
         self._run: SparseRun
+        self._begin: Callable[[], None] | None = None
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self._join(calling_trainer(args))
@@ -38,7 +41,13 @@ class ASPCallback(TrainerCallback):
         # A callback added with add_callback() has seen no on_init_end.
         trainer = calling_trainer(args)
         self._join(trainer)
-        self._run.begin(train_dataloader, resumed_checkpoint(trainer))
+        self._begin = partial(self._run.begin, train_dataloader, resumed_checkpoint(trainer))
+        # AutoTrainer wraps its optimizer and loads the checkpoint only after this event.
+        if not args.enable_auto_parallel:
+            self._begin_once()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._begin_once()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._run.before_step()
@@ -50,7 +59,13 @@ class ASPCallback(TrainerCallback):
             control.should_epoch_stop = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._begin_once()
         self._run.end()
+
+    def _begin_once(self) -> None:
+        begin, self._begin = self._begin, None
+        if begin:
+            begin()
 
     def _join(self, trainer: Trainer) -> None:
         if sum(isinstance(callback, ASPCallback) for callback in trainer.callback_handler.callbacks) > 1:

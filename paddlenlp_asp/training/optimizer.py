@@ -8,10 +8,12 @@ import paddle
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
-from ..parallel.sharded import layout_of, refuse_offload
+from ..parallel.sharded import layout_of, refuse_unsupported
 from ..pruning import held
-from ..pruning.prune import prune_weight
-from ..upstream import optimizers
+from ..pruning.program import append_masking
+from ..pruning.prune import prune_weight, recall_kept_zeros
+from ..upstream import optimizers, programs
+from ..upstream.loss_scaling import clear_padding_too, mend_shard_scalers
 from ..upstream.patching import run_before, wrap
 from ..upstream.stage3 import restore_weight_decay
 
@@ -23,19 +25,32 @@ def decorate(optimizer: Optimizer) -> Optimizer:
 
     Returns the same object, so its type, state and checkpoints are unchanged.
     """
-    keeper_of(optimizer)
+    if paddle.in_dynamic_mode():
+        keeper_of(optimizer)
+    else:
+        _decorate_static(_innermost(optimizer))
     return optimizer
 
 
-def is_decorated(optimizer: Any) -> bool:
-    return any("asp_keeper" in vars(updater) for updater in optimizers.updaters(optimizer))
+def _innermost(optimizer: Any) -> Any:
+    if not (updaters := optimizers.updaters(optimizer)):
+        raise ASPError(f"decorate takes a Paddle optimizer, not {type(optimizer).__name__}.")
+    return updaters[-1]
+
+
+def _decorate_static(updater: Any) -> None:
+    programs.require_default_ir()
+    if paddle.distributed.get_world_size() > 1:
+        raise ASPError(
+            "Sparse training of a static graph on several ranks is not supported: use dynamic mode."
+        )
+    if "asp_static" not in vars(updater):
+        updater.asp_static = True
+        programs.after_each_update(updater, append_masking)
 
 
 def keeper_of(optimizer: Any) -> "PatternKeeper":
-    updaters = optimizers.updaters(optimizer)
-    if not updaters:
-        raise ASPError(f"decorate takes a Paddle optimizer, not {type(optimizer).__name__}.")
-    state = vars(updaters[-1])
+    state = vars(_innermost(optimizer))
     if "asp_keeper" not in state:
         state["asp_keeper"] = PatternKeeper()
     state["asp_keeper"].follow(optimizer)
@@ -58,12 +73,15 @@ class PatternKeeper:
         """Learn of `optimizer`: the decorated one, or one that has since been wrapped around it."""
         if self._optimizer is None or any(link is self._optimizer for link in optimizers.chain(optimizer)):
             self._optimizer = optimizer
-        refuse_offload(self._optimizer)
+        refuse_unsupported(self._optimizer)
         restore_weight_decay(self._optimizer)
+        clear_padding_too(self._optimizer)
         self.layout = layout_of(self._optimizer)
         self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
         for weight in self._weights.values():
             held.attach_layout(weight, self.layout)
+            if weight.is_dist():
+                mend_shard_scalers()
         for updater in optimizers.updaters(optimizer):
             if updater not in self._hooked:
                 self._hooked.append(updater)
@@ -95,6 +113,9 @@ class PatternKeeper:
             return
         self.follow(optimizers.outermost(self._optimizer))
         self._by_holder = defaultdict(list)
+        if unread := [weight for weight, mask in self._masked() if not mask.in_use]:
+            self.layout.finish_gathers()
+            recall_kept_zeros(unread, self.layout)
         for weight, mask in self._masked():
             if not mask.in_use or mask.part != self.layout.part(weight):
                 self.layout.finish_gathers()
@@ -111,8 +132,8 @@ class PatternKeeper:
         for holder in holders:
             for weight in self._by_holder.get(holder, ()):
                 if mask := held.mask_of(weight):
-                    for copy in self.layout.copies(weight, mask.part):
-                        held.zero_pruned(copy, mask.keep)
+                    for copy, keep in self.layout.copies(weight, mask.part, mask.keep):
+                        held.zero_pruned(copy, keep)
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For optimizers that write to weights by a way of their own, as L-BFGS does."""

@@ -27,11 +27,10 @@ def guard_overlap(trainer: Trainer) -> None:
     run_before(trainer.callback_handler, "on_train_end", finish_gathers)
 
     args = trainer.args
-    options = getattr(args, "sharding_options", None)
-    if (
-        trainer.sharding
-        and (options or ShardingOptions.parse(args.sharding_parallel_config)).overlaps_forward
-    ):
+    if not trainer.sharding or args.enable_auto_parallel:
+        return
+    options = getattr(args, "sharding_options", None) or ShardingOptions.parse(args.sharding_parallel_config)
+    if options.overlaps_forward:
         wrap(trainer, "get_train_dataloader", _without_pinned_memory)
         if not getattr(args, "use_casual_mask", False):
             logger.info("Set use_casual_mask too: building an attention mask makes the host wait for a GPU.")

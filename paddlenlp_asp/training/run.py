@@ -11,13 +11,19 @@ from ..errors import ASPError
 from ..masks.weights import count_nonzero
 from ..parallel.layout import Layout
 from ..pruning import held
-from ..pruning.prune import check_finite, keep_existing_masks, prune_selection, settled_layout
+from ..pruning.prune import (
+    check_finite,
+    keep_existing_masks,
+    prune_selection,
+    recall_kept_zeros,
+    settled_layout,
+)
 from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..pruning.settings import Settings
 from ..upstream import exact_resume
 from ..upstream.patching import run_before, wrap
-from ..upstream.tensors import flat_view
+from ..upstream.tensors import flat_view, local
 from .optimizer import keeper_of
 
 
@@ -31,10 +37,13 @@ class SparseRun:
         self._marked_at: int | None = None
         self._loader: Any = None
         run_before(trainer, "evaluation_loop", self._prune_outside_training)
-        run_before(trainer, "save_model", self._before_save)
+        for save in ("save_model", "_save_checkpoint"):
+            run_before(trainer, save, self._before_save)
         wrap(trainer, "log", self._log)
 
     def configure(self, callback: TrainerCallback, settings: Settings) -> None:
+        if self._trainer.args.enable_auto_parallel and self._trainer.args.to_static:
+            raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
         self._callback = callback
         self._settings = settings
         self._selection = select(self._trainer.model, settings)
@@ -52,6 +61,8 @@ class SparseRun:
             self._refuse_other_settings(checkpoint)
         keeper_of(trainer.optimizer).expects_masks = False
         check_finite(self._selection, settled_layout(self._selection))
+        if checkpoint:
+            recall_kept_zeros([one.weight for one in self._selection.chosen], settled_layout(self._selection))
         self._pruned, self._marked_at = False, None
         if keep_existing_masks(self._selection, self._settings):
             logger.info(f"The model is {self._settings.pattern} already, and keeps its mask from now on.")
@@ -122,8 +133,8 @@ class SparseRun:
             (one.weight, mask) for one in self._selection.candidates if (mask := held.mask_of(one.weight))
         ]
         for weight, mask in masked:
-            for copy in layout.copies(weight, mask.part):
-                held.mark_kept_zeros(copy, mask.keep)
+            for copy, keep in layout.copies(weight, mask.part, mask.keep):
+                held.mark_kept_zeros(copy, keep)
         if masked:
             layout.share_parts([weight for weight, _ in masked])
 
@@ -139,7 +150,7 @@ class SparseRun:
         for candidate in self._selection.chosen:
             layout = held.layout_for(candidate.weight) or Layout()
             part = layout.part(candidate.weight)
-            band = self._settings.pattern.m * math.prod(candidate.weight.shape[candidate.axis + 1 :])
+            band = self._settings.pattern.m * math.prod(local(candidate.weight).shape[candidate.axis + 1 :])
             skipped = -part.begin % band
             if (whole := (part.size - skipped) // band * band) > 0:
                 nonzero += count_nonzero(flat_view(layout.values(candidate.weight, part), skipped, whole))

@@ -55,9 +55,13 @@ def restore_data_order(trainer: Trainer, loader: Any, checkpoint: str) -> None:
 def only_spare_batches_remain(trainer: Trainer, loader: Any) -> bool:
     """Whether the step just taken was the epoch's last, with batches left that make no further step."""
     steps = _steps_per_epoch(trainer, loader)
-    spare = steps and len(loader) % trainer.args.gradient_accumulation_steps
+    spare = steps and len(loader) % _batches_per_step(trainer)
     return bool(spare) and trainer.state.global_step % steps == 0 and not trainer.args.ignore_data_skip
 
 
 def _steps_per_epoch(trainer: Trainer, loader: Any) -> int:
-    return len(loader) // trainer.args.gradient_accumulation_steps if has_length(loader) else 0
+    return len(loader) // _batches_per_step(trainer) if has_length(loader) else 0
+
+
+def _batches_per_step(trainer: Trainer) -> int:
+    return 1 if trainer.args.enable_auto_parallel else trainer.args.gradient_accumulation_steps

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
+from paddle.distributed import fleet
+from paddle.distributed.auto_parallel.api import _ShardOptimizer
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
 
-from .patching import calling_frames, wrap
+from .patching import calling_frames, run_before, wrap
 
-_INNER = ("_inner_opt", "_optim", "inner_optimizer")
+_INNER = ("_inner_opt", "_optim", "inner_optimizer", "_optimizer")
 _PARAMETER_LISTS = ("_origin_parameter_list", "_ori_parameter_list", "_local_params", "_parameter_list")
 
 
@@ -27,7 +29,8 @@ def outermost(optimizer: Any) -> Any:
     """From within a step, the wrapper that Fleet has put around `optimizer`, which knows nothing of it."""
     for frame in calling_frames():
         caller = frame.f_locals.get("self")
-        if not isinstance(caller, paddle.nn.Layer) and any(link is optimizer for link in chain(caller)):
+        wraps = type(caller).__module__.startswith("paddle.") and not isinstance(caller, paddle.nn.Layer)
+        if wraps and any(link is optimizer for link in chain(caller)):
             optimizer = caller
     return optimizer
 
@@ -41,7 +44,16 @@ def stage3_wrapper(optimizer: Any) -> Any:
 def updaters(optimizer: Any) -> list[paddle.optimizer.Optimizer]:
     """The links of the chain that write to weights."""
     links = (link for link in chain(optimizer) if isinstance(link, paddle.optimizer.Optimizer))
-    return [link for link in links if not isinstance(link, GroupShardedOptimizerStage2)]
+    return [link for link in links if not isinstance(link, (GroupShardedOptimizerStage2, _ShardOptimizer))]
+
+
+def is_decorated(optimizer: Any) -> bool:
+    return any("asp_keeper" in vars(updater) for updater in updaters(optimizer))
+
+
+def fleet_strategy() -> Any:
+    """What `fleet.init` was given, or None before it."""
+    return getattr(fleet.fleet, "_user_defined_strategy", None) if fleet.fleet._role_maker else None
 
 
 def parameters(optimizer: Any) -> Iterator[paddle.Tensor]:
@@ -65,11 +77,35 @@ def around_update(
     `step`, `minimize` and every Fleet wrapper come through here, before any weight goes to another rank.
     """
 
+    inside: list[bool] = []
+
+    def names(params_grads: Any) -> list[str]:
+        pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
+        return [tensor.name for tensor, _ in pairs]
+
     def update(original: Callable[..., Any], params_grads: Any, *args: Any, **kwargs: Any) -> Any:
         before()
-        result = original(params_grads, *args, **kwargs)
-        pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
-        after([tensor.name for tensor, _ in pairs])
+        inside.append(True)
+        try:
+            result = original(params_grads, *args, **kwargs)
+        finally:
+            inside.clear()
+        after(names(params_grads))
+        return result
+
+    def begin_for_a_wrapper() -> None:
+        if not inside:
+            inside.append(False)
+            before()
+
+    def finish_for_a_wrapper(original: Callable[..., Any], block: Any, params_grads: Any) -> Any:
+        result = original(block, params_grads)
+        if not any(inside):
+            inside.clear()
+            after(names(params_grads))
         return result
 
     wrap(updater, "_create_optimization_pass", update)
+    # shard_optimizer runs the pass itself, and calls only these of the optimizer inside.
+    run_before(updater, "_append_optimize_op", begin_for_a_wrapper)
+    wrap(updater, "_finish_update", finish_for_a_wrapper)

@@ -13,6 +13,11 @@ def size_of(tensor: paddle.Tensor) -> int:
     return math.prod(tensor.shape)
 
 
+def local(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Of a distributed tensor this rank's block, sharing its memory. Any other tensor itself."""
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
 def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) -> paddle.Tensor:
     """`size` elements from `begin`, sharing memory with `tensor` and hidden from autograd.
 

@@ -47,6 +47,12 @@ def test_the_documented_launch_line(tmp_path):
         (2, QUICKSTART, {"sharding": "stage3"}),
         (2, CONFIGS / "cpu/tensor_parallel.json", {"sequence_parallel": True, "use_fused_rms_norm": True}),
         (2, CONFIGS / "cpu/pipeline_parallel.json", {}),
+        (2, CONFIGS / "cpu/auto_parallel.json", {}),
+        (
+            2,
+            QUICKSTART,
+            {"enable_auto_parallel": True, "sharding": "stage1", "gradient_accumulation_steps": 2},
+        ),
         (4, QUICKSTART, TENSOR | OVERLAP),
         (4, QUICKSTART, TENSOR | PIPELINE),
     ],

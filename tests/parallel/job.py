@@ -16,6 +16,7 @@ from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArgument
 from paddlenlp_asp.pruning.held import mask_of
 from paddlenlp_asp.upstream import optimizers
 from paddlenlp_asp.upstream.patching import replaced
+from paddlenlp_asp.upstream.tensors import local
 from tests.parallel.late_gathers import in_flight, late_gathers
 from tests.support import Logs, Tokens, fresh_names, is_2_4
 
@@ -116,7 +117,7 @@ class Watch(TrainerCallback):
                 layer.register_forward_post_hook(self.look)
 
     def look(self, layer, *_):
-        self.sparse.setdefault(self.step, set()).add(is_2_4(values(layer.weight)))
+        self.sparse.setdefault(self.step, set()).add(is_2_4(values(local(layer.weight))))
 
     def on_step_begin(self, args, state, control, **_):
         self.step = state.global_step
@@ -168,7 +169,8 @@ def small_pieces():
 
 def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags):
     """`door` is flags (ASPTrainer), callback (the stock Trainer with ASPCallback) or stock."""
-    trainer, logs, watch = make_trainer(folder, door, config, [cls() for cls in callbacks], flags)
+    extra = [cls() for cls in callbacks]
+    trainer, logs, watch = make_trainer(folder, door, config, extra, flags)
     with small_pieces() as stack:
         stack.enter_context(late_gathers())
         for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"):
@@ -177,17 +179,22 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
         if wrapper := optimizers.stage3_wrapper(trainer.optimizer):
             wrapper.get_all_parameters(convert2cpu=True)
     state = trainer.model.state_dict()
+    masters = getattr(optimizers.updaters(trainer.optimizer)[-1], "_master_weights", {})
     masks = {name: mask for name, weight in state.items() if (mask := mask_of(weight))}
     return SimpleNamespace(
         losses=logs.of("loss"),
         logs=logs.entries,
         weights={name: values(tensor) for name, tensor in state.items()},
+        masters={name: values(masters[w.name]) for name, w in state.items() if w.name in masters},
+        dtypes={str(weight.dtype) for name, weight in state.items() if "_proj" in name},
         tensor_rank=trainer.args.tensor_parallel_rank,
         mask_bytes=sum(mask.bytes_held for mask in masks.values()),
+        masks={name: mask.keep.numpy() * 1 for name, mask in masks.items() if mask.part.size},
         parts={name: (mask.part.begin, mask.part.size) for name, mask in masks.items()},
         sparse_at_forward=watch.sparse,
         pending=watch.pending,
         collectives=watch.in_steps,
+        notes=[one.notes for one in extra if hasattr(one, "notes")],
     )
 
 

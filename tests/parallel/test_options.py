@@ -5,7 +5,7 @@ import pytest
 
 from paddlenlp_asp import ASPError, ASPTrainingArguments
 from paddlenlp_asp.parallel.options import ShardingOptions
-from paddlenlp_asp.scripting import parse_arguments
+from paddlenlp_asp.scripting import is_set, parse_arguments
 from tests.ranks import on_ranks
 from tests.support import ROOT, example
 
@@ -47,9 +47,11 @@ def test_refused_even_on_one_process(options, flags, message, tmp_path):
 
 def parse_shipped_configs():
     script = example("run_pretrain")
-    classes = script.ModelArguments, script.DataArguments, script.PretrainingArguments
-    configs = sorted((ROOT / "llm_configs").rglob("*.json"))
-    parsed = {path: parse_arguments(*classes, argv=[str(path)])[2] for path in configs}
+    parsed = {}
+    for path in (ROOT / "llm_configs").rglob("*.json"):
+        auto = is_set("enable_auto_parallel", [str(path)])
+        cls = script.AutoPretrainingArguments if auto else script.PretrainingArguments
+        parsed[path] = parse_arguments(script.ModelArguments, script.DataArguments, cls, argv=[str(path)])[2]
     return {
         str(path.relative_to(ROOT / "llm_configs")): (args.asp, args.sharding_options.overlaps_forward)
         for path, args in parsed.items()

@@ -5,7 +5,15 @@ import os
 
 import paddle
 
-from . import collectives, device_guards, half_precision, point_to_point, subgroups, tensor_parallel
+from . import (
+    collectives,
+    device_guards,
+    half_precision,
+    point_to_point,
+    resharding,
+    subgroups,
+    tensor_parallel,
+)
 
 
 def enable_cpu_parallel() -> None:
@@ -20,5 +28,6 @@ def enable_cpu_parallel() -> None:
 @functools.cache
 def _install() -> None:
     os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
-    for subject in (subgroups, collectives, point_to_point, tensor_parallel, device_guards, half_precision):
+    communication = (subgroups, collectives, point_to_point, tensor_parallel, resharding)
+    for subject in (*communication, device_guards, half_precision):
         subject.install()

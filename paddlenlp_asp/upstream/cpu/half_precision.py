@@ -10,11 +10,15 @@ from importlib import import_module
 from typing import Any
 
 import paddle
-from paddle import _C_ops
+from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core, framework
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import (
+    HybridParallelClipGrad,
+)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
 
 from ..patching import Overlay, supply, wrap
-from ..tensors import overwrite
+from ..tensors import local, overwrite
 
 _HALF = (paddle.float16, paddle.bfloat16)
 # Positions in the arguments of _C_ops.adamw_.
@@ -29,6 +33,11 @@ def install() -> None:
     operations = {*core._get_registered_phi_kernels("function"), *core._get_all_register_op_kernels("all")}
     supply(auto_cast, "_update_list", lambda *_: (set(), operations))
     wrap(_C_ops, "adamw_", _adamw)
+    wrap(_C_ops, "check_finite_and_unscale_", _unscale)
+    wrap(_legacy_C_ops, "check_finite_and_unscale", _unscale_legacy)
+    wrap(paddle.DataParallel, "forward", _data_parallel_forward)
+    for clip in (paddle.nn.ClipGradByGlobalNorm, HybridParallelClipGrad, GroupShardedClipGrad):
+        wrap(clip, "_dygraph_clip", _clip)
 
 
 def _tracer_of_a_custom_device() -> Any:
@@ -46,5 +55,48 @@ def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
     wide = list(args)
     wide[0], wide[1], wide[_MASTER], wide[_MULTI_PRECISION] = master, gradient.astype("float32"), None, False
     result = adamw(*wide)
-    overwrite(weight, master)
+    overwrite(local(weight), local(master))
     return result
+
+
+def _widened(tensor: Any) -> Any:
+    return tensor.astype("float32") if tensor is not None and tensor.dtype in _HALF else tensor
+
+
+def _clip(clip: Callable[..., Any], rule: Any, params_grads: list[tuple[Any, Any]]) -> Any:
+    return clip(rule, [(weight, _widened(gradient)) for weight, gradient in params_grads])
+
+
+def _unscale(unscale: Callable[..., Any], gradients: list[Any], scale: Any) -> tuple[list[Any], Any]:
+    wide = list(map(_widened, gradients))
+    overflow = unscale(wide, scale)[1]
+    for gradient, unscaled in zip(gradients, wide, strict=True):
+        if gradient is not unscaled:
+            overwrite(local(gradient), local(unscaled))
+    return gradients, overflow
+
+
+def _unscale_legacy(
+    unscale: Callable[..., Any], gradients: list[Any], scale: Any, out: Any, flag: Any
+) -> Any:
+    if not any(gradient.dtype in _HALF for gradient in gradients):
+        return unscale(gradients, scale, out, flag)
+    overwrite(flag, _C_ops.check_finite_and_unscale_(gradients, scale)[1])
+    return out, flag
+
+
+def _data_parallel_forward(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its reducer calls gloo from C++, where a sum in fp16 comes back as inf."""
+    weights = model.parameters()
+    syncing = getattr(model, "grad_need_sync", False) and paddle.is_grad_enabled()
+    if not syncing or all(weight.dtype != paddle.float16 for weight in weights):
+        return forward(model, *args, **kwargs)
+
+    def average() -> None:
+        for weight in weights:
+            if weight.grad is not None:
+                paddle.distributed.all_reduce(weight.grad, paddle.distributed.ReduceOp.AVG, model.group)
+
+    core.eager._add_backward_final_hook(average)
+    with model.no_sync():
+        return forward(model, *args, **kwargs)

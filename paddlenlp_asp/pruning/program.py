@@ -1,0 +1,69 @@
+"""Static Programs: a mask variable for each weight, applied by the Program itself after each update.
+
+The masks join the Program in `minimize`, as all ones, because an Executor that has run a Program does not
+notice later changes to it. Pruning only fills them in.
+"""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError, first_few
+from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
+from ..upstream import programs
+from .report import PruneReport, WeightReport
+from .selection import check_report, first_match
+from .settings import Settings
+
+_SUFFIX = "_asp_mask"
+
+
+def append_masking(weight: Any, master: Any) -> None:
+    """To the Program that is being built, after the update of `weight`."""
+    if programs.reduction_axis(weight) is None:
+        return
+    keep = programs.persistent_ones(weight.name + _SUFFIX, weight.shape)
+    for value in [weight] if master is None else [weight, master]:
+        paddle.assign(paddle.where(keep, value, paddle.zeros_like(value)), value)
+
+
+def prune_program(program: Any, settings: Settings) -> PruneReport:
+    programs.require_default_ir()
+    weights = [weight for weight in program.global_block().all_parameters() if len(weight.shape) > 1]
+    entries = tuple(WeightReport(one.name, tuple(one.shape), _reason(one, settings)) for one in weights)
+    report = PruneReport(str(settings.pattern), entries)
+    check_report(report, [one.name for one in weights], settings)
+    chosen = [one for one in weights if one.name in report.pruned]
+    masks = programs.variable_names(program)
+    if bare := [one.name for one in chosen if programs.is_updated(one) and one.name + _SUFFIX not in masks]:
+        raise ASPError(
+            f"The Program would train {first_few(bare)} dense again: build it with "
+            "decorate(optimizer).minimize(loss)."
+        )
+    needed = [name for one in chosen for name in (one.name, one.name + _SUFFIX) if name in masks]
+    if absent := [name for name in needed if programs.stored(name) is None]:
+        raise ASPError(f"{absent[0]} has no value yet: run the start-up program before prune_model.")
+    if broken := [one.name for one in chosen if not is_finite(np.array(programs.stored(one.name)))]:
+        raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
+    for weight in chosen:
+        values, axis = np.array(programs.stored(weight.name)), programs.reduction_axis(weight) or 0
+        choose = recovered_mask if has_pattern(values, settings.pattern, axis) else magnitude_mask
+        keep = choose(values, settings.pattern, axis)
+        programs.store(weight.name, np.where(keep, values, values.dtype.type(0)))
+        if weight.name + _SUFFIX in masks:
+            programs.store(weight.name + _SUFFIX, keep)
+    logger.info(str(report))
+    return report
+
+
+def _reason(weight: Any, settings: Settings) -> str | None:
+    if glob := first_match(settings.exclude, [weight.name]):
+        return f"excluded by {glob}"
+    axis = programs.reduction_axis(weight)
+    if programs.is_embedding(weight) and (axis is None or not first_match(settings.include, [weight.name])):
+        return "embedding"
+    if axis is None:
+        return "not a Linear or convolution weight"
+    return settings.pattern.misfit(weight.shape, axis)

@@ -1,0 +1,31 @@
+"""The arguments and the Trainer for semi-auto parallel."""
+
+from dataclasses import dataclass
+
+from paddlenlp.trainer.auto_training_args import AutoTrainingArguments
+
+from ..errors import ASPError
+from ..inputs.arguments import flag
+from ..upstream.semi_auto import auto_trainer_class
+from .arguments import ASPTrainingArguments
+from .trainer import ASPTrainer
+
+AutoTrainer = auto_trainer_class()
+
+
+@dataclass
+class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
+    """PaddleNLP's `AutoTrainingArguments` with the sparsity flags."""
+
+    enable_auto_parallel: bool = flag(True, "Train with Paddle's semi-auto parallel API.")
+
+    def __post_init__(self) -> None:
+        if not self.enable_auto_parallel:
+            raise ASPError(
+                "ASPAutoTrainingArguments needs enable_auto_parallel: else use ASPTrainingArguments."
+            )
+        super().__post_init__()
+
+
+class ASPAutoTrainer(ASPTrainer, AutoTrainer):  # type: ignore[misc,valid-type]
+    """PaddleNLP's `AutoTrainer`, sparse when `args.asp` is true. It takes the same arguments, by keyword."""

@@ -1,0 +1,45 @@
+"""`strategy.asp`, for a Fleet loop of the user's own."""
+
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+
+from ..errors import ASPError
+from ..upstream.optimizers import fleet_strategy
+from .optimizer import decorate
+
+# Fleet would rewrite the Program for each of these, and under the default IR does so for some only.
+_STATIC_REWRITES = (
+    "amp",
+    "sharding",
+    "pipeline",
+    "tensor_parallel",
+    "recompute",
+    "gradient_merge",
+    "lamb",
+    "lars",
+    "dgc",
+    "localsgd",
+    "adaptive_localsgd",
+    "qat",
+)
+
+
+def distributed_optimizer(optimizer: Any, strategy: Any = None) -> Any:
+    """`fleet.distributed_optimizer`, which with `strategy.asp` keeps what `prune_model` prunes N:M.
+
+    Without `strategy`, that of `fleet.init` counts.
+    """
+    at_init = fleet_strategy()
+    if at_init is None:
+        raise ASPError("Call fleet.init before distributed_optimizer.")
+    chosen = strategy or at_init
+    if not chosen.asp:
+        return fleet.distributed_optimizer(optimizer, strategy)
+    if paddle.in_dynamic_mode():
+        return decorate(fleet.distributed_optimizer(optimizer, strategy))
+    for name in _STATIC_REWRITES:
+        if getattr(chosen, name):
+            raise ASPError(f"strategy.asp with strategy.{name} is not supported in a static graph.")
+    return decorate(optimizer)

@@ -1,0 +1,94 @@
+"""The inside of a static Program under Paddle's default IR."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..errors import ASPError
+from .optimizers import master_weight
+from .patching import wrap
+
+_MATMULS = ("pd_op.matmul", "pd_op.linear_v2", "pd_op.fused_gemm_epilogue")
+_CONVOLUTIONS = ("pd_op.conv2d", "pd_op.conv3d", "pd_op.depthwise_conv2d")
+_TRANSPOSES = ("transpose_y", "trans_y", "transpose_weight")
+
+
+def is_program(value: Any) -> bool:
+    return isinstance(value, (paddle.pir.Program, paddle.base.framework.Program))
+
+
+def require_default_ir() -> None:
+    if not paddle.get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]:
+        raise ASPError("Static graphs need Paddle's default IR: unset FLAGS_enable_pir_api.")
+
+
+def after_each_update(updater: Any, append: Callable[[Any, Any], None]) -> None:
+    """While `minimize` builds the update, call `append(weight, its master weight or None)`."""
+
+    def build(original: Callable[..., Any], params_grads: Any, *args: Any, **kwargs: Any) -> Any:
+        operations = original(params_grads, *args, **kwargs)
+        for weight, gradient in params_grads["params"] if isinstance(params_grads, dict) else params_grads:
+            if gradient is not None:
+                append(weight, master_weight(updater, weight.name))
+        return operations
+
+    wrap(updater, "_pir_create_optimization_pass", build)
+
+
+def _uses(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each operation that reads `value`, or a cast of it, with what it reads."""
+    for operation in value.all_used_ops():
+        if operation.name() in ("pd_op.cast", "pd_op.unsqueeze"):
+            yield from _uses(operation.result(0))
+        else:
+            yield operation, value
+
+
+def reduction_axis(weight: Any) -> int | None:
+    """None unless the weight is that of a matrix product or a convolution."""
+    for operation, value in _uses(weight):
+        name = operation.name()
+        if name in _MATMULS + _CONVOLUTIONS and operation.operand_source(1).is_same(value):
+            if name in _CONVOLUTIONS:
+                return 1
+            if len(weight.shape) == 2:
+                return int(any(operation.attrs().get(flag) for flag in _TRANSPOSES))
+    return None
+
+
+def is_embedding(weight: Any) -> bool:
+    return any(operation.name() == "pd_op.embedding" for operation, _ in _uses(weight))
+
+
+def is_updated(weight: Any) -> bool:
+    """Optimizers' operations work in place, which their names mark with an underscore."""
+    operations = [operation for one in weight.all_used_ops() for operation in (one, *_after_combine(one))]
+    return any(operation.name().endswith("_") for operation in operations)
+
+
+def _after_combine(operation: Any) -> list[Any]:
+    return operation.result(0).all_used_ops() if operation.name() == "builtin.combine" else []
+
+
+def variable_names(program: Any) -> set[str]:
+    attributes = (operation.attrs() for operation in program.global_block().ops)
+    return {found[key] for found in attributes for key in ("name", "parameter_name") if key in found}
+
+
+def persistent_ones(name: str, shape: list[int]) -> Any:
+    ones = paddle.nn.initializer.Constant(1)
+    return paddle.pir.core.create_persistable_value(dtype="bool", shape=shape, name=name, initializer=ones)
+
+
+def stored(name: str) -> Any:
+    """A variable's tensor in the current scope, or None if it has no value."""
+    variable = paddle.static.global_scope().find_var(name)
+    return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
+
+
+def store(name: str, values: np.ndarray) -> None:
+    """On whichever device the variable is."""
+    tensor = stored(name)
+    tensor.set(values, tensor._place())

@@ -1,0 +1,191 @@
+import numpy as np
+import paddle
+import pytest
+from paddle import distributed as dist
+from paddlenlp.trainer import TrainerCallback
+
+from paddlenlp_asp import decorate, enable_cpu_parallel, load_pretrained, prune_model
+from paddlenlp_asp.upstream.tensors import flat_view, local, overwrite
+from tests.parallel import auto_job, job
+from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
+from tests.parallel.checks import STAGE1, TENSOR, assert_close, one_process
+from tests.parallel.test_mixed_precision import amp
+from tests.ranks import RankError, on_ranks
+from tests.support import is_2_4, weights
+
+MODES = {"data": (2, {}), "tensor": (2, TENSOR), "stage1": (2, STAGE1)}
+MORE = {
+    "one process": (1, {}),
+    "accumulation": (2, {"gradient_accumulation_steps": 2}),
+    "tensor x stage1": (4, TENSOR | STAGE1),
+    "stage2": (2, {"sharding": "stage2"}),
+}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
+
+def assert_equals_one_process(results, reference, start=0):
+    for result in results:
+        assert result.losses == pytest.approx(reference.losses[-len(result.losses) :], abs=1e-5)
+        assert_blocks_close(result.blocks, reference.weights)
+        assert result.sparse_at_forward == {at: {at >= start} for at in result.sparse_at_forward}
+
+
+@pytest.mark.parametrize("mode", MODES | MORE)
+def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
+    count, flags = (MODES | MORE)[mode]
+    results = on_ranks(count, auto_job.train, tmp_path, **flags)
+    assert_equals_one_process(results, one_process())
+    assert results[0].mask_bytes == one_process().mask_bytes // flags.get("tensor_parallel_degree", 1)
+    assert {entry["asp_density"] for entry in results[0].logs} == {0.5}
+    assert_close(weights(load_pretrained(tmp_path)[0]), one_process().weights)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
+    count, flags = MODES[mode]
+    later = {"asp_start_step": 3, "max_steps": 6}
+    for resume in (None, tmp_path / "checkpoint-2", tmp_path / "checkpoint-4"):
+        folder = tmp_path / "again" if resume else tmp_path
+        results = on_ranks(count, auto_job.train, folder, "callback", resume=resume, **flags | later | SAVING)
+        assert_equals_one_process(results, one_process(**later), start=3)
+
+
+def test_a_resume_in_a_later_epoch_sees_the_same_batches(tmp_path):
+    run = SAVING | {"shuffled": True, "size": 3, "max_steps": 8, "gradient_accumulation_steps": 2}
+    whole = on_ranks(2, auto_job.train, tmp_path, **run)[0]
+    again = on_ranks(2, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-4", **run)[0]
+    assert again.losses == whole.losses[2:]
+
+
+def test_the_stock_auto_trainer_cannot_resume(tmp_path):
+    on_ranks(2, auto_job.train, tmp_path, "stock", **SAVING)
+    with pytest.raises(RankError, match="check_resumable_locally"):
+        on_ranks(2, auto_job.train, tmp_path, "stock", resume=str(tmp_path / "checkpoint-2"))
+
+
+class OverflowOnRank1(TrainerCallback):
+    def __init__(self):
+        self.notes = []
+
+    def on_optimizer_begin(self, args, state, control, model, scaler, **_):
+        gradient = local(model.llama.layers[0].mlp.up_proj.weight.grad)
+        assert gradient.dtype == paddle.float32
+        if scaler and state.global_step == 1 and dist.get_rank() == 1:
+            overwrite(flat_view(gradient, 0, 1), paddle.full([1], np.inf))
+
+    def on_optimizer_end(self, args, state, control, model, scaler, **_):
+        values = b"".join(block(weight)[0].tobytes() for weight in model.parameters())
+        self.notes.append((scaler and float(local(scaler._scale)), values))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("mode", MODES)
+def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
+    count, flags = MODES[mode]
+    run = flags | amp(dtype) | SAVING
+    results = on_ranks(count, auto_job.train, tmp_path, callbacks=[OverflowOnRank1], **run)
+    saved = weights(load_pretrained(tmp_path)[0])
+    for result in results:
+        assert set.union(*result.sparse_at_forward.values()) == {True}
+        assert_blocks_close(result.masters, saved, tolerance=0.01)
+        assert result.losses == pytest.approx(one_process().losses, abs=0.03)
+        scales, (first, second, third, _) = zip(*result.notes[0], strict=True)
+        assert second != third
+        assert dtype == "bf16" or (scales, second) == ((1024, 512, 512, 512), first)
+    again = on_ranks(count, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **run)
+    assert_blocks_close(again[1].blocks, saved, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            TENSOR | {"config": {"intermediate_size": 44}},
+            "down_proj.weight: axis 0 of [44, 48] makes 22 a rank",
+        ),
+        ({"to_static": True}, "to_static with enable_auto_parallel"),
+    ],
+)
+def test_refused(flags, message, tmp_path):
+    for refusal in on_ranks(2, job.refusal, auto_job.train, tmp_path, **flags):
+        assert message in refusal
+
+
+def two_layers(meshes, placements):
+    enable_cpu_parallel()
+    dist.init_parallel_env()
+    paddle.seed(0)
+    model = paddle.nn.LayerList([paddle.nn.Linear(16, 16, bias_attr=False) for _ in range(2)])
+    for layer, mesh, placement in zip(model, meshes, placements, strict=True):
+        layer.weight = dist.shard_tensor(layer.weight, mesh, [placement]) if mesh else layer.weight
+    return model, paddle.optimizer.AdamW(0.01, epsilon=1e-6, parameters=model.parameters())
+
+
+def plain_loop(order, sharded):
+    mesh = mesh_of(0, 1) if order else None
+    model, optimizer = two_layers(
+        [mesh] * 2, [dist.Replicate()] * 2 if sharded else [dist.Shard(1), dist.Shard(0)]
+    )
+    scaler = paddle.amp.GradScaler(init_loss_scaling=8)
+    for action in (order or "prune decorate").split():
+        if action == "shard":
+            optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("x", mesh) if sharded else None)
+            scaler = dist.shard_scaler(scaler)
+        else:
+            prune_model(model) if action == "prune" else decorate(optimizer)
+    for _ in range(3):
+        inputs = paddle.randn([4, 16])
+        inputs = (
+            dist.shard_tensor(inputs, mesh, [dist.Shard(0) if sharded else dist.Replicate()])
+            if mesh
+            else inputs
+        )
+        with paddle.amp.auto_cast():
+            loss = model[1](model[0](inputs).tanh()).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+    return {name: block(weight) for name, weight in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["tensor", "stage1"])
+@pytest.mark.parametrize("order", ["prune decorate shard", "shard decorate prune"])
+def test_a_plain_loop(order, sharded):
+    whole = {name: values for name, (values, _) in on_ranks(1, plain_loop, "", False)[0].items()}
+    assert all(map(is_2_4, whole.values()))
+    for blocks in on_ranks(2, plain_loop, order, sharded):
+        assert_blocks_close(blocks, whole)
+
+
+def overflow_on_another_mesh(decorated):
+    meshes, rank = [mesh_of(0), mesh_of(1)], dist.get_rank()
+    model, optimizer = two_layers(meshes, [dist.Replicate()] * 2)
+    optimizer = dist.shard_optimizer(optimizer)
+    scaler = dist.shard_scaler(paddle.amp.GradScaler(init_loss_scaling=8))
+    if decorated:
+        assert len(prune_model(model).pruned) == 2
+        decorate(optimizer)
+    history = []
+    for step in range(3):
+        inputs = paddle.full([4, 16], np.inf if (step, rank) == (1, 1) else 1.0)
+        with paddle.amp.auto_cast():
+            loss = model[rank](dist.shard_tensor(inputs, meshes[rank], [dist.Replicate()])).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+        history.append((float(local(scaler._scale)), block(model[rank].weight)[0]))
+    return history
+
+
+def test_an_overflow_on_one_mesh_reaches_the_other():
+    for history in on_ranks(2, overflow_on_another_mesh, True):
+        scales, (first, second, third) = zip(*history, strict=True)
+        assert scales == (8, 4, 4)
+        assert first.tobytes() == second.tobytes() != third.tobytes()
+        assert is_2_4(third)
+
+
+def test_with_the_stock_scaler_it_does_not():
+    assert [history[-1][0] for history in on_ranks(2, overflow_on_another_mesh, False)] == [8, 4]
