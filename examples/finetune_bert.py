@@ -87,6 +87,8 @@ def main() -> None:
     task, args = scripting.parse_arguments(TaskArguments, FinetuningArguments, about=__doc__)
     if not task.model_name_or_path:
         raise ASPError("model_name_or_path is required: a folder or a hub name.")
+    if max(args.tensor_parallel_degree, args.pipeline_parallel_degree) > 1:
+        raise ASPError("PaddleNLP's BERT has no tensor or pipeline parallel form: use sharding.")
     scripting.set_up(args)
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
     trained = None if args.do_train else scripting.model_to_evaluate(args)

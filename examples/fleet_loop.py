@@ -10,13 +10,14 @@ from paddle.distributed import fleet
 enable_cpu_parallel()  # does nothing on a GPU
 strategy = fleet.DistributedStrategy()
 strategy.asp = True
-strategy.hybrid_configs = {"sharding_degree": paddle.distributed.get_world_size()}
+ranks = paddle.distributed.get_world_size()
+strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": ranks}
 fleet.init(is_collective=True, strategy=strategy)
 
 network = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 32))
 optimizer = paddle.optimizer.AdamW(3e-3, parameters=network.parameters())
 network, optimizer = paddle.amp.decorate(network, optimizer, level="O2", dtype="bfloat16")
-model = fleet.distributed_model(network)
+model = fleet.distributed_model(network) if ranks > 1 else network
 optimizer = distributed_optimizer(optimizer, strategy)
 prune_model(network)
 

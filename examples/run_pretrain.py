@@ -5,6 +5,7 @@ python examples/run_pretrain.py llm_configs/quickstart.json --max_steps 200
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -135,8 +136,8 @@ def get_tokenizer(model_args: ModelArguments, corpus: Corpus, folder: Path, chec
         return scripting.load_tokenizer(name)
     if not corpus.raw_texts:
         return None
-    if checkpoint:
-        return scripting.load_tokenizer(checkpoint)
+    if (saved := scripting.copy_tokenizer(checkpoint, folder)) is not None:
+        return saved
     return corpus.build_tokenizer(model_args.vocab_size or SMALL_LLAMA["vocab_size"], folder)
 
 
@@ -175,8 +176,8 @@ def check_sizes(config: Any, degree: int) -> None:
         )
     if shared < 1 or heads % shared:
         raise ASPError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {shared}.")
-    for name in ("num_attention_heads", "intermediate_size", "vocab_size"):
-        if degree > 1 and (size := getattr(config, name)) % degree:
+    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"):
+        if degree > 1 and (size := getattr(config, name, degree)) % degree:
             raise ASPError(f"{name} {size} is not a multiple of tensor_parallel_degree {degree}.")
 
 
@@ -242,7 +243,8 @@ def main() -> None:
         model=model,
         criterion=transformers.LlamaPretrainingCriterion3DAuto(config) if auto else None,
         args=args,
-        data_collator=default_data_collator,
+        # Paddle's loader crashes on tensors that are made in a worker.
+        data_collator=partial(default_data_collator, return_tensors="np"),
         train_dataset=train.shuffled(args.max_steps * batch, args.seed),
         eval_dataset=validation,
         tokenizer=models_tokenizer if tokenizer is None else tokenizer,

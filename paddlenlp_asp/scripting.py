@@ -5,7 +5,7 @@ from .errors import require_paddle, short_errors
 require_paddle()
 
 from .checkpoint.config import load_config, new_model
-from .checkpoint.tokenizer import load_tokenizer
+from .checkpoint.tokenizer import copy_tokenizer, load_tokenizer
 from .inputs.arguments import flag, is_set, parse_arguments
 from .inputs.corpus import Corpus
 from .inputs.labelled import Example, read_labelled_dataset, read_labelled_files
@@ -22,6 +22,7 @@ __all__ = [
     "Example",
     "check_same_model",
     "checkpoint_to_resume",
+    "copy_tokenizer",
     "flag",
     "is_set",
     "load_config",

@@ -71,4 +71,17 @@ def _missing_file(folder: Path, with_optimizer: bool) -> str | None:
         wanted += ["trainer_state.json", "scheduler.pdparams"]
     if not any(fnmatch(name, glob) for name in present for glob in _WEIGHTS):
         return "weights"
+    if with_optimizer and not _has_all_of_the_optimizer(present):
+        return "whole optimizer state (to do without, set ignore_load_lr_and_optim)"
     return next((name for name in wanted if name not in present), None)
+
+
+def _has_all_of_the_optimizer(names: set[str]) -> bool:
+    def count(glob: str) -> int:
+        return sum(fnmatch(name, glob) for name in names)
+
+    if count("optimizer*.safetensors"):
+        indexed = count("master_weights.*index.json") or not count("master_weights-*")
+        return bool(count("optimizer.*index.json") and indexed)
+    # Each rank that writes a .pdopt file leaves a signal beside it.
+    return bool(count("*.distcp")) or count("optimizer*.pdopt") >= max(count("saved_signal_*"), 1)

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from paddle import distributed
+from paddlenlp.utils.log import logger
 
 from ..upstream.ranks import fail_together
 
@@ -67,6 +69,16 @@ def discard(folder: str | os.PathLike[str], **_: bool) -> None:
         gone.parent.mkdir(exist_ok=True)
         Path(folder).rename(gone)
     shutil.rmtree(gone, ignore_errors=True)
+
+
+def set_aside(folder: str, names: Iterable[str]) -> None:
+    """Move what an earlier run has left, and a loader would prefer, into `folder/overwritten/`."""
+    aside = Path(folder, "overwritten")
+    for name in names:
+        logger.info(f"Moving {name} to {aside}.")
+        aside.mkdir(exist_ok=True)
+        shutil.rmtree(aside / name, ignore_errors=True)
+        Path(folder, name).replace(aside / name)
 
 
 def _flush(paths: list[Path]) -> None:

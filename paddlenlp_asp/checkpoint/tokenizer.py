@@ -23,6 +23,15 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
+def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
+    """The checkpoint's tokenizer or None, kept in `folder`: it needs its files, and checkpoints go."""
+    tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None
+    if tokenizer is None:
+        return None
+    tokenizer.save_pretrained(str(folder))
+    return type(tokenizer).from_pretrained(str(folder))
+
+
 def tokenizer_in(folder: Path) -> Any:
     """None if the folder has no tokenizer."""
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.finding import checkpoints_in
+from ..checkpoint.staging import set_aside
 from ..errors import ASPError, first_few
 from ..files import read_json
 from ..pruning.prune import without_pattern
@@ -94,13 +94,11 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
 
 def _set_checkpoints_aside(args: TrainingArguments) -> None:
     """Or the next start would resume the old run, if that had got further than this one."""
-    aside = Path(args.output_dir, "overwritten")
-    with fail_together():
-        for name in checkpoints_in(args.output_dir) if args.do_train and args.should_save else ():
-            logger.info(f"Moving {name} to {aside}.")
-            shutil.rmtree(aside / name, ignore_errors=True)
-            aside.mkdir(exist_ok=True)
-            Path(args.output_dir, name).rename(aside / name)
+    # In turn, because machines may or may not share the disk.
+    for my_turn in (args.process_index == 0, args.local_process_index == 0):
+        with fail_together():
+            if my_turn and args.do_train:
+                set_aside(args.output_dir, checkpoints_in(args.output_dir))
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:

@@ -10,6 +10,7 @@ from paddlenlp.trainer.trainer_utils import ShardingOption
 
 from ..checkpoint.finding import check_resumable, last_whole_checkpoint
 from ..errors import ASPError
+from ..files import read_json
 from ..upstream.fewer_ranks import resuming_on_one_process
 from ..upstream.patching import wrap
 from ..upstream.ranks import fail_together, from_all_ranks
@@ -49,11 +50,36 @@ def _folder(args: TrainingArguments, given: Any) -> str | None:
 
 
 def _check_format(args: TrainingArguments, folder: Path) -> None:
+    """Say why a whole checkpoint does not suit this run, where PaddleNLP would only miss a file."""
+    names = {name for listing in from_all_ranks(os.listdir(folder)) for name in listing}
     with fail_together():
-        if args.unified_checkpoint or args.enable_auto_parallel or not any(folder.glob("*.safetensors")):
-            return
-        if any(folder.glob("*model_state*.pdparams")):
-            return
-        if ShardingOption.FULL_SHARD in args.sharding:
-            raise ASPError(f"Stage 3 cannot resume the unified checkpoint {folder}: load it as a new model.")
+        if args.enable_auto_parallel:
+            if "dist_ckpt" not in names and not args.auto_parallel_resume_form_hybrid_parallel:
+                raise ASPError(f"{folder} is not of a semi-auto parallel run: load it as a new model.")
+        elif "dist_ckpt" in names:
+            raise ASPError(f"{folder} is of a semi-auto parallel run: resume with enable_auto_parallel true.")
+        elif any(name.endswith(".safetensors") for name in names):
+            _check_unified(args, folder)
+        elif not (args.ignore_load_lr_and_optim or args.load_sharded_model):
+            needed = ".".join(filter(None, ["optimizer", args.optimizer_name_suffix, "pdopt"]))
+            if needed not in names:
+                raise ASPError(
+                    f"{folder} has no {needed}: it was saved under another parallel layout, and only a "
+                    "unified checkpoint can change that."
+                )
+
+
+def _check_unified(args: TrainingArguments, folder: Path) -> None:
+    if ShardingOption.FULL_SHARD in args.sharding:
+        raise ASPError(f"Stage 3 cannot resume the unified checkpoint {folder}: load it as a new model.")
+    if not args.unified_checkpoint:
         raise ASPError(f"{folder} is a unified checkpoint: resume with unified_checkpoint true.")
+    index = folder / "optimizer.safetensors.index.json"
+    needs_masters = (args.fp16 or args.bf16) and args.fp16_opt_level == "O2"
+    if needs_masters and index.is_file() and read_json(index).get("master_weights") is False:
+        lenient = {"master_weight_compatible", "remove_master_weight"} & set(args.unified_checkpoint_config)
+        if not (lenient and args.world_size > 1):
+            raise ASPError(
+                f"{folder} has no master weights for level O2. Resume in its own precision, or on several "
+                "ranks with --unified_checkpoint_config master_weight_compatible."
+            )

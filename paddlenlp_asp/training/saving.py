@@ -6,14 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer import trainer as trainer_module
+from paddlenlp.transformers import PretrainedModel
 
 from ..checkpoint.merge import merge_tensor
-from ..checkpoint.staging import Staging, discard
+from ..checkpoint.staging import Staging, discard, set_aside
 from ..checkpoint.writing import naming_the_file, write_pdparams
 from ..upstream.merge_paths import merging_with
 from ..upstream.patching import Overlay, replaced, run_before, wrap
@@ -36,6 +38,7 @@ class Saver:
         self._writes: list[Future[None]] = []
         self._rotate = trainer._rotate_checkpoints
         wrap(trainer, "save_model", self._merging)
+        wrap(trainer, "_save", self._without_older_formats)
         wrap(trainer, "_save_checkpoint", partial(self._merging, self._save_checkpoint))
         if not (trainer.args.ordered_save_group_size or trainer.args.enable_auto_parallel):
             wrap(trainer, "_save_ckpt_func", self._save_state)
@@ -48,6 +51,22 @@ class Saver:
         merge = partial(merge_tensor, budget=int(megabytes * 2**20))
         with merging_with(merge, self._trainer.model), naming_the_file(self._trainer.args.output_dir):
             return save(*args, **kwargs)
+
+    def _without_older_formats(
+        self, save: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Loaders prefer safetensors, and a whole model to a split one, however stale."""
+        flags, model = self._trainer.args, self._trainer.model
+        folder = output_dir or flags.output_dir
+        unified = flags.unified_checkpoint and not flags.enable_auto_parallel
+        if not unified and flags.process_index == 0 and isinstance(model, PretrainedModel):
+            stale = [
+                *Path(folder).glob("model*.safetensors"),
+                *Path(folder).glob("model.safetensors.index.json"),
+            ]
+            stale += Path(folder).glob("model_state.pdparams") if flags.weight_name_suffix else ()
+            set_aside(folder, [path.name for path in stale])
+        return save(output_dir, *args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -147,8 +166,9 @@ class Saver:
         with replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)):
             for folder in {args.output_dir, args.output_signal_dir}:
                 # It fails on a best checkpoint that lies elsewhere, as after a resume into a new folder.
+                # It compares paths as text, too.
                 best = state.best_model_checkpoint
-                here = best and os.path.isdir(best) and os.path.dirname(best) == folder.rstrip(os.sep)
-                with replaced(state, "best_model_checkpoint", best if here else None):
+                here = os.path.join(folder, Path(best).name) if best else ""
+                with replaced(state, "best_model_checkpoint", here if os.path.isdir(here) else None):
                     self._rotate(use_mtime=True, output_dir=folder)
         shutil.rmtree(staging.root, ignore_errors=True)

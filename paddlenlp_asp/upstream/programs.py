@@ -89,6 +89,7 @@ def stored(name: str) -> Any:
 
 
 def store(name: str, values: np.ndarray) -> None:
-    """On whichever device the variable is."""
+    """On the GPU that the variable is on, else the host."""
     tensor = stored(name)
-    tensor.set(values, tensor._place())
+    place = tensor._place()
+    tensor.set(values, paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace())

@@ -83,9 +83,10 @@ def test_any_truncated_file_is_named(run, tmp_path):
     assert len(files) > 5
 
 
-def test_a_checkpoint_that_another_tool_left_partial_is_passed_over(run, tmp_path, log):
+@pytest.mark.parametrize("lost", ["model*[sm]", "optimizer*[nt]", "trainer_state.json"])
+def test_a_checkpoint_that_another_tool_left_partial_is_passed_over(lost, run, tmp_path, log):
     trainer, final = run
-    next((tmp_path / "checkpoint-6").glob("model*[sm]")).unlink()
+    next((tmp_path / "checkpoint-6").glob(lost)).unlink()
     with pytest.raises(ASPError, match=r"checkpoint-6: it has no"):
         trainer().train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
     again = trainer()
@@ -97,10 +98,11 @@ def test_a_checkpoint_that_another_tool_left_partial_is_passed_over(run, tmp_pat
 def test_old_checkpoints_go_on_one_process_too_but_not_the_best(tmp_path):
     worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     flags = SAVING | worst | {"evaluation_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
-    trainer_for(llama(), tmp_path, [ASPCallback], **flags).train()
+    trainer_for(llama(), f"{tmp_path}/./", [ASPCallback], **flags, max_steps=2).train()
+    trainer_for(llama(), tmp_path, [ASPCallback], **flags).train(resume_from_checkpoint=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-6"]
     state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
-    assert state["best_model_checkpoint"] == str(tmp_path / "checkpoint-2")
+    assert (tmp_path / "checkpoint-2").samefile(state["best_model_checkpoint"])
     assert paddle.load(str(tmp_path / "checkpoint-6/training_args.bin")).output_dir == str(tmp_path)
 
 

@@ -63,12 +63,18 @@ def test_the_stock_trainer_cannot(checkpoint, tmp_path):
     [
         (TENSOR | {"asp_pattern": "1:4"}, "asp_pattern 2:4, not 1:4"),
         (TENSOR | {"unified_checkpoint": False}, "resume with unified_checkpoint true"),
+        (OVERLAP | {"fp16_opt_level": "O2"}, "has no master weights"),
         ({"sharding": "stage3"}, "Stage 3 cannot resume"),
     ],
 )
 def test_refused(flags, message, checkpoint, tmp_path):
     for refusal in on_ranks(2, job.refusal, job.train, tmp_path, resume=checkpoint, **flags | RUN):
         assert message in refusal
+
+
+def test_only_a_unified_checkpoint_changes_layout(tmp_path):
+    on_ranks(2, job.train, tmp_path, **TENSOR | SAVING, unified_checkpoint=False)
+    assert "another parallel layout" in on_ranks(1, job.refusal, job.train, tmp_path, resume=True)[0]
 
 
 def train_with_one_bucket(*args, **kwargs):

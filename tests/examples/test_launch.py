@@ -42,7 +42,7 @@ def test_the_documented_launch_line(tmp_path):
 @pytest.mark.parametrize(
     ("count", "config", "flags"),
     [
-        (2, QUICKSTART, {}),
+        (2, QUICKSTART, {"dataloader_num_workers": 1}),
         (2, QUICKSTART, {"sharding": "stage2"}),
         (2, QUICKSTART, {"sharding": "stage3"}),
         (2, CONFIGS / "cpu/tensor_parallel.json", {"sequence_parallel": True, "use_fused_rms_norm": True}),

@@ -88,6 +88,19 @@ def test_an_overwritten_run_is_never_resumed(tmp_path, log):
     assert (tmp_path / "overwritten/checkpoint-8/config.json").is_file()
 
 
+def test_a_resumed_run_outlives_its_checkpoint(tmp_path):
+    pretrain(tmp_path, max_steps=4)
+    pretrain(tmp_path, max_steps=16, save_total_limit=1)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-16"]
+
+
+def test_a_model_in_another_format_does_not_shadow_the_new_one(tmp_path):
+    pretrain(tmp_path, asp=False)
+    pretrain(tmp_path, overwrite_output_dir=True, unified_checkpoint=False)
+    assert all(map(is_2_4, linears(saved(tmp_path)).values()))
+    assert (tmp_path / "overwritten/model.safetensors.index.json").is_file()
+
+
 def test_continues_a_dense_model(tmp_path):
     assert "asp_pattern" not in pretrain(tmp_path / "dense", asp=False)
     assert all(w.all() for w in linears(saved(tmp_path / "dense")).values())

@@ -23,7 +23,7 @@ def loop(asp=True, sharding=False, half=False):
     strategy = fleet.DistributedStrategy()
     strategy.asp, strategy.amp = asp, half
     strategy.amp_configs = {"use_pure_fp16": half}
-    strategy.hybrid_configs = {"sharding_degree" if sharding else "dp_degree": count}
+    strategy.hybrid_configs = {"dp_degree": 1} | {"sharding_degree" if sharding else "dp_degree": count}
     fleet.init(is_collective=True, strategy=strategy)
     # Each rank starts from other weights, and so prunes to another mask, until rank 0's arrive.
     paddle.seed(rank)
@@ -35,7 +35,8 @@ def loop(asp=True, sharding=False, half=False):
         0.01, epsilon=1e-4, parameters=network.parameters(), multi_precision=half
     )
     optimizer = distributed_optimizer(optimizer, strategy)
-    model, scaler = fleet.distributed_model(network), paddle.amp.GradScaler(half, init_loss_scaling=8)
+    model = fleet.distributed_model(network) if count > 1 else network
+    scaler = paddle.amp.GradScaler(half, init_loss_scaling=8)
     for batch in np.random.default_rng(0).random((4, 8, 8), "float32"):
         with paddle.amp.auto_cast(half, level="O2"):
             loss = model(paddle.to_tensor(batch[rank::count])).astype("float32").square().mean()

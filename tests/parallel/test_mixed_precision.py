@@ -18,7 +18,6 @@ from tests.ranks import on_ranks
 from tests.support import Tokens, is_2_4, linears
 
 MODES = {"one process": (1, {}), "data": (2, {}), "tensor": (2, TENSOR), "split_param": (2, OVERLAP)}
-TOLERANCE = {"fp32": 1e-5, "fp16": 3e-3, "bf16": 0.02}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -42,9 +41,8 @@ def test_weights_and_masters_keep_the_pattern(mode, dtype, level, master_grad, t
     assert_sparse_from(0, results)
     start = job.initial_weights("Llama", job.SIZES)
     for result in results:
-        assert result.losses == pytest.approx(
-            one_process().losses, abs=TOLERANCE[dtype if level == "O2" else "fp32"]
-        )
+        assert result.losses == pytest.approx(one_process().losses, abs=0.02 if level == "O2" else 1e-5)
+        assert result.losses == pytest.approx(one_process(**amp(dtype, level)).losses, abs=1e-3)
         assert (result.dtypes == {"paddle.float32"}) == (level == "O1") == (not result.masters)
         for name, weight in linears(result.weights).items():
             moved = abs(weight - pieces_for(result, start, flags)[name])[weight != 0] > 1e-3

@@ -57,6 +57,14 @@ def test_a_resume_in_a_later_epoch_sees_the_same_batches(tmp_path):
     assert again.losses == whole.losses[2:]
 
 
+def test_the_best_model_comes_back_and_old_checkpoints_go(tmp_path):
+    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    each = SAVING | {"evaluation_strategy": "steps", "eval_steps": 2, "max_steps": 6, "save_total_limit": 2}
+    for result in on_ranks(2, auto_job.train, tmp_path, **TENSOR | worst | each):
+        assert_blocks_close(result.blocks, one_process(max_steps=2).weights)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-6"]
+
+
 def test_the_stock_auto_trainer_cannot_resume(tmp_path):
     on_ranks(2, auto_job.train, tmp_path, "stock", **SAVING)
     with pytest.raises(RankError, match="check_resumable_locally"):

@@ -55,6 +55,8 @@ def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
     wide = list(args)
     wide[0], wide[1], wide[_MASTER], wide[_MULTI_PRECISION] = master, gradient.astype("float32"), None, False
     result = adamw(*wide)
+    if weight.is_dist():
+        master = paddle.distributed.reshard(master, weight.process_mesh, weight.placements)
     overwrite(local(weight), local(master))
     return result
 
@@ -92,6 +94,7 @@ def _data_parallel_forward(forward: Callable[..., Any], model: Any, *args: Any, 
     if not syncing or all(weight.dtype != paddle.float16 for weight in weights):
         return forward(model, *args, **kwargs)
 
+    @paddle.no_grad()
     def average() -> None:
         for weight in weights:
             if weight.grad is not None:

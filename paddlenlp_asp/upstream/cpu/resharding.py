@@ -7,7 +7,7 @@ import paddle
 from paddle import _C_ops, distributed
 from paddle.base import core
 
-from ..patching import wrap
+from ..patching import replaced, wrap
 
 _HALF = (paddle.float16, paddle.bfloat16)
 
@@ -15,6 +15,7 @@ _HALF = (paddle.float16, paddle.bfloat16)
 def install() -> None:
     wrap(core, "reshard", _reshard)
     wrap(_C_ops, "embedding", _embedding)
+    wrap(distributed, "load_state_dict", _without_a_gpu)
 
 
 def _reshard(reshard: Callable[..., Any], tensor: paddle.Tensor, target: Any) -> paddle.Tensor:
@@ -31,3 +32,9 @@ def _embedding(embed: Callable[..., Any], ids: Any, weight: Any, *args: Any) -> 
     """With this, no activation of a distributed model is in half precision."""
     distributed_half = isinstance(weight, paddle.Tensor) and weight.is_dist() and weight.dtype in _HALF
     return embed(ids, weight.astype("float32") if distributed_half else weight, *args)
+
+
+def _without_a_gpu(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """It moves to a GPU whatever it passes between ranks."""
+    with replaced(paddle.Tensor, "cuda", lambda tensor, *_: tensor):
+        load(*args, **kwargs)
