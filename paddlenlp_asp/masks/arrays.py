@@ -43,7 +43,7 @@ def to_host(array: Array) -> np.ndarray:
 
 def host_view(tensor: Array) -> np.ndarray | None:
     """A CPU tensor's own memory as a writable array. None for a tensor on another device."""
-    if not tensor.place.is_cpu_place() or not tensor.is_contiguous() or 0 in tensor.shape:
+    if tensor.is_dist() or not tensor.place.is_cpu_place() or not tensor.is_contiguous() or 0 in tensor.shape:
         return None
     interface = {
         "version": 3,

@@ -20,8 +20,13 @@ def create_mask(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d")
     weight `[out, in, ...]`. The lower index wins a tie. A NumPy array gives an array, and a Paddle
     tensor gives a tensor on the same device. A uint16 array is read as bfloat16, as Paddle writes it.
     """
-    weight = _as_array(weight)
-    return magnitude_mask(weight, Pattern.parse(pattern, mask_algo), _reduction_axis(weight))
+    values = _as_array(weight)
+    mask = magnitude_mask(values, Pattern.parse(pattern, mask_algo), _reduction_axis(values))
+    if is_tensor(weight) and weight.is_dist():
+        from paddle.distributed.auto_parallel.api import dtensor_from_local
+
+        return dtensor_from_local(mask, weight.process_mesh, weight.placements)
+    return mask
 
 
 def check_sparsity(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> bool:
@@ -84,7 +89,12 @@ def count_nonzero(weight: Array) -> Array:
 
 
 def _as_array(weight: Array) -> Array:
-    return weight if is_tensor(weight) else np.asarray(weight)
+    """Of a distributed tensor, this rank's block."""
+    if not is_tensor(weight):
+        return np.asarray(weight)
+    if weight.is_dist() and not weight._is_initialized():
+        raise ASPError("This rank holds no part of the distributed tensor.")
+    return weight._local_value() if weight.is_dist() else weight
 
 
 def _reduction_axis(weight: Array) -> int:

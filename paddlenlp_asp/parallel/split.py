@@ -92,7 +92,7 @@ def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pat
             if (stop - start) % pattern.m:
                 return (
                     f"Its placements would cut a {pattern} group of {name}: axis {at} of "
-                    f"{list(weight.shape)} makes {stop - start} a rank, which is not a multiple of {pattern.m}."
+                    f"{list(weight.shape)} makes {stop - start} a rank, not a multiple of {pattern.m}."
                 )
     return None
 

@@ -61,8 +61,13 @@ class _NoticingLoads:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         weight = self._weight()
         paddle.Tensor.set_value(weight, *args, **kwargs)
-        if mask := mask_of(weight):
-            mask.in_use = False
+        distrust_mask(weight)
+
+
+def distrust_mask(weight: paddle.Tensor) -> None:
+    """Have the mask read from the weight again before the next update."""
+    if mask := mask_of(weight):
+        mask.in_use = False
 
 
 def layout_for(weight: paddle.Tensor) -> Layout | None:

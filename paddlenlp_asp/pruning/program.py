@@ -4,6 +4,8 @@ The masks join the Program in `minimize`, as all ones, because an Executor that 
 notice later changes to it. Pruning only fills them in.
 """
 
+import functools
+import json
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import paddle
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
+from ..masks import Pattern
 from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..upstream import programs
 from .report import PruneReport, WeightReport
@@ -18,6 +21,8 @@ from .selection import check_report, first_match
 from .settings import Settings
 
 _SUFFIX = "_asp_mask"
+# Beside a mask in the scope: how the weight was pruned.
+_NOTE = "_asp_pattern"
 
 
 def append_masking(weight: Any, master: Any) -> None:
@@ -48,14 +53,42 @@ def prune_program(program: Any, settings: Settings) -> PruneReport:
     if broken := [one.name for one in chosen if not is_finite(np.array(programs.stored(one.name)))]:
         raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
     for weight in chosen:
-        values, axis = np.array(programs.stored(weight.name)), programs.reduction_axis(weight) or 0
-        choose = recovered_mask if has_pattern(values, settings.pattern, axis) else magnitude_mask
-        keep = choose(values, settings.pattern, axis)
-        programs.store(weight.name, np.where(keep, values, values.dtype.type(0)))
-        if weight.name + _SUFFIX in masks:
-            programs.store(weight.name + _SUFFIX, keep)
+        _prune(weight.name, settings.pattern, programs.reduction_axis(weight) or 0)
     logger.info(str(report))
     return report
+
+
+def _prune(name: str, pattern: Pattern, axis: int) -> None:
+    values = np.array(programs.stored(name))
+    choose = recovered_mask if has_pattern(values, pattern, axis) else magnitude_mask
+    keep = choose(values, pattern, axis)
+    programs.store(name, np.where(keep, values, values.dtype.type(0)))
+    # By the scope and not the Program, which may be a clone for testing.
+    if programs.stored(name + _SUFFIX) is not None:
+        programs.store(name + _SUFFIX, keep)
+        note = json.dumps([pattern.n, pattern.m, pattern.algo, axis]).encode()
+        programs.store(name + _NOTE, np.frombuffer(note, np.uint8).copy())
+
+
+@functools.cache
+def watch_programs() -> None:
+    """As in dynamic mode: no masks in checkpoints, loaded weights bring their own, dense gets a warning."""
+    programs.leave_out_of_checkpoints(_SUFFIX)
+    programs.after_load(_prune_again)
+    programs.before_first_run(_warn_if_dense)
+
+
+def _prune_again(program: Any) -> None:
+    for weight in program.global_block().all_parameters():
+        if (note := programs.stored(weight.name + _NOTE)) is not None:
+            n, m, algo, axis = json.loads(np.array(note).tobytes())
+            _prune(weight.name, Pattern(n, m, algo), axis)
+
+
+def _warn_if_dense(program: Any) -> None:
+    masks = [programs.stored(name) for name in programs.variable_names(program) if name.endswith(_SUFFIX)]
+    if masks and all(mask is not None and np.array(mask).all() for mask in masks):
+        logger.warning("The decorated Program has no pruned weight: it trains dense until prune_model.")
 
 
 def _reason(weight: Any, settings: Settings) -> str | None:

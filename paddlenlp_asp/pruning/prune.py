@@ -34,6 +34,8 @@ def prune_model(model: Any, **settings: Any) -> PruneReport:
     parsed = Settings.parse(**settings)
     if is_program(model):
         return prune_program(model, parsed)
+    if not paddle.in_dynamic_mode():
+        raise ASPError("In static mode, prune_model takes the main Program.")
     selection = select(model, parsed)
     prune_selection(model, selection, parsed)
     _warn_if_trained_undecorated(selection)

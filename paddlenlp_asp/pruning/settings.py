@@ -32,6 +32,8 @@ class Settings:
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
+        if given.keys() & {"n", "m"}:
+            raise ASPError("Give N and M as one setting, such as pattern='2:4'.")
         for name in given.keys() - DEFAULTS.keys():
             raise ASPError(f"Unknown setting {name!r}.{nearest(name, DEFAULTS)}")
         values = DEFAULTS | given

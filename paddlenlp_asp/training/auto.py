@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import paddle
 from paddlenlp.trainer.auto_training_args import AutoTrainingArguments
 
 from ..errors import ASPError
@@ -25,6 +26,8 @@ class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
                 "ASPAutoTrainingArguments needs enable_auto_parallel: else use ASPTrainingArguments."
             )
         super().__post_init__()
+        if self.pipeline_parallel_degree > 1 and paddle.get_device() == "cpu":
+            raise ASPError("Paddle's semi-auto pipeline crashes on a CPU: set pipeline_parallel_degree to 1.")
 
 
 class ASPAutoTrainer(ASPTrainer, AutoTrainer):  # type: ignore[misc,valid-type]

@@ -35,6 +35,8 @@ def distributed_optimizer(optimizer: Any, strategy: Any = None) -> Any:
     if at_init is None:
         raise ASPError("Call fleet.init before distributed_optimizer.")
     chosen = strategy or at_init
+    if not isinstance(chosen, fleet.DistributedStrategy):
+        raise ASPError(f"strategy must be a fleet.DistributedStrategy, not {type(chosen).__name__}.")
     if not chosen.asp:
         return fleet.distributed_optimizer(optimizer, strategy)
     if paddle.in_dynamic_mode():

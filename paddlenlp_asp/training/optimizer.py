@@ -8,14 +8,17 @@ import paddle
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
+from ..masks.weights import check_sparsity, count_nonzero
 from ..parallel.sharded import layout_of, refuse_unsupported
 from ..pruning import held
-from ..pruning.program import append_masking
+from ..pruning.program import append_masking, watch_programs
 from ..pruning.prune import prune_weight, recall_kept_zeros
 from ..upstream import optimizers, programs
-from ..upstream.loss_scaling import clear_padding_too, mend_shard_scalers
+from ..upstream.distributed_load import on_distributed_load
+from ..upstream.loss_scaling import clear_padding_too, mend_own_scalers
 from ..upstream.patching import run_before, wrap
 from ..upstream.stage3 import restore_weight_decay
+from ..upstream.tensors import local
 
 Optimizer = TypeVar("Optimizer")
 
@@ -47,6 +50,7 @@ def _decorate_static(updater: Any) -> None:
     if "asp_static" not in vars(updater):
         updater.asp_static = True
         programs.after_each_update(updater, append_masking)
+        watch_programs()
 
 
 def keeper_of(optimizer: Any) -> "PatternKeeper":
@@ -80,8 +84,9 @@ class PatternKeeper:
         self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
         for weight in self._weights.values():
             held.attach_layout(weight, self.layout)
-            if weight.is_dist():
-                mend_shard_scalers()
+        if paddle.distributed.get_world_size() > 1:
+            mend_own_scalers()
+            on_distributed_load(held.distrust_mask)
         for updater in optimizers.updaters(optimizer):
             if updater not in self._hooked:
                 self._hooked.append(updater)
@@ -97,8 +102,8 @@ class PatternKeeper:
         self._outdated = True
 
     def _distrust_masks(self) -> None:
-        for _, mask in self._masked():
-            mask.in_use = False
+        for weight in self._weights.values():
+            held.distrust_mask(weight)
 
     def _masked(self) -> list[tuple[paddle.Tensor, held.HeldMask]]:
         return [(weight, mask) for weight in self._weights.values() if (mask := held.mask_of(weight))]
@@ -109,6 +114,10 @@ class PatternKeeper:
         Since `prune_model`, the weights may have been loaded from a checkpoint, broadcast from another
         rank, moved to another device or sharded.
         """
+        if not paddle.in_dynamic_mode():
+            raise ASPError(
+                "An optimizer decorated in dynamic mode cannot go into a graph, as by dist.to_static."
+            )
         if not self._outdated and all(mask.in_use for _, mask in self._masked()):
             return
         self.follow(optimizers.outermost(self._optimizer))
@@ -122,10 +131,26 @@ class PatternKeeper:
                 mask = prune_weight(weight, mask.pattern, mask.axis, self.layout)
                 mask.in_use = True
             self._by_holder[mask.part.holder].append(weight)
+        if self.expects_masks:
+            self._refuse_lost_masks()
         if self.expects_masks and not self._by_holder:
             self.expects_masks = False
             logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
         self._outdated = False
+
+    def _refuse_lost_masks(self) -> None:
+        """`shard_tensor` makes a new weight, which has the zeros but not the mask."""
+        for weight in self._weights.values():
+            bare = (
+                weight.is_dist()
+                and weight.ndim == 2
+                and not weight.stop_gradient
+                and not held.mask_of(weight)
+            )
+            if bare and weight._is_initialized() and count_nonzero(local(weight)) and check_sparsity(weight):
+                raise ASPError(
+                    f"{weight.name} is sparse but has no mask: call prune_model after shard_tensor."
+                )
 
     def _mask(self, holders: Iterable[str]) -> None:
         self._updated = True

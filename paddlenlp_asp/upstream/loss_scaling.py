@@ -2,6 +2,7 @@
 
 - Outside the hybrid modes, the Trainer's scaler neither unscales nor checks master gradients.
 - `shard_scaler` looks only at meshes that hold this rank, so ranks of other meshes step on regardless.
+- A plain scaler in a Fleet loop tells no other rank.
 - Under `split_param`, an overflow leaves NaN in the gradients' padding. Nothing clears or checks that, and
   through the gradient norm it turns every weight into NaN at the next step.
 """
@@ -16,6 +17,7 @@ import paddle
 from paddle import distributed
 from paddle.amp import GradScaler
 from paddle.amp.grad_scaler import OptimizerState
+from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizerV2,
 )
@@ -34,16 +36,31 @@ def mend_trainers_scaler(trainer: Trainer) -> None:
 
 
 @functools.cache
-def mend_shard_scalers() -> None:
+def mend_own_scalers() -> None:
     """For a user's own loop. It changes a scaler only when that steps a decorated optimizer."""
 
     def around(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if scaler._unscale.__qualname__.startswith("shard_scaler") and optimizers.is_decorated(optimizer):
-            _take_over(scaler)
+        if optimizers.is_decorated(optimizer):
+            if scaler._unscale.__qualname__.startswith("shard_scaler"):
+                _take_over(scaler)
+            elif "_unscale" not in vars(scaler) and isinstance(optimizer, HybridParallelOptimizer):
+                wrap(scaler, "_unscale", functools.partial(_telling_all_ranks, scaler))
         return original(scaler, optimizer, *args, **kwargs)
 
     for name in ("step", "minimize", "unscale_"):
         wrap(GradScaler, name, around)
+
+
+def _telling_all_ranks(scaler: GradScaler, unscale: Callable[[Any], None], optimizer: Any) -> None:
+    unscale(optimizer)
+    if scaler._enable:
+        _agree(scaler, scaler._found_inf.astype("int32"))
+
+
+def _agree(scaler: GradScaler, overflows: paddle.Tensor) -> None:
+    if distributed.get_world_size() > 1:
+        distributed.all_reduce(overflows)
+    scaler._found_inf = overflows.astype("bool")
 
 
 def clear_padding_too(optimizer: Any) -> None:
@@ -81,7 +98,5 @@ def _unscale(scaler: GradScaler, optimizer: Any) -> None:
         overflows += paddle._C_ops.check_finite_and_unscale_(gradients, local(scaler._scale))[1].astype(
             "int32"
         )
-    if distributed.get_world_size() > 1:
-        distributed.all_reduce(overflows)
-    scaler._found_inf = overflows.astype("bool")
+    _agree(scaler, overflows)
     state["state"] = OptimizerState.UNSCALED

@@ -12,6 +12,7 @@ from .patching import wrap
 
 _MATMULS = ("pd_op.matmul", "pd_op.linear_v2", "pd_op.fused_gemm_epilogue")
 _CONVOLUTIONS = ("pd_op.conv2d", "pd_op.conv3d", "pd_op.depthwise_conv2d")
+_TRANSPOSED_CONVOLUTIONS = ("pd_op.conv2d_transpose", "pd_op.conv3d_transpose")
 _TRANSPOSES = ("transpose_y", "trans_y", "transpose_weight")
 
 
@@ -37,10 +38,48 @@ def after_each_update(updater: Any, append: Callable[[Any, Any], None]) -> None:
     wrap(updater, "_pir_create_optimization_pass", build)
 
 
+def leave_out_of_checkpoints(suffix: str) -> None:
+    """`static.save` and `static.load` pass over variables whose names end so."""
+
+    def listed(original: Callable[..., Any], program: Any) -> tuple[list[Any], list[Any]]:
+        parameters, others = original(program)
+        return parameters, [variable for variable in others if not variable.name.endswith(suffix)]
+
+    for module in (paddle.static.pir_io, paddle.static.io):
+        wrap(module, "get_pir_parameters", listed)
+
+
+def after_load(action: Callable[[Any], None]) -> None:
+    """Call `action(program)` after each `static.load` or `static.set_program_state`."""
+
+    def load(original: Callable[..., Any], program: Any, *args: Any, **kwargs: Any) -> None:
+        original(program, *args, **kwargs)
+        if isinstance(program, paddle.pir.Program):
+            action(program)
+
+    wrap(paddle.static.io, "load_pir", load)
+    wrap(paddle.static, "set_program_state", load)
+
+
+def before_first_run(action: Callable[[Any], None]) -> None:
+    """Call `action(program)` when an Executor first runs a Program."""
+
+    def run(
+        original: Callable[..., Any], executor: Any, program: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        running = paddle.static.default_main_program() if program is None else program
+        if isinstance(running, paddle.pir.Program) and not hasattr(running, "asp_has_run"):
+            running.asp_has_run = True
+            action(running)
+        return original(executor, program, *args, **kwargs)
+
+    wrap(paddle.static.Executor, "run", run)
+
+
 def _uses(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each operation that reads `value`, or a cast of it, with what it reads."""
+    """Each operation that reads `value`, or a copy or cast of it, with what it reads."""
     for operation in value.all_used_ops():
-        if operation.name() in ("pd_op.cast", "pd_op.unsqueeze"):
+        if operation.name() in ("pd_op.assign", "pd_op.cast", "pd_op.unsqueeze"):
             yield from _uses(operation.result(0))
         else:
             yield operation, value
@@ -50,9 +89,10 @@ def reduction_axis(weight: Any) -> int | None:
     """None unless the weight is that of a matrix product or a convolution."""
     for operation, value in _uses(weight):
         name = operation.name()
-        if name in _MATMULS + _CONVOLUTIONS and operation.operand_source(1).is_same(value):
-            if name in _CONVOLUTIONS:
-                return 1
+        products = _MATMULS + _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS
+        if name in products and operation.operand_source(1).is_same(value):
+            if name not in _MATMULS:
+                return int(name in _CONVOLUTIONS)
             if len(weight.shape) == 2:
                 return int(any(operation.attrs().get(flag) for flag in _TRANSPOSES))
     return None
@@ -90,6 +130,8 @@ def stored(name: str) -> Any:
 
 def store(name: str, values: np.ndarray) -> None:
     """On the GPU that the variable is on, else the host."""
-    tensor = stored(name)
+    tensor = paddle.static.global_scope().var(name).get_tensor() if stored(name) is None else stored(name)
+    if not tensor._is_initialized():
+        return tensor.set(values, paddle.CPUPlace())
     place = tensor._place()
     tensor.set(values, paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace())

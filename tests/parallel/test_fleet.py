@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.support import ROOT, is_2_4
 
 
-def loop(asp=True, sharding=False, half=False):
+def loop(asp=True, sharding=False, half=False, overflow=False):
     enable_cpu_parallel()
     rank, count = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
     strategy = fleet.DistributedStrategy()
@@ -37,7 +37,9 @@ def loop(asp=True, sharding=False, half=False):
     optimizer = distributed_optimizer(optimizer, strategy)
     model = fleet.distributed_model(network) if count > 1 else network
     scaler = paddle.amp.GradScaler(half, init_loss_scaling=8)
-    for batch in np.random.default_rng(0).random((4, 8, 8), "float32"):
+    batches = np.random.default_rng(0).random((4, 8, 8), "float32")
+    batches[1, 1] = np.inf if overflow else batches[1, 1]
+    for batch in batches:
         with paddle.amp.auto_cast(half, level="O2"):
             loss = model(paddle.to_tensor(batch[rank::count])).astype("float32").square().mean()
         scaler.scale(loss).backward()
@@ -55,6 +57,13 @@ def test_equals_one_process(sharding, half):
     first, second = on_ranks(2, loop, sharding=sharding, half=half)
     assert_close(first, second, tolerance=0)
     assert_close(first, reference, tolerance=2e-3 if half else 1e-5)
+
+
+def test_a_plain_scaler_skips_on_every_rank():
+    (reference,) = on_ranks(1, loop, half=True, overflow=True)
+    assert all(map(is_2_4, reference.values()))
+    for weights in on_ranks(2, loop, sharding=True, half=True, overflow=True):
+        assert_close(weights, reference, tolerance=2e-3)
 
 
 def test_without_the_flag_it_is_fleets_own():

@@ -4,7 +4,14 @@ import pytest
 from paddle import distributed as dist
 from paddlenlp.trainer import TrainerCallback
 
-from paddlenlp_asp import decorate, enable_cpu_parallel, load_pretrained, prune_model
+from paddlenlp_asp import (
+    check_sparsity,
+    create_mask,
+    decorate,
+    enable_cpu_parallel,
+    load_pretrained,
+    prune_model,
+)
 from paddlenlp_asp.upstream.tensors import flat_view, local, overwrite
 from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
@@ -19,6 +26,7 @@ MORE = {
     "accumulation": (2, {"gradient_accumulation_steps": 2}),
     "tensor x stage1": (4, TENSOR | STAGE1),
     "stage2": (2, {"sharding": "stage2"}),
+    "stage3": (2, {"sharding": "stage3"}),
 }
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -35,7 +43,7 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
     count, flags = (MODES | MORE)[mode]
     results = on_ranks(count, auto_job.train, tmp_path, **flags)
     assert_equals_one_process(results, one_process())
-    assert results[0].mask_bytes == one_process().mask_bytes // flags.get("tensor_parallel_degree", 1)
+    assert results[0].mask_bytes == one_process().mask_bytes // (2 if "tensor" in mode or "3" in mode else 1)
     assert {entry["asp_density"] for entry in results[0].logs} == {0.5}
     assert_close(weights(load_pretrained(tmp_path)[0]), one_process().weights)
 
@@ -111,6 +119,7 @@ def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
             TENSOR | {"config": {"intermediate_size": 44}},
             "down_proj.weight: axis 0 of [44, 48] makes 22 a rank",
         ),
+        ({"pipeline_parallel_degree": 2}, "crashes on a CPU"),
         ({"to_static": True}, "to_static with enable_auto_parallel"),
     ],
 )
@@ -197,3 +206,41 @@ def test_an_overflow_on_one_mesh_reaches_the_other():
 
 def test_with_the_stock_scaler_it_does_not():
     assert [history[-1][0] for history in on_ranks(2, overflow_on_another_mesh, False)] == [8, 4]
+
+
+def step(model, optimizer):
+    model[1](model[0](paddle.ones([4, 16]))).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+
+def load_between_steps(folder):
+    model, optimizer = two_layers([mesh_of(0, 1)] * 2, [dist.Shard(1), dist.Shard(0)])
+    weight, start = model[0].weight, np.random.default_rng(0).normal(size=(16, 16)).astype("float32")
+    dense, mask = check_sparsity(weight), block(create_mask(weight))[0]
+    prune_model(model)
+    dist.save_state_dict(model.state_dict(), str(folder))
+    weight.set_value(start)
+    step(model, optimizer := decorate(dist.shard_optimizer(optimizer)))
+    between = block(weight)[0]
+    dist.load_state_dict(model.state_dict(), str(folder))
+    step(model, optimizer)
+    return (dense, check_sparsity(weight)), mask, between, block(weight)[0]
+
+
+def test_a_distributed_load_brings_its_own_mask(tmp_path):
+    for verdicts, mask, between, after in on_ranks(2, load_between_steps, tmp_path):
+        assert verdicts == (False, True)
+        assert ((between != 0) != mask).any()
+        np.testing.assert_array_equal(after != 0, mask)
+
+
+def prune_before_sharding():
+    model, _ = two_layers([None] * 2, [None] * 2)
+    prune_model(model)
+    model[0].weight = dist.shard_tensor(model[0].weight, mesh_of(0, 1), [dist.Shard(1)])
+    step(model, decorate(paddle.optimizer.AdamW(parameters=model.parameters())))
+
+
+def test_pruning_before_shard_tensor_is_refused():
+    assert all("after shard_tensor" in refusal for refusal in on_ranks(2, job.refusal, prune_before_sharding))

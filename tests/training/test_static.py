@@ -1,8 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn, static
 from paddle.distributed import fleet
+from paddlenlp.utils.log import logger
 
 from paddlenlp_asp import ASPCallback, ASPError, check_sparsity, decorate, distributed_optimizer, prune_model
 from tests.parallel import job
@@ -71,6 +74,49 @@ def test_a_program_keeps_the_pattern_through_a_save_and_a_load(make_optimizer, d
         assert (trained[name] != start)[start != 0].all()
     assert is_2_4(trained["linear_0.w_0"])
     assert min(losses[1:]) < losses[0]
+
+
+def from_a_dense_checkpoint(folder):
+    main, startup, loss = build(paddle.optimizer.AdamW)
+    executor = static.Executor()
+    executor.run(startup)
+    executor.run(main, FEED, [loss])
+    static.save(main, str(folder / "dense"))
+    paddle.utils.unique_name.switch()
+    main, startup, loss = build(through_decorate)
+    executor.run(startup)
+    static.load(main, str(folder / "dense"), executor)
+    with mock.patch.object(logger, "warning") as warning:
+        executor.run(main, FEED, [loss])
+    prune_model(main)
+    static.load(main, str(folder / "dense"), executor)
+    loaded = stored("linear_0.w_0")
+    executor.run(main, FEED, [loss])
+    return str(warning.call_args), loaded, stored("linear_0.w_0")
+
+
+def test_a_dense_checkpoint_loads_before_or_after_pruning(tmp_path):
+    ((warning, loaded, trained),) = on_ranks(1, from_a_dense_checkpoint, tmp_path)
+    assert "trains dense until prune_model" in warning
+    assert is_2_4(loaded)
+    np.testing.assert_array_equal(trained != loaded, loaded != 0)
+
+
+def convolutions_through_a_clone():
+    paddle.enable_static()
+    signal = nn.Conv1D(8, 8, 3)(static.data("signal", [2, 8, 5]))
+    loss = nn.Conv2DTranspose(8, 4, 2)(signal.unsqueeze(-1)).square().mean()
+    for_testing = static.default_main_program().clone()
+    through_decorate().minimize(loss)
+    executor = static.Executor()
+    executor.run(static.default_startup_program())
+    before = {name: stored(name) for name in prune_model(for_testing).pruned}
+    executor.run(feed={"signal": RNG.random((2, 8, 5), "float32")}, fetch_list=[loss])
+    return [((stored(name) != 0).mean(), (stored(name) != start).mean()) for name, start in before.items()]
+
+
+def test_convolutions_and_pruning_a_clone():
+    assert on_ranks(1, convolutions_through_a_clone) == [[(0.5, 0.5)] * 2]
 
 
 def mistake(kind):
