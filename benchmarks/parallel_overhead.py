@@ -1,11 +1,13 @@
 """A sparse step against the dense step on two ranks, and the ranks' mask bytes against one process's.
 
-Short dense and sparse runs take turns in one launch, so that both meet the same drift. Arguments name modes.
+A dense and a sparse Trainer take turns step by step, so that both meet the same drift. Arguments name modes.
 """
 
-import statistics
+import copy
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import ranks
 from harness import report
 
 # isort: split
+from paddle import distributed
 from paddlenlp import transformers
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
@@ -33,19 +36,30 @@ MODES: dict[str, dict[str, Any]] = {
 }
 # The MLP's weights are large enough for stage 3 to slice, and the attention's are not.
 WIDTH, INNER, LAYERS, LENGTH = 512, 2304, 2, 128
-ROUNDS, STEPS = 6, 5
+STEPS, WARM_UP = 33, 3
 
 
-class Clock(TrainerCallback):
+class Turns(TrainerCallback):
+    """Lets one Trainer's thread run for a step, then the other's."""
+
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self.go = threading.Semaphore(0)
+        self.other = self
+        self.times: list[float] = []
+        self._start = 0.0
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.ends.append(time.perf_counter())
+        # So that a step owns all of its ranks' work, and no wait for the step before.
+        distributed.barrier()
+        self.times.append(time.perf_counter() - self._start)
+        self.other.go.release()
+        self.go.acquire()
+        self._start = time.perf_counter()
 
 
-def short_run(args: ASPTrainingArguments) -> tuple[list[float], int]:
-    """The times of the steps after the first, and this rank's mask bytes."""
+def train(args: ASPTrainingArguments, turns: Turns) -> int:
+    """Returns this rank's mask bytes."""
+    turns.go.acquire()
     config = transformers.LlamaConfig(
         1024,
         WIDTH,
@@ -58,11 +72,12 @@ def short_run(args: ASPTrainingArguments) -> tuple[list[float], int]:
     )
     piped = args.pipeline_parallel_degree > 1
     model = (transformers.LlamaForCausalLMPipe if piped else transformers.LlamaForCausalLM)(config)
-    rows = np.random.default_rng(0).integers(0, 1024, (64, LENGTH + 1))
-    data, clock = MapDataset([{"input_ids": row[:-1], "labels": row[1:]} for row in rows]), Clock()
-    ASPTrainer(model=model, args=args, train_dataset=data, callbacks=[clock]).train()
+    rows = np.random.default_rng(0).integers(0, 1024, (4 * STEPS, LENGTH + 1))
+    data = MapDataset([{"input_ids": row[:-1], "labels": row[1:]} for row in rows])
+    ASPTrainer(model=model, args=args, train_dataset=data, callbacks=[turns]).train()
+    turns.other.go.release()
     masks = filter(None, map(mask_of, model.parameters()))
-    return list(np.diff(clock.ends)), sum(mask.bytes_held for mask in masks)
+    return sum(mask.bytes_held for mask in masks)
 
 
 def measure(mode: str) -> None:
@@ -70,15 +85,18 @@ def measure(mode: str) -> None:
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     flags = {"device": "cpu", "max_steps": STEPS, "per_device_train_batch_size": batch} | quiet | MODES[mode]
     args = ASPTrainingArguments("out", **flags)  # type: ignore[arg-type]
-    ratios = []
-    for turn in range(ROUNDS):
-        runs = {}
-        for args.asp in (bool(turn % 2), not turn % 2):
-            runs[args.asp] = short_run(args)
-        ratios.append(statistics.median(runs[True][0]) / statistics.median(runs[False][0]))
-    report(f"{mode}: sparse step against dense", statistics.median(ratios), "x", at_most=1.03)
-    report("  spread of the rounds", statistics.stdev(ratios), "x")
-    share = sum(from_all_ranks(runs[True][1])) / (LAYERS * WIDTH * (4 * WIDTH + 3 * INNER))
+    sparse_args = copy.copy(args)
+    sparse_args.asp = True
+    dense, sparse = Turns(), Turns()
+    dense.other, sparse.other = sparse, dense
+    dense.go.release()
+    with ThreadPoolExecutor(2) as threads:
+        mask_bytes = sum(threads.map(train, (args, sparse_args), (dense, sparse)))
+    ratios = np.divide(sparse.times, dense.times)[WARM_UP:]
+    report(f"{mode}: sparse step against dense", float(np.median(ratios)), "x", at_most=1.03)
+    medians = np.median(np.random.default_rng(0).choice(ratios, (1000, len(ratios))), axis=1)
+    report("  standard error", float(medians.std()), "x")
+    share = sum(from_all_ranks(mask_bytes)) / (LAYERS * WIDTH * (4 * WIDTH + 3 * INNER))
     report("  mask bytes of all ranks against one process", share, "x", at_most=0 if mode == "data" else 1.1)
 
 
