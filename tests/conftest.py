@@ -1,11 +1,19 @@
+import gc
 import os
 
 # Without this, MKL takes its slowest matmul on AMD processors. It is read when Paddle loads.
 os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+# Test files run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import paddle
 import pytest
 from paddlenlp.utils.log import logger
+
+
+def pytest_collection_finish():
+    # PaddleNLP collects garbage at every load, and need not walk through all that has been imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Real ranks on the loopback interface. They fork from one process that has paid for importing Paddle."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -7,13 +8,17 @@ import socket
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from multiprocessing import connection, forkserver
 from pathlib import Path
 from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+# A port is taken only some time after it was found free. So each pytest worker has a range of its own, below
+# the ports that the kernel hands out.
+_FIRST_PORT = 12000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
 
 
 class RankError(AssertionError):
@@ -21,11 +26,14 @@ class RankError(AssertionError):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            one.bind(("127.0.0.1", 0))
-        return [one.getsockname()[1] for one in sockets]
+    return list(itertools.islice(filter(_is_free, _PORTS), count))
+
+
+def _is_free(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 def on_ranks(count, function, /, *args, timeout=120, **kwargs):
@@ -53,7 +61,7 @@ def on_ranks(count, function, /, *args, timeout=120, **kwargs):
 
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.parallel.job"])
+    context.set_forkserver_preload(["tests.preload"])
     with mock.patch.dict(os.environ, ENVIRONMENT):
         forkserver.ensure_running()
     return context
@@ -97,6 +105,13 @@ def _results(pipes, deadline, logs):
     return results
 
 
+def _wait_for_listener(port):
+    """A rank that finds no store yet sleeps for three seconds."""
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline and f":{port:04X} " not in Path("/proc/net/tcp").read_text():
+        time.sleep(0.02)
+
+
 def _rank(environment, log, answers, function, args, kwargs):
     import paddle.distributed.parallel
 
@@ -108,6 +123,8 @@ def _rank(environment, log, answers, function, args, kwargs):
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if environment.get("PADDLE_TRAINER_ID", "0") != "0":
+        _wait_for_listener(int(environment["PADDLE_MASTER"].split(":")[1]))
     try:
         answers.send((True, function(*args, **kwargs)))
     except Exception:

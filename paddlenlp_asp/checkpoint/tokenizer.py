@@ -45,7 +45,7 @@ def tokenizer_in(folder: Path) -> Any:
         raise ASPError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if tokenizer is False:
         raise ASPError(f"Cannot load the tokenizer in {folder}: its vocabulary file is damaged.")
-    if tokenizer.pad_token is None:
+    if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
@@ -62,10 +62,11 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         return transformers.BertTokenizerFast.from_pretrained(str(folder))
     # tokenizer.json describes itself whole, whatever class Hugging Face names for it.
     tokenizer = transformers.PretrainedTokenizerFast.from_pretrained(
-        str(folder), model_input_names=["input_ids", "attention_mask"], verbose=False
+        str(folder), model_input_names=["input_ids", "attention_mask"]
     )
     for name in _SPECIAL_TOKENS:
-        if getattr(tokenizer, name) is None and isinstance(index := config.get(f"{name}_id"), int):
+        index = config.get(f"{name}_id")
+        if getattr(tokenizer, f"{name}_id") is None and isinstance(index, int):
             setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(index))
     return tokenizer
 

@@ -7,12 +7,14 @@
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paddle.io import DistributedBatchSampler
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.unified_checkpoint import load_save_single_card as single_card
+from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 
 from ..files import read_json
 from .patching import replaced, wrap
@@ -29,8 +31,8 @@ def resuming_on_one_process(trainer: Trainer, checkpoint: str) -> ExitStack:
     stack.enter_context(replaced(single_card, "load_state_dict", _whole_loader(single_card.load_state_dict)))
     if not (folder / single_card.SAFE_MASTER_WEIGHTS_INDEX_NAME).is_file():
         # With skip_save_model_weight, the master weights are saved as the model's.
-        index = single_card.SAFE_WEIGHTS_INDEX_NAME
-        stack.enter_context(replaced(single_card, "SAFE_MASTER_WEIGHTS_INDEX_NAME", index))
+        load = partial(_with_the_models_index, unified_checkpoint.load_single_card_optimizer)
+        stack.enter_context(replaced(unified_checkpoint, "load_single_card_optimizer", load))
     stock_sampler = getattr(trainer._get_train_sampler, "__func__", None) is Trainer._get_train_sampler
     if stock_sampler and any(folder.glob(_STATES_OF_RANKS)):
         stack.enter_context(replaced(trainer, "_get_train_sampler", lambda: _sampler_of_ranks(trainer)))
@@ -49,6 +51,12 @@ def hand_on_the_shuffle(trainer: Trainer) -> None:
             shutil.copy(folder / "rng_state.pth", folder / "rng_state_1.pth")
 
     wrap(trainer, "_save_checkpoint", save)
+
+
+def _with_the_models_index(load: Callable[..., Any], *args: Any) -> Any:
+    # For the load alone: saving goes by the same name.
+    with replaced(single_card, "SAFE_MASTER_WEIGHTS_INDEX_NAME", single_card.SAFE_WEIGHTS_INDEX_NAME):
+        return load(*args)
 
 
 def _sampler_of_ranks(trainer: Trainer) -> DistributedBatchSampler:
