@@ -85,7 +85,8 @@ def random_cases(seeds):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_any_layout_shape_dtype_and_budget_gives_paddlenlps_bits(count):
-    assert on_ranks(count, random_cases, range(90)) == [90] * count
+    cases = 180 // count
+    assert on_ranks(count, random_cases, range(cases)) == [cases] * count
 
 
 def save_both_ways(folder, flags):

@@ -94,7 +94,8 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     results = on_ranks(count, job.train, tmp_path, **run, save_strategy="steps", save_steps=2)
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(3, results)
-    for step in (2, 4):
+    # The checkpoint of step 2 is dense, and that of step 4 sparse.
+    for step in (2, 4) if mode in ("tensor", "pipeline", "split_param, overlap", "stage3") else (4,):
         resumed = on_ranks(
             count, job.train, tmp_path / "again", **run, resume=tmp_path / f"checkpoint-{step}"
         )

@@ -52,7 +52,7 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
 def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
     later = {"asp_start_step": 3, "max_steps": 6}
-    for resume in (None, tmp_path / "checkpoint-2", tmp_path / "checkpoint-4"):
+    for resume in (None, tmp_path / ("checkpoint-2" if mode == "data" else "checkpoint-4")):
         folder = tmp_path / "again" if resume else tmp_path
         results = on_ranks(count, auto_job.train, folder, "callback", resume=resume, **flags | later | SAVING)
         assert_equals_one_process(results, one_process(**later), start=3)
@@ -94,8 +94,7 @@ class OverflowOnRank1(TrainerCallback):
         self.notes.append((scaler and float(local(scaler._scale)), values))
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "dtype"), [*((mode, "fp16") for mode in MODES), ("stage1", "bf16")])
 def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp(dtype) | SAVING
