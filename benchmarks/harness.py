@@ -1,11 +1,30 @@
 """What the benchmarks share. Import it before Paddle."""
 
+import json
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 # Without this, MKL takes its slowest matmul on AMD processors.
 os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_example(name: str, output: Path, *flags: str, **settings: object) -> dict[str, float]:
+    """The script's eval_results.json. A run that has finished in `output` is not repeated."""
+    results = output / "eval_results.json"
+    if not results.is_file():
+        named = (f"--{flag}={value}" for flag, value in (settings | {"output_dir": output}).items())
+        command = [sys.executable, str(ROOT / f"examples/{name}.py"), *flags, *named]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(done.stderr[-2000:])
+    return json.loads(results.read_text())
 
 
 def seconds(work: Callable[[], object]) -> float:

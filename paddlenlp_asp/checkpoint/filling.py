@@ -58,7 +58,9 @@ def fill(model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_
     layers = {
         name.removeprefix(prefix).rpartition(".")[0] for name in state if name.startswith(prefix) >= has_head
     }
-    if stray := [name for name in tensors if name.rpartition(".")[0] in layers]:
+    stray = [name for name in tensors if name.rpartition(".")[0] in layers]
+    # LoRA's restore_original_model gives each layer a bias of zeros.
+    if stray := [name for name in stray if not name.endswith(".bias") or tensors[name]().any()]:
         raise ASPError(
             f"{source} has weights that {type(model).__name__} has no place for: {first_few(stray)}."
         )

@@ -15,7 +15,9 @@ from .weights import check_whole, shard_files
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 _BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
-_WEIGHTS = ("*.safetensors", "*model_state*.pdparams", "*.distcp")
+TEACHER = "asp_teacher"
+"""How the file of a distilling run's dense weights begins."""
+_WEIGHTS = ("*model*.safetensors", "master*.safetensors", "*model_state*.pdparams", "*.distcp")
 _OPTIMIZER = ("optimizer*", "master_weights*", "scheduler*")
 
 

@@ -2,11 +2,15 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 from paddlenlp.transformers import PretrainedModel
 
 from ..files import read_json
+from ..pruning.prune import mask_loaded_adapters, prune_selection
+from ..pruning.record import recorded_in_model
+from ..pruning.selection import select
 from ..upstream import hub
 from . import huggingface
 from .config import override, resolve_class, saved_config
@@ -14,6 +18,7 @@ from .filling import fill
 from .source import find_folder
 from .tokenizer import load_tokenizer, tokenizer_in
 from .weights import open_weights
+from .writing import naming_the_file
 
 
 def load_pretrained(
@@ -47,4 +52,15 @@ def load_pretrained(
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()
+    mask_loaded_adapters()
+    if (record := recorded_in_model(model)) and record.recipe == "sr_ste":
+        # A checkpoint from the middle of SR-STE holds latent weights. This is the model that they stand for.
+        prune_selection(model, select(model, record), record)
     return model, tokenizer
+
+
+def save_pretrained(model: PretrainedModel, tokenizer: Any, folder: Path) -> None:
+    with naming_the_file(folder):
+        model.save_pretrained(str(folder), safe_serialization=True)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(str(folder))

@@ -10,6 +10,7 @@ from paddle import distributed
 from paddlenlp.utils.log import logger
 
 from ..upstream.ranks import fail_together
+from .publishing import flush
 
 FOLDER = ".saving"
 _BUSY = ".busy-rank-"
@@ -48,11 +49,11 @@ class Staging:
             self.folder.rename(claimed)
         except FileNotFoundError:
             return
-        _flush([*claimed.rglob("*"), claimed])
+        flush([*claimed.rglob("*"), claimed])
         if self.final.exists():
             self.final.rename(self.root / f"replaced-{self.final.name}")
         claimed.rename(self.final)
-        _flush([self.final.parent])
+        flush([self.final.parent])
 
     def abandon(self) -> None:
         """Give the disk its space back. The markers stay, so that no rank commits what is left."""
@@ -79,15 +80,3 @@ def set_aside(folder: str, names: Iterable[str]) -> None:
         aside.mkdir(exist_ok=True)
         shutil.rmtree(aside / name, ignore_errors=True)
         Path(folder, name).replace(aside / name)
-
-
-def _flush(paths: list[Path]) -> None:
-    """Or a power cut could keep the name and lose the data."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            # Some network file systems cannot sync a folder.
-            with suppress(*[OSError] * path.is_dir()):
-                os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -44,6 +44,13 @@ def read_labelled_files(
     return _labelled(*tables, text_columns, label_column)
 
 
+def read_texts(path: Path) -> list[tuple[str, ...]]:
+    """The sentences or pairs of a table, which need not have labels."""
+    table = read_table(path)
+    label = next((column for column in table.columns if _plain(column) in _LABEL_COLUMNS), "")
+    return [tuple(cells) for _, cells in _select(table, _guess_text_columns(table, label))]
+
+
 def read_labelled_dataset(
     name: str, config: str | None, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
@@ -75,6 +82,9 @@ def _labelled(
     if len(text_columns) > 2:
         raise ASPError(f"text_columns takes one column or a pair, not {len(text_columns)}.")
     train_rows, validation_rows = (_select(one, [*text_columns, label_column]) for one in (train, validation))
+    for table, rows in ((train, train_rows), (validation, validation_rows)):
+        for line in (line for line, cells in rows if not cells[-1]):
+            raise ASPError(f"Line {line} of {table.name} has no label.")
 
     # The first spelling names a label, and numbers sort by value so that 0 and 1 keep their ids.
     spellings = {_label_key(cells[-1]): cells[-1] for _, cells in reversed(train_rows)}
@@ -132,7 +142,6 @@ def _guess_text_columns(table: Table, label_column: str) -> list[str]:
 
 
 def _select(table: Table, columns: list[str]) -> list[tuple[int, list[str]]]:
-    """The cells of `columns`, the last of which is the label."""
     plain = [_plain(column) for column in table.columns]
     for column in columns:
         if _plain(column) not in plain:
@@ -144,9 +153,6 @@ def _select(table: Table, columns: list[str]) -> list[tuple[int, list[str]]]:
     # Files joined end to end repeat their header.
     header = [plain[position] for position in positions]
     rows = [(line, cells) for line, cells in rows if any(cells) and list(map(_plain, cells)) != header]
-    for line, cells in rows:
-        if not cells[-1]:
-            raise ASPError(f"Line {line} of {table.name} has no label.")
     if not rows:
         raise ASPError(f"{table.name} has no examples.")
     return rows

@@ -86,7 +86,7 @@ def _open_bin(index: Path, data: Path) -> TokenFile:
 
 def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
     """Write the ids to `cache`, with the end-of-text token after each document, unless they are there."""
-    probe = _encode(tokenizer, " Casing, spaces  and 123 é 字\n")
+    probe = encode(tokenizer, " Casing, spaces  and 123 é 字\n")
     key = (text.fingerprint(), sorted(tokenizer.get_vocab().items()), tokenizer.eos_token_id, probe)
     path = cache / f"tokens-v{_CACHE_VERSION}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.uint32"
     dtype = np.dtype("<u4")
@@ -100,7 +100,7 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
                 tqdm(desc="Tokenizing", unit=" chars", unit_scale=True) as progress,
             ):
                 for piece in text.pieces():
-                    ids = _encode(tokenizer, piece.text) + end * piece.ends_document
+                    ids = encode(tokenizer, piece.text) + end * piece.ends_document
                     file.write(np.array(ids, dtype).tobytes())
                     progress.update(len(piece.text))
             partial.replace(path)
@@ -109,5 +109,5 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
     return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def encode(tokenizer: Any, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

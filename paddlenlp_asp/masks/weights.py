@@ -48,6 +48,11 @@ def magnitude_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     return _mask(weight, pattern, axis, magnitudes)
 
 
+def unchecked_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+    """`magnitude_mask` without its look for NaN, for which the host would wait on a GPU."""
+    return _mask(weight, pattern, axis, lambda values, _: abs(values))
+
+
 def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     """The mask of a weight that has the pattern already.
 

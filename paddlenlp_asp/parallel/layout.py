@@ -42,6 +42,10 @@ class Layout:
         """The weight as its layer sees it on this rank. Every rank must ask, and must not keep it."""
         return local(weight)
 
+    def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
+        """A writable flat view of all that this rank keeps of the weight, and where in `whole` that begins."""
+        return flat_view(local(weight)), 0
+
     def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:
         """A writable flat view of `part`."""
         return flat_view(local(weight), part.begin, part.size)

@@ -139,6 +139,12 @@ class Stage3(Layout):
         group.process_group.all_gather(weight.fw_storage, padded).wait()
         return flat_view(padded, 0, size_of(weight)).reshape(weight.shape)
 
+    def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
+        if not self._is_sliced(weight):
+            return super().stored(weight)
+        part = self.part(weight)
+        return (self.values(weight, part) if part.size else paddle.empty([0], weight.dtype)), part.begin
+
     def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:
         if self._is_sliced(weight):
             return flat_view(weight.fw_storage, 0, part.size)

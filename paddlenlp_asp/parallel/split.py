@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 import paddle
 from paddle import distributed, nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
 from ..masks import Pattern
 from ..upstream.pipeline import shared_weights
@@ -73,6 +75,41 @@ class ModelSplit:
             f"{'inputs' if cut == axis else 'outputs'} make {share} a rank, which is not a multiple of "
             f"{pattern.m}. Use another degree, or exclude the weight."
         )
+
+    def joined(self, piece: paddle.Tensor, axis: int | None) -> paddle.Tensor:
+        """The tensor-parallel ranks' pieces along `axis`. With None, a tensor that each has whole."""
+        if axis is None or self.tensor is None:
+            return piece
+        pieces: list[paddle.Tensor] = []
+        distributed.all_gather(pieces, piece.detach().contiguous(), self.tensor)
+        return paddle.concat(pieces, axis)
+
+    def own_piece(self, whole: paddle.Tensor, axis: int | None) -> paddle.Tensor:
+        return whole if axis is None else paddle.split(whole, self.tensor.nranks, axis)[self.tensor.rank]
+
+    def whole_input(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
+        """What `linear` would read on one process."""
+        if isinstance(linear, ColumnSequenceParallelLinear):
+            return self.joined(values, 0)
+        return self._whole_features(linear, values, 0)
+
+    def whole_output(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
+        return self._whole_features(linear, values, 1)
+
+    def _whole_features(self, linear: nn.Layer, values: paddle.Tensor, axis: int) -> paddle.Tensor:
+        weight = next(one for one in linear.parameters(include_sublayers=False) if one.ndim == 2)
+        cut = self.split_axis(weight) == axis and values.shape[-1] == weight.shape[axis]
+        return self.joined(values, -1 if cut else None)
+
+    def whole_logits(self, model: nn.Layer, logits: paddle.Tensor) -> paddle.Tensor:
+        """Over the whole vocabulary, with their gradient."""
+        vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
+        cut = (
+            self.tensor is not None
+            and logits.ndim > 1
+            and logits.shape[-1] * self.tensor.nranks == vocabulary
+        )
+        return mp_ops._c_concat(logits, self.tensor) if cut else logits
 
     def from_stages(self, values: list[Value]) -> list[Value]:
         """The lists of all pipeline stages, joined. Every rank must ask."""

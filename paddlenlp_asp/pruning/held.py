@@ -80,6 +80,23 @@ def attach_layout(weight: paddle.Tensor, layout: Layout) -> None:
     weight.asp_layout = weakref.ref(layout)
 
 
+def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -> None:
+    """Put `values` in the weight, or in this rank's slice of it, and in its master copy."""
+    part, flat = layout.part(weight), values.flatten()
+    stored, begin = layout.stored(weight)
+    for target, start in [
+        (stored, begin),
+        *((copy, part.begin) for copy, _ in layout.copies(weight, part, None)),
+    ]:
+        if size := size_of(target):
+            write(target, flat[start : start + size])
+
+
+def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
+    """In place, so that a view of a fused buffer stays one."""
+    operands(flat_view(target))[0][:] = operands(values.astype(target.dtype).flatten().contiguous())[0]
+
+
 def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
     """Set the pruned elements to 0.0 in place, even a NaN. On a GPU the host does not wait."""
     values, _ = operands(flat_view(tensor))
@@ -89,6 +106,14 @@ def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
         np.multiply(bits, operands(keep)[0], out=bits)
     else:
         values.masked_fill_(~keep, 0.0)
+
+
+def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> None:
+    """Multiply the pruned elements by `factor`, in place."""
+    with paddle.amp.auto_cast(False):
+        values, kept = operands(flat_view(tensor).astype("float32"))[0], operands(keep)[0]
+        shrunk = values * (kept.astype("float32") * (1 - factor) + factor)
+        write(tensor, paddle.to_tensor(shrunk) if isinstance(shrunk, np.ndarray) else shrunk)
 
 
 def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:

@@ -1,11 +1,14 @@
 """Pruning a model in place."""
 
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import paddle
 from paddle import nn
+from paddlenlp.peft import LoRAModel
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
@@ -13,33 +16,65 @@ from ..masks import Pattern
 from ..masks.weights import count_nonzero, has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
+from ..upstream.patching import wrap
 from ..upstream.programs import is_program
 from ..upstream.tensors import flat_view
 from . import held
+from .calibrated.batches import read_batches
+from .calibrated.bench import Bench, Precision
+from .calibrated.calibrate import calibrate, cannot_calibrate, refuse_to_calibrate
+from .lora import mask_adapters, refuse_rewriting
 from .program import prune_program
-from .record import recorded_in_model, write_record
+from .record import recorded_in_folder, recorded_in_model, write_record
 from .report import PruneReport
 from .selection import Candidate, Selection, select
-from .settings import Settings
+from .settings import TRAINER_ONLY, Settings
 
 
-def prune_model(model: Any, **settings: Any) -> PruneReport:
+def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> PruneReport:
     """Prune `model`, a Layer or a static Program, in place, and return what was pruned or skipped and why.
 
     Settings: `pattern`, `mask_algo`, `method`, `include` and `exclude`, as the `asp_*` flags. A weight that
     has the pattern already keeps its mask. To train afterwards, pass the optimizer to `decorate`.
+
+    Any method but `magnitude` needs `calibration`: batches of the model's inputs, each a dict, a tuple or one
+    array. With several ranks, all of them must then call.
     """
     if "start_step" in settings:
         raise ASPError("prune_model prunes at once and takes no start_step: call it at that step.")
     parsed = Settings.parse(**settings)
+    for name in [*settings.keys() & TRAINER_ONLY, *["recipe sr_ste"] * (parsed.recipe == "sr_ste")]:
+        raise ASPError(f"prune_model takes no {name}: that needs a Trainer, with ASPCallback or ASPTrainer.")
+    if parsed.calibrated and calibration is None:
+        raise ASPError(f"{parsed.method} needs calibration: some batches of the model's inputs.")
+    if calibration is not None and not parsed.calibrated:
+        raise ASPError("magnitude does not use calibration: set method to wanda, sparsegpt or reconstruct.")
     if is_program(model):
+        if parsed.calibrated:
+            raise cannot_calibrate(parsed, "a static Program")
         return prune_program(model, parsed)
     if not paddle.in_dynamic_mode():
         raise ASPError("In static mode, prune_model takes the main Program.")
     selection = select(model, parsed)
+    refuse_rewriting(model)
+    if parsed.calibrated:
+        refuse_to_calibrate(selection, parsed)
+        prune_calibrated(selection, parsed, lambda: calibration)
     prune_selection(model, selection, parsed)
     _warn_if_trained_undecorated(selection)
     return selection.report
+
+
+def prune_calibrated(
+    selection: Selection, settings: Settings, draw: Callable[[], Any], precision: Precision = nullcontext
+) -> None:
+    """Change the values of the chosen weights that lack the pattern. `prune_selection` then holds their masks."""
+    layout = settled_layout(selection)
+    check_finite(selection, layout)
+    if dense := set(without_pattern(selection, settings.pattern)):
+        batches = read_batches(selection.model, draw())
+        pending = [one for one in selection.chosen if one.name in dense]
+        calibrate(Bench(selection, layout, precision), pending, batches, settings)
 
 
 def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -> None:
@@ -49,9 +84,8 @@ def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -
     for candidate in selection.chosen:
         prune_weight(candidate.weight, settings.pattern, candidate.axis, layout)
     write_record(model, settings)
+    mask_loaded_adapters()
     logger.info(str(selection.report))
-    if any(name.endswith("lora_A") for name in selection.report.skipped):
-        logger.warning("LoRA adapters are not masked: merging them makes the weights dense.")
 
 
 def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Layout) -> held.HeldMask:
@@ -62,6 +96,7 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     held.zero_pruned(whole, keep)
     held.mark_kept_zeros(whole, keep)
 
+    mask_adapters()
     part = layout.part(weight)
     own = flat_view(keep, part.begin, part.size).clone() if part.size else None
     for copy, kept in layout.copies(weight, part, own):
@@ -70,6 +105,19 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     mask = held.HeldMask.of(pattern, axis, part, own)
     held.attach_mask(weight, mask)
     return mask
+
+
+@functools.cache
+def mask_loaded_adapters() -> None:
+    """From now on, `LoRAModel.from_pretrained` masks an adapter that was trained masked."""
+
+    def load(original: Callable[..., Any], model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
+        loaded = original(model, lora_path, **kwargs)
+        if settings := recorded_in_folder(lora_path):
+            prune_selection(loaded, select(loaded, settings), settings)
+        return loaded
+
+    wrap(LoRAModel, "from_pretrained", load)
 
 
 def recall_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:

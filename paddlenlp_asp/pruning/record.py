@@ -14,14 +14,19 @@ KEY = "asp"
 FORMAT_VERSION = 1
 
 
-def write_record(model: nn.Layer, settings: Settings | None) -> None:
-    """Note `settings` in the model's config, or with None remove the note."""
+def write_record(model: nn.Layer, settings: Settings | None, latent: bool = False) -> None:
+    """Note `settings` in the model's config, or with None remove the note.
+
+    `latent` says that the weights are those of a running SR-STE, which get the pattern only by pruning.
+    """
     config = _config_of(model)
     if config is None:
         return
     vars(config).pop(KEY, None)
     if settings:
-        vars(config)[KEY] = {"format_version": FORMAT_VERSION, **settings.as_record()}
+        vars(config)[KEY] = {"format_version": FORMAT_VERSION, **settings.as_record()} | (
+            {"latent": True} if latent else {}
+        )
 
 
 def recorded_in_model(model: nn.Layer) -> Settings | None:
@@ -49,5 +54,6 @@ def _read(config: dict[str, Any]) -> Settings | None:
             f"release reads format {FORMAT_VERSION}. Upgrade paddlenlp-asp."
         )
     return Settings.parse(
-        **{name: record.get(name) for name in ("pattern", "mask_algo", "include", "exclude")}
+        recipe="sr_ste" if record.get("latent") else "fixed",
+        **{name: record.get(name) for name in ("pattern", "mask_algo", "include", "exclude")},
     )

@@ -47,6 +47,13 @@ class Candidate:
     weight: paddle.Tensor
     axis: int
     reason: str | None
+    layers: tuple[nn.Layer, ...]
+    """Those that own it: several if it is tied."""
+
+    @property
+    def is_linear(self) -> bool:
+        layer = self.layers[0]
+        return len(self.layers) == 1 and isinstance(layer, _LINEAR) and self.weight is layer.weight
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ def select(model: nn.Layer, settings: Settings) -> Selection:
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
         reason = reason or _unfit(weight, split.whole_shape(weight), axis, settings)
-        candidates.append(Candidate(aliases[0], weight, axis, reason))
+        candidates.append(Candidate(aliases[0], weight, axis, reason, tuple(layers)))
 
     findings = split.from_stages(
         [

@@ -1,9 +1,11 @@
 """The `asp_*` settings, checked once."""
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from ..errors import ASPError, nearest
@@ -17,8 +19,14 @@ DEFAULTS: dict[str, Any] = {
     "start_step": 0,
     "include": None,
     "exclude": None,
+    "calibration_samples": 128,
+    "decay": 2.0,
+    "distill": False,
+    "teacher": None,
 }
-_CHOICES = {"method": ("magnitude",), "recipe": ("fixed",)}
+METHODS = ("magnitude", "wanda", "sparsegpt", "reconstruct")
+TRAINER_ONLY = ("start_step", "calibration_samples", "decay", "distill", "teacher")
+_CHOICES = {"method": METHODS, "recipe": ("fixed", "sr_ste")}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,10 @@ class Settings:
     start_step: float
     include: tuple[str, ...]
     exclude: tuple[str, ...]
+    calibration_samples: int
+    decay: float
+    distill: bool
+    teacher: str | None
 
     @classmethod
     def parse(cls, **given: Any) -> "Settings":
@@ -44,7 +56,17 @@ class Settings:
             start_step=_start_step(values["start_step"]),
             include=_globs("include", values["include"]),
             exclude=_globs("exclude", values["exclude"]),
+            calibration_samples=int(
+                _number("calibration_samples", values["calibration_samples"], 1, whole=True)
+            ),
+            decay=_number("decay", values["decay"], 0),
+            distill=_switch("distill", values["distill"]) or bool(values["teacher"]),
+            teacher=_folder("teacher", values["teacher"]),
         )
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method != "magnitude"
 
     def as_record(self) -> dict[str, Any]:
         """The settings that say which weights have which pattern."""
@@ -70,8 +92,28 @@ class Settings:
 def _choice(name: str, value: Any) -> str:
     text = str(value).strip()
     if text not in _CHOICES[name]:
-        raise ASPError(f"Unknown {name} {value!r}: choose from {', '.join(_CHOICES[name])}.")
+        raise ASPError(
+            f"Unknown {name} {value!r}: choose from {', '.join(_CHOICES[name])}.{nearest(text, _CHOICES[name])}"
+        )
     return text
+
+
+def _number(name: str, value: Any, least: int, whole: bool = False) -> float:
+    if not (isinstance(value, Real) and least <= float(value) < math.inf) or (whole and float(value) % 1):
+        raise ASPError(f"{name} must be a {'whole ' * whole}number of at least {least}, not {value!r}.")
+    return float(value)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ASPError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def _folder(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, (str, os.PathLike)):
+        raise ASPError(f"{name} takes a model's folder or hub name, not {type(value).__name__}.")
+    return os.fspath(value) if value else None
 
 
 def _start_step(value: Any) -> float:

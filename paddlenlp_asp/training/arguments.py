@@ -29,11 +29,19 @@ class ASPTrainingArguments(TrainingArguments):
     asp_mask_algo: str = flag(
         DEFAULTS["mask_algo"], "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best."
     )
-    asp_method: str = flag(DEFAULTS["method"], "How the weights to keep are chosen.")
-    asp_recipe: str = flag(DEFAULTS["recipe"], "What happens to the mask during training.")
+    asp_method: str = flag(
+        DEFAULTS["method"], "magnitude, or calibrated on the training data: wanda, sparsegpt, reconstruct."
+    )
+    asp_recipe: str = flag(DEFAULTS["recipe"], "fixed, or sr_ste to learn the mask during training.")
     asp_start_step: float = flag(0, "Dense steps before pruning. A value below 1 is a share of the run.")
     asp_include: Optional[list[str]] = flag(None, "Globs of weights to prune besides the default ones.")
     asp_exclude: Optional[list[str]] = flag(None, "Globs of weights to leave dense.")
+    asp_calibration_samples: int = flag(
+        DEFAULTS["calibration_samples"], "Training samples that a calibrated method reads."
+    )
+    asp_decay: float = flag(DEFAULTS["decay"], "For sr_ste, the weight decay of the pruned weights.")
+    asp_distill: bool = flag(False, "After pruning, learn from the model as it was just before.")
+    asp_teacher: Optional[str] = flag(None, "Learn from this dense model instead: a folder or a hub name.")
     use_casual_mask: bool = flag(False, "Skip building the attention mask where a causal one is right.")
     use_causal_mask: bool = flag(False, "Another spelling of use_casual_mask.")
     tp_merge_chunk_mb: float = flag(

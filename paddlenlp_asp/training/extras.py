@@ -16,6 +16,7 @@ from ..upstream.optimizers import is_decorated
 from ..upstream.patching import replaced, run_before, wrap
 from ..upstream.pipeline import count_shared_weights_once
 from ..upstream.semi_auto import mend_auto_trainer
+from ..upstream.trainer_access import checkpoint_folder
 from .causal_mask import skip_causal_masks
 from .overlap import guard_overlap
 from .resuming import guard_resume
@@ -52,7 +53,7 @@ def keeps_pattern(trainer: Trainer) -> bool:
 def _add_auto_extras(trainer: Trainer) -> None:
     def save_checkpoint(save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         save(*args, **kwargs)
-        save_config(trainer.model, f"{trainer.args.output_dir}/checkpoint-{trainer.state.global_step}")
+        save_config(trainer.model, checkpoint_folder(trainer))
 
     def save_model(
         save: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any

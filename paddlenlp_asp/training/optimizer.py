@@ -9,6 +9,7 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
 from ..masks.weights import check_sparsity, count_nonzero
+from ..parallel.layout import Part
 from ..parallel.sharded import layout_of, refuse_unsupported
 from ..pruning import held
 from ..pruning.program import append_masking, watch_programs
@@ -19,6 +20,7 @@ from ..upstream.loss_scaling import clear_padding_too, mend_own_scalers
 from ..upstream.patching import run_before, wrap
 from ..upstream.stage3 import restore_weight_decay
 from ..upstream.tensors import local
+from .sr_ste import LearnedMasks
 
 Optimizer = TypeVar("Optimizer")
 
@@ -72,6 +74,9 @@ class PatternKeeper:
         self._by_holder: dict[str, list[paddle.Tensor]] = {}
         self._outdated = True
         self._updated = False
+        self._learned: LearnedMasks | None = None
+        self._learned_parts: dict[int, Part] = {}
+        self._decay = 0.0
 
     def follow(self, optimizer: Any) -> None:
         """Learn of `optimizer`: the decorated one, or one that has since been wrapped around it."""
@@ -93,6 +98,11 @@ class PatternKeeper:
                 optimizers.around_update(updater, self._take_over_masks, self._mask)
                 wrap(updater, "step", self._step)
                 run_before(updater, "set_state_dict", self._distrust_masks)
+        self._outdated = True
+
+    def decay_pruned(self, learned: LearnedMasks | None, decay: float = 0.0) -> None:
+        """Shrink the weights that `learned` prunes, where a fixed mask would zero them."""
+        self._learned, self._decay = learned, decay
         self._outdated = True
 
     def trust_masks(self) -> None:
@@ -118,6 +128,8 @@ class PatternKeeper:
             raise ASPError(
                 "An optimizer decorated in dynamic mode cannot go into a graph, as by dist.to_static."
             )
+        if self._learned:
+            self._learned.check_used()
         if not self._outdated and all(mask.in_use for _, mask in self._masked()):
             return
         self.follow(optimizers.outermost(self._optimizer))
@@ -131,6 +143,10 @@ class PatternKeeper:
                 mask = prune_weight(weight, mask.pattern, mask.axis, self.layout)
                 mask.in_use = True
             self._by_holder[mask.part.holder].append(weight)
+        for weight in self._learned.weights if self._learned else ():
+            # Asked now, because during an update sharding places a distributed weight otherwise.
+            self._learned_parts[id(weight)] = part = self.layout.part(weight)
+            self._by_holder[part.holder].append(weight)
         if self.expects_masks:
             self._refuse_lost_masks()
         if self.expects_masks and not self._by_holder:
@@ -159,6 +175,9 @@ class PatternKeeper:
                 if mask := held.mask_of(weight):
                     for copy, keep in self.layout.copies(weight, mask.part, mask.keep):
                         held.zero_pruned(copy, keep)
+                elif self._learned:
+                    share = self._decay * _innermost(self._optimizer).get_lr()
+                    self._learned.decay(weight, self.layout, self._learned_parts[id(weight)], share)
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For optimizers that write to weights by a way of their own, as L-BFGS does."""

@@ -8,7 +8,7 @@ from typing import Any
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer.trainer_utils import ShardingOption
 
-from ..checkpoint.finding import check_resumable, last_whole_checkpoint
+from ..checkpoint.finding import TEACHER, check_resumable, last_whole_checkpoint
 from ..errors import ASPError
 from ..files import read_json
 from ..upstream.fewer_ranks import resuming_on_one_process
@@ -58,7 +58,7 @@ def _check_format(args: TrainingArguments, folder: Path) -> None:
                 raise ASPError(f"{folder} is not of a semi-auto parallel run: load it as a new model.")
         elif "dist_ckpt" in names:
             raise ASPError(f"{folder} is of a semi-auto parallel run: resume with enable_auto_parallel true.")
-        elif any(name.endswith(".safetensors") for name in names):
+        elif any(name.endswith(".safetensors") and not name.startswith(TEACHER) for name in names):
             _check_unified(args, folder)
         elif not (args.ignore_load_lr_and_optim or args.load_sharded_model):
             needed = ".".join(filter(None, ["optimizer", args.optimizer_name_suffix, "pdopt"]))

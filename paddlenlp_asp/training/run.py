@@ -1,30 +1,36 @@
 """The life of a sparse run: when to prune, and what must hold at each log, evaluation and save."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 from paddlenlp.trainer import Trainer, TrainerCallback
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
-from ..masks.weights import count_nonzero
-from ..parallel.layout import Layout
-from ..pruning import held
 from ..pruning.prune import (
     check_finite,
     keep_existing_masks,
+    prune_calibrated,
     prune_selection,
     recall_kept_zeros,
     settled_layout,
+    without_pattern,
 )
-from ..pruning.record import recorded_in_folder
+from ..pruning.record import recorded_in_folder, write_record
 from ..pruning.selection import select
 from ..pruning.settings import Settings
+from ..pruning.upkeep import density, mark_all_kept_zeros
 from ..upstream import exact_resume
-from ..upstream.patching import run_before, wrap
-from ..upstream.tensors import flat_view, local
+from ..upstream.patching import replaced, wrap
+from ..upstream.ranks import fail_together
+from ..upstream.trainer_access import checkpoint_folder
+from .distillation import Teacher
+from .drawing import draw_batches
 from .optimizer import keeper_of
+from .refusals import refuse_other_settings, refuse_unsupported
+from .sr_ste import LearnedMasks
 
 
 class SparseRun:
@@ -36,17 +42,22 @@ class SparseRun:
         self._dense_steps = 0
         self._marked_at: int | None = None
         self._loader: Any = None
-        run_before(trainer, "evaluation_loop", self._prune_outside_training)
-        for save in ("save_model", "_save_checkpoint"):
-            run_before(trainer, save, self._before_save)
+        self._learned: LearnedMasks | None = None
+        self._teacher: Teacher | None = None
+        self._checkpoint: str | None = None
+        """The name of the one that is being saved."""
+        for evaluation in ("evaluate", "evaluation_loop"):
+            wrap(trainer, evaluation, self._evaluate)
+        wrap(trainer, "save_model", self._save_model)
+        wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        wrap(trainer, "compute_loss", self._compute_loss)
         wrap(trainer, "log", self._log)
 
     def configure(self, callback: TrainerCallback, settings: Settings) -> None:
-        if self._trainer.args.enable_auto_parallel and self._trainer.args.to_static:
-            raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
         self._callback = callback
         self._settings = settings
         self._selection = select(self._trainer.model, settings)
+        refuse_unsupported(self._trainer, self._selection, settings)
 
     @property
     def active(self) -> bool:
@@ -54,19 +65,25 @@ class SparseRun:
         return self._callback in self._trainer.callback_handler.callbacks
 
     def begin(self, loader: Any, checkpoint: str | None) -> None:
-        trainer = self._trainer
+        trainer, settings = self._trainer, self._settings
         self._loader = loader
-        self._dense_steps = self._settings.dense_steps(trainer.state.max_steps)
-        if checkpoint:
-            self._refuse_other_settings(checkpoint)
+        self._dense_steps = settings.dense_steps(trainer.state.max_steps)
+        saved = recorded_in_folder(checkpoint) if checkpoint else None
+        if saved:
+            refuse_other_settings(checkpoint, saved, settings)
+        latent = bool(saved and saved.recipe == "sr_ste" if checkpoint else self._learned)
+        self._stop_learning()
         keeper_of(trainer.optimizer).expects_masks = False
         check_finite(self._selection, settled_layout(self._selection))
         if checkpoint:
             recall_kept_zeros([one.weight for one in self._selection.chosen], settled_layout(self._selection))
         self._pruned, self._marked_at = False, None
-        if keep_existing_masks(self._selection, self._settings):
-            logger.info(f"The model is {self._settings.pattern} already, and keeps its mask from now on.")
-            self._choose_masks()
+        sparse = latent or keep_existing_masks(self._selection, settings)
+        self._find_teacher(checkpoint, sparse)
+        if sparse:
+            if not latent and settings.recipe == "fixed":
+                logger.info(f"The model is {settings.pattern} already, and keeps its mask from now on.")
+            self._follow_recipe()
         elif trainer.state.global_step >= trainer.state.max_steps:
             logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
         self.before_step()
@@ -74,6 +91,8 @@ class SparseRun:
             exact_resume.restore_data_order(trainer, loader, checkpoint)
 
     def before_step(self) -> None:
+        if self._learned:
+            self._learned.begin_step()
         if not self._pruned and self._trainer.state.global_step >= self._dense_steps:
             self._prune()
 
@@ -87,13 +106,53 @@ class SparseRun:
                 "without the steps that would recover its accuracy."
             )
             self._prune()
-        elif self._trainer.args.load_best_model_at_end and self._trainer.state.best_model_checkpoint:
-            # The weights are now a checkpoint's, which nothing has checked.
-            self._choose_masks()
+        # The best model's weights are a checkpoint's, which nothing has checked.
+        reloaded = self._trainer.args.load_best_model_at_end and self._trainer.state.best_model_checkpoint
+        if self._learned or reloaded:
+            self._fix_masks()
         self._before_save()
 
-    def _choose_masks(self) -> None:
+    def _prune(self) -> None:
+        state = self._trainer.state
+        self._tell_callbacks("on_prune_begin")
+        self._leave_dense()
+        # No dense checkpoint may come back through load_best_model_at_end.
+        state.best_metric = state.best_model_checkpoint = None
+        self._tell_callbacks("on_prune_end")
+
+    def _leave_dense(self) -> None:
+        trainer, settings = self._trainer, self._settings
+        if settings.distill and self._teacher is None and without_pattern(self._selection, settings.pattern):
+            self._teacher = Teacher.copy_of(self._selection)
+        if settings.calibrated:
+            draw = partial(draw_batches, trainer, self._loader, settings.calibration_samples)
+            prune_calibrated(self._selection, settings, draw, trainer.autocast_smart_context_manager)
+        self._follow_recipe()
+
+    def _follow_recipe(self) -> None:
+        trainer, settings = self._trainer, self._settings
+        # Outside training, a model that has the pattern needs no latent weights.
+        if settings.recipe == "fixed" or not (
+            trainer.is_in_train or without_pattern(self._selection, settings.pattern)
+        ):
+            return self._fix_masks()
+        self._learned = LearnedMasks(self._selection, settings.pattern)
+        write_record(trainer.model, settings, latent=True)
+        logger.info(f"Learning the masks by SR-STE. {self._selection.report}")
+        if trainer.is_in_train:
+            keeper_of(trainer.optimizer).decay_pruned(self._learned, settings.decay)
+        self._pruned = True
+
+    def _stop_learning(self) -> None:
+        if self._learned:
+            self._learned.stop()
+            self._learned = None
+            if self._trainer.optimizer is not None:
+                keeper_of(self._trainer.optimizer).decay_pruned(None)
+
+    def _fix_masks(self) -> None:
         trainer = self._trainer
+        self._stop_learning()
         prune_selection(trainer.model, self._selection, self._settings)
         if trainer.is_in_train:
             keeper_of(trainer.optimizer).trust_masks()
@@ -101,13 +160,54 @@ class SparseRun:
         # Pruning marks whole weights, on every rank.
         self._marked_at = trainer.state.global_step
 
-    def _prune(self) -> None:
-        state = self._trainer.state
-        self._tell_callbacks("on_prune_begin")
-        self._choose_masks()
-        # No dense checkpoint may come back through load_best_model_at_end.
-        state.best_metric = state.best_model_checkpoint = None
-        self._tell_callbacks("on_prune_end")
+    def _find_teacher(self, checkpoint: str | None, sparse: bool) -> None:
+        settings = self._settings
+        if settings.teacher:
+            self._teacher = Teacher.named(self._selection, settings.teacher)
+        elif not (settings.distill and sparse):
+            self._teacher = None
+        elif checkpoint:
+            with fail_together():
+                self._teacher = Teacher.saved_in(self._selection, checkpoint)
+        elif self._teacher is None:
+            raise ASPError(
+                "The model is pruned already, so asp_distill has no dense model to copy: give asp_teacher."
+            )
+
+    def _compute_loss(
+        self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        student = partial(compute, model, inputs, *args, **kwargs)
+        if self._teacher and self._pruned and self._trainer.model.training and self.active:
+            return self._teacher.blend(student, inputs.get("labels") if isinstance(inputs, Mapping) else None)
+        return student()
+
+    def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._prune_outside_training()
+        with self._learned.applied() if self._learned else nullcontext():
+            return evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._before_save()
+        with replaced(self, "_checkpoint", checkpoint_folder(self._trainer)):
+            return save(*args, **kwargs)
+
+    def _save_model(
+        self, save: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._before_save()
+        flags = self._trainer.args
+        with ExitStack() as stack:
+            if self._checkpoint and self._teacher and self._pruned:
+                with fail_together():
+                    # One replica on each machine, whose disk may be its own.
+                    if flags.local_process_index < max(flags.tensor_parallel_degree, 1):
+                        self._teacher.save(output_dir or flags.output_dir, self._checkpoint)
+            if self._learned and not self._checkpoint:
+                stack.enter_context(self._learned.applied())
+                stack.callback(write_record, self._trainer.model, self._settings, latent=True)
+                write_record(self._trainer.model, self._settings)
+            return save(output_dir, *args, **kwargs)
 
     def _tell_callbacks(self, event: str) -> None:
         trainer = self._trainer
@@ -119,7 +219,7 @@ class SparseRun:
         """For `evaluate()` or `save_model()` before any `train()`."""
         due = not self._pruned and self._settings.start_step == 0 and not self._trainer.is_in_train
         if due and self.active:
-            self._choose_masks()
+            self._leave_dense()
 
     def _before_save(self) -> None:
         self._prune_outside_training()
@@ -128,40 +228,12 @@ class SparseRun:
         if not self.active or self._marked_at == step:
             return
         self._marked_at = step
-        layout = settled_layout(self._selection)
-        masked = [
-            (one.weight, mask) for one in self._selection.candidates if (mask := held.mask_of(one.weight))
-        ]
-        for weight, mask in masked:
-            for copy, keep in layout.copies(weight, mask.part, mask.keep):
-                held.mark_kept_zeros(copy, keep)
-        if masked:
-            layout.share_parts([weight for weight, _ in masked])
+        mark_all_kept_zeros(self._selection)
 
     def _log(self, log: Callable[..., None], logs: dict[str, float], **kwargs: Any) -> None:
         # Before the reporters see the logs: they come ahead of a user's callbacks.
         if self.active and ("loss" in logs or "train_loss" in logs):
-            logs.update(self._density())
+            logs.update(
+                self._learned.measure() if self._learned else density(self._selection, self._settings.pattern)
+            )
         log(logs, **kwargs)
-
-    def _density(self) -> dict[str, float]:
-        """Measured, not assumed: the non-zero share of the whole groups in this rank's parts."""
-        nonzero, size = 0, 0
-        for candidate in self._selection.chosen:
-            layout = held.layout_for(candidate.weight) or Layout()
-            part = layout.part(candidate.weight)
-            band = self._settings.pattern.m * math.prod(local(candidate.weight).shape[candidate.axis + 1 :])
-            skipped = -part.begin % band
-            if (whole := (part.size - skipped) // band * band) > 0:
-                nonzero += count_nonzero(flat_view(layout.values(candidate.weight, part), skipped, whole))
-                size += whole
-        return {"asp_density": round(int(nonzero) / size, 6)} if size else {}
-
-    def _refuse_other_settings(self, checkpoint: str) -> None:
-        saved = recorded_in_folder(checkpoint)
-        for flag, then in (saved.as_record() if saved else {}).items():
-            if (now := self._settings.as_record()[flag]) != then:
-                raise ASPError(
-                    f"{checkpoint} was trained with asp_{flag} {then}, not {now}. Resume with that, or load "
-                    "it as the model of a new run."
-                )

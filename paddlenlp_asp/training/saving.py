@@ -23,6 +23,7 @@ from ..upstream.ranks import fail_together
 from ..upstream.shard_writer import pending_optimizer_write, write_shards_through
 from ..upstream.split_param import joining_every_slice
 from ..upstream.tensors import is_snapshot
+from ..upstream.trainer_access import checkpoint_folder
 
 DEFAULT_MERGE_CHUNK_MB = 256
 
@@ -71,8 +72,7 @@ class Saver:
     def _save_checkpoint(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
         self._settle()
-        name = f"{trainer_module.PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-        staging = Staging(trainer.args.output_dir, name)
+        staging = Staging(trainer.args.output_dir, Path(checkpoint_folder(trainer)).name)
         staging.begin()
         try:
             with self._redirected(staging), joining_every_slice(), replaced(self, "_in_checkpoint", True):

@@ -18,6 +18,7 @@ from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 
 from ..files import read_json
 from .patching import replaced, wrap
+from .trainer_access import checkpoint_folder
 
 _STATES_OF_RANKS = "rng_state_[0-9]*.pth"
 
@@ -47,7 +48,7 @@ def hand_on_the_shuffle(trainer: Trainer) -> None:
     def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         if hasattr(trainer, "asp_shuffles_as_ranks"):
-            folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+            folder = Path(checkpoint_folder(trainer))
             shutil.copy(folder / "rng_state.pth", folder / "rng_state_1.pth")
 
     wrap(trainer, "_save_checkpoint", save)

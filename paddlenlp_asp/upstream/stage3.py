@@ -17,11 +17,15 @@ from .patching import wrap
 SLICE_PREFIX = "slice@"
 
 
+def is_gathering_hook(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith(GroupShardedStage3.__name__)
+
+
 def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
     """The wrapper that has sliced `model`. Only its forward hooks lead back to it."""
     for layer in model.sublayers(include_self=True):
         for hook in layer._forward_pre_hooks.values():
-            if getattr(hook, "__qualname__", "").startswith(GroupShardedStage3.__name__):
+            if is_gathering_hook(hook):
                 cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
                 return cells["self"].cell_contents
     return None

@@ -1,6 +1,9 @@
 """What PaddleNLP's Trainer does not tell a callback: which Trainer calls, and what it resumes from."""
 
+import os
+
 from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .patching import calling_frames
 
@@ -11,6 +14,11 @@ def calling_trainer(args: TrainingArguments) -> Trainer:
         if isinstance(candidate, Trainer) and getattr(candidate, "args", None) is args:
             return candidate
     raise RuntimeError("ASPCallback was called by something other than a PaddleNLP Trainer.")
+
+
+def checkpoint_folder(trainer: Trainer) -> str:
+    """Where the present step's checkpoint goes. While one is being saved, that is its staging folder."""
+    return os.path.join(trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
 
 
 def trainer_in_train() -> Trainer | None:

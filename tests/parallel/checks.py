@@ -41,6 +41,11 @@ def _one_process(flags):
         return on_ranks(1, job.train, folder, **json.loads(flags))[0]
 
 
+def in_turn(count, folder, runs, function=job.train):
+    """For each of `runs`, the ranks' results."""
+    return list(zip(*on_ranks(count, job.in_turn, function, folder, runs), strict=True))
+
+
 def pieces_for(result, whole, flags):
     """What of the weights `whole` the rank that gave `result` should hold."""
     config = job.SIZES | flags.get("config", {})

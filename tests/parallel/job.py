@@ -9,6 +9,7 @@ import numpy as np
 from paddle.base.core import ProcessGroupGloo
 from paddle.distributed import fleet, sharding
 from paddlenlp import transformers
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
@@ -103,6 +104,18 @@ def build(args, family="Llama", **config):
     return model
 
 
+def with_adapters(model, args):
+    """Every layout starts from the same factors."""
+    model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4))
+    for name, factor in model.model.named_parameters():
+        if name.endswith(("lora_A", "lora_B")):
+            axis, pieces = name.endswith("B"), args.tensor_parallel_degree if factor.is_distributed else 1
+            shape = [size * (pieces if at == axis else 1) for at, size in enumerate(factor.shape)]
+            whole = np.float32(np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.1, shape))
+            factor.set_value(np.split(whole, pieces, int(axis))[args.tensor_parallel_rank % pieces].copy())
+    return model
+
+
 def values(tensor):
     return tensor.detach().astype("float32").numpy().copy()
 
@@ -137,7 +150,7 @@ class Watch(TrainerCallback):
 
 
 def make_trainer(folder, door, config, callbacks, flags):
-    shuffled = flags.pop("shuffled", False)
+    shuffled, adapters = flags.pop("shuffled", False), flags.pop("adapters", False)
     if door == "flags":
         args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
     else:
@@ -145,6 +158,8 @@ def make_trainer(folder, door, config, callbacks, flags):
         own = [ASPCallback(**settings)] if door == "callback" else []
         args, cls = arguments(folder, TrainingArguments, **flags), Trainer
     model = build(args, **config or {})
+    if adapters:
+        model = with_adapters(model, args)
     logs, watch = Logs(), Watch(model)
     data = Tokens(BATCH * 8)
     callbacks = [*own, logs, watch, *callbacks]
@@ -178,7 +193,10 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
         trainer.train(resume_from_checkpoint=resume)
         if wrapper := optimizers.stage3_wrapper(trainer.optimizer):
             wrapper.get_all_parameters(convert2cpu=True)
-    state = trainer.model.state_dict()
+    if isinstance(trainer.model, LoRAModel):
+        trainer.model.merge()
+    state = getattr(trainer.model, "model", trainer.model).state_dict()
+    state = {name: weight for name, weight in state.items() if "lora_" not in name}
     masters = getattr(optimizers.updaters(trainer.optimizer)[-1], "_master_weights", {})
     masks = {name: mask for name, weight in state.items() if (mask := mask_of(weight))}
     return SimpleNamespace(
@@ -196,6 +214,11 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
         collectives=watch.in_steps,
         notes=[one.notes for one in extra if hasattr(one, "notes")],
     )
+
+
+def in_turn(function, folder, runs):
+    """Several runs of one mode in one launch, which takes longer than they do. Run 0 saves in `folder/0`."""
+    return [function(folder / str(index), **flags) for index, flags in enumerate(runs)]
 
 
 def refusal(function, *args, **kwargs):

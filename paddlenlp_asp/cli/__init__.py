@@ -1,0 +1,42 @@
+"""`paddlenlp-asp`. A command imports Paddle only when it runs, so that the others start at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..errors import ASPError, nearest, short_errors
+from . import evaluate, prune
+
+_COMMANDS = {"prune": prune, "eval": evaluate}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ASPError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="paddlenlp-asp", description="Prune, evaluate, verify and export N:M sparse models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    with short_errors():
+        words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+        options, unknown = parser.parse_known_args(words)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            raise ASPError(f"Unexpected {word!r}.{nearest(word, (f'--{name}' for name in vars(options)))}")
+        try:
+            return _COMMANDS[options.command].run(options)
+        except KeyboardInterrupt:
+            return 130
+
+
+def _with_underscores(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word

@@ -1,0 +1,89 @@
+"""What several commands share."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+
+from ..errors import ASPError, require_paddle
+
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a PaddleNLP or Hugging Face model: a folder or a hub name"
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, gpu or gpu:N (default: a GPU if there is one)")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
+
+
+def add_pattern(parser: argparse.ArgumentParser, recorded: bool) -> None:
+    """With `recorded`, what is not given comes from the model's config."""
+    source = "the model's own, else " * recorded
+    parser.add_argument("--pattern", help=f"N weights kept of every M (default: {source}2:4)")
+    parser.add_argument(
+        "--mask_algo", help=f"mask_1d, mask_2d_greedy or mask_2d_best (default: {source}mask_1d)"
+    )
+    parser.add_argument(
+        "--include", nargs="+", metavar="GLOB", help="weights to count besides the default ones"
+    )
+    parser.add_argument("--exclude", nargs="+", metavar="GLOB", help="weights that stay dense")
+
+
+def given_pattern(options: argparse.Namespace) -> dict[str, object]:
+    names = ("pattern", "mask_algo", "include", "exclude")
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def count(text: str) -> int:
+    with suppress(ValueError):
+        if (number := float(text)) >= 1 and number.is_integer():
+            return int(number)
+    raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+
+
+@contextmanager
+def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator[None]:
+    """Import Paddle quietly and choose its device. Inside, nothing reaches standard output."""
+    try:
+        require_paddle()
+    except ImportError as error:
+        raise ASPError(str(error)) from None
+    if "paddle" not in sys.modules:
+        _speed_up_mkl()
+    with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+        warnings.simplefilter("ignore")
+        import paddle
+        from paddlenlp.utils.log import logger
+
+        # Importing them puts filters of their own in front.
+        warnings.simplefilter("ignore")
+        try:
+            paddle.set_device(device or paddle.get_device())
+        except ValueError as error:
+            raise ASPError(f"Cannot use the device {device!r}: {error}") from None
+        if dtype != "float32" and paddle.get_device() == "cpu":
+            raise ASPError(
+                f"Paddle cannot compute {dtype} on a CPU. Leave --dtype out: export can convert later."
+            )
+        level = logger.logger.level
+        logger.logger.setLevel("WARNING")
+        try:
+            yield
+        finally:
+            logger.logger.setLevel(level)
+
+
+def _speed_up_mkl() -> None:
+    """On AMD processors, MKL's matmul is otherwise four times as slow."""
+    with suppress(OSError):
+        processor = Path("/proc/cpuinfo").read_text()
+        if "AuthenticAMD" in processor and " avx2 " in processor:
+            os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")

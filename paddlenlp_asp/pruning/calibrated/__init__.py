@@ -1,0 +1,1 @@
+"""Pruning that looks at what the layers compute on sample data."""

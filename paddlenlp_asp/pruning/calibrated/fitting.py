@@ -1,0 +1,83 @@
+"""Training the kept weights of one block to give the dense model's output of that block."""
+
+import paddle
+from paddle import nn
+
+from ...masks.arrays import Array
+from ..selection import Candidate
+from .algebra import as_array, as_tensor, cast_like, library
+from .batches import Batch
+from .bench import Bench
+from .sensitivity import as_leaf
+from .structure import Call
+
+_PASSES = 2
+# Against the root mean square of a weight, which differs tenfold between models.
+_RATE = 0.007
+_WARMUP_STEPS = 4
+_BETAS = 0.9, 0.99
+
+
+class FittedWeight:
+    """This rank's piece of a pruned weight, in float32, with its Adam state."""
+
+    def __init__(self, candidate: Candidate, piece: paddle.Tensor, scale: float) -> None:
+        self.candidate = candidate
+        self.piece = piece
+        values = as_array(piece)
+        self._rates = cast_like(abs(values) > 0, values) * (_RATE * scale)
+        self._mean, self._square = values * 0, values * 0
+
+    def update(self, gradient: Array, step: int, share: float) -> None:
+        """`step` counts from 1, and `share` is of the peak rate."""
+        (first, second), xp = _BETAS, library(gradient)
+        self._mean += (1 - first) * (gradient - self._mean)
+        self._square += (1 - second) * (gradient * gradient - self._square)
+        size = share * (1 - second**step) ** 0.5 / (1 - first**step)
+        change = self._mean / (xp.sqrt(self._square) + 1e-20) * self._rates
+        self.piece = as_tensor(as_array(self.piece) - change * size)
+
+
+def fit_block(
+    bench: Bench,
+    block: nn.Layer,
+    weights: list[FittedWeight],
+    examples: list[tuple[Call, paddle.Tensor, paddle.Tensor]],
+    metric: Array | None,
+) -> None:
+    """`examples` has for each batch the block's call, its input in the pruned model, and the dense output."""
+    steps = _PASSES * len(examples)
+    for step in range(1, steps + 1):
+        call, hidden, target = examples[(step - 1) % len(examples)]
+        leaves = [as_leaf(one.piece.astype(one.candidate.weight.dtype)) for one in weights]
+        bench.in_use |= {id(one.candidate.weight): leaf for one, leaf in zip(weights, leaves, strict=True)}
+        with paddle.enable_grad():
+            output = call.run(bench, block, hidden)
+            if not output.stop_gradient:
+                output.backward(error_gradient(output, target, metric, call.batch))
+        share = min(step / _WARMUP_STEPS, 1) * (1 - (step - 1) / steps)
+        for one, leaf in zip(weights, leaves, strict=True):
+            # None for an expert that no token chose. Half precision may overflow.
+            if leaf.grad is not None and library(gradient := as_array(leaf.grad)).isfinite(gradient).all():
+                one.update(gradient, step, share)
+
+
+@paddle.no_grad()
+def error_gradient(
+    output: paddle.Tensor, target: paddle.Tensor, metric: Array | None, batch: Batch
+) -> paddle.Tensor:
+    """Of the squared error under `metric`.
+
+    A token with a long output counts by its relative error, which is what the next normalisation passes on.
+    The first token of a Llama is a hundred times as long as the others, and would be all that is fitted.
+    """
+    wanted = as_array(target).reshape([-1, target.shape[-1]])
+    error, xp = as_array(output).reshape(wanted.shape) - wanted, library(wanted)
+    real = batch.real_rows(wanted.shape[0])
+    lengths = (wanted * wanted).sum(1)[:, None]
+    usual = xp.median(lengths if real is None else lengths[as_array(real) > 0]) + 1e-30
+    counts = usual / xp.maximum(lengths, usual) / wanted.shape[0] ** 0.5
+    gradient = (error if metric is None else error @ metric) * (
+        counts if real is None else counts * as_array(real)
+    )
+    return as_tensor(cast_like(gradient, wanted)).reshape(output.shape).astype(output.dtype)

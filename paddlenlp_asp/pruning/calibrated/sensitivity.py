@@ -1,0 +1,123 @@
+"""Which errors the model's output minds: Fisher information, estimated from random gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddlenlp.transformers import PretrainedModel
+
+from ...masks.arrays import Array
+from ...masks.weights import is_finite
+from ...upstream.outputs import main_output
+from ..selection import Candidate
+from .algebra import as_array, as_tensor, identity_like, library
+from .batches import Batch
+from .bench import Bench, first_output, hooked
+from .statistics import real_rows
+from .structure import Call
+
+_LEAST_SHRINKAGE = 0.2
+
+
+class Metric:
+    """The second moment of the gradients at one place in the model."""
+
+    def __init__(self) -> None:
+        self._sum: Array = 0
+        self._rows = 0
+
+    def add(self, gradient: paddle.Tensor, batch: Batch) -> None:
+        rows = as_array(real_rows(gradient, batch))
+        lengths = (rows * rows).sum(1)[:, None]
+        # A few tokens have gradients so large that they would be the whole estimate.
+        rows = rows / (lengths + 1e-30) ** 0.25
+        self._sum = self._sum + rows.T @ rows
+        self._rows += int((lengths > 0).sum())
+
+    def matrix(self) -> Array | None:
+        """With a mean diagonal of one. The fewer the rows, the nearer it is drawn to its diagonal."""
+        if not self._rows or not is_finite(self._sum):
+            return None
+        xp = library(self._sum)
+        moment = self._sum / xp.diag(self._sum).mean()
+        shrinkage = min(max(moment.shape[0] / self._rows, _LEAST_SHRINKAGE), 1.0)
+        return (1 - shrinkage) * moment + shrinkage * identity_like(moment) * (0.9 * xp.diag(moment) + 0.1)
+
+
+def block_gradients(
+    bench: Bench, chain: list[nn.Layer], call: Call, random: np.random.Generator
+) -> list[paddle.Tensor] | None:
+    """For one batch, a random gradient at the output of each block, on the host. None if there is none.
+
+    It goes back one block at a time, so that no more than one block's activations are held.
+    """
+    inputs: list[paddle.Tensor] = []
+
+    def cut(block: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        inputs.append(args[0])
+        if block is not chain[-1]:
+            return None
+        inputs.append(as_leaf(first_output(output)))
+        return type(output)((inputs[-1], *output[1:])) if isinstance(output, (tuple, list)) else inputs[-1]
+
+    with paddle.enable_grad():
+        with hooked(chain, cut):
+            output = main_output(bench.run(call.batch))
+        if output is None or output.stop_gradient:
+            return None
+        output = bench.split.whole_logits(bench.model, output)
+        output.backward(_random_direction(bench.model, output, call.batch, random))
+        gradients = [inputs.pop().grad]
+        for block in reversed(chain[1:]):
+            hidden = as_leaf(inputs.pop())
+            with bench.holding(block):
+                call.run(bench, block, hidden).backward(gradients[-1])
+            gradients[-1:] = gradients[-1].cpu(), hidden.grad
+    return [gradient.cpu() for gradient in reversed(gradients)]
+
+
+@contextmanager
+def measuring(
+    bench: Bench, metrics: dict[str, Metric], linears: list[Candidate], batch: Batch
+) -> Iterator[None]:
+    """A backward pass through what runs inside adds the gradient at each layer's output to its metric."""
+    by_layer = {id(one.layers[0]): one for one in linears}
+
+    def add(one: Candidate, gradient: paddle.Tensor) -> None:
+        metrics[one.name].add(bench.split.whole_output(one.layers[0], gradient), batch)
+
+    def watch(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: paddle.Tensor) -> None:
+        if not output.stop_gradient:
+            output.register_hook(partial(add, by_layer[id(layer)]))
+
+    with hooked([one.layers[0] for one in linears], watch):
+        yield
+
+
+def as_leaf(tensor: paddle.Tensor) -> paddle.Tensor:
+    leaf = tensor.detach()
+    leaf.stop_gradient = False
+    return leaf
+
+
+@paddle.no_grad()
+def _random_direction(
+    model: nn.Layer, output: paddle.Tensor, batch: Batch, random: np.random.Generator
+) -> paddle.Tensor:
+    """Its covariance is the curvature of the KL divergence for logits, and of the squared error otherwise."""
+    rows = as_array(output).reshape([-1, output.shape[-1] if output.ndim else 1])
+    xp = library(rows)
+    signs = as_array(paddle.to_tensor(random.integers(0, 2, rows.shape, np.int8) * 2 - 1))
+    has_head = any(
+        isinstance(one, PretrainedModel) and one.base_model is not one for one in model.sublayers(True)
+    )
+    if has_head and rows.shape[1] > 1:
+        roots = xp.exp((rows - xp.amax(rows, 1)[:, None]) / 2)
+        roots = roots / ((roots * roots).sum(1) ** 0.5)[:, None]
+        signs = roots * (signs - roots * (roots * signs).sum(1)[:, None])
+    direction, real = as_tensor(signs), batch.real_rows(rows.shape[0])
+    return (direction if real is None else direction * real).reshape(output.shape).astype(output.dtype)

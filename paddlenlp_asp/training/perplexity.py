@@ -1,0 +1,49 @@
+"""The perplexity of a causal language model."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
+from tqdm import tqdm
+
+from ..checkpoint.config import load_config
+from ..checkpoint.pretrained import load_pretrained
+from ..errors import ASPError
+from ..inputs.samples import is_encoder
+from ..upstream.outputs import main_output
+
+# Beyond it, math.exp overflows.
+_LARGEST_LOSS = 700
+
+
+def load_language_model(name: str, dtype: str) -> tuple[PretrainedModel, Any]:
+    if is_encoder(config := load_config(name)):
+        raise ASPError(
+            f"{name} is a {config.model_type} model, and only a causal language model has a perplexity."
+        )
+    return load_pretrained(name, AutoModelForCausalLM, dtype=dtype)
+
+
+@paddle.no_grad()
+def perplexity(
+    model: PretrainedModel, windows: Iterable[list[int]], expected: int | None = None
+) -> dict[str, Any]:
+    """Each token of a window but the first is predicted from those before it."""
+    total, tokens, count = 0.0, 0, 0
+    for window in tqdm(windows, desc="Evaluating", total=expected, unit=" windows"):
+        ids = paddle.to_tensor([window])
+        logits: Any = main_output(model(ids, use_cache=False))
+        total += float(
+            paddle.nn.functional.cross_entropy(logits[0, :-1].astype("float32"), ids[0, 1:], reduction="sum")
+        )
+        tokens, count = tokens + len(window) - 1, count + 1
+    if not math.isfinite(loss := total / tokens):
+        raise ASPError("The model's loss is NaN or infinite.")
+    return {
+        "perplexity": math.exp(min(loss, _LARGEST_LOSS)),
+        "loss": loss,
+        "tokens": tokens,
+        "windows": count,
+    }

@@ -1,0 +1,75 @@
+"""Running a model's own layers on other weights, without touching its parameters or their gradient hooks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from .patching import replaced
+from .stage3 import is_gathering_hook
+
+Provide = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+class _Lookup(OrderedDict[str, Any]):
+    """`layer.weight` reads an item. `layer.parameters()` iterates, and still finds the real ones."""
+
+    def __init__(self, parameters: dict[str, Any], provide: Provide) -> None:
+        super().__init__(dict.items(parameters))
+        self._base, self._provide = parameters, provide
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = self._base[name]
+        if parameter is None:
+            return None
+        value = self._provide(parameter)
+        # Tensor-parallel layers ask their weight whether it is split.
+        value.is_distributed = getattr(parameter, "is_distributed", False)
+        return value
+
+    def items(self) -> Any:
+        return self._base.items()
+
+    def values(self) -> Any:
+        return self._base.values()
+
+
+@contextmanager
+def substituted(layers: Iterable[nn.Layer], provide: Provide) -> Iterator[None]:
+    """Wherever one of `layers` reads a parameter of its own, it gets `provide(parameter)`."""
+    before = [(vars(layer), layer._parameters) for layer in layers if layer._parameters]
+    for attributes, parameters in before:
+        attributes["_parameters"] = _Lookup(parameters, provide)
+    try:
+        yield
+    finally:
+        for attributes, parameters in before:
+            attributes["_parameters"] = parameters
+
+
+@contextmanager
+def evaluating_with(model: nn.Layer, provide: Provide) -> Iterator[None]:
+    """`model` in evaluation mode, on the weights that `provide` gives."""
+    layers = model.sublayers(include_self=True)
+    with substituted(layers, provide), ExitStack() as stack:
+        for layer in layers:
+            attributes = vars(layer)
+            # A cache would differ from block to block, and a recompute would run each hook twice.
+            for owner, name in [
+                (layer, "training"),
+                (layer, "enable_recompute"),
+                (attributes.get("config"), "use_cache"),
+            ]:
+                if getattr(owner, "__dict__", {}).get(name):
+                    stack.enter_context(replaced(owner, name, False))
+            # Stage 3 prefetches in the order of a whole training pass, which must not learn of this one.
+            for name in ("_forward_pre_hooks", "_forward_post_hooks"):
+                if any(map(is_gathering_hook, attributes[name].values())):
+                    others = (
+                        (key, one) for key, one in attributes[name].items() if not is_gathering_hook(one)
+                    )
+                    stack.enter_context(replaced(layer, name, OrderedDict(others)))
+        yield

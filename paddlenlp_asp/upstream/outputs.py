@@ -1,0 +1,21 @@
+"""Finding the prediction in what a model returns: a tensor, a tuple or a dict, with or without a loss."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+
+
+def main_output(output: Any) -> paddle.Tensor | None:
+    """The logits or hidden states. Failing those, the loss."""
+    tensors = list(_float_tensors(output))
+    return next((one for one in tensors if one.ndim > 1), next(iter(tensors), None))
+
+
+def _float_tensors(value: Any) -> Iterator[paddle.Tensor]:
+    if isinstance(value, paddle.Tensor):
+        if value.is_floating_point():
+            yield value
+    elif isinstance(value, (Mapping, tuple, list)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _float_tensors(item)

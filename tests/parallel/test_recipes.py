@@ -1,0 +1,142 @@
+"""Calibration, SR-STE, distillation and LoRA in the parallel modes, against one process."""
+
+import numpy as np
+import pytest
+
+from paddlenlp_asp import prune_model
+from tests.parallel import auto_job, job
+from tests.parallel.checks import (
+    OVERLAP,
+    PIPELINE,
+    STAGE1,
+    TENSOR,
+    assert_close,
+    assert_equals_one_process,
+    in_turn,
+    one_process,
+    pieces_for,
+)
+from tests.ranks import on_ranks
+from tests.support import assert_same, is_2_4, linears
+
+LATER = {"asp_start_step": 1, "asp_calibration_samples": 16}
+SR_STE = {"asp_recipe": "sr_ste", "asp_decay": 50, "evaluation_strategy": "steps", "eval_steps": 2}
+RECIPES = {
+    "wanda": LATER | {"asp_method": "wanda"},
+    "sparsegpt": LATER | {"asp_method": "sparsegpt", "asp_distill": True},
+    "reconstruct": LATER | {"asp_method": "reconstruct", "asp_calibration_samples": 4},
+    "sr_ste": SR_STE,
+    "lora": {"adapters": True},
+}
+MODES = {
+    "data": (2, {}, RECIPES),
+    "tensor": (2, TENSOR, RECIPES),
+    "tensor, sequence": (2, TENSOR | {"sequence_parallel": True}, ["sparsegpt", "sr_ste", "lora"]),
+    "pipeline": (2, PIPELINE | {"recompute": True}, ["sr_ste"]),
+    "stage1": (2, STAGE1, ["sparsegpt", "sr_ste", "lora"]),
+    "stage2": (2, {"sharding": "stage2"}, ["sparsegpt", "sr_ste"]),
+    "stage3": (
+        2,
+        {"sharding": "stage3", "unified_checkpoint": False},
+        ["sparsegpt", "reconstruct", "sr_ste"],
+    ),
+    "tensor x split_param": (4, TENSOR | OVERLAP, ["sparsegpt", "reconstruct", "sr_ste"]),
+}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
+
+def logged(result, key):
+    return [entry[key] for entry in result.logs if key in entry]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
+    count, flags, names = MODES[mode]
+    runs = [RECIPES[name] | flags | SAVING for name in names]
+    resuming = [at for at, name in enumerate(names) if name in ("sparsegpt", "sr_ste")]
+    runs += [runs[at] | {"resume": tmp_path / f"{at}/checkpoint-2"} for at in resuming]
+    outcomes = in_turn(count, tmp_path, runs)
+    for name, results in zip(names, outcomes, strict=False):
+        reference = one_process(**RECIPES[name])
+        assert all(is_2_4(weight) for one in results for weight in linears(one.weights).values()), name
+        if name == "reconstruct":
+            assert_near_and_agreed(results, reference, flags)
+        else:
+            assert_equals_one_process(results, reference, flags)
+        if name == "sr_ste":
+            assert min(flips := logged(reference, "asp_flip_rate")) > 0
+            for result in results:
+                np.testing.assert_allclose(logged(result, "asp_flip_rate"), flips, atol=1e-4)
+                np.testing.assert_allclose(
+                    logged(result, "eval_loss"), logged(reference, "eval_loss"), atol=1e-4
+                )
+    for at, resumed in zip(resuming, outcomes[len(names) :], strict=True):
+        for again, first in zip(resumed, outcomes[at], strict=True):
+            assert again.losses == first.losses[1:]
+            assert_close(again.weights, first.weights, tolerance=0)
+
+
+def assert_near_and_agreed(results, reference, flags):
+    """An iteration amplifies the rounding that differs between layouts. Replicas must agree all the same."""
+    for result in results:
+        expected = pieces_for(result, reference.weights, flags)
+        assert (
+            np.mean(
+                [((w != 0) == (expected[name] != 0)).mean() for name, w in linears(result.weights).items()]
+            )
+            > 0.98
+        )
+        np.testing.assert_allclose(result.losses, reference.losses, atol=0.02)
+        assert_same(
+            result.weights, next(one for one in results if one.tensor_rank == result.tensor_rank).weights
+        )
+
+
+@pytest.mark.parametrize("flags", [{"sharding": "stage2"}, OVERLAP])
+def test_master_weights_follow_in_half_precision(flags, tmp_path):
+    half = flags | {"bf16": True, "fp16_opt_level": "O2"}
+    runs = [half | RECIPES[name] for name in ("sparsegpt", "reconstruct", "sr_ste")]
+    for run, results in zip(runs, in_turn(2, tmp_path, runs), strict=True):
+        reference = one_process(**{name: value for name, value in run.items() if name not in half})
+        assert results[0].dtypes == {"paddle.bfloat16"}
+        assert_same(results[0].weights, results[1].weights)
+        for name, weight in linears(results[0].weights).items():
+            assert is_2_4(weight)
+            # A master that had missed the new values would bring the old ones back.
+            assert np.median(abs(weight - reference.weights[name])[weight != 0]) < 0.01, (run, name)
+
+
+@pytest.mark.parametrize("flags", [TENSOR, STAGE1])
+def test_sr_ste_under_semi_auto_parallel(flags, tmp_path):
+    recipe = {"asp_recipe": "sr_ste", "asp_decay": 50}
+    for result in on_ranks(2, auto_job.train, tmp_path, **flags | recipe):
+        auto_job.assert_blocks_close(result.blocks, one_process(**SR_STE).weights)
+
+
+def refusals(folder, runs):
+    return [job.refusal(job.train, folder, **flags) for flags in runs]
+
+
+def test_a_pipeline_refuses_and_points_to_pruning_first(tmp_path):
+    for calibrating, distilling in on_ranks(
+        2, refusals, tmp_path, [PIPELINE | RECIPES["wanda"], PIPELINE | {"asp_distill": True}]
+    ):
+        assert "cannot calibrate under pipeline parallel. Prune first" in calibrating
+        assert "Distillation does not support pipeline parallel" in distilling
+
+
+def prune_on_own_data(folder):
+    args = job.arguments(folder)
+    model = job.build(args)
+    prune_model(
+        model,
+        method="sparsegpt",
+        calibration=np.random.default_rng(args.process_index).integers(1, 32, (8, 8)),
+    )
+    return {name: job.values(weight) for name, weight in model.state_dict().items()}
+
+
+def test_replicas_that_calibrate_on_their_own_data_agree(tmp_path):
+    first, second = on_ranks(2, prune_on_own_data, tmp_path)
+    assert_same(first, second)
+    assert all(map(is_2_4, linears(first).values()))

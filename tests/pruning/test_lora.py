@@ -1,0 +1,118 @@
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAConfig, LoRAModel
+
+from paddlenlp_asp import ASPCallback, ASPError, load_pretrained, prune_model
+from tests.support import Tokens, is_2_4, llama, trainer_for, weights
+
+IDS = Tokens().ids
+
+
+def with_adapters(model, **config):
+    return LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=8, **config))
+
+
+def logits(model):
+    model.eval()
+    return model(paddle.to_tensor(IDS[:, :-1]))[0].numpy()
+
+
+def bases(model):
+    return {name: w for name, w in weights(model).items() if name.endswith("_proj.weight")}
+
+
+def train_by_hand(model):
+    model.train()
+    optimizer = paddle.optimizer.Adam(0.02, parameters=model.parameters())
+    for _ in range(3):
+        model(paddle.to_tensor(IDS[:, :-1]), labels=paddle.to_tensor(IDS[:, 1:]))[0].backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def assert_merges_sparse(model, untrained):
+    before, trained = bases(model), logits(model)
+    assert abs(trained - untrained).max() > 0.1
+    model.merge()
+    model.merge()
+    np.testing.assert_allclose(logits(model), trained, atol=1e-4)
+    for name, weight in bases(model).items():
+        assert is_2_4(weight)
+        np.testing.assert_array_equal(weight != 0, before[name] != 0)
+        assert (weight != before[name]).any()
+    model.unmerge()
+    np.testing.assert_allclose(logits(model), trained, atol=1e-4)
+    assert all(map(is_2_4, bases(model).values()))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"lora_dropout": 0.2},
+        {"rslora": True},
+        {"lora_use_mixer": True},
+        {"use_mora": True},
+        {"use_quick_lora": True},
+    ],
+)
+def test_adapters_added_after_pruning(config, code_path):
+    prune_model(model := llama())
+    untrained, model = logits(model), with_adapters(model, **config)
+    train_by_hand(model)
+    assert_merges_sparse(model, untrained)
+
+
+def test_dropout_touches_the_adapter_alone_and_the_bias_counts_once():
+    paddle.seed(0)
+    model = paddle.nn.Sequential(paddle.nn.Linear(8, 4, bias_attr=paddle.nn.initializer.Constant(1)))
+    model.config = llama().config
+    prune_model(model)
+    inputs = paddle.randn([5, 8])
+    expected = model(inputs).numpy()
+    adapted = LoRAModel(model, LoRAConfig(target_modules=["0"], r=2, lora_dropout=0.5))
+    np.testing.assert_allclose(adapted(inputs).numpy(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_under_the_trainer_then_loaded_onto_the_pruned_model(unified, tmp_path):
+    prune_model(base := llama())
+    base.save_pretrained(tmp_path / "base")
+    model = with_adapters(llama())
+    trainer = trainer_for(
+        model, tmp_path / "adapter", [ASPCallback(distill=True)], unified_checkpoint=unified
+    )
+    trainer.train()
+    trainer.save_model()
+    loaded = LoRAModel.from_pretrained(load_pretrained(tmp_path / "base")[0], str(tmp_path / "adapter"))
+    np.testing.assert_allclose(logits(loaded), logits(model), atol=1e-6)
+    assert_merges_sparse(loaded, logits(base))
+    loaded.merge()
+    loaded.restore_original_model().save_pretrained(tmp_path / "merged")
+    np.testing.assert_allclose(logits(load_pretrained(tmp_path / "merged")[0]), logits(model), atol=1e-4)
+
+
+def test_adapters_of_a_dense_model_are_left_alone():
+    prune_model(llama())
+    model = with_adapters(llama())
+    before = bases(model)
+    train_by_hand(model)
+    model.merge()
+    assert all((weight != before[name]).all() for name, weight in bases(model).items())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"method": "wanda"}, "Prune first"), ({"recipe": "sr_ste"}, "LoRA freezes")]
+)
+def test_what_a_lora_checkpoint_could_not_hold_is_refused(settings, message, tmp_path):
+    with pytest.raises(ASPError, match=message):
+        trainer_for(with_adapters(llama()), tmp_path, [ASPCallback(**settings)])
+
+
+def test_pissa_is_refused_in_either_order():
+    with pytest.raises(ASPError, match="pissa rewrites"):
+        prune_model(with_adapters(llama(), pissa=True))
+    prune_model(model := llama())
+    with pytest.raises(ASPError, match="pissa rewrites"):
+        with_adapters(model, pissa=True)

@@ -1,0 +1,103 @@
+"""The arithmetic of the calibrated methods, on matrices alone."""
+
+from itertools import combinations
+
+import numpy as np
+import paddle
+import pytest
+
+from paddlenlp_asp import check_sparsity, create_mask
+from paddlenlp_asp.masks import Pattern
+from paddlenlp_asp.pruning.calibrated.admm import Spectrum, admm
+from paddlenlp_asp.pruning.calibrated.algebra import as_array, as_tensor
+from paddlenlp_asp.pruning.calibrated.sparsegpt import inverse_factor, sparsegpt
+from paddlenlp_asp.pruning.calibrated.wanda import wanda
+
+TWO_FOUR = Pattern(2, 4)
+
+
+def problem(seed, inputs=72, outputs=24, rows=400):
+    """Correlated inputs of unequal size. 72 of them span two of SparseGPT's panels."""
+    random = np.random.default_rng(seed)
+    mixing = np.eye(inputs) + random.normal(size=(inputs, 6)) @ random.normal(size=(6, inputs)) / 4
+    data = random.normal(size=(rows, inputs)) @ mixing * random.lognormal(0, 0.5, inputs)
+    return np.float32(random.normal(size=(inputs, outputs))), np.float32(data)
+
+
+def solve(method, weight, data, pattern=TWO_FOUR, metric=None):
+    weight, gram = (as_array(paddle.to_tensor(one)) for one in (weight, data.T @ data))
+    if method == "wanda":
+        result = wanda(weight, as_array(paddle.to_tensor((data**2).sum(0))), pattern)
+    elif method == "sparsegpt":
+        result = sparsegpt(weight, inverse_factor(gram), pattern)
+    else:
+        metric = None if metric is None else Spectrum.of(as_array(paddle.to_tensor(metric)), damping=0)
+        result = admm(weight, Spectrum.of(gram), metric, pattern)
+    return as_tensor(result).numpy()
+
+
+def test_wanda_keeps_the_largest_products_unchanged(code_path):
+    weight, data = problem(0)
+    scores = (abs(weight) * np.linalg.norm(data, axis=0)[:, None]).reshape(-1, 4, 24)
+    keep = (scores >= np.sort(scores, 1)[:, 2:3]).reshape(weight.shape)
+    np.testing.assert_array_equal(solve("wanda", weight, data), np.where(keep, weight, 0))
+
+
+def test_sparsegpt_equals_optimal_brain_surgeon_input_by_input(code_path):
+    weight, data = problem(1)
+    gram = np.float64(data.T @ data)
+    gram += 0.01 * np.diag(gram).mean() * np.eye(72)
+    inverses = [np.linalg.inv(gram[row:, row:]) for row in range(72)]
+    expected = np.float64(weight)
+    for row, inverse in enumerate(inverses):
+        if row % 4 == 0:
+            costs = np.stack([expected[at] ** 2 / inverses[at][0, 0] for at in range(row, row + 4)])
+            pruned = costs < np.sort(costs, 0)[2]
+        expected[row:] -= np.outer(inverse[0] / inverse[0, 0], expected[row] * pruned[row % 4])
+    np.testing.assert_allclose(solve("sparsegpt", weight, data), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_method_leaves_less_error_than_the_one_before(seed, code_path):
+    weight, data = problem(seed)
+    results = [
+        weight * create_mask(weight),
+        *(solve(one, weight, data) for one in ("wanda", "sparsegpt", "admm")),
+    ]
+    errors = [np.square(data @ (result - weight)).sum() for result in results]
+    assert all(later < earlier for earlier, later in combinations(errors, 2))
+
+
+def test_admm_moves_error_to_where_the_metric_minds_it_least(code_path):
+    weight, data = problem(5)
+    directions = np.random.default_rng(0).normal(size=(24, 4))
+    metric = np.float32(directions @ directions.T + 0.1 * np.eye(24))
+    plain, guided = (data @ (solve("admm", weight, data, metric=one) - weight) for one in (None, metric))
+    assert np.trace(guided @ metric @ guided.T) < 0.6 * np.trace(plain @ metric @ plain.T)
+
+
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
+@pytest.mark.parametrize(
+    "pattern", [Pattern(1, 4), Pattern(3, 8), Pattern(2, 3), Pattern(2, 4, "mask_2d_best")]
+)
+def test_any_pattern(method, pattern):
+    result = solve(method, *problem(2), pattern)
+    assert check_sparsity(result, str(pattern), pattern.algo)
+    assert np.count_nonzero(result) == result.size * pattern.n // pattern.m
+    assert not np.signbit(result[result == 0]).any()
+
+
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
+@pytest.mark.parametrize("flaw", ["dead channels", "one row", "all zero", "a huge token", "tiny"])
+def test_poor_data_gives_finite_weights(method, flaw, code_path):
+    weight, data = problem(3)
+    data = {
+        "dead channels": data * (np.arange(72) % 9 > 4),
+        "one row": data[:1],
+        "all zero": data * 0,
+        "a huge token": np.concatenate([data, data[:1] * 1e4]),
+        "tiny": data * np.float32(1e-8),
+    }[flaw]
+    result = solve(method, weight, data)
+    assert check_sparsity(result) and np.count_nonzero(result) == result.size // 2
+    assert abs(result).max() < 100 * abs(weight).max()
