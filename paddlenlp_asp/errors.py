@@ -25,6 +25,11 @@ def first_few(names: Iterable[str], shown: int = 3) -> str:
     return ", ".join(listed[:shown]) + rest
 
 
+def printable(text: str) -> str:
+    """Text from a file, with control characters spelled out so that a terminal does not act on them."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
 def require_paddle() -> None:
     if find_spec("paddle") is None:
         raise ImportError(
@@ -40,5 +45,5 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (ASPError, OSError, MemoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
         raise SystemExit(2) from None

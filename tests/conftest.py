@@ -19,6 +19,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not paddle.device.cuda.device_count():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("transformers") and not os.environ.get("TRANSFORMERS_PYTHON"):
+        pytest.skip("needs TRANSFORMERS_PYTHON, as .ci/run sets it")
 
 
 @pytest.fixture

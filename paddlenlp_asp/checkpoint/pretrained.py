@@ -9,7 +9,7 @@ from paddlenlp.transformers import PretrainedModel
 
 from ..files import read_json
 from ..pruning.prune import mask_loaded_adapters, prune_selection
-from ..pruning.record import recorded_in_model
+from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..upstream import hub
 from . import huggingface
@@ -53,7 +53,7 @@ def load_pretrained(
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()
     mask_loaded_adapters()
-    if (record := recorded_in_model(model)) and record.recipe == "sr_ste":
+    if folder and (record := recorded_in_folder(str(folder))) and record.recipe == "sr_ste":
         # A checkpoint from the middle of SR-STE holds latent weights. This is the model that they stand for.
         prune_selection(model, select(model, record), record)
     return model, tokenizer

@@ -11,7 +11,7 @@ from ..errors import ASPError
 
 @contextmanager
 def new_folder(output: str, source: str) -> Iterator[Path]:
-    """A hidden folder to fill, which gets the name `output` at the end. It checks first, before any long work."""
+    """A hidden folder to fill, which gets the name `output` at the end. It checks before any work."""
     final = Path(output).expanduser().resolve()
     if final == Path(source).expanduser().resolve():
         raise ASPError(f"output_dir is the model's own folder, which is never overwritten: {output}")
@@ -28,6 +28,9 @@ def new_folder(output: str, source: str) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            # safetensors writes for its owner alone, whatever the umask.
+            file.chmod(partial.stat().st_mode & 0o666)
         flush([*partial.rglob("*"), partial])
         partial.rename(final)
     except BaseException:

@@ -4,20 +4,19 @@ import os
 import re
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
-
 from ..errors import ASPError
-from ..upstream import hub
 from .weights import WEIGHT_FILES, shard_files
 
 _SMALL_FILES = ["*.json", "vocab*.txt", "merges.txt", "*.model", "*.tiktoken"]
 
 
-def find_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -> Path | None:
+def find_folder(
+    name_or_path: str | os.PathLike[str], weights: bool = True, paddle_hub: bool = True
+) -> Path | None:
     """A local folder, or a Hugging Face repository downloaded to its cache.
 
-    None for a name that only PaddleNLP's own hub knows, whose files only its loaders can fetch.
+    None for a name that only PaddleNLP's own hub knows, whose files only its loaders can fetch. The hubs'
+    clients are imported only for a name, because they take seconds.
     """
     name = os.fspath(name_or_path)
     path = Path(name).expanduser()
@@ -29,15 +28,20 @@ def find_folder(name_or_path: str | os.PathLike[str], weights: bool = True) -> P
         raise ASPError(f"No such folder: {name!r}")
     try:
         return _download(name, weights)
-    except (OSError, HFValidationError) as error:
+    except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
     # Such as checkpoints/typo: a mistyped path, which no hub need be asked about twice.
-    if ("/" not in name or not path.parent.is_dir()) and hub.knows(name):
-        return None
+    if paddle_hub and ("/" not in name or not path.parent.is_dir()):
+        from ..upstream import hub
+
+        if hub.knows(name):
+            return None
     raise ASPError(f"{name!r} is not a folder, and no model of that name could be downloaded: {cause}")
 
 
 def _download(name: str, weights: bool) -> Path:
+    import huggingface_hub
+
     def fetch(patterns: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
 

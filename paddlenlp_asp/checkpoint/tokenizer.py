@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paddlenlp import transformers
+from paddlenlp.transformers.bert.tokenizer_fast import BertTokenizerFast
 
 from ..errors import ASPError
 from ..files import read_json
@@ -59,7 +60,7 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
     if saved_by_paddlenlp or not (folder / "tokenizer.json").is_file():
         return transformers.AutoTokenizer.from_pretrained(str(folder))
     if model_type == "bert":
-        return transformers.BertTokenizerFast.from_pretrained(str(folder))
+        return BertTokenizerFast.from_pretrained(str(folder))
     # tokenizer.json describes itself whole, whatever class Hugging Face names for it.
     tokenizer = transformers.PretrainedTokenizerFast.from_pretrained(
         str(folder), model_input_names=["input_ids", "attention_mask"]

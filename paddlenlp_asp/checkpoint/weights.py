@@ -38,7 +38,11 @@ class SavedWeights:
 
 
 def open_weights(folder: Path) -> SavedWeights:
-    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    """`folder` may also be one weights file, or an index."""
+    if folder.is_file() and not folder.name.endswith((".safetensors", ".pdparams", ".bin", ".index.json")):
+        raise ASPError(f"{folder} is no .safetensors, .pdparams or .bin file. Give the model's folder.")
+    candidates = [folder, *(folder / name for name in WEIGHT_FILES)]
+    path = next((one for one in candidates if one.is_file()), None)
     if path is None:
         split = any(folder.glob("model_state.[tp]p[0-9]*"))
         hint = " Its weights are split by rank: save with unified_checkpoint true." if split else ""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..errors import ASPError, nearest, short_errors
-from . import evaluate, prune
+from . import evaluate, export, prune, verify
 
-_COMMANDS = {"prune": prune, "eval": evaluate}
+_COMMANDS = {"prune": prune, "eval": evaluate, "verify": verify, "export": export}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -29,6 +29,6 @@ def run(options: argparse.Namespace) -> int:
             samples.windows(tokenizer, model.config, options.num_samples, options.max_seq_length),
             options.num_samples,
         )
-    text = f"Perplexity {result['perplexity']:,.2f} over {result['tokens']:,} tokens in {result['windows']:,} windows."
+    text = "Perplexity {perplexity:,.2f} over {tokens:,} tokens in {windows:,} windows.".format(**result)
     print(json.dumps(result) if options.json else text)
     return 0

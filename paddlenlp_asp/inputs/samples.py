@@ -47,7 +47,7 @@ class Samples:
     def windows(
         self, tokenizer: Any, config: Any, count: int | None, length: int | None
     ) -> Iterator[list[int]]:
-        """Whole windows from the start, without special tokens. A text too short for one gives what it has."""
+        """Whole windows from the start, without special tokens. A shorter text gives what it has."""
         length = _checked_length(tokenizer, config, length)
         ids, made = self._ids(tokenizer), 0
         while made != count and len(window := list(islice(ids, length))) >= (length if made else 2):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import ASPError
 from .algorithms import Score, choose
-from .arrays import Array, NumpyOps, PaddleOps, is_tensor, operands
+from .arrays import Array, NumpyOps, PaddleOps, is_tensor, operands, widen
 from .pattern import Pattern
 
 
@@ -82,6 +82,18 @@ def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
         if any(bool((ops.count(nonzero.reshape(shape), 1) > pattern.n).any()) for shape in groupings):
             return False
     return True
+
+
+def first_bad_group(weight: np.ndarray, pattern: Pattern, axis: int) -> tuple[Any, ...]:
+    """The index of a group with too many non-zero values, in a weight that lacks the pattern."""
+    for along in (axis, 1 - axis) if pattern.transposable else (axis,):
+        for start in range(0, weight.shape[along], pattern.m):
+            group = slice(start, start + pattern.m)
+            crowded = np.count_nonzero(widen(weight[(slice(None),) * along + (group,)]), along) > pattern.n
+            if crowded.any():
+                rest = [int(at) for at in np.unravel_index(crowded.argmax(), crowded.shape)]
+                return (*rest[:along], group, *rest[along:])
+    raise ValueError("The weight has the pattern.")
 
 
 def is_finite(weight: Array) -> bool:

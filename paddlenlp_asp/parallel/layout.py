@@ -43,7 +43,7 @@ class Layout:
         return local(weight)
 
     def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
-        """A writable flat view of all that this rank keeps of the weight, and where in `whole` that begins."""
+        """A writable flat view of all that this rank keeps of the weight, and its start in `whole`."""
         return flat_view(local(weight)), 0
 
     def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:

@@ -117,7 +117,7 @@ def _masked_update(layer: Any) -> paddle.Tensor:
 
 
 def _with_summed_gradient(factor: paddle.Tensor, layer: Any) -> paddle.Tensor:
-    """Every tensor-parallel rank holds one of the two factors whole, and sees only its share of the gradient."""
+    """Tensor-parallel ranks all hold one factor whole, and each sees only its share of the gradient."""
     summed_elsewhere = getattr(factor, "is_distributed", False) or getattr(factor, "sequence_parallel", False)
     return (
         factor

@@ -16,8 +16,9 @@ from ..errors import ASPError, first_few
 from ..masks import Pattern
 from ..masks.weights import has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..upstream import programs
+from .names import first_match
 from .report import PruneReport, WeightReport
-from .selection import check_report, first_match
+from .selection import check_report
 from .settings import Settings
 
 _SUFFIX = "_asp_mask"

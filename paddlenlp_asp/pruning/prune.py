@@ -68,7 +68,7 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
 def prune_calibrated(
     selection: Selection, settings: Settings, draw: Callable[[], Any], precision: Precision = nullcontext
 ) -> None:
-    """Change the values of the chosen weights that lack the pattern. `prune_selection` then holds their masks."""
+    """Give new values to the chosen weights that lack the pattern. `prune_selection` must follow."""
     layout = settled_layout(selection)
     check_finite(selection, layout)
     if dense := set(without_pattern(selection, settings.pattern)):

@@ -3,9 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from paddle import nn
-from paddlenlp.transformers import PretrainedConfig
-
 from ..errors import ASPError
 from ..files import read_json
 from .settings import Settings
@@ -14,7 +11,7 @@ KEY = "asp"
 FORMAT_VERSION = 1
 
 
-def write_record(model: nn.Layer, settings: Settings | None, latent: bool = False) -> None:
+def write_record(model: Any, settings: Settings | None, latent: bool = False) -> None:
     """Note `settings` in the model's config, or with None remove the note.
 
     `latent` says that the weights are those of a running SR-STE, which get the pattern only by pruning.
@@ -24,27 +21,30 @@ def write_record(model: nn.Layer, settings: Settings | None, latent: bool = Fals
         return
     vars(config).pop(KEY, None)
     if settings:
-        vars(config)[KEY] = {"format_version": FORMAT_VERSION, **settings.as_record()} | (
-            {"latent": True} if latent else {}
-        )
+        vars(config)[KEY] = as_stored(settings) | ({"latent": True} if latent else {})
 
 
-def recorded_in_model(model: nn.Layer) -> Settings | None:
+def as_stored(settings: Settings) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **settings.as_record()}
+
+
+def recorded_in_model(model: Any) -> Settings | None:
     config = _config_of(model)
-    return None if config is None else _read(vars(config))
+    return None if config is None else recorded_in_config(vars(config))
 
 
 def recorded_in_folder(folder: str) -> Settings | None:
     path = Path(folder, "config.json")
-    return _read(read_json(path)) if path.is_file() else None
+    return recorded_in_config(read_json(path)) if path.is_file() else None
 
 
-def _config_of(model: nn.Layer) -> PretrainedConfig | None:
+def _config_of(model: Any) -> Any:
+    """Known by its methods, so that `verify` can read a record without importing PaddleNLP."""
     configs = (vars(layer).get("config") for layer in model.sublayers(include_self=True))
-    return next((config for config in configs if isinstance(config, PretrainedConfig)), None)
+    return next((config for config in configs if hasattr(config, "to_json_string")), None)
 
 
-def _read(config: dict[str, Any]) -> Settings | None:
+def recorded_in_config(config: dict[str, Any]) -> Settings | None:
     record = config.get(KEY)
     if not isinstance(record, dict):
         return None

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -49,7 +49,10 @@ class PruneReport:
             status = "pruned" if weight.pruned else f"skipped: {weight.reason}"
             name = key[0] if counts[key] > 1 else weight.name
             rows.append((name, str(counts[key]), "x".join(map(str, weight.shape)), status))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         title = f"{self.pattern} sparsity: {len(self.pruned)} weights pruned, {len(self.skipped)} skipped"
-        return "\n".join([title, *lines])
+        return f"{title}\n{table(rows)}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import paddle
 from paddle import nn
@@ -15,6 +14,7 @@ from paddlenlp.transformers import PretrainedModel
 from ..errors import ASPError, first_few
 from ..parallel.mesh import is_here
 from ..parallel.split import ModelSplit
+from .names import check_globs, dense_by_name, first_match
 from .report import PruneReport, WeightReport
 from .settings import Settings
 
@@ -30,13 +30,6 @@ _LINEAR = (
 _CONVOLUTION = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED_CONVOLUTION = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _EMBEDDING = (nn.Embedding, meta_parallel.VocabParallelEmbedding)
-
-# For models whose structure does not tell the backbone from the rest.
-_DENSE_BY_NAME = {
-    "lm_head": "LM head",
-    "pooler": "pooler",
-    **dict.fromkeys(["classifier", "classification_head", "cls", "head", "qa_outputs", "score"], "task head"),
-}
 
 
 @dataclass(frozen=True)
@@ -145,18 +138,13 @@ def _reduction_axis(layer: nn.Layer) -> int:
     return int(bool(getattr(layer, "transpose_weight", False) or getattr(layer, "transpose_y", False)))
 
 
-def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
-    return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
-
-
 def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], head: bool) -> str | None:
     if any(isinstance(layer, _EMBEDDING) for layer in layers):
         return "embedding"
     if len(layers) > 1:
         return "tied weight"
-    for component in name.split("."):
-        if component in _DENSE_BY_NAME:
-            return _DENSE_BY_NAME[component]
+    if reason := dense_by_name(name):
+        return reason
     if head:
         return "task head"
     layer = layers[0]
@@ -175,15 +163,7 @@ def _unfit(weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: S
 
 
 def check_report(report: PruneReport, names: list[str], settings: Settings) -> None:
-    for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
-        for glob in globs:
-            if not first_match((glob,), names):
-                wider = f"*{glob.strip('*')}*"
-                hint = f"Did you mean {wider!r}?" if first_match((wider,), names) else ""
-                raise ASPError(
-                    f"The {setting} glob {glob!r} matches no weight. "
-                    + (hint or f"The model has {first_few(names) or 'none'}.")
-                )
+    check_globs(names, settings)
     if not report.pruned:
         reasons = first_few(f"{name} ({reason})" for name, reason in report.skipped.items())
         raise ASPError(

@@ -90,11 +90,9 @@ class Settings:
 
 
 def _choice(name: str, value: Any) -> str:
-    text = str(value).strip()
-    if text not in _CHOICES[name]:
-        raise ASPError(
-            f"Unknown {name} {value!r}: choose from {', '.join(_CHOICES[name])}.{nearest(text, _CHOICES[name])}"
-        )
+    text, choices = str(value).strip(), _CHOICES[name]
+    if text not in choices:
+        raise ASPError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.{nearest(text, choices)}")
     return text
 
 

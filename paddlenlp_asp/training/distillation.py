@@ -111,7 +111,7 @@ class Teacher:
         self._last_file = Path(final, path.name)
 
     def blend(self, compute_loss: Callable[[], Any], labels: Any) -> Any:
-        """Run the student through `compute_loss`, and mix its loss with the distance from the teacher."""
+        """Run the student by `compute_loss`, and mix its loss with its distance from the teacher."""
         calls: list[tuple[Any, Any, Any]] = []
         with hooked([self._model], lambda _, *call: calls.append(call)):
             result = compute_loss()
@@ -139,7 +139,7 @@ class Teacher:
 
 
 def divergence(logits: paddle.Tensor, wanted: paddle.Tensor, counted: paddle.Tensor | None) -> paddle.Tensor:
-    """The mean KL divergence from `wanted` over the `counted` positions. For one output, the squared error."""
+    """The mean KL divergence from `wanted` at the `counted` positions. For one output, the squared error."""
     logits, wanted = logits.astype("float32"), wanted.astype("float32")
     if logits.shape[-1] == 1:
         terms = (logits - wanted).square().sum(-1)

@@ -43,6 +43,6 @@ def refuse_other_settings(checkpoint: str | None, saved: Settings, settings: Set
     for flag, then in saved.as_record().items():
         if (now := settings.as_record()[flag]) != then:
             raise ASPError(
-                f"{checkpoint} was trained with asp_{flag} {then}, not {now}. Resume with that, or load it as "
-                "the model of a new run."
+                f"{checkpoint} was trained with asp_{flag} {then}, not {now}. Resume with that, or load it "
+                "as the model of a new run."
             )

@@ -30,7 +30,7 @@ from .distillation import Teacher
 from .drawing import draw_batches
 from .optimizer import keeper_of
 from .refusals import refuse_other_settings, refuse_unsupported
-from .sr_ste import LearnedMasks
+from .sr_ste import LearnedMasks, held_steps
 
 
 class SparseRun:
@@ -91,10 +91,13 @@ class SparseRun:
             exact_resume.restore_data_order(trainer, loader, checkpoint)
 
     def before_step(self) -> None:
-        if self._learned:
-            self._learned.begin_step()
-        if not self._pruned and self._trainer.state.global_step >= self._dense_steps:
+        state = self._trainer.state
+        if not self._pruned and state.global_step >= self._dense_steps:
             self._prune()
+        if self._learned:
+            self._learned.begin_step(
+                holding=state.global_step < held_steps(self._trainer.args, state.max_steps)
+            )
 
     def epoch_is_spent(self) -> bool:
         return exact_resume.only_spare_batches_remain(self._trainer, self._loader)

@@ -12,6 +12,7 @@ from typing import Any
 import paddle
 from paddle import nn
 from paddle.distributed.auto_parallel.api import dtensor_from_local
+from paddlenlp.trainer import TrainingArguments
 
 from ..errors import ASPError
 from ..masks import Pattern
@@ -25,6 +26,14 @@ from ..upstream.layers import substituted
 from ..upstream.patching import replaced
 from ..upstream.ranks import from_all_ranks
 from ..upstream.tensors import flat_view, local, size_of
+
+
+def held_steps(args: TrainingArguments, max_steps: int) -> int:
+    """The first steps, in which no mask moves: twice the warm-up, and half of the run at most.
+
+    While the rate climbs to its peak, straight-through updates unsettle a model more than its masks gain.
+    """
+    return min(2 * (args.warmup_steps or int(args.warmup_ratio * max_steps)), max_steps // 2)
 
 
 def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tensor:
@@ -46,6 +55,7 @@ class LearnedMasks:
         self._chosen = {id(one.weight): one for one in selection.chosen}
         self._masks: dict[int, paddle.Tensor] = {}
         """Flat, as the present step's forward passes use them."""
+        self._holding = False
         self._in_place = False
         self._bypassed: str | None = None
         self._wrappers = ExitStack()
@@ -67,8 +77,10 @@ class LearnedMasks:
         self._wrappers.close()
         self._masks.clear()
 
-    def begin_step(self) -> None:
+    def begin_step(self, holding: bool) -> None:
+        """While `holding`, each update ends with the pruned values at zero, so the masks stay."""
         self._masks.clear()
+        self._holding = holding
 
     def decay(self, weight: paddle.Tensor, layout: Layout, part: Part, share: float) -> None:
         """After an update, take `share` off the pruned values in this rank's part."""
@@ -77,7 +89,7 @@ class LearnedMasks:
         for copy, keep in layout.copies(
             weight, part, flat_view(self._masks[id(weight)], part.begin, part.size)
         ):
-            held.shrink_pruned(copy, keep, 1 - min(share, 1.0))
+            held.shrink_pruned(copy, keep, 0.0 if self._holding else 1 - min(share, 1.0))
 
     def check_used(self) -> None:
         """Before an update."""

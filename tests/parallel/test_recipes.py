@@ -64,7 +64,8 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
         else:
             assert_equals_one_process(results, reference, flags)
         if name == "sr_ste":
-            assert min(flips := logged(reference, "asp_flip_rate")) > 0
+            flips = logged(reference, "asp_flip_rate")
+            assert min(flips) > 0
             for result in results:
                 np.testing.assert_allclose(logged(result, "asp_flip_rate"), flips, atol=1e-4)
                 np.testing.assert_allclose(

@@ -119,6 +119,11 @@ def test_sr_ste_is_the_published_update(tmp_path, code_path):
     np.testing.assert_allclose(logs.of("asp_flip_rate"), flips, atol=1e-7)
 
 
+def test_sr_ste_holds_its_masks_for_twice_the_warm_up(tmp_path):
+    logs = run(tmp_path, {"recipe": "sr_ste"}, max_steps=10, warmup_steps=2, learning_rate=0.1)[1]
+    assert [rate > 0 for rate in logs.of("asp_flip_rate")[:6]] == [False] * 4 + [True] * 2
+
+
 def test_sr_ste_evaluates_and_saves_sparse_without_disturbing_the_run(tmp_path):
     class Looking(TrainerCallback):
         def on_step_end(self, args, state, control, **_):

@@ -22,7 +22,7 @@ _FLOOR = 1e-3
 
 @dataclass(frozen=True)
 class Spectrum:
-    """A symmetric matrix as `scales * (vectors * values @ vectors.T) * scales`, about one on the diagonal inside."""
+    """The eigensystem of a symmetric matrix whose rows and columns have been divided by `scales`."""
 
     scales: Array
     values: Array

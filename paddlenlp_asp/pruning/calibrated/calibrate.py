@@ -69,7 +69,8 @@ def calibrate(bench: Bench, candidates: list[Candidate], batches: list[Batch], s
             bar.update(len(done))
     if left:
         logger.warning(
-            f"Pruning {first_few(left)} by magnitude: {settings.method} needs a Linear layer that the calibration data reaches."
+            f"Pruning {first_few(left)} by magnitude: {settings.method} needs a Linear layer "
+            "that the calibration data reaches."
         )
 
 

@@ -1,0 +1,33 @@
+"""Write a sparse model for another runtime, as dense weights with zeros."""
+
+import argparse
+
+from ..checkpoint.publishing import new_folder
+from .common import DTYPES, add_model, add_pattern, given_pattern, using_paddle
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=("hf", "onnx", "inference"),
+        help="for transformers, ONNX runtimes or Paddle Inference",
+    )
+    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="float32", help="sparse kernels need half precision"
+    )
+    parser.add_argument("--allow_dense", action="store_true", help="export a model that lacks the pattern")
+    add_pattern(parser, recorded=True)
+
+
+def run(options: argparse.Namespace) -> int:
+    with new_folder(options.output_dir, options.model) as folder, using_paddle():
+        from ..checkpoint.export import export
+
+        summary = export(
+            options.model, folder, options.format, options.dtype, given_pattern(options), options.allow_dense
+        )
+    print(f"Exported {summary} to {options.output_dir}, as {options.format} in {options.dtype}.")
+    return 0

@@ -1,0 +1,35 @@
+"""What a weight's name says about it."""
+
+from fnmatch import fnmatchcase
+
+from ..errors import ASPError, first_few
+from .settings import Settings
+
+# For models whose structure does not tell the backbone from the rest.
+_DENSE_BY_NAME = {
+    "lm_head": "LM head",
+    "pooler": "pooler",
+    **dict.fromkeys(["classifier", "classification_head", "cls", "head", "qa_outputs", "score"], "task head"),
+}
+
+
+def dense_by_name(name: str) -> str | None:
+    return next(
+        (_DENSE_BY_NAME[component] for component in name.split(".") if component in _DENSE_BY_NAME), None
+    )
+
+
+def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
+    return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
+
+
+def check_globs(names: list[str], settings: Settings) -> None:
+    for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
+        for glob in globs:
+            if not first_match((glob,), names):
+                wider = f"*{glob.strip('*')}*"
+                hint = f"Did you mean {wider!r}?" if first_match((wider,), names) else ""
+                raise ASPError(
+                    f"The {setting} glob {glob!r} matches no weight. "
+                    + (hint or f"The model has {first_few(names) or 'none'}.")
+                )
