@@ -17,10 +17,11 @@ from harness import report
 
 # isort: split
 import paddle
+from matplotlib.figure import Figure
 
 from paddlenlp_asp import load_pretrained, prune_model
+from paddlenlp_asp.cli.perplexity import perplexity
 from paddlenlp_asp.inputs.samples import Samples
-from paddlenlp_asp.training.perplexity import perplexity
 
 TARGETS = {"dense": 0, "magnitude": 0, "wanda": 55, "sparsegpt": 24.8, "reconstruct": 16}
 LENGTH, CALIBRATION_WINDOWS, SCORED_WINDOWS = 512, 32, 16
@@ -38,14 +39,38 @@ def forward(model: paddle.nn.Layer, windows: list[list[int]]) -> None:
         model(paddle.to_tensor([window]), use_cache=False)
 
 
+def draw(perplexities: dict[str, float], seconds: dict[str, float], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(perplexities["dense"], color="grey", linestyle="--")
+    axes.annotate(
+        f"dense: {perplexities['dense']:.2f}",
+        (0, perplexities["dense"]),
+        (0, 4),
+        textcoords="offset points",
+        color="grey",
+    )
+    for method in (one for one in perplexities if one != "dense"):
+        point = seconds[method] / seconds["dense"], perplexities[method]
+        axes.plot(*point, "o", color="#2b6cb0")
+        axes.annotate(f"{method}: {point[1]:,.1f}", point, (7, 3), textcoords="offset points")
+    axes.set(
+        yscale="log", ylim=(6, 3000), xlabel="Pruning time, in dense forward passes", ylabel="Perplexity"
+    )
+    axes.set(title="SmolLM2-135M at 2:4", xlim=(-0.3, 1.3 * max(seconds.values()) / seconds["dense"]))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--plot", type=Path, help="needs dense among the methods")
     options = parser.parse_args()
 
-    seconds = {}
+    perplexities, seconds = {}, {}
     for method in options.methods:
         model, tokenizer = load_pretrained(options.model)
         calibration, scored = (
@@ -58,7 +83,8 @@ def main() -> None:
         seconds[method] = processor_seconds(
             partial(forward, model, calibration) if method == "dense" else work
         )
-        report(f"{method}: perplexity", perplexity(model, scored)["perplexity"], "", at_most=TARGETS[method])
+        perplexities[method] = perplexity(model, scored)["perplexity"]
+        report(f"{method}: perplexity", perplexities[method], "", at_most=TARGETS[method])
         report(f"{method}: time", seconds[method], "s")
     for method, unit, most in [
         ("wanda", "dense", 0),
@@ -67,6 +93,8 @@ def main() -> None:
     ]:
         if {method, unit} <= seconds.keys():
             report(f"{method}: time against {unit}", seconds[method] / seconds[unit], "x", at_most=most)
+    if options.plot:
+        draw(perplexities, seconds, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import ast
 import subprocess
 import sys
 
@@ -13,6 +14,28 @@ def python(script):
 
 def test_every_public_name_loads():
     assert all(callable(getattr(paddlenlp_asp, name)) for name in paddlenlp_asp.__all__)
+
+
+def test_imports_point_one_way():
+    layers = [
+        "errors",
+        "files",
+        "masks",
+        "upstream",
+        "parallel",
+        "pruning",
+        "inputs",
+        "checkpoint",
+        "training",
+        "scripting",
+        "cli",
+    ]
+    package = ROOT / "paddlenlp_asp"
+    for path in package.rglob("*.py"):
+        parts = path.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())) if parts[0] in layers else ():
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                assert layers.index(node.module.partition(".")[0]) <= layers.index(parts[0]), path
 
 
 def test_without_paddle_masks_work_and_the_error_says_what_to_install():

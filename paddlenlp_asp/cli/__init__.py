@@ -17,6 +17,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with short_errors():
+        options = parse(sys.argv[1:] if argv is None else argv)
+        try:
+            return _COMMANDS[options.command].run(options)
+        except KeyboardInterrupt:
+            return 130
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="paddlenlp-asp", description="Prune, evaluate, verify and export N:M sparse models."
     )
@@ -25,16 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    with short_errors():
-        words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
-        options, unknown = parser.parse_known_args(words)
-        if unknown:
-            word = unknown[0].partition("=")[0]
-            raise ASPError(f"Unexpected {word!r}.{nearest(word, (f'--{name}' for name in vars(options)))}")
-        try:
-            return _COMMANDS[options.command].run(options)
-        except KeyboardInterrupt:
-            return 130
+    options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise ASPError(f"Unexpected {word!r}.{nearest(word, (f'--{name}' for name in vars(options)))}")
+    return options
 
 
 def _with_underscores(word: str) -> str:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with using_paddle(options.device, options.dtype):
         from ..inputs.samples import Samples
-        from ..training.perplexity import load_language_model, perplexity
+        from .perplexity import load_language_model, perplexity
 
         samples = Samples(options.text_file)
         model, tokenizer = load_language_model(options.model, options.dtype)

@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 
 from ..errors import ASPError
 from ..upstream import optimizers, stage3
+from ..upstream.loss_scaling import clear_padding_too
 from ..upstream.tensors import flat_view, size_of
 from .layout import NOTHING, Layout, Part
 
@@ -35,6 +36,11 @@ def refuse_unsupported(optimizer: Any) -> None:
         raise ASPError("Sparse training does not support offload: remove it from --sharding.")
     if any(vars(link).get("enable_tensor_fusion") for link in optimizers.chain(optimizer)):
         raise ASPError("Sparse training does not support the tensor fusion of shard_optimizer.")
+
+
+def mend_sharded(optimizer: Any) -> None:
+    stage3.restore_weight_decay(optimizer)
+    clear_padding_too(optimizer)
 
 
 def layout_in(model: nn.Layer) -> Layout:

@@ -10,7 +10,7 @@ import paddle
 from ..masks import Pattern
 from ..masks.arrays import operands
 from ..parallel.layout import Layout, Part
-from ..upstream.tensors import flat_view, size_of
+from ..upstream.tensors import as_tensor, flat_view, size_of
 from .bits import pack, unpack
 
 
@@ -113,7 +113,7 @@ def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> 
     with paddle.amp.auto_cast(False):
         values, kept = operands(flat_view(tensor).astype("float32"))[0], operands(keep)[0]
         shrunk = values * (kept.astype("float32") * (1 - factor) + factor)
-        write(tensor, paddle.to_tensor(shrunk) if isinstance(shrunk, np.ndarray) else shrunk)
+        write(tensor, as_tensor(shrunk))
 
 
 def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:

@@ -17,8 +17,8 @@ from paddlenlp.peft.lora import lora_layers
 from ..errors import ASPError
 from ..upstream.layers import substituted
 from ..upstream.patching import replaced, wrap
+from ..upstream.tensors import as_tensor
 from . import held
-from .calibrated.algebra import as_tensor
 
 _LINEAR = (
     lora_layers.LoRALinear,

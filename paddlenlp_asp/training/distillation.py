@@ -18,10 +18,9 @@ from ..checkpoint.finding import TEACHER
 from ..checkpoint.pretrained import load_pretrained
 from ..errors import ASPError, first_few
 from ..masks.arrays import to_host
-from ..pruning.calibrated.bench import hooked
 from ..pruning.prune import settled_layout
 from ..pruning.selection import Selection
-from ..upstream.layers import evaluating_with
+from ..upstream.layers import evaluating_with, hooked
 from ..upstream.outputs import main_output
 
 _TEACHERS_SHARE = 0.5

@@ -6,17 +6,17 @@ from typing import Any
 from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.distributed import save_config, save_whole_model
+from ..parallel.sharded import mend_sharded
 from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
 from ..upstream import stage1, stage3
 from ..upstream.exact_resume import take_no_step_past_the_end
 from ..upstream.fewer_ranks import hand_on_the_shuffle
-from ..upstream.loss_scaling import clear_padding_too, mend_trainers_scaler
+from ..upstream.loss_scaling import mend_trainers_scaler
 from ..upstream.optimizers import is_decorated
-from ..upstream.patching import replaced, run_before, wrap
+from ..upstream.patching import run_before, wrap
 from ..upstream.pipeline import count_shared_weights_once
 from ..upstream.semi_auto import mend_auto_trainer
-from ..upstream.trainer_access import checkpoint_folder
+from .auto_saving import save_ordinary_models
 from .causal_mask import skip_causal_masks
 from .overlap import guard_overlap
 from .resuming import guard_resume
@@ -31,7 +31,8 @@ def add_extras(trainer: Trainer) -> None:
     guard_resume(trainer)
     hand_on_the_shuffle(trainer)
     if trainer.args.enable_auto_parallel:
-        _add_auto_extras(trainer)
+        mend_auto_trainer(trainer)
+        save_ordinary_models(trainer)
     Saver(trainer)
     mend_trainers_scaler(trainer)
     take_no_step_past_the_end(trainer)
@@ -50,29 +51,9 @@ def keeps_pattern(trainer: Trainer) -> bool:
     return any(getattr(one, "keeps_pattern", False) for one in callbacks) or is_decorated(trainer.optimizer)
 
 
-def _add_auto_extras(trainer: Trainer) -> None:
-    def save_checkpoint(save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        save(*args, **kwargs)
-        save_config(trainer.model, checkpoint_folder(trainer))
-
-    def save_model(
-        save: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        # Its own save_model asks stage 3 of Fleet for the weights, which is not in use here.
-        with replaced(trainer.args, "sharding", []):
-            save(output_dir, *args, **kwargs)
-        if not trainer.args.to_static:
-            save_whole_model(trainer.model, output_dir or trainer.args.output_dir)
-
-    mend_auto_trainer(trainer)
-    wrap(trainer, "_save_checkpoint", save_checkpoint)
-    wrap(trainer, "save_model", save_model)
-
-
 def _mend_sharding(optimizer: Any) -> None:
     stage1.update_weight_by_weight(optimizer)
-    stage3.restore_weight_decay(optimizer)
-    clear_padding_too(optimizer)
+    mend_sharded(optimizer)
 
 
 def _warn_when_turning_dense(trainer: Trainer) -> None:

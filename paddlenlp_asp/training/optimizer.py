@@ -10,15 +10,14 @@ from paddlenlp.utils.log import logger
 from ..errors import ASPError
 from ..masks.weights import check_sparsity, count_nonzero
 from ..parallel.layout import Part
-from ..parallel.sharded import layout_of, refuse_unsupported
+from ..parallel.sharded import layout_of, mend_sharded, refuse_unsupported
 from ..pruning import held
 from ..pruning.program import append_masking, watch_programs
 from ..pruning.prune import prune_weight, recall_kept_zeros
 from ..upstream import optimizers, programs
 from ..upstream.distributed_load import on_distributed_load
-from ..upstream.loss_scaling import clear_padding_too, mend_own_scalers
-from ..upstream.patching import run_before, wrap
-from ..upstream.stage3 import restore_weight_decay
+from ..upstream.loss_scaling import mend_own_scalers
+from ..upstream.patching import replaced, run_before, wrap
 from ..upstream.tensors import local
 from .sr_ste import LearnedMasks
 
@@ -74,6 +73,8 @@ class PatternKeeper:
         self._by_holder: dict[str, list[paddle.Tensor]] = {}
         self._outdated = True
         self._updated = False
+        self._checked = False
+        """Whether the running step has looked at every mask already."""
         self._learned: LearnedMasks | None = None
         self._learned_parts: dict[int, Part] = {}
         self._decay = 0.0
@@ -83,8 +84,7 @@ class PatternKeeper:
         if self._optimizer is None or any(link is self._optimizer for link in optimizers.chain(optimizer)):
             self._optimizer = optimizer
         refuse_unsupported(self._optimizer)
-        restore_weight_decay(self._optimizer)
-        clear_padding_too(self._optimizer)
+        mend_sharded(self._optimizer)
         self.layout = layout_of(self._optimizer)
         self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
         for weight in self._weights.values():
@@ -130,7 +130,7 @@ class PatternKeeper:
             )
         if self._learned:
             self._learned.check_used()
-        if not self._outdated and all(mask.in_use for _, mask in self._masked()):
+        if not self._outdated and (self._checked or all(mask.in_use for _, mask in self._masked())):
             return
         self.follow(optimizers.outermost(self._optimizer))
         self._by_holder = defaultdict(list)
@@ -185,7 +185,8 @@ class PatternKeeper:
         self._updated = False
         if closure := kwargs.pop("closure", args[0] if args and callable(args[0]) else None):
             args = (lambda: self._evaluate_masked(closure), *args[1:])
-        result = step(*args, **kwargs)
+        with replaced(self, "_checked", True):
+            result = step(*args, **kwargs)
         if closure or not self._updated:
             self._mask(self._by_holder)
         return result

@@ -73,3 +73,16 @@ def evaluating_with(model: nn.Layer, provide: Provide) -> Iterator[None]:
                     )
                     stack.enter_context(replaced(layer, name, OrderedDict(others)))
         yield
+
+
+@contextmanager
+def hooked(
+    layers: list[nn.Layer], hook: Callable[[nn.Layer, tuple[Any, ...], dict[str, Any], Any], Any]
+) -> Iterator[None]:
+    """`hook(layer, args, kwargs, output)` follows each call of one of `layers`."""
+    handles = [layer.register_forward_post_hook(hook, with_kwargs=True) for layer in layers]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()

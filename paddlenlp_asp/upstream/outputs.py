@@ -1,4 +1,4 @@
-"""Finding the prediction in what a model returns: a tensor, a tuple or a dict, with or without a loss."""
+"""Finding the main tensor in what a layer gets or returns: a tuple or a dict, with or without a loss."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,3 +19,11 @@ def _float_tensors(value: Any) -> Iterator[paddle.Tensor]:
     elif isinstance(value, (Mapping, tuple, list)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _float_tensors(item)
+
+
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
+def first_output(output: Any) -> Any:
+    return output[0] if isinstance(output, (tuple, list)) and output else output

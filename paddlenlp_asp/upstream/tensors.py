@@ -46,3 +46,8 @@ def snapshot(array: np.ndarray) -> paddle.Tensor:
 
 def is_snapshot(value: Any) -> bool:
     return hasattr(value, "asp_snapshot")
+
+
+def as_tensor(array: Any) -> paddle.Tensor:
+    """Of a result that was worked out in NumPy on the host, or in Paddle on a device."""
+    return array if isinstance(array, paddle.Tensor) else paddle.to_tensor(np.ascontiguousarray(array))

@@ -9,9 +9,10 @@ import pytest
 from paddlenlp_asp import check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.pruning.calibrated.admm import Spectrum, admm
-from paddlenlp_asp.pruning.calibrated.algebra import as_array, as_tensor
+from paddlenlp_asp.pruning.calibrated.algebra import as_array
 from paddlenlp_asp.pruning.calibrated.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.pruning.calibrated.wanda import wanda
+from paddlenlp_asp.upstream.tensors import as_tensor
 
 TWO_FOUR = Pattern(2, 4)
 

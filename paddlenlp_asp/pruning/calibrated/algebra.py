@@ -13,10 +13,6 @@ def as_array(tensor: paddle.Tensor) -> Array:
     return operands(tensor.detach().astype("float32").contiguous())[0]
 
 
-def as_tensor(array: Array) -> paddle.Tensor:
-    return array if is_tensor(array) else paddle.to_tensor(np.ascontiguousarray(array))
-
-
 def library(array: Array) -> Any:
     """The module whose functions take `array`. The two spell alike all that is used here."""
     return paddle if is_tensor(array) else np

@@ -11,9 +11,10 @@ from ...errors import ASPError
 from ...masks.arrays import Array
 from ...parallel.layout import Layout
 from ...upstream.layers import evaluating_with
+from ...upstream.tensors import as_tensor
 from ..held import write_weight
 from ..selection import Candidate, Selection
-from .algebra import as_array, as_tensor
+from .algebra import as_array
 from .batches import Batch
 
 Precision = Callable[[], AbstractContextManager[Any]]
@@ -79,24 +80,3 @@ class Bench:
     def _value(self, weight: paddle.Tensor) -> paddle.Tensor:
         found = self.in_use.get(id(weight))
         return self._layout.whole(weight).detach() if found is None else found
-
-
-@contextmanager
-def hooked(
-    layers: list[nn.Layer], hook: Callable[[nn.Layer, tuple[Any, ...], dict[str, Any], Any], Any]
-) -> Iterator[None]:
-    """`hook(layer, args, kwargs, output)` follows each call of one of `layers`."""
-    handles = [layer.register_forward_post_hook(hook, with_kwargs=True) for layer in layers]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
-
-
-def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0] if args else next(iter(kwargs.values()), None)
-
-
-def first_output(output: Any) -> Any:
-    return output[0] if isinstance(output, (tuple, list)) and output else output

@@ -4,8 +4,9 @@ import paddle
 from paddle import nn
 
 from ...masks.arrays import Array
+from ...upstream.tensors import as_tensor
 from ..selection import Candidate
-from .algebra import as_array, as_tensor, cast_like, library
+from .algebra import as_array, cast_like, library
 from .batches import Batch
 from .bench import Bench
 from .sensitivity import as_leaf

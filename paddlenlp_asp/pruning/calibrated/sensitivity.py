@@ -12,11 +12,13 @@ from paddlenlp.transformers import PretrainedModel
 
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
-from ...upstream.outputs import main_output
+from ...upstream.layers import hooked
+from ...upstream.outputs import first_output, main_output
+from ...upstream.tensors import as_tensor
 from ..selection import Candidate
-from .algebra import as_array, as_tensor, identity_like, library
+from .algebra import as_array, identity_like, library
 from .batches import Batch
-from .bench import Bench, first_output, hooked
+from .bench import Bench
 from .statistics import real_rows
 from .structure import Call
 

@@ -10,9 +10,11 @@ from paddle import nn
 from ...errors import ASPError
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
+from ...upstream.layers import hooked
+from ...upstream.outputs import first_input
 from .algebra import as_array
 from .batches import Batch
-from .bench import Bench, first_input, hooked
+from .bench import Bench
 from .structure import Group
 
 

@@ -9,9 +9,11 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from ...upstream.layers import hooked
+from ...upstream.outputs import first_input, first_output
 from ..selection import Candidate
 from .batches import Batch
-from .bench import Bench, first_input, first_output, hooked
+from .bench import Bench
 
 Group = list[Candidate]
 """Layers with the same input."""

@@ -1,0 +1,103 @@
+import dataclasses
+import os
+import re
+import shlex
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+
+import paddlenlp_asp
+from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
+from paddlenlp_asp.cli import parse
+from tests.ranks import on_ranks
+from tests.support import ROOT, Tokens, is_2_4, linears, llama, trainer_for, weights
+
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text()
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+def snippets():
+    for page, text in PAGES.items():
+        for index, (skipped, code) in enumerate(
+            re.findall(r"(<!-- not run.*?\n)?```python\n(.*?)```", text, re.S)
+        ):
+            marks = [pytest.mark.hub] * ("sentence-transformers/" in code)
+            yield pytest.param(code, bool(skipped), id=f"{page}-{index}", marks=marks)
+
+
+def run_snippet(code, folder):
+    """With what the pages take for granted. Returns whether it did what it is there to show."""
+    os.chdir(folder)
+    prune_model(pruned := llama())
+    pruned.save_pretrained("pruned")
+    model = llama()
+    names = {
+        "model": model,
+        "args": trainer_for(model, "out").args,
+        "data": Tokens(),
+        "token_ids": Tokens(2).ids,
+        "features": np.ones((2, 8), "float32"),
+        "optimizer": paddle.optimizer.AdamW(parameters=model.parameters()),
+        "__name__": __name__,
+    }
+    exec(code, names)
+    if "PreTrainingArguments" in names:
+        words = ["--output_dir", "out", "--asp", "true", "--device", "cpu", "--report_to", "none"]
+        (args,) = PdArgumentParser(names["PreTrainingArguments"]).parse_args_into_dataclasses(words)
+        names["PretrainingTrainer"](model=model, args=args, train_dataset=Tokens()).train()
+    if "enable_static" in code:
+        weight = next(one for one in names["main"].global_block().all_parameters() if len(one.shape) == 2)
+        return is_2_4(np.array(paddle.static.global_scope().find_var(weight.name).get_tensor()))
+    if "num_labels=3" in code:
+        return names["model"].classifier.weight.shape == [384, 3]
+    return all(
+        map(is_2_4, linears(weights(load_pretrained("merged")[0] if "merged" in code else model)).values())
+    )
+
+
+@pytest.mark.parametrize(("code", "skipped"), snippets())
+def test_python_snippets(code, skipped, tmp_path):
+    assert compile(code, "snippet", "exec") if skipped else on_ranks(1, run_snippet, code, tmp_path)[0]
+
+
+def test_commands_parse():
+    lines = [
+        line
+        for text in PAGES.values()
+        for line in re.findall(r"^paddlenlp-asp (.*)", text.replace("\\\n", ""), re.M)
+    ]
+    assert {parse(shlex.split(line)).command for line in lines} == {"prune", "eval", "verify", "export"}
+
+
+def test_the_flag_table_is_the_code():
+    stock = {field.name for field in dataclasses.fields(TrainingArguments)}
+    spelled = {None: "", False: "false"}
+    flags = {
+        field.name: spelled[field.default]
+        if field.default is None or field.default is False
+        else str(field.default)
+        for field in dataclasses.fields(ASPTrainingArguments)
+        if field.name not in stock | {"use_causal_mask"}
+    }
+    table = PAGES["docs/training.md"].partition("## Flags")[2].partition("\n## ")[0]
+    assert dict(re.findall(r"^\| `(\w+)` \| ?`?([^|`]*?)`? \|", table, re.M)) == flags
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in paddlenlp_asp.__all__ if f"`{name}" not in PAGES["docs/training.md"]] == []
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", text)):
+            path = (ROOT / page).parent / target if target else ROOT / page
+            assert path.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+            ], (page, anchor)
+    assert all(f"({page})" in PAGES["README.md"] for page in PAGES if page != "README.md")
