@@ -10,9 +10,9 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
-from paddlenlp_asp.cli import parse
+from paddlenlp_asp.cli import main, parse
 from tests.ranks import on_ranks
-from tests.support import ROOT, Tokens, is_2_4, linears, llama, trainer_for, weights
+from tests.support import ROOT, Tokens, bert, is_2_4, linears, llama, trainer_for, weights
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
@@ -44,7 +44,17 @@ def run_snippet(code, folder):
         "optimizer": paddle.optimizer.AdamW(parameters=model.parameters()),
         "__name__": __name__,
     }
+    if "onnxruntime" in code:
+        prune_model(classifier := bert())
+        classifier.save_pretrained("bert")
+        for format in ("onnx", "inference"):
+            main(["export", "bert", "--format", format, "--output_dir", f"bert-{format}"])
+        names["feed"] = dict.fromkeys(
+            ["input_ids", "token_type_ids", "attention_mask"], np.ones((2, 5), "int64")
+        )
     exec(code, names)
+    if "onnxruntime" in code:
+        return np.allclose(names["onnx_logits"], names["paddle_logits"].numpy(), atol=1e-4)
     if "PreTrainingArguments" in names:
         words = ["--output_dir", "out", "--asp", "true", "--device", "cpu", "--report_to", "none"]
         (args,) = PdArgumentParser(names["PreTrainingArguments"]).parse_args_into_dataclasses(words)

@@ -10,10 +10,9 @@ from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
 from ..errors import ASPError, nearest
 from ..files import read_json
 from ..pruning.record import write_record
+from ..pruning.settings import DTYPES
 from . import huggingface
 from .source import find_folder
-
-_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def load_config(name_or_path: str | os.PathLike[str]) -> PretrainedConfig:
@@ -55,8 +54,8 @@ def override(config: PretrainedConfig, overrides: dict[str, Any]) -> PretrainedC
         if not hasattr(config, name):
             raise ASPError(f"{type(config).__name__} has no setting {name!r}.{nearest(name, vars(config))}")
         setattr(config, name, value)
-    if config.dtype not in _DTYPES:
-        raise ASPError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}.")
+    if config.dtype not in DTYPES:
+        raise ASPError(f"dtype must be one of {', '.join(DTYPES)}, not {config.dtype!r}.")
     return config
 
 

@@ -16,8 +16,11 @@ from ..masks.arrays import dtype_name
 from .weights import Reader
 
 
-def fill(model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool) -> None:
-    """Load `tensors` one at a time. With `keeps_head` the head, too, must come from the checkpoint."""
+def fill(model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool) -> list[str]:
+    """Load `tensors` one at a time, and return the names of the weights that went unused.
+
+    With `keeps_head` the head, too, must come from the checkpoint.
+    """
     prefix = f"{model.base_model_prefix}."
     tensors = _match_fusion(model, {name.removeprefix(prefix): read for name, read in tensors.items()})
     state = model.state_dict()
@@ -66,6 +69,7 @@ def fill(model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_
         )
     if fresh:
         logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
+    return [name for name in tensors if name.endswith(".weight") and not name.startswith(("cls.", "pooler."))]
 
 
 def _match_fusion(model: PretrainedModel, tensors: dict[str, Reader]) -> dict[str, Reader]:

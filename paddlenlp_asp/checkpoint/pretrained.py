@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
 
+from ..errors import ASPError, first_few
 from ..files import read_json
 from ..pruning.prune import mask_loaded_adapters, prune_selection
 from ..pruning.record import recorded_in_folder
@@ -46,9 +48,16 @@ def load_pretrained(
         tensors = huggingface.paddle_tensors(tensors, saved)
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
-    model = built.from_config(settings)
+    try:
+        model = built.from_config(settings)
+    except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
+        cause = " ".join(str(error).split())[:200] or "its sizes do not fit together"
+        raise ASPError(f"The config of {name_or_path} makes no {built.__name__}: {cause}") from error
     same_head = built.__name__.removesuffix("Pipe") == saved_class and settings.num_labels == saved_labels
-    fill(model, tensors, str(name_or_path), keeps_head=same_head)
+    unused = fill(model, tensors, str(name_or_path), keeps_head=same_head)
+    # With a class or a depth of their own, callers mean to leave weights out.
+    if unused and model_class is None and "num_hidden_layers" not in config:
+        logger.warning(f"By its config, {name_or_path} is a {built.__name__} without {first_few(unused)}.")
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import ASPError
 from .weights import WEIGHT_FILES, shard_files
 
-_SMALL_FILES = ["*.json", "vocab*.txt", "merges.txt", "*.model", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.jinja", "vocab*.txt", "merges.txt", "*.model", "*.tiktoken"]
 
 
 def find_folder(

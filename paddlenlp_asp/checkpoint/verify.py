@@ -16,7 +16,7 @@ from ..masks.arrays import widen
 from ..masks.weights import count_nonzero, first_bad_group, has_pattern, is_finite
 from ..pruning.names import check_globs, dense_by_name, first_match
 from ..pruning.record import recorded_in_config
-from ..pruning.settings import Settings
+from ..pruning.settings import Settings, over
 from .weights import open_weights
 
 # cuSPARSELt's rule for half precision. PyTorch's CUTLASS kernels ask for 32 outputs and 64 inputs.
@@ -27,6 +27,9 @@ _EMBEDDING = re.compile(
 # GPT-2's Conv1D layers, which are [in, out] in PyTorch too.
 _CONV1D = re.compile(r"\.(c_attn|c_fc|c_proj|q_attn)\.weight$")
 _PATCH = (32, 64)
+_NOT_FINITE = "has NaN or infinite values."
+# More weights than these beside the backbone are another part of the model, such as a decoder.
+_MOST_HEAD_WEIGHTS = 4
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
     config_file = (path if path.is_dir() else path.parent) / "config.json"
     config = read_json(config_file) if config_file.is_file() else {}
     recorded = recorded_in_config(config)
-    settings = Settings.parse(**(recorded.as_record() if recorded else {}) | given)
+    settings = Settings.parse(**over(recorded, given))
     names = sorted(saved.tensors, key=_in_layer_order)
     check_globs(names, Settings.parse(**given))
     from_torch = "transformers_version" in config if saved.from_torch is None else saved.from_torch
@@ -84,12 +87,14 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
         array = saved.tensors[name]()
         if array.ndim >= 2 and array.size:
             axis = _reduction_axis(name, array.shape, layout, config)
-            skipped = _why_skipped(name, array, backbone, settings) or settings.pattern.misfit(
-                array.shape, axis
-            )
+            skipped = _why_skipped(name, backbone, settings) or settings.pattern.misfit(array.shape, axis)
             weights.append(check := _check(name, array, axis, settings.pattern, skipped))
             if not skipped and check.failed not in patches:
                 patches[check.failed] = name, _corner(array, axis)
+        elif array.size and not is_finite(array):
+            weights.append(
+                WeightCheck(name, array.shape, array.dtype.name, 1.0, False, False, "no matrix", _NOT_FINITE)
+            )
         # Or two tensors would be in memory while the next is read.
         del array
     if not patches:
@@ -101,7 +106,7 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
 
 def _check(name: str, array: np.ndarray, axis: int, pattern: Pattern, skipped: str | None) -> WeightCheck:
     holds = has_pattern(array, pattern, axis)
-    problem = None if skipped else next(_problems(array, axis, pattern, holds), None)
+    problem = next(_problems(array, axis, pattern, holds or bool(skipped)), None)
     suits = not any(size % KERNEL_MULTIPLE for size in array.shape[:2])
     density = int(count_nonzero(array)) / array.size
     return WeightCheck(name, array.shape, array.dtype.name, density, holds, suits, skipped, problem)
@@ -118,15 +123,13 @@ def _problems(array: np.ndarray, axis: int, pattern: Pattern, holds: bool) -> It
         hint = f" It is {pattern} along the outputs instead, which sparse kernels cannot use." * other_way
         yield f"[{place}] has {np.count_nonzero(widen(array[index]))} non-zero values: {values}.{hint}"
     if not is_finite(array):
-        yield "has NaN or infinite values."
+        yield _NOT_FINITE
 
 
-def _why_skipped(name: str, array: np.ndarray, backbone: str, settings: Settings) -> str | None:
+def _why_skipped(name: str, backbone: str, settings: Settings) -> str | None:
     """What `prune_model` would say, as far as a name tells."""
     if glob := first_match(settings.exclude, [name]):
         return f"excluded by {glob}"
-    if array.dtype.kind != "f" and array.dtype.name != "bfloat16":
-        return "not floating point"
     if first_match(settings.include, [name]):
         return None
     if _EMBEDDING.search(name):
@@ -139,16 +142,12 @@ def _why_skipped(name: str, array: np.ndarray, backbone: str, settings: Settings
 
 def _backbone(names: list[str]) -> str:
     """The prefix of a task model's embedding and most of its weights. Empty if it has none."""
-    prefixes = Counter(name.partition(".")[0] + "." for name in names).most_common(1)
-    embeddings = [name for name in names if _EMBEDDING.search(name)]
-    return next(
-        (
-            prefix
-            for prefix, _ in prefixes
-            if embeddings and all(one.startswith(prefix) for one in embeddings)
-        ),
-        "",
-    )
+    for prefix, _ in Counter(name.partition(".")[0] + "." for name in names).most_common(1):
+        outside = [name for name in names if not name.startswith(prefix) and name.endswith(".weight")]
+        embedded = any(map(_EMBEDDING.search, names)) and not any(map(_EMBEDDING.search, outside))
+        if embedded and len(outside) <= _MOST_HEAD_WEIGHTS:
+            return prefix
+    return ""
 
 
 def _reduction_axis(name: str, shape: tuple[int, ...], layout: str, config: dict[str, Any]) -> int:

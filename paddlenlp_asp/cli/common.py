@@ -9,8 +9,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from ..errors import ASPError, require_paddle
-
-DTYPES = ("float32", "float16", "bfloat16")
+from ..pruning.settings import DTYPES
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +23,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
 
 
-def add_pattern(parser: argparse.ArgumentParser, recorded: bool) -> None:
-    """With `recorded`, what is not given comes from the model's config."""
-    source = "the model's own, else " * recorded
+def add_pattern(parser: argparse.ArgumentParser) -> None:
+    source = "the model's own, else "
     parser.add_argument("--pattern", help=f"N weights kept of every M (default: {source}2:4)")
     parser.add_argument(
         "--mask_algo", help=f"mask_1d, mask_2d_greedy or mask_2d_best (default: {source}mask_1d)"

@@ -3,7 +3,8 @@
 import argparse
 
 from ..checkpoint.publishing import new_folder
-from .common import DTYPES, add_model, add_pattern, given_pattern, using_paddle
+from ..pruning.settings import DTYPES
+from .common import add_model, add_pattern, given_pattern, using_paddle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=DTYPES, default="float32", help="sparse kernels need half precision"
     )
     parser.add_argument("--allow_dense", action="store_true", help="export a model that lacks the pattern")
-    add_pattern(parser, recorded=True)
+    add_pattern(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ def draw(verdict: Verdict, path: Path) -> None:
         figure = Figure(figsize=(12, 4.2), layout="constrained")
         layers, patch = figure.subplots(1, 2, width_ratios=(3, 2))
         pattern, weights = verdict.pattern, verdict.weights
-        passed = len(verdict.checked) - len(verdict.failures)
+        passed = sum(not one.failed for one in verdict.checked)
         layers.bar(
             range(len(weights)),
             [one.density for one in weights],
@@ -50,4 +50,4 @@ def draw(verdict: Verdict, path: Path) -> None:
 
 
 def _kind(weight: WeightCheck) -> str:
-    return "skipped" if weight.skipped else "fails" if weight.failed else "has the pattern"
+    return "fails" if weight.failed else "skipped" if weight.skipped else "has the pattern"

@@ -2,9 +2,10 @@
 
 import argparse
 
+from ..checkpoint.chat_files import copy_chat_files
 from ..checkpoint.publishing import new_folder
 from ..errors import ASPError
-from ..pruning.settings import METHODS, Settings
+from ..pruning.settings import METHODS, Settings, over
 from .common import add_device, add_model, add_pattern, count, given_pattern, using_paddle
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_seq_length", type=count, help="tokens in each (default: 512, or the model's most)"
     )
-    add_pattern(parser, recorded=False)
+    add_pattern(parser)
     add_device(parser)
 
 
@@ -38,13 +39,15 @@ def run(options: argparse.Namespace) -> int:
         from ..checkpoint.pretrained import load_pretrained, save_pretrained
         from ..inputs.samples import Samples
         from ..pruning.prune import prune_model
+        from ..pruning.record import recorded_in_model
 
         samples = Samples(options.calibration_file) if calibrated else None
         model, tokenizer = load_pretrained(options.model, dtype=options.dtype)
         batches = samples and samples.batches(
             tokenizer, model.config, options.num_samples, options.max_seq_length
         )
-        report = prune_model(model, calibration=batches, **given)
+        report = prune_model(model, calibration=batches, **over(recorded_in_model(model), given))
         save_pretrained(model, tokenizer, folder)
+        copy_chat_files(options.model, folder, generation=model.can_generate())
     print(f"{report}\nPruned by {method}, and saved in {options.output_dir}.")
     return 0

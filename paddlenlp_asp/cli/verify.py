@@ -2,19 +2,20 @@
 
 import argparse
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
 from ..checkpoint.source import find_folder
 from ..checkpoint.verify import KERNEL_MULTIPLE, Verdict, verify
-from ..errors import ASPError, printable
+from ..errors import ASPError, first_few, printable
 from ..pruning.report import table
 from .common import add_pattern, given_pattern
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, one weights file, or a Hugging Face name")
-    add_pattern(parser, recorded=True)
+    add_pattern(parser)
     parser.add_argument(
         "--layout", choices=("paddle", "hf"), help="how Linear weights are stored (default: as the files say)"
     )
@@ -47,6 +48,8 @@ def _as_json(verdict: Verdict) -> dict[str, object]:
         "mask_algo": verdict.pattern.algo,
         "layout": verdict.layout,
         "checked": len(verdict.checked),
+        "checked_share": _checked_share(verdict),
+        "skipped": len(verdict.weights) - len(verdict.checked),
         "failed": len(verdict.failures),
         "first_problem": first and f"{first.name} {first.problem}",
         "weights": [asdict(one) for one in verdict.weights],
@@ -65,28 +68,49 @@ def _as_text(verdict: Verdict) -> str:
                 f"{one.density:.3f}",
                 str(pattern) if one.holds else "dense" if one.density > 0.99 else f"not {pattern}",
                 "yes" if one.kernel_sizes else "no",
-                printable(f"skipped: {one.skipped}") if one.skipped else "FAILED" if one.failed else "ok",
+                "FAILED" if one.failed else printable(f"skipped: {one.skipped}") if one.skipped else "ok",
             )
         )
-    lines = [table(rows), ""]
-    if unsuited := sum(not one.kernel_sizes for one in checked):
-        lines.append(
-            f"{unsuited} of the checked weights have a size that is no multiple of {KERNEL_MULTIPLE}, "
-            "which sparse kernels need."
-        )
-    if (pattern.n, pattern.m) != (2, 4):
-        lines.append("Sparse tensor cores take 2:4 weights.")
-    if not failures:
-        return "\n".join(
-            [*lines, f"OK: all {len(checked)} checked weights are {pattern} ({verdict.layout} layout)."]
-        )
-    lines.append(
-        f"FAILED: {len(failures)} of {len(checked)} checked weights fail {pattern} ({verdict.layout} layout)."
+    lines = [table(rows), "", *_remarks(verdict)]
+    scope = (
+        f"They hold {_checked_share(verdict):.0%} of the matrices' values, in the {verdict.layout} layout."
     )
-    lines.append(printable(f"First: {failures[0].name} {failures[0].problem}"))
+    if not failures:
+        return "\n".join([*lines, f"OK: all {len(checked)} checked weights are {pattern}. {scope}"])
+    if unsound := sum(one.failed for one in checked):
+        lines.append(f"FAILED: {unsound} of {len(checked)} checked weights fail {pattern}. {scope}")
+    return "\n".join(
+        [*lines, printable(f"{'First' if unsound else 'FAILED'}: {failures[0].name} {failures[0].problem}")]
+    )
+
+
+def _checked_share(verdict: Verdict) -> float:
+    return sum(math.prod(one.shape) for one in verdict.checked) / sum(
+        math.prod(one.shape) for one in verdict.weights
+    )
+
+
+def _remarks(verdict: Verdict) -> list[str]:
+    checked, pattern = verdict.checked, verdict.pattern
+    counted = {
+        f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": [
+            one for one in checked if not one.kernel_sizes
+        ],
+        f"Left dense, because {pattern.m} does not divide their size": [
+            one for one in verdict.weights if "not a multiple" in (one.skipped or "")
+        ],
+        "All zeros": [one for one in checked if not one.density],
+        "LoRA factors, which are not checked": [one for one in verdict.weights if "lora_" in one.name],
+    }
+    remarks = [
+        printable(f"{what}: {first_few((one.name for one in found), 1)}.")
+        for what, found in counted.items()
+        if found
+    ]
+    if (pattern.n, pattern.m) != (2, 4):
+        remarks.append("Sparse tensor cores take 2:4 weights.")
     if verdict.latent:
-        lines.append(
-            "This checkpoint holds the latent weights of an unfinished sr_ste run. "
-            "`paddlenlp-asp prune` makes them sparse."
+        remarks.append(
+            "These are the latent weights of an unfinished sr_ste run: `paddlenlp-asp prune` ends it."
         )
-    return "\n".join(lines)
+    return remarks

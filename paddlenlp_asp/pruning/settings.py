@@ -24,6 +24,7 @@ DEFAULTS: dict[str, Any] = {
     "distill": False,
     "teacher": None,
 }
+DTYPES = ("float32", "float16", "bfloat16")
 METHODS = ("magnitude", "wanda", "sparsegpt", "reconstruct")
 TRAINER_ONLY = ("start_step", "calibration_samples", "decay", "distill", "teacher")
 _CHOICES = {"method": METHODS, "recipe": ("fixed", "sr_ste")}
@@ -87,6 +88,11 @@ class Settings:
                 "would stay dense. Lower it, or give a share of the run such as 0.3."
             )
         return int(self.start_step)
+
+
+def over(recorded: Settings | None, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, and for the rest what a model was pruned with."""
+    return (recorded.as_record() if recorded else {}) | given
 
 
 def _choice(name: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from base64 import b64encode
 
 import numpy as np
 import onnx
@@ -8,6 +9,8 @@ import onnxruntime
 import paddle
 import pytest
 from paddle import inference
+from paddlenlp.transformers import Llama3Tokenizer
+from tokenizers import Tokenizer
 
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.checkpoint.export import hf
@@ -148,6 +151,49 @@ def test_the_record_follows_the_names(key, settings, tmp_path, capsys):
     assert before["ok"] and after["ok"] and after["checked"] == {"bert": 12, "gpt": 7}[key]
 
 
+def test_globs_on_fused_weights_find_their_parts(tmp_path, capsys):
+    source = saved("llama fused", tmp_path, exclude=["*.0.*qkv_proj*", "*gate_up_fused*"])[1]
+    assert run(capsys, "verify", export(capsys, source, "hf"), "--json").json()["checked"] == 7
+
+
+def test_a_chat_model_keeps_its_settings_through_prune_and_export(tmp_path, capsys):
+    source, settings = (
+        saved("llama", tmp_path, pruned=False)[1],
+        {"eos_token_id": [2, 7], "do_sample": True, "temperature": 0.6},
+    )
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    assert run(capsys, "prune", source, "--output_dir", tmp_path / "pruned").status == 0
+    output = export(capsys, tmp_path / "pruned", "hf")
+    assert json.loads((output / "generation_config.json").read_text()).items() >= settings.items()
+    assert (output / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert json.loads((output / "tokenizer_config.json").read_text())["padding_side"] == "left"
+
+
+def test_llama_3s_tokenizer(tmp_path, capsys):
+    source = save(build("LlamaForCausalLM", vocab_size=520), tmp_path / "model")
+    pieces = [bytes([byte]) for byte in range(256)] + [b"se", b" m", b"rse"]
+    (ranks := tmp_path / "tokenizer.model").write_bytes(
+        b"".join(b"%s %d\n" % (b64encode(one), at) for at, one in enumerate(pieces))
+    )
+    (tokenizer := Llama3Tokenizer(str(ranks))).save_pretrained(str(source))
+    exported = Tokenizer.from_file(str(export(capsys, source, "hf") / "tokenizer.json"))
+    for text in [*TEXTS, "a<|eot_id|>b"]:
+        assert exported.encode(text).ids == tokenizer(text)["input_ids"]
+
+
+def test_an_edited_config_is_named(tmp_path, capsys, log):
+    source = saved("qwen2", tmp_path)[1]
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    export(capsys, source, "hf")
+    assert "Qwen2ForCausalLM without layers.1." in log.text
+    (source / "config.json").write_text(json.dumps(config | {"hidden_size": "16"}))
+    assert_refused(
+        run(capsys, "export", source, "--format", "hf", "--output_dir", tmp_path / "out"), "makes no"
+    )
+
+
 def test_a_large_model_is_sharded(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(hf, "_SHARD_BYTES", 9000)
     model, source = saved("qwen2", tmp_path)
@@ -223,6 +269,7 @@ def test_a_dense_model_is_refused_whatever_its_config_says(format, tmp_path, cap
         ),
         ("ErnieModel", {}, ["hf"], "only BERT, Llama, Qwen2 and GPT"),
         ("BertModel", {}, ["onnx", "--dtype", "bfloat16"], "no bfloat16"),
+        ("BertForMultipleChoice", {}, ["inference"], "use --format hf"),
         ("BertModel", {}, ["tensorrt"], "invalid choice"),
     ],
 )

@@ -126,6 +126,25 @@ def test_a_mistake_prints_one_line_and_leaves_nothing(words, message, llama, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
 
 
+def test_a_latent_checkpoint_is_pruned_as_its_run_would_have(tmp_path, capsys):
+    model, record = (
+        build("LlamaForCausalLM"),
+        {
+            "format_version": 1,
+            "pattern": "1:4",
+            "mask_algo": "mask_1d",
+            "include": [],
+            "exclude": ["*q_proj*"],
+        },
+    )
+    model.config.asp = record | {"latent": True}
+    assert "unfinished sr_ste" in run(capsys, "verify", save(model, tmp_path / "latent", pruned=False)).out
+    assert run(capsys, "prune", tmp_path / "latent", "--output_dir", tmp_path / "out").status == 0
+    prune_model(model, pattern="1:4", exclude="*q_proj*")
+    assert_same(weights(loaded := load_pretrained(tmp_path / "out")[0]), weights(model))
+    assert loaded.config.asp == record
+
+
 def test_nothing_is_overwritten(llama, tmp_path, capsys):
     before = contents(llama.parent)
     (tmp_path / "link").symlink_to(llama)

@@ -134,6 +134,26 @@ def test_unusable_input(damage, message, folder, capsys):
     assert_refused(run(capsys, "verify", folder), message)
 
 
+@pytest.mark.parametrize("name", ["llama.norm.weight", "lm_head.weight"])
+def test_nan_in_a_weight_that_stays_dense_fails_too(name, folder, capsys):
+    edit(folder, lambda tensors: tensors[name].fill(np.nan))
+    result = run(capsys, "verify", folder)
+    assert result.status == 1 and result.out.endswith(f"FAILED: {name} has NaN or infinite values.\n")
+
+
+def test_integer_weights_and_a_second_stack_are_checked(folder, capsys):
+    edit(folder, lambda tensors: tensors.update({NAME: np.ones((16, 32), "i1")}))
+    assert run(capsys, "verify", folder, "--json").json()["failed"] == 1
+    edit(folder, lambda tensors: tensors.update({f"decoder.{at}.weight": np.ones((8, 8)) for at in range(5)}))
+    assert run(capsys, "verify", folder, "--json").json()["failed"] == 6
+
+
+def test_it_says_how_much_it_left_out(tmp_path, capsys):
+    result = run(capsys, "verify", save(build("LlamaForCausalLM", intermediate_size=18), tmp_path))
+    assert result.status == 0 and "They hold 67% of" in result.out
+    assert "does not divide their size: llama.layers.0.mlp.down_proj.weight and 1 more" in result.out
+
+
 def test_a_pickle_runs_no_code(tmp_path, capsys):
     class Acts:
         def __reduce__(self):

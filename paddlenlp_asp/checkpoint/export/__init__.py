@@ -12,7 +12,8 @@ from ...masks.arrays import to_host
 from ...pruning.prune import without_pattern
 from ...pruning.record import recorded_in_model, write_record
 from ...pruning.selection import Selection, select
-from ...pruning.settings import Settings
+from ...pruning.settings import Settings, over
+from ..chat_files import copy_chat_files
 from ..config import load_config
 from ..pretrained import load_pretrained
 from ..writing import naming_the_file
@@ -43,8 +44,9 @@ def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, An
     model, tokenizer = load_pretrained(
         name, None, **{one: False for one in _TRAINING_SWITCHES if getattr(config, one, False)}
     )
-    recorded = recorded_in_model(model)
-    settings = Settings.parse(**(recorded.as_record() if recorded else {}) | given)
+    chosen = over(recorded_in_model(model), given)
+    globs = {name: _unfused(chosen.get(name, [])) for name in ("include", "exclude")}
+    settings = Settings.parse(**chosen | globs)
     selection = _sparse_selection(model, settings, name, allow_dense)
     _check_range(model, dtype)
     write_record(model, settings if selection else None)
@@ -53,13 +55,35 @@ def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, An
             write_hf(model, folder, dtype, (selection, settings) if selection else None)
         else:
             (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
-        if tokenizer is None:
-            logger.warning(f"{name} has no tokenizer files, so the export has none.")
-        elif format == "inference":
+        with_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
+        copy_chat_files(name, folder, generation=format == "hf" and model.can_generate())
+    weights = f"{len(selection.chosen)} {settings.pattern} weights" if selection else "a dense model"
+    return weights + " without a tokenizer" * (not with_tokenizer)
+
+
+def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, format: str) -> bool:
+    if tokenizer is None:
+        return False
+    try:
+        if format == "inference":
             tokenizer.save_pretrained(str(folder))
         else:
             write_tokenizer(tokenizer, model.config, folder)
-    return f"{len(selection.chosen)} {settings.pattern} weights" if selection else "a dense model"
+    except ASPError as error:
+        # The weights are worth having all the same.
+        logger.warning(f"{error} Take the tokenizer from the original model.")
+        return False
+    return True
+
+
+def _unfused(globs: list[str]) -> list[str]:
+    """The export holds fused weights in their parts, and globs must still find them."""
+    parts = (
+        glob.replace("qkv", "[qkv]").replace("gate_up_fused", part)
+        for glob in globs
+        for part in ("gate", "up")
+    )
+    return sorted(set(parts))
 
 
 def _sparse_selection(

@@ -1,5 +1,6 @@
 """A BERT as a graph with batch and length left open: for Paddle Inference, and from that for ONNX."""
 
+import inspect
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ from ...upstream.outputs import main_output
 _INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 # The first with LayerNormalization.
 _OPSET = 17
+_ERRORS_ONLY = 3
 _LARGEST_ONNX_BYTES = 2**31
 
 
@@ -39,7 +41,8 @@ def require_onnx(dtype: str) -> None:
 
 def write_inference(model: PretrainedModel, folder: Path, dtype: str) -> None:
     """`dtype` is that of the stored weights. The predictor's precision_mode decides how they are computed."""
-    if not is_encoder(model.config):
+    takes_inputs = set(_INPUTS) <= inspect.signature(model.forward).parameters.keys()
+    if not (is_encoder(model.config) and takes_inputs) or "MultipleChoice" in type(model).__name__:
         raise ASPError(
             f"Only BERT-like models export as a graph, not a {type(model).__name__}: use --format hf."
         )
@@ -103,7 +106,11 @@ def _name_outputs(graph: Any, model: PretrainedModel) -> None:
     if model.base_model is model:
         names = ["last_hidden_state", "pooler_output"]
     else:
-        names = ["start_logits", "end_logits"] if "QuestionAnswering" in type(model).__name__ else ["logits"]
+        names = (
+            ["start_logits", "end_logits"]
+            if "QuestionAnswering" in type(model).__name__
+            else ["logits", "next_sentence_logits"]
+        )
     new = {output.name: name for output, name in zip(graph.output, names, strict=False)}
     for output in graph.output:
         output.name = new.get(output.name, output.name)
@@ -117,7 +124,9 @@ def _check_onnx(path: Path, model: PretrainedModel, tolerance: float) -> None:
 
     ids = np.arange(1, 9).reshape(2, 4) % model.config.vocab_size
     feed = dict(zip(_INPUTS, (ids, ids * 0, np.array([[1, 1, 1, 1], [1, 1, 1, 0]])), strict=True))
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     found = session.run(None, {one.name: feed[one.name] for one in session.get_inputs()})[0]
     output: Any = main_output(model(**{name: paddle.to_tensor(value) for name, value in feed.items()}))
     expected = output.numpy()

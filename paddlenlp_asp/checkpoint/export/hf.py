@@ -38,6 +38,7 @@ _CLASSES = {name: name for name in _SAME_CLASSES} | {
     "GPTModel": "GPT2Model",
     "GPTForCausalLM": "GPT2LMHeadModel",
 }
+_UNTIED_HEADS = ("lm_head.weight", "cls.predictions.decoder.weight")
 _WITHOUT_POOLER = ("BertForTokenClassification", "BertForQuestionAnswering", "BertForMaskedLM")
 # The inverse of the import's, for a name without its backbone's prefix. Applied in order.
 _RENAMES = {
@@ -119,9 +120,7 @@ def write_hf(
         "dtype": dtype,
         "torch_dtype": dtype,
     }
-    config["tie_word_embeddings"] = not any(
-        name in sources for name in ("lm_head.weight", "cls.predictions.decoder.weight")
-    )
+    config["tie_word_embeddings"] = not any(name in sources for name in _UNTIED_HEADS)
     if "Classification" in kind:
         config |= _labels(model.config)
     if sparse:
@@ -156,7 +155,7 @@ def _arrays(
     weights = dict(model.named_parameters())
     for new, names in sorted(sources.items()):
         array = np.concatenate([to_host(weights[name]) for name in names], -1)
-        is_head = new in ("lm_head.weight", "cls.predictions.decoder.weight")
+        is_head = new in _UNTIED_HEADS
         if re.search(family.transposed, names[0]) or (is_head and array.shape[0] == model.config.hidden_size):
             array = array.T
         yield new, np.ascontiguousarray(array, ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)

@@ -1,12 +1,18 @@
 """A tokenizer as one `tokenizer.json`, which describes itself whole to `transformers` and `tokenizers`."""
 
 import json
+import tempfile
+from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from paddlenlp.transformers import LlamaTokenizer
-from paddlenlp.transformers.convert_slow_tokenizer import SentencePieceExtractor, convert_slow_tokenizer
+from paddlenlp.transformers import Llama3Tokenizer, LlamaTokenizer
+from paddlenlp.transformers.convert_slow_tokenizer import (
+    SentencePieceExtractor,
+    TikTokenConverter,
+    convert_slow_tokenizer,
+)
 from tokenizers import decoders, models, normalizers, processors
 
 from ...errors import ASPError
@@ -15,6 +21,7 @@ _PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
 
 
 def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
+    """Raises, before it writes, for one that cannot be converted."""
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else _converted(tokenizer)
     backend.no_padding()
     backend.no_truncation()
@@ -29,6 +36,7 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
     }
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
+        "padding_side": tokenizer.padding_side,
         "model_max_length": config.max_position_embeddings,
         "model_input_names": [
             "input_ids",
@@ -45,6 +53,8 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
 def _converted(tokenizer: Any) -> tokenizers.Tokenizer:
     if isinstance(tokenizer, LlamaTokenizer):
         return _from_sentencepiece(tokenizer)
+    if isinstance(tokenizer, Llama3Tokenizer):
+        return _from_tiktoken(tokenizer)
     try:
         return convert_slow_tokenizer(tokenizer)
     except (ValueError, AttributeError, ImportError) as error:
@@ -79,6 +89,24 @@ def _from_sentencepiece(tokenizer: LlamaTokenizer) -> tokenizers.Tokenizer:
             decoders.Strip(" ", int(spaced), 0),
         ]
     )
+    return _with_start_and_end(backend, tokenizer)
+
+
+def _from_tiktoken(tokenizer: Llama3Tokenizer) -> tokenizers.Tokenizer:
+    """PaddleNLP's converter asks for a file that this class does not keep."""
+    with tempfile.NamedTemporaryFile() as ranks:
+        ranks.writelines(
+            b"%s %d\n" % (b64encode(token), rank) for token, rank in tokenizer.mergeable_ranks.items()
+        )
+        ranks.flush()
+        backend = TikTokenConverter(
+            ranks.name, additional_special_tokens=list(tokenizer.special_tokens)
+        ).converted()
+    backend.normalizer = normalizers.NFC()
+    return _with_start_and_end(backend, tokenizer)
+
+
+def _with_start_and_end(backend: tokenizers.Tokenizer, tokenizer: Any) -> tokenizers.Tokenizer:
     start, end = (
         [tokenizer.bos_token] * tokenizer.add_bos_token,
         [tokenizer.eos_token] * tokenizer.add_eos_token,
