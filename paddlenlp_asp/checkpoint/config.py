@@ -1,5 +1,6 @@
 """A checkpoint's model config, and the class that it calls for."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,19 @@ from ..pruning.record import write_record
 from ..pruning.settings import DTYPES
 from . import huggingface
 from .source import find_folder
+
+_IDENTITY = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "rope_theta",
+    "hidden_act",
+    "id2label",
+)
 
 
 def load_config(name_or_path: str | os.PathLike[str]) -> PretrainedConfig:
@@ -38,6 +52,15 @@ def saved_config(
     if not isinstance(config, PretrainedConfig):
         raise ASPError(f"The config of {name} names no model_type.")
     return config
+
+
+def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | None:
+    """The first setting that makes `saved` another model or task, as in `hidden_size 64, not 128`."""
+    wanted = json.loads(config.to_json_string(use_diff=False))
+    differing = (
+        name for name in _IDENTITY if name in saved and name in wanted and saved[name] != wanted[name]
+    )
+    return next((f"{name} {saved[name]}, not {wanted[name]}" for name in differing), None)
 
 
 def new_model(config: PretrainedConfig, model_class: type) -> PretrainedModel:

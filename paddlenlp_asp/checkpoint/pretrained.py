@@ -10,7 +10,8 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
 from ..files import read_json
-from ..pruning.prune import mask_loaded_adapters, prune_selection
+from ..pruning.lora import mask_adapters
+from ..pruning.prune import prune_selection
 from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..upstream import hub
@@ -61,7 +62,7 @@ def load_pretrained(
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()
-    mask_loaded_adapters()
+    mask_adapters()
     if folder and (record := recorded_in_folder(str(folder))) and record.recipe == "sr_ste":
         # A checkpoint from the middle of SR-STE holds latent weights. This is the model that they stand for.
         prune_selection(model, select(model, record), record)

@@ -35,19 +35,29 @@ def run(options: argparse.Namespace) -> int:
     calibrated = Settings.parse(**given).calibrated
     if calibrated and not options.calibration_file:
         raise ASPError(f"{method} needs --calibration_file: some text like that which the model will see.")
+    if options.calibration_file and not calibrated:
+        raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
     with new_folder(options.output_dir, options.model) as folder, using_paddle(options.device, options.dtype):
         from ..checkpoint.pretrained import load_pretrained, save_pretrained
         from ..inputs.samples import Samples
-        from ..pruning.prune import prune_model
+        from ..pruning.prune import prune_model, without_pattern
         from ..pruning.record import recorded_in_model
+        from ..pruning.selection import select
 
         samples = Samples(options.calibration_file) if calibrated else None
         model, tokenizer = load_pretrained(options.model, dtype=options.dtype)
         batches = samples and samples.batches(
             tokenizer, model.config, options.num_samples, options.max_seq_length
         )
-        report = prune_model(model, calibration=batches, **over(recorded_in_model(model), given))
+        settings = Settings.parse(**(given := over(recorded_in_model(model), given)))
+        dense = without_pattern(select(model, settings), settings.pattern)
+        outcome = (
+            f"Pruned by {method}"
+            if dense
+            else f"The weights were {settings.pattern} already: left as they were"
+        )
+        report = prune_model(model, calibration=batches, **given)
         save_pretrained(model, tokenizer, folder)
         copy_chat_files(options.model, folder, generation=model.can_generate())
-    print(f"{report}\nPruned by {method}, and saved in {options.output_dir}.")
+    print(f"{report}\n{outcome}, and saved in {options.output_dir}.")
     return 0

@@ -1,11 +1,12 @@
 """LoRA on a pruned weight: the adapter's update is masked, in training and in merging alike.
 
-The layers' classes are wrapped, once, because adapters may be added after pruning. A layer whose weight has
-no mask computes as it always did.
+The layers' classes are wrapped, once, because adapters may be added after pruning. A layer whose weight is
+not pruned computes as it always did.
 """
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -13,12 +14,17 @@ from paddle import nn
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddlenlp.peft import LoRAModel
 from paddlenlp.peft.lora import lora_layers
+from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
+from ..files import read_json
+from ..masks import Pattern
+from ..masks.weights import has_pattern
 from ..upstream.layers import substituted
 from ..upstream.patching import replaced, wrap
 from ..upstream.tensors import as_tensor
 from . import held
+from .record import KEY, config_of, recorded_in_model, write_record
 
 _LINEAR = (
     lora_layers.LoRALinear,
@@ -27,12 +33,20 @@ _LINEAR = (
     lora_layers.ColumnSequenceParallelLoRALinear,
     lora_layers.RowSequenceParallelLoRALinear,
 )
+# In the record of a model whose adapters are masked, and so in the config.json that is saved with them.
+_MASKED = "masked_adapters"
+
+
+def _adapters(model: nn.Layer) -> list[nn.Layer]:
+    return [
+        one
+        for one in model.sublayers(include_self=True)
+        if isinstance(one, (*_LINEAR, lora_layers.LoRAConv2D))
+    ]
 
 
 def has_adapters(model: nn.Layer) -> bool:
-    return any(
-        isinstance(layer, (*_LINEAR, lora_layers.LoRAConv2D)) for layer in model.sublayers(include_self=True)
-    )
+    return bool(_adapters(model))
 
 
 @functools.cache
@@ -43,7 +57,21 @@ def mask_adapters() -> None:
         wrap(cls, "unmerge", functools.partial(_merge, merged=False))
     for name in ("forward", "merge"):
         wrap(lora_layers.LoRAConv2D, name, _refuse_convolution)
-    wrap(LoRAModel, "__init__", _refuse_rewriting)
+    wrap(LoRAModel, "__init__", _add_adapters)
+    wrap(LoRAModel, "from_pretrained", _load_adapters)
+
+
+def note_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
+    """Mark the adapters of weights that hold a mask or have `pattern`, and say so in the model's record.
+
+    The mark is on the layer, because a copy of a parameter loses its mask.
+    """
+    for layer in _adapters(model):
+        axis = int(layer.weight.ndim > 2)
+        if held.mask_of(layer.weight) or (pattern and has_pattern(layer.weight, pattern, axis)):
+            layer.asp_masked = True
+    if any(map(_is_pruned, _adapters(model))):
+        getattr(config_of(model), KEY, {})[_MASKED] = True
 
 
 def refuse_rewriting(model: nn.Layer, config: Any = None) -> None:
@@ -52,10 +80,31 @@ def refuse_rewriting(model: nn.Layer, config: Any = None) -> None:
         raise ASPError(f"LoRA with {name} rewrites the pruned weights, which makes them dense: turn it off.")
 
 
-def _refuse_rewriting(init: Callable[..., None], self: Any, model: nn.Layer, lora_config: Any) -> None:
-    if any(map(held.mask_of, model.parameters())):
+def _add_adapters(init: Callable[..., None], self: Any, model: nn.Layer, lora_config: Any) -> None:
+    record = recorded_in_model(model)
+    if record or any(map(held.mask_of, model.parameters())):
         refuse_rewriting(model, lora_config)
     init(self, model, lora_config)
+    note_masked_adapters(self, record.pattern if record else None)
+
+
+def _load_adapters(load: Callable[..., Any], model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
+    """They must compute as they were trained: masked, or not."""
+    path = Path(lora_path, "config.json")
+    record = read_json(path).get(KEY) if path.is_file() else None
+    was_masked = isinstance(record, dict) and bool(record.get(_MASKED))
+    if was_masked and not recorded_in_model(model):
+        raise ASPError(f"{lora_path} was trained on a pruned model, and this one is dense. Load that model.")
+    loaded = load(model, lora_path, **kwargs)
+    if path.is_file() and not was_masked and any(map(_is_pruned, _adapters(loaded))):
+        logger.warning(
+            f"{lora_path} was trained without masks, so merging it makes the pruned weights dense."
+        )
+        for layer in _adapters(loaded):
+            layer.asp_masked = False
+            held.attach_mask(layer.weight, None)
+        write_record(loaded, None)
+    return loaded
 
 
 def _refuse_convolution(original: Callable[..., Any], layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +114,7 @@ def _refuse_convolution(original: Callable[..., Any], layer: nn.Layer, *args: An
 
 
 def _is_pruned(layer: nn.Layer) -> bool:
-    return held.mask_of(layer.weight) is not None
+    return getattr(layer, "asp_masked", False) or held.mask_of(layer.weight) is not None
 
 
 def _forward(

@@ -1,6 +1,5 @@
 """Pruning a model in place."""
 
-import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -8,7 +7,6 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddlenlp.peft import LoRAModel
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, first_few
@@ -16,16 +14,16 @@ from ..masks import Pattern
 from ..masks.weights import count_nonzero, has_pattern, is_finite, magnitude_mask, recovered_mask
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
-from ..upstream.patching import wrap
 from ..upstream.programs import is_program
 from ..upstream.tensors import flat_view
 from . import held
 from .calibrated.batches import read_batches
 from .calibrated.bench import Bench, Precision
 from .calibrated.calibrate import calibrate, cannot_calibrate, refuse_to_calibrate
-from .lora import mask_adapters, refuse_rewriting
+from .lora import mask_adapters, note_masked_adapters, refuse_rewriting
+from .names import first_match
 from .program import prune_program
-from .record import recorded_in_folder, recorded_in_model, write_record
+from .record import recorded_in_model, write_record
 from .report import PruneReport
 from .selection import Candidate, Selection, select
 from .settings import TRAINER_ONLY, Settings
@@ -77,6 +75,13 @@ def prune_calibrated(
         calibrate(Bench(selection, layout, precision), pending, batches, settings)
 
 
+def try_calibration(selection: Selection, batches: Any, precision: Precision) -> None:
+    """Raise now if the model cannot run on `batches`, and not at the step of pruning."""
+    bench = Bench(selection, settled_layout(selection), precision)
+    with bench.open():
+        bench.run(read_batches(selection.model, batches)[0])
+
+
 def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -> None:
     layout = settled_layout(selection)
     check_finite(selection, layout)
@@ -84,7 +89,7 @@ def prune_selection(model: nn.Layer, selection: Selection, settings: Settings) -
     for candidate in selection.chosen:
         prune_weight(candidate.weight, settings.pattern, candidate.axis, layout)
     write_record(model, settings)
-    mask_loaded_adapters()
+    note_masked_adapters(model)
     logger.info(str(selection.report))
 
 
@@ -105,19 +110,6 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     mask = held.HeldMask.of(pattern, axis, part, own)
     held.attach_mask(weight, mask)
     return mask
-
-
-@functools.cache
-def mask_loaded_adapters() -> None:
-    """From now on, `LoRAModel.from_pretrained` masks an adapter that was trained masked."""
-
-    def load(original: Callable[..., Any], model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
-        loaded = original(model, lora_path, **kwargs)
-        if settings := recorded_in_folder(lora_path):
-            prune_selection(loaded, select(loaded, settings), settings)
-        return loaded
-
-    wrap(LoRAModel, "from_pretrained", load)
 
 
 def recall_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
@@ -161,6 +153,10 @@ def _warn_of_weights_left_behind(selection: Selection, settings: Settings) -> No
     if earlier.as_record() == settings.as_record():
         return
     layout = settled_layout(selection)
+    if spared := [one.name for one in selection.chosen if first_match(earlier.exclude, [one.name])]:
+        logger.warning(
+            f"{first_few(spared)} will be pruned: the model was pruned with exclude {list(earlier.exclude)}."
+        )
     unheld = (one for one in selection.candidates if one.reason and not held.mask_of(one.weight))
     if sparse := [
         one.name for one in unheld if has_pattern(layout.whole(one.weight), earlier.pattern, one.axis)

@@ -1,5 +1,6 @@
 """The settings of a pruned model, kept in its `config.json` where a resume or a check can find them."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from .settings import Settings
 
 KEY = "asp"
 FORMAT_VERSION = 1
+_OWN_FILE = "asp.json"
 
 
 def write_record(model: Any, settings: Settings | None, latent: bool = False) -> None:
@@ -16,7 +18,7 @@ def write_record(model: Any, settings: Settings | None, latent: bool = False) ->
 
     `latent` says that the weights are those of a running SR-STE, which get the pattern only by pruning.
     """
-    config = _config_of(model)
+    config = config_of(model)
     if config is None:
         return
     vars(config).pop(KEY, None)
@@ -29,16 +31,22 @@ def as_stored(settings: Settings) -> dict[str, Any]:
 
 
 def recorded_in_model(model: Any) -> Settings | None:
-    config = _config_of(model)
+    config = config_of(model)
     return None if config is None else recorded_in_config(vars(config))
 
 
 def recorded_in_folder(folder: str) -> Settings | None:
-    path = Path(folder, "config.json")
-    return recorded_in_config(read_json(path)) if path.is_file() else None
+    path = next(filter(Path.is_file, (Path(folder, name) for name in (_OWN_FILE, "config.json"))), None)
+    return recorded_in_config(read_json(path)) if path else None
 
 
-def _config_of(model: Any) -> Any:
+def note_latent_weights(folder: str, settings: Settings) -> None:
+    """In the checkpoint of a model that has no config to say so."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, _OWN_FILE).write_text(json.dumps({KEY: as_stored(settings) | {"latent": True}}))
+
+
+def config_of(model: Any) -> Any:
     """Known by its methods, so that `verify` can read a record without importing PaddleNLP."""
     configs = (vars(layer).get("config") for layer in model.sublayers(include_self=True))
     return next((config for config in configs if hasattr(config, "to_json_string")), None)

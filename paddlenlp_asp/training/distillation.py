@@ -1,5 +1,6 @@
 """Training the sparse model towards the dense model's predictions as well as the labels."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,17 +12,19 @@ from paddle import nn
 from paddle.nn import functional
 from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
 from safetensors.numpy import save_file
 
-from ..checkpoint.config import load_config
+from ..checkpoint.config import first_difference, load_config
 from ..checkpoint.finding import TEACHER
 from ..checkpoint.pretrained import load_pretrained
 from ..errors import ASPError, first_few
 from ..masks.arrays import to_host
 from ..pruning.prune import settled_layout
+from ..pruning.record import config_of, recorded_in_config
 from ..pruning.selection import Selection
 from ..upstream.layers import evaluating_with, hooked
-from ..upstream.outputs import main_output
+from ..upstream.outputs import predictions
 
 _TEACHERS_SHARE = 0.5
 _FORMAT_VERSION = "1"
@@ -55,10 +58,12 @@ class Teacher:
         saved, kind = load_config(name), type(student).__name__
         saved_kind = (saved.architectures or [kind])[0].removesuffix("Pipe")
         # Loading would give it a new, random head.
-        if saved_kind != kind or saved.num_labels != student.config.num_labels:
-            raise ASPError(
-                f"The teacher {name} is a {saved_kind}, and must be a trained {kind} with the same labels."
-            )
+        if saved_kind != kind:
+            raise ASPError(f"The teacher {name} is a {saved_kind}, and must be a trained {kind}.")
+        if difference := first_difference(json.loads(saved.to_json_string(use_diff=False)), student.config):
+            raise ASPError(f"The teacher {name} has {difference}. It must be the student's dense twin.")
+        if recorded_in_config(vars(saved)):
+            logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
         loaded = _parameters(load_pretrained(name, type(student), config=student.config)[0])
         # What it lacks are the student's adapters.
         values = {
@@ -125,23 +130,38 @@ class Teacher:
         logits = self._logits(output)
         with paddle.no_grad(), evaluating_with(self._model, lambda weight: self._by_id[id(weight)]):
             wanted = self._logits(self._model(*args, **kwargs))
-        ignored = getattr(getattr(self._model, "config", None), "ignore_index", -100)
-        by_token = isinstance(labels, paddle.Tensor) and logits.ndim > 2 and labels.shape == logits.shape[:-1]
+        config, shape = config_of(self._model), logits[0].shape
+        by_token = isinstance(labels, paddle.Tensor) and len(shape) > 2 and labels.shape == shape[:-1]
+        counted = labels != getattr(config, "ignore_index", -100) if by_token else None
         with paddle.amp.auto_cast(False):
-            return divergence(logits, wanted, labels != ignored if by_token else None)
+            problem = getattr(config, "problem_type", None)
+            return sum(
+                divergence(*pair, counted, problem) for pair in zip(logits, wanted, strict=True)
+            ) / len(logits)
 
-    def _logits(self, output: Any) -> paddle.Tensor:
-        logits = main_output(output)
-        if logits is None or logits.ndim < 2:
-            raise ASPError("Distillation needs a model that returns its logits, and this one returns none.")
-        return self._split.whole_logits(self._model, logits)
+    def _logits(self, output: Any) -> list[paddle.Tensor]:
+        return [self._split.whole_logits(self._model, one) for one in logits_in(output)]
 
 
-def divergence(logits: paddle.Tensor, wanted: paddle.Tensor, counted: paddle.Tensor | None) -> paddle.Tensor:
-    """The mean KL divergence from `wanted` at the `counted` positions. For one output, the squared error."""
+def logits_in(output: Any) -> list[paddle.Tensor]:
+    if found := [one for one in predictions(output) if one.ndim > 1]:
+        return found
+    raise ASPError("Distillation needs a model that returns its logits, and this one returns none.")
+
+
+def divergence(
+    logits: paddle.Tensor,
+    wanted: paddle.Tensor,
+    counted: paddle.Tensor | None,
+    problem_type: str | None = None,
+) -> paddle.Tensor:
+    """The mean KL divergence from `wanted` at the `counted` positions, or a regression's squared error."""
     logits, wanted = logits.astype("float32"), wanted.astype("float32")
-    if logits.shape[-1] == 1:
-        terms = (logits - wanted).square().sum(-1)
+    if problem_type == "multi_label_classification":
+        # Each label is a choice of two.
+        logits, wanted = (paddle.stack([one, paddle.zeros_like(one)], -1) for one in (logits, wanted))
+    if logits.shape[-1] == 1 or problem_type == "regression":
+        terms = (logits - wanted).square().mean(-1)
     else:
         target = functional.log_softmax(wanted)
         terms = (target.exp() * (target - functional.log_softmax(logits))).sum(-1)

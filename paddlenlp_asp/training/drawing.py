@@ -1,5 +1,6 @@
 """Calibration batches from a Trainer's training data, which leave its data order and random state alone."""
 
+import inspect
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -29,9 +30,13 @@ def draw_batches(trainer: Trainer, loader: Any, count: int) -> list[Any]:
             data = getattr(loader, "dataset", None)
             samples = _samples(data if has_length(data) else trainer.train_dataset, count, trainer.args.seed)
             size = trainer.args.per_device_train_batch_size
+            collate = (
+                getattr(loader, "collate_fn", trainer.data_collator)
+                or paddle.io.dataloader.collate.default_collate_fn
+            )
             batches = [
                 [
-                    _on_host(trainer.data_collator(samples[at : at + size]))
+                    _model_inputs(trainer, collate(samples[at : at + size]))
                     for at in range(0, len(samples), size)
                 ]
             ]
@@ -53,9 +58,20 @@ def _samples(data: Any, count: int, seed: int) -> list[Any]:
     return [data[int(index)] for index in chosen]
 
 
+def _model_inputs(trainer: Trainer, batch: Any) -> Any:
+    """On the host, and without what is there for a criterion or for the user's compute_loss."""
+    if not isinstance(batch, Mapping):
+        return [_on_host(one) for one in batch] if isinstance(batch, (list, tuple)) else _on_host(batch)
+    parameters = inspect.signature(trainer.model.forward).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return {
+        name: _on_host(value)
+        for name, value in batch.items()
+        if name in parameters or (takes_any and name not in trainer.label_names)
+    }
+
+
 def _on_host(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _on_host(item) for name, item in value.items()}
     return value.numpy() if isinstance(value, paddle.Tensor) else value
 
 

@@ -1,6 +1,5 @@
 """The first and last things that a training script does."""
 
-import json
 import os
 import warnings
 from pathlib import Path
@@ -12,6 +11,7 @@ from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
+from ..checkpoint.config import first_difference
 from ..checkpoint.finding import checkpoints_in
 from ..checkpoint.staging import set_aside
 from ..errors import ASPError, first_few
@@ -22,16 +22,6 @@ from ..pruning.selection import select
 from ..upstream.ranks import fail_together, from_all_ranks
 from .resuming import last_checkpoint
 
-_IDENTITY = (
-    "model_type",
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "id2label",
-)
 _GPU_KERNELS = (
     "use_flash_attention",
     "use_fused_rms_norm",
@@ -111,13 +101,11 @@ def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
     """Refuse to resume from a checkpoint of another model or task."""
     if not checkpoint or not Path(checkpoint, "config.json").is_file():
         return
-    saved, wanted = read_json(Path(checkpoint, "config.json")), json.loads(config.to_json_string())
-    for name in _IDENTITY:
-        if name in saved and name in wanted and saved[name] != wanted[name]:
-            raise ASPError(
-                f"{checkpoint} has {name} {saved[name]}, not {wanted[name]}. To start again, pass "
-                "--overwrite_output_dir or another --output_dir."
-            )
+    if difference := first_difference(read_json(Path(checkpoint, "config.json")), config):
+        raise ASPError(
+            f"{checkpoint} has {difference}. To start again, pass --overwrite_output_dir or another "
+            "--output_dir."
+        )
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:

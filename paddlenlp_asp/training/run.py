@@ -16,21 +16,29 @@ from ..pruning.prune import (
     prune_selection,
     recall_kept_zeros,
     settled_layout,
+    try_calibration,
     without_pattern,
 )
-from ..pruning.record import recorded_in_folder, write_record
+from ..pruning.record import (
+    config_of,
+    note_latent_weights,
+    recorded_in_folder,
+    recorded_in_model,
+    write_record,
+)
 from ..pruning.selection import select
 from ..pruning.settings import Settings
 from ..pruning.upkeep import density, mark_all_kept_zeros
 from ..upstream import exact_resume
+from ..upstream.layers import hooked
 from ..upstream.patching import replaced, wrap
 from ..upstream.ranks import fail_together
 from ..upstream.trainer_access import checkpoint_folder
-from .distillation import Teacher
+from .distillation import Teacher, logits_in
 from .drawing import draw_batches
 from .optimizer import keeper_of
 from .refusals import refuse_other_settings, refuse_unsupported
-from .sr_ste import LearnedMasks, held_steps
+from .sr_ste import LearnedMasks, held_steps, unmask_layers
 
 
 class SparseRun:
@@ -52,6 +60,7 @@ class SparseRun:
         wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         wrap(trainer, "compute_loss", self._compute_loss)
         wrap(trainer, "log", self._log)
+        wrap(trainer, "train", self._train)
 
     def configure(self, callback: TrainerCallback, settings: Settings) -> None:
         self._callback = callback
@@ -71,7 +80,8 @@ class SparseRun:
         saved = recorded_in_folder(checkpoint) if checkpoint else None
         if saved:
             refuse_other_settings(checkpoint, saved, settings)
-        latent = bool(saved and saved.recipe == "sr_ste" if checkpoint else self._learned)
+        record = saved if checkpoint else recorded_in_model(trainer.model)
+        latent = bool(record and record.recipe == "sr_ste") or bool(self._learned and not checkpoint)
         self._stop_learning()
         keeper_of(trainer.optimizer).expects_masks = False
         check_finite(self._selection, settled_layout(self._selection))
@@ -87,6 +97,10 @@ class SparseRun:
         elif trainer.state.global_step >= trainer.state.max_steps:
             logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
         self.before_step()
+        if settings.calibrated and not self._pruned:
+            try_calibration(
+                self._selection, draw_batches(trainer, loader, 2), trainer.autocast_smart_context_manager
+            )
         if checkpoint:
             exact_resume.restore_data_order(trainer, loader, checkpoint)
 
@@ -147,6 +161,8 @@ class SparseRun:
         self._pruned = True
 
     def _stop_learning(self) -> None:
+        # Another Trainer's interrupted run may have left them masked.
+        unmask_layers(self._trainer.model)
         if self._learned:
             self._learned.stop()
             self._learned = None
@@ -183,7 +199,18 @@ class SparseRun:
         student = partial(compute, model, inputs, *args, **kwargs)
         if self._teacher and self._pruned and self._trainer.model.training and self.active:
             return self._teacher.blend(student, inputs.get("labels") if isinstance(inputs, Mapping) else None)
+        if self._settings.distill and self._trainer.state.global_step == 0 and self._trainer.model.training:
+            # A model that returns no logits should fail at the first step, and not at that of pruning.
+            with hooked([self._trainer.model], lambda *call: logits_in(call[-1]) and None):
+                return student()
         return student()
+
+    def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        finally:
+            if self._learned:
+                self._learned.let_go()
 
     def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._prune_outside_training()
@@ -206,6 +233,13 @@ class SparseRun:
                     # One replica on each machine, whose disk may be its own.
                     if flags.local_process_index < max(flags.tensor_parallel_degree, 1):
                         self._teacher.save(output_dir or flags.output_dir, self._checkpoint)
+            if (
+                self._learned
+                and self._checkpoint
+                and flags.local_process_index == 0
+                and not config_of(self._trainer.model)
+            ):
+                note_latent_weights(output_dir or flags.output_dir, self._settings)
             if self._learned and not self._checkpoint:
                 stack.enter_context(self._learned.applied())
                 stack.callback(write_record, self._trainer.model, self._settings, latent=True)

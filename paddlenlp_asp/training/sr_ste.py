@@ -6,6 +6,7 @@ straight through to all M, and the pruned ones decay, so that the mask settles.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,33 @@ def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tenso
     return weight - pruned
 
 
+class _MaskedForward:
+    """A layer's `forward` on masked weights. Unlike a hook, it runs after those that gather the weight."""
+
+    def __init__(self, layer: nn.Layer, inner: Callable[..., Any], pattern: Pattern, axis: int) -> None:
+        self.layer, self.inner, self.pattern, self.axis = layer, inner, pattern, axis
+        self.provide: Callable[[paddle.Tensor], paddle.Tensor] = self.afresh
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with substituted([self.layer], self.provide):
+            return self.inner(*args, **kwargs)
+
+    def afresh(self, weight: paddle.Tensor) -> paddle.Tensor:
+        """For a layer that no run looks after: a copy, or one whose run was interrupted."""
+        if weight.ndim < 2:
+            return weight
+        return straight_through(weight, flat_view(unchecked_mask(local(weight), self.pattern, self.axis)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_MaskedForward":
+        return _MaskedForward(deepcopy(self.layer, memo), deepcopy(self.inner, memo), self.pattern, self.axis)
+
+
+def unmask_layers(model: nn.Layer) -> None:
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer.forward, _MaskedForward):
+            layer.forward = layer.forward.inner
+
+
 class LearnedMasks:
     """From its creation until `stop`, the chosen layers compute with masks that follow their weights."""
 
@@ -58,24 +86,33 @@ class LearnedMasks:
         self._holding = False
         self._in_place = False
         self._bypassed: str | None = None
-        self._wrappers = ExitStack()
-        # Unlike a hook, a wrapped forward is sure to run after the hooks that gather the weight.
-        for layer in {id(layer): layer for one in selection.chosen for layer in one.layers}.values():
-            self._wrappers.enter_context(
-                replaced(layer, "forward", partial(self._forward, layer, layer.forward))
-            )
+        self._hooks = ExitStack()
+        self._wrappers: list[_MaskedForward] = []
+        unmask_layers(selection.model)
+        owners = {id(layer): (layer, one.axis) for one in selection.chosen for layer in one.layers}
+        for layer, axis in owners.values():
+            layer.forward = wrapper = _MaskedForward(layer, layer.forward, pattern, axis)
+            wrapper.provide = self._masked
+            self._wrappers.append(wrapper)
         for one in selection.chosen:
             held.attach_mask(one.weight, None)
             if not one.weight.stop_gradient:
-                self._wrappers.callback(one.weight.register_hook(partial(self._note_gradient, one)).remove)
+                self._hooks.callback(one.weight.register_hook(partial(self._note_gradient, one)).remove)
 
     @property
     def weights(self) -> list[paddle.Tensor]:
         return [one.weight for one in self._chosen.values()]
 
     def stop(self) -> None:
-        self._wrappers.close()
+        self.let_go()
+        unmask_layers(self._selection.model)
+
+    def let_go(self) -> None:
+        """The layers go on computing with the largest weights, whoever changes those next."""
+        self._hooks.close()
         self._masks.clear()
+        for wrapper in self._wrappers:
+            wrapper.provide = wrapper.afresh
 
     def begin_step(self, holding: bool) -> None:
         """While `holding`, each update ends with the pruned values at zero, so the masks stay."""
@@ -141,16 +178,10 @@ class LearnedMasks:
     def _mask(self, one: Candidate, whole: paddle.Tensor) -> paddle.Tensor:
         return flat_view(unchecked_mask(whole, self._pattern, one.axis))
 
-    def _forward(self, layer: nn.Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_place:
-            return forward(*args, **kwargs)
-        with substituted([layer], self._masked):
-            return forward(*args, **kwargs)
-
     def _masked(self, weight: paddle.Tensor) -> paddle.Tensor:
         # A teacher's weights pass here too, and are not among the chosen.
         one = self._chosen.get(id(weight))
-        if one is None:
+        if one is None or self._in_place:
             return weight
         if id(weight) not in self._masks:
             with paddle.amp.auto_cast(False):

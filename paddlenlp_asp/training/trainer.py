@@ -25,5 +25,10 @@ class ASPTrainer(Trainer):
             # Ahead of the user's callbacks, so that they see the pruned model.
             self.callback_handler.callbacks.insert(0, callback)
             callback.on_init_end(self.args, self.state, self.control)
-        elif not hasattr(self.args, "asp") or self.args.asp_pattern != DEFAULTS["pattern"]:
+        elif not hasattr(self.args, "asp") or any(_is_given(self.args, f"asp_{name}") for name in DEFAULTS):
             logger.warning("ASPTrainer trains dense: to train sparse, set asp in ASPTrainingArguments.")
+
+
+def _is_given(args: Any, flag: str) -> bool:
+    """Against the defaults of its own class, which a script may have changed."""
+    return getattr(args, flag) != getattr(type(args), flag)

@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.nn.layer.rnn import RNNBase
 
 from .patching import replaced
 from .stage3 import is_gathering_hook
@@ -86,3 +87,8 @@ def hooked(
     finally:
         for handle in handles:
             handle.remove()
+
+
+def has_gradient_when_evaluating(model: nn.Layer) -> bool:
+    """Paddle's recurrent layers keep nothing for a backward pass in evaluation mode."""
+    return not any(isinstance(layer, RNNBase) for layer in model.sublayers(include_self=True))

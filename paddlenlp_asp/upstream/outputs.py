@@ -12,6 +12,14 @@ def main_output(output: Any) -> paddle.Tensor | None:
     return next((one for one in tensors if one.ndim > 1), next(iter(tensors), None))
 
 
+def predictions(output: Any) -> list[paddle.Tensor]:
+    """`main_output` and its twins, such as the end logits beside the start logits of question answering."""
+    main = main_output(output)
+    if main is None or main.ndim != 2:
+        return [] if main is None else [main]
+    return [one for one in _float_tensors(output) if one.shape == main.shape]
+
+
 def _float_tensors(value: Any) -> Iterator[paddle.Tensor]:
     if isinstance(value, paddle.Tensor):
         if value.is_floating_point():

@@ -7,9 +7,11 @@ import paddle
 import pytest
 from paddle import nn
 from paddlenlp import transformers
+from paddlenlp.transformers.model_utils import dtype_guard
 
 from paddlenlp_asp import ASPError, decorate, prune_model
 from paddlenlp_asp.pruning.calibrated import calibrate, reconstruct, statistics
+from paddlenlp_asp.pruning.calibrated.batches import read_batches
 from tests.support import SIZES, assert_same, bert, fresh_names, is_2_4, linears, llama, weights
 
 METHODS = ["wanda", "sparsegpt", "reconstruct"]
@@ -181,7 +183,9 @@ def test_a_sequential_model_from_a_loader_with_labels_then_trains_sparse(method)
     for name in ("0.weight", "2.weight"):
         after = weights(model)[name]
         assert is_2_4(after)
-        np.testing.assert_array_equal(after != before[name], before[name] != 0)
+        np.testing.assert_array_equal(after != 0, before[name] != 0)
+        # A hidden unit whose outgoing weights are all pruned gets no gradient.
+        assert (after != before[name])[after != 0].mean() > 0.8
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -217,6 +221,37 @@ def test_bad_input_changes_nothing(settings, message):
         prune_model(model, **settings)
     assert_same(weights(model), before)
     assert model.llama.layers[0].mlp.up_proj.weight is model.state_dict()["llama.layers.0.mlp.up_proj.weight"]
+
+
+def test_both_logits_of_question_answering():
+    fresh_names(0)
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**SIZES))
+    assert all(map(is_2_4, linears(pruned(model, "reconstruct", [IDS[:2]])).values()))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_blocks_before_a_recurrent_layer(dtype):
+    class Recurrent(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.lstm = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.LSTM(8, 4, 2, dropout=0.5)
+
+        def forward(self, x):
+            return self.lstm(self.blocks(x))[0]
+
+    with dtype_guard(dtype):
+        model = Recurrent()
+    assert is_2_4(
+        pruned(model, "reconstruct", [np.random.default_rng(0).normal(size=(2, 5, 8))])["blocks.0.weight"]
+    )
+    assert all(weight.grad is None and not weight.stop_gradient for weight in model.parameters())
+
+
+def test_padding_of_multiple_choice_and_of_a_wrapped_model():
+    ids = np.pad(IDS[:4, :3], [(0, 0), (0, 2)])
+    choices = {"input_ids": ids.reshape(2, 2, 5), "attention_mask": np.sign(ids).reshape(2, 2, 5)}
+    for model, batch in [(bert(), choices), (nn.Sequential(bert()), {"input_ids": ids})]:
+        assert read_batches(model, [batch])[0].real.tolist() == np.sign(ids).ravel().tolist()
 
 
 def test_nan_activations_are_refused():

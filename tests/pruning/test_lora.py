@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import paddle
 import pytest
@@ -91,6 +93,29 @@ def test_under_the_trainer_then_loaded_onto_the_pruned_model(unified, tmp_path):
     loaded.merge()
     loaded.restore_original_model().save_pretrained(tmp_path / "merged")
     np.testing.assert_allclose(logits(load_pretrained(tmp_path / "merged")[0]), logits(model), atol=1e-4)
+
+
+def test_a_saved_pruned_model_and_a_copy_need_no_callback(tmp_path):
+    prune_model(base := llama())
+    base.save_pretrained(tmp_path)
+    train_by_hand(model := with_adapters(load_pretrained(tmp_path)[0]))
+    np.testing.assert_array_equal(logits(twin := copy.deepcopy(model)), logits(model))
+    assert_merges_sparse(twin, logits(base))
+
+
+def test_an_adapter_loads_only_as_it_was_trained(tmp_path, log):
+    prune_model(masked := with_adapters(llama()))
+    masked.save_pretrained(str(tmp_path / "masked"))
+    with pytest.raises(ASPError, match="this one is dense"):
+        LoRAModel.from_pretrained(llama(), str(tmp_path / "masked"))
+    prune_model(base := llama())
+    (twin := llama()).set_state_dict(base.state_dict())
+    train_by_hand(plain := with_adapters(twin))
+    plain.save_pretrained(str(tmp_path / "plain"))
+    np.testing.assert_allclose(
+        logits(LoRAModel.from_pretrained(base, str(tmp_path / "plain"))), logits(plain), atol=1e-6
+    )
+    assert "trained without masks" in log.text and not hasattr(base.config, "asp")
 
 
 def test_adapters_of_a_dense_model_are_left_alone():

@@ -1,12 +1,14 @@
 """Calibration, SR-STE and distillation under the Trainer, on one process."""
 
+import copy
 import json
 import random
 
 import numpy as np
 import paddle
 import pytest
-from paddlenlp.trainer import TrainerCallback
+from paddlenlp.datasets import MapDataset
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from safetensors.numpy import load_file
 
 from paddlenlp_asp import ASPCallback, ASPError, create_mask, load_pretrained, prune_model
@@ -16,6 +18,7 @@ from tests.support import (
     Tokens,
     assert_same,
     bert,
+    fresh_names,
     is_2_4,
     linears,
     llama,
@@ -231,6 +234,103 @@ def test_a_teacher_without_the_trained_head_is_refused(tmp_path):
     bert().bert.save_pretrained(tmp_path / "backbone")
     with pytest.raises(ASPError, match="is a BertModel, and must be a trained BertForSequenceClassification"):
         run(tmp_path, {"teacher": tmp_path / "backbone"})
+
+
+@pytest.mark.parametrize(
+    "change", [{"num_hidden_layers": 4}, {"num_attention_heads": 4}, {"id2label": {0: "yes", 1: "no"}}]
+)
+def test_a_teacher_of_another_make_is_refused(change, tmp_path):
+    bert(**change).save_pretrained(tmp_path / "other")
+    with pytest.raises(ASPError, match=f"has {next(iter(change))}"):
+        run(tmp_path, {"teacher": tmp_path / "other"})
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"), [("regression", 1), ("multi_label_classification", 0.120115), (None, 0)]
+)
+def test_the_divergence_follows_the_problem(problem, expected):
+    assert float(divergence(paddle.ones([2, 3]), paddle.zeros([2, 3]), None, problem)) == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+class Plain(paddle.nn.Layer):
+    """With no config, and no loss of its own."""
+
+    def __init__(self, seed):
+        super().__init__()
+        fresh_names(seed)
+        self.embed, self.a_proj, self.head = (
+            paddle.nn.Embedding(32, 8),
+            paddle.nn.Linear(8, 8),
+            paddle.nn.Linear(8, 32),
+        )
+
+    def forward(self, input_ids):
+        return self.head(self.a_proj(self.embed(input_ids)).tanh())
+
+
+class OwnPipeline(Trainer):
+    def get_train_dataloader(self):
+        def collate(rows):
+            ids = np.stack(rows)
+            return {"input_ids": ids[:, :-1], "target": ids[:, 1:], "weight": np.float32([0.5])}
+
+        return paddle.io.DataLoader(MapDataset(list(Tokens().ids)), batch_size=4, collate_fn=collate)
+
+    def compute_loss(self, model, inputs, return_outputs=False):
+        target, weight = inputs.pop("target"), inputs.pop("weight")
+        return weight[0] * paddle.nn.functional.cross_entropy(model(**inputs), target)
+
+
+def test_a_plain_layer_with_its_own_loader_and_loss_resumes_exactly(tmp_path):
+    settings = RECIPES["all three"] | {"start_step": 1}
+    flags = {
+        "make": Plain,
+        "classes": (OwnPipeline, TrainingArguments),
+        "save_strategy": "steps",
+        "save_steps": 4,
+    }
+    whole, logs = run(tmp_path, settings, **flags)
+    resumed, later = run(tmp_path / "again", settings, tmp_path / "checkpoint-4", **flags)
+    assert later.of("loss") == logs.of("loss")[4:] and is_2_4(weights(whole.model)["a_proj.weight"])
+    assert_same(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"method": "wanda"}, "cannot run"), ({"distill": True}, "returns none")]
+)
+def test_what_would_fail_at_pruning_fails_at_the_start(settings, message, tmp_path):
+    class LossOnly(Plain):
+        def forward(self, input_ids, labels=None):
+            return paddle.nn.functional.cross_entropy(super().forward(input_ids), labels + 0)
+
+    trainer = trainer_for(LossOnly(0), tmp_path, [ASPCallback(start_step=5, **settings)])
+    with pytest.raises(ASPError, match=message):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_copy_and_an_interrupted_run_of_sr_ste_follow_their_own_weights(tmp_path):
+    class Interrupts(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 3:
+                self.copy = copy.deepcopy(model)
+                raise KeyboardInterrupt
+
+    def as_pruned(model):
+        (twin := llama()).set_state_dict(model.state_dict())
+        prune_model(twin)
+        return logits(twin).numpy()
+
+    model, interrupts = llama(), Interrupts()
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(model, tmp_path, [ASPCallback(recipe="sr_ste"), interrupts]).train()
+    for one in (model, interrupts.copy):
+        np.testing.assert_array_equal(logits(one).numpy(), as_pruned(model))
+    trainer_for(model, tmp_path, [ASPCallback(recipe="sr_ste")]).train()
+    np.testing.assert_array_equal(logits(model).numpy(), as_pruned(model))
+    assert all(map(is_2_4, linears(weights(model)).values()))
 
 
 def test_checkpoints_share_one_teacher_and_say_if_it_is_gone(tmp_path):

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 
 from ...errors import ASPError
+from ..record import config_of
 
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
 _FEATURE_ROWS = 64
@@ -98,8 +99,10 @@ def _batch(model: nn.Layer, inputs: Any) -> Batch:
             [_as_batch(one) for one in args],
             {name: _as_batch(one) for name, one in kwargs.items()},
         )
+    if model.parameters()[0].dtype == paddle.float64:
+        args, kwargs = [_doubled(one) for one in args], {name: _doubled(one) for name, one in kwargs.items()}
     named = dict(zip((one.name for one in parameters), args, strict=False)) | kwargs
-    return Batch(tuple(args), kwargs, _real_tokens(named, getattr(model, "config", None)))
+    return Batch(tuple(args), kwargs, _real_tokens(named, config_of(model)))
 
 
 def _tensor(value: Any) -> Any:
@@ -117,6 +120,12 @@ def _tensor(value: Any) -> Any:
     return paddle.to_tensor(array.astype(paddle.get_default_dtype()) if array.dtype == np.float64 else array)
 
 
+def _doubled(value: Any) -> Any:
+    return (
+        value.astype("float64") if isinstance(value, paddle.Tensor) and value.is_floating_point() else value
+    )
+
+
 def _as_batch(value: Any) -> Any:
     return value.unsqueeze(0) if isinstance(value, paddle.Tensor) else value
 
@@ -125,6 +134,8 @@ def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:
     mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
     if isinstance(mask, paddle.Tensor) and mask.ndim >= 2:
         values = mask.astype("float32")
+        if isinstance(ids, paddle.Tensor) and ids.shape == mask.shape:
+            return (values > 0).astype("float32").flatten()
         # A float mask of more dimensions is added to the scores, so 0 means "attend".
         additive = mask.is_floating_point() and mask.ndim > 2 and values.max() <= 0
         attended = (values >= 0 if additive else values > 0).reshape([mask.shape[0], -1, mask.shape[-1]])

@@ -1,7 +1,7 @@
 """A model set up for calibration, on any layout, and the way from a pruned matrix back into its weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -11,6 +11,7 @@ from ...errors import ASPError
 from ...masks.arrays import Array
 from ...parallel.layout import Layout
 from ...upstream.layers import evaluating_with
+from ...upstream.patching import replaced
 from ...upstream.tensors import as_tensor
 from ..held import write_weight
 from ..selection import Candidate, Selection
@@ -33,7 +34,10 @@ class Bench:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with evaluating_with(self.model, self._value), paddle.no_grad():
+        with evaluating_with(self.model, self._value), paddle.no_grad(), ExitStack() as stack:
+            # A layer may reach a parameter by a reference of its own, and must leave no gradient on it.
+            for weight in self.model.parameters():
+                stack.enter_context(replaced(weight, "stop_gradient", True))
             yield
 
     @contextmanager

@@ -8,6 +8,7 @@ import paddle
 from paddle import nn
 
 from ...masks import Pattern
+from ...upstream.layers import has_gradient_when_evaluating
 from ..selection import Candidate
 from .admm import Spectrum, admm
 from .bench import Bench
@@ -40,7 +41,7 @@ def reconstruct_chain(
             upstream = {at: found.pop(0) for at, found in gradients.items() if found}
             at_output, metrics = _dense_pass(bench, block, statistics, dense, calls, upstream)
             weights = _one_shot(bench, statistics, metrics, pattern)
-            if weights:
+            if weights and has_gradient_when_evaluating(block):
                 fit_block(
                     bench, block, weights, list(zip(calls, hidden, dense, strict=True)), at_output.matrix()
                 )

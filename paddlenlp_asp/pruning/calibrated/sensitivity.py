@@ -12,8 +12,8 @@ from paddlenlp.transformers import PretrainedModel
 
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
-from ...upstream.layers import hooked
-from ...upstream.outputs import first_output, main_output
+from ...upstream.layers import has_gradient_when_evaluating, hooked
+from ...upstream.outputs import first_output, predictions
 from ...upstream.tensors import as_tensor
 from ..selection import Candidate
 from .algebra import as_array, identity_like, library
@@ -57,6 +57,8 @@ def block_gradients(
 
     It goes back one block at a time, so that no more than one block's activations are held.
     """
+    if not has_gradient_when_evaluating(bench.model):
+        return None
     inputs: list[paddle.Tensor] = []
 
     def cut(block: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
@@ -68,11 +70,14 @@ def block_gradients(
 
     with paddle.enable_grad():
         with hooked(chain, cut):
-            output = main_output(bench.run(call.batch))
-        if output is None or output.stop_gradient:
+            found = predictions(bench.run(call.batch))
+        # All at once: Paddle crashes on an operation of which only some outputs get a gradient.
+        outputs = [bench.split.whole_logits(bench.model, one) for one in found if not one.stop_gradient]
+        if not outputs:
             return None
-        output = bench.split.whole_logits(bench.model, output)
-        output.backward(_random_direction(bench.model, output, call.batch, random))
+        paddle.autograd.backward(
+            outputs, [_random_direction(bench.model, one, call.batch, random) for one in outputs]
+        )
         gradients = [inputs.pop().grad]
         for block in reversed(chain[1:]):
             hidden = as_leaf(inputs.pop())
