@@ -1,6 +1,7 @@
 """The settings of a pruned model, kept in its `config.json` where a resume or a check can find them."""
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,14 @@ def recorded_in_config(config: dict[str, Any]) -> Settings | None:
         return None
     if record.get("format_version") != FORMAT_VERSION:
         raise ASPError(
-            f"The checkpoint's sparsity settings have format {record.get('format_version')!r}, and this "
-            f"release reads format {FORMAT_VERSION}. Upgrade paddlenlp-asp."
+            f"The checkpoint's sparsity settings have format {reprlib.repr(record.get('format_version'))}, "
+            f"and this release reads format {FORMAT_VERSION}. Upgrade paddlenlp-asp."
         )
-    return Settings.parse(
-        recipe="sr_ste" if record.get("latent") else "fixed",
-        **{name: record.get(name) for name in ("pattern", "mask_algo", "include", "exclude")},
-    )
+    try:
+        return Settings.parse(
+            recipe="sr_ste" if record.get("latent") else "fixed",
+            **{name: record.get(name) for name in ("pattern", "mask_algo", "include", "exclude")},
+        )
+    except ASPError as error:
+        # Or it would read as a complaint about the user's own flags.
+        raise ASPError(f'"{KEY}" in the checkpoint\'s config.json is damaged. {str(error)[:300]}') from None
