@@ -2,8 +2,9 @@
 
 import codecs
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,6 +14,14 @@ from charset_normalizer import from_bytes
 from .errors import ASPError
 
 _SAMPLE_BYTES = 1 << 20
+
+
+def user_path(name: str) -> Path:
+    """With `~` expanded. `Path.expanduser` raises on a name such as Excel's `~$train.csv`."""
+    try:
+        return Path(os.path.expanduser(name))
+    except ValueError:
+        raise ASPError(f"No file can be named {name!r}.") from None
 
 
 @contextmanager
@@ -37,13 +46,20 @@ def _encoding(path: Path) -> str:
         with suppress(UnicodeError):
             codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
             return "utf-8-sig"
-        whole_lines = sample if len(sample) < _SAMPLE_BYTES else sample.rpartition(b"\n")[0]
+        # No legacy text is nearly all valid UTF-8, but a damaged file would decode as legacy text.
+        as_utf8 = sample.decode(errors="replace")
+        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) > 5 * as_utf8.count("\ufffd"):
+            line = as_utf8.partition("\ufffd")[0].count("\n") + 1
+            raise ASPError(f"{path} is UTF-8 text, but line {line} has other bytes or is cut short.")
         # What Excel and Notepad write in China and in the West. Both often decode, and the library alone
         # takes a lone apostrophe for half a Chinese character.
-        runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", whole_lines)]
+        runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
         legacy = "gb18030" if 2 * runs.count(1) < sum(runs) else "cp1252"
-        if match := from_bytes(whole_lines, cp_isolation=[legacy], threshold=0.5).best():
-            return match.encoding
+        with suppress(UnicodeError):
+            # The sample may end inside a character.
+            text = codecs.getincrementaldecoder(legacy)().decode(sample)
+            if from_bytes(text.encode(legacy), cp_isolation=[legacy], threshold=0.5):
+                return legacy
     raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 
@@ -52,9 +68,12 @@ def read_json(path: Path) -> dict[str, Any]:
         return parse_json_object(file.read(), str(path))
 
 
-def parse_json_object(text: str, where: str) -> dict[str, Any]:
+def parse_json_object(text: str, where: str, build: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """`build` makes each object from its pairs."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=build)
+    except ASPError:
+        raise
     except (ValueError, RecursionError) as error:
         raise ASPError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import reprlib
 import sys
 import textwrap
 import types
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ASPError, nearest
+from ..files import user_path
 from .config_file import read_config
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
@@ -28,7 +30,7 @@ def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: st
     given = _given(words, hints)
     for name in given:
         if name not in hints:
-            raise ASPError(f"Unknown setting {name!r}.{nearest(name, hints)}")
+            raise ASPError(f"Unknown setting {name[:80]!r}.{nearest(name[:80].lower(), hints)}")
     values = {name: _convert(name, value, hints[name]) for name, value in given.items()}
     return [_build(cls, values) for cls in classes]
 
@@ -42,7 +44,7 @@ def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
 
 def _given(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
     if words and not words[0].startswith("--"):
-        return read_config(Path(words[0])) | _flags(words[1:], hints)
+        return read_config(user_path(words[0])) | _flags(words[1:], hints)
     return _flags(words, hints)
 
 
@@ -82,9 +84,7 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     try:
         return _as_type(value, hint, name)
     except (ValueError, TypeError, OverflowError, RecursionError):
-        raise ASPError(
-            f"{name} must be {_describe(hint)}, not {textwrap.shorten(repr(value), 80)}."
-        ) from None
+        raise ASPError(f"{name} must be {_describe(hint)}, not {reprlib.repr(value)}.") from None
 
 
 def _as_type(value: Any, hint: Any, name: str) -> Any:
@@ -102,11 +102,14 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
     if isinstance(value, (list, dict)) or value is None:
         raise TypeError
     text = (json.dumps(value) if isinstance(value, bool) else str(value)).strip()
+    # No path can hold a NUL, or most halves of surrogate pairs, which JSON can spell.
+    if b"\0" in text.encode(errors="surrogateescape"):
+        raise ValueError
     if hint is bool:
         return (*_TRUE, *_FALSE).index(text.lower()) < len(_TRUE)
     if hint in (int, float):
         number = float(text)
-        if math.isnan(number) or (hint is int and not number.is_integer()):
+        if not math.isfinite(number) or (hint is int and not number.is_integer()):
             raise ValueError
         return int(text) if hint is int and text.isdecimal() else hint(number)
     return hint(text).value if isinstance(hint, type) and issubclass(hint, Enum) else text

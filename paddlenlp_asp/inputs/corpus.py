@@ -14,6 +14,7 @@ from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 
 _CHECKED_TOKENS = 1 << 20
+_READ_TOKENS = 1 << 14
 
 
 class Corpus:
@@ -64,7 +65,9 @@ def _weighted(input_dir: str) -> list[tuple[float | None, str]]:
         return [(None, input_dir)]
     if not all(0 < weight < math.inf for weight in weights):
         raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
-    return list(zip(weights, words[1::2], strict=True))
+    # Scaled so that no sum overflows and no weight rounds to zero.
+    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
+    return list(zip(scaled, words[1::2], strict=True))
 
 
 def _fractions(shares: str) -> list[float]:
@@ -72,7 +75,7 @@ def _fractions(shares: str) -> list[float]:
         numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
     except ValueError:
         numbers = []
-    if not 0 < len(numbers) <= 3 or not all(0 <= number < math.inf for number in numbers) or not any(numbers):
+    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
         raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
     return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
 
@@ -80,9 +83,13 @@ def _fractions(shares: str) -> list[float]:
 def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
     if not tokens.length:
         raise ASPError(f"The corpus is empty: {name} has no text.")
-    ids = tokens.read(0, min(tokens.length, _CHECKED_TOKENS))
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise ASPError(f"{name} has token ids {ids.min()} to {ids.max()}, but vocab_size is {vocab_size}.")
+    end = min(tokens.length, _CHECKED_TOKENS)
+    for start in range(0, end, _READ_TOKENS):
+        ids = tokens.read(start, min(end - start, _READ_TOKENS))
+        if ids.min() < 0 or ids.max() >= vocab_size:
+            raise ASPError(
+                f"{name} has token ids {ids.min()} to {ids.max()}, but vocab_size is {vocab_size}."
+            )
 
 
 def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list[int]:

@@ -1,18 +1,21 @@
 """Raw text, a piece at a time."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import ASPError, first_few
-from ..files import open_text, parse_json_object
+from ..files import open_text, parse_json_object, user_path
 
 BUILT_IN = "builtin:pydoc"
 """Python's own help topics: real text that every machine has."""
 
 _TEXT, _JSON_LINES = (".txt", ".md", ".rst", ".text"), (".jsonl", ".json", ".ndjson")
 _PIECE_CHARACTERS = 1 << 14
+# A JSON line is parsed whole.
+_LINE_CHARACTERS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class RawText:
     def at(cls, name: str) -> "RawText":
         if name == BUILT_IN:
             return cls(name, ())
-        path = Path(name).expanduser()
+        path = user_path(name)
         if not name or not path.exists():
             raise ASPError(f"No such file or folder: {name!r}")
         if not path.is_dir():
@@ -71,7 +74,10 @@ def _stream(file: TextIO) -> Iterator[Piece]:
     while more := file.read(_PIECE_CHARACTERS):
         pending += more
         has_text = has_text or not more.isspace()
-        if has_text and len(pending) > _PIECE_CHARACTERS:
+        if not has_text:
+            # Blank space is held back, as it may be all there is, but never more than a piece of it.
+            pending = more
+        elif len(pending) > _PIECE_CHARACTERS:
             cut = _boundary(pending)
             yield Piece(pending[:cut], False)
             pending = pending[cut:]
@@ -90,7 +96,7 @@ def _boundary(text: str) -> int:
 
 
 def _records(file: TextIO, path: Path) -> Iterator[Piece]:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
             record = parse_json_object(line, f"Line {number} of {path}")
             if "text" not in record:
@@ -99,6 +105,14 @@ def _records(file: TextIO, path: Path) -> Iterator[Piece]:
                 )
             if not isinstance(text := record["text"] or "", str):
                 raise ASPError(f'"text" on line {number} of {path} is not a string.')
-            if text.strip():
-                # JSON can spell half of a surrogate pair, which no tokenizer takes.
-                yield Piece(text.encode(errors="replace").decode(), True)
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            yield from _stream(io.StringIO(text.encode(errors="replace").decode()))
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(_LINE_CHARACTERS):
+        if line.lstrip().startswith("[") or line.strip() == "{":
+            raise ASPError(f'{path} is not JSON Lines: write one {{"text": ...}} object on each line.')
+        if len(line) == _LINE_CHARACTERS and not line.endswith("\n"):
+            raise ASPError(f"{path} has a line of over {_LINE_CHARACTERS:,} characters. Save it as .txt.")
+        yield line

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ASPError, first_few, nearest
+from ..files import user_path
 from .table_file import Table, read_table, table_of_records
 
 _LABEL_COLUMNS = ("label", "labels", "target", "class", "category", "sentiment", "标签")
@@ -21,6 +22,9 @@ _TEXT_COLUMNS = (
     ("sentence",),
 )
 _ROW_NUMBER_COLUMNS = ("", "id", "idx", "index", "unnamed:0")
+_HEADINGS = {*_LABEL_COLUMNS, *(name for names in _TEXT_COLUMNS for name in names)}
+# What spreadsheets and pandas write in place of a number.
+_NO_NUMBER = re.compile(r"-|n/?a|nan|null|none|-?inf(inity)?|#.+")
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,20 @@ class LabelledData:
 def read_labelled_files(
     train_file: str, validation_file: str, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
-    tables = read_table(Path(train_file)), read_table(Path(validation_file))
-    return _labelled(*tables, text_columns, label_column)
+    headings = {_plain(label_column)} if label_column else _LABEL_COLUMNS
+    train, validation = (
+        read_table(user_path(name), lambda cell: _plain(cell) in headings)
+        for name in (train_file, validation_file)
+    )
+    return _labelled(train, validation, text_columns, label_column)
 
 
 def read_texts(path: Path) -> list[tuple[str, ...]]:
     """The sentences or pairs of a table, which need not have labels."""
-    table = read_table(path)
+    table = read_table(path, lambda cell: _plain(cell) in _HEADINGS)
     label = next((column for column in table.columns if _plain(column) in _LABEL_COLUMNS), "")
-    return [tuple(cells) for _, cells in _select(table, _guess_text_columns(table, label))]
+    columns = _guess_text_columns(table, label, "Give that column the heading `text`.")
+    return [tuple(cells) for _, cells in _select(table, columns)]
 
 
 def read_labelled_dataset(
@@ -78,13 +87,15 @@ def _labelled(
     train: Table, validation: Table, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
     label_column = label_column or _guess_label_column(train)
-    text_columns = text_columns or _guess_text_columns(train, label_column)
+    text_columns = text_columns or _guess_text_columns(train, label_column, "Name it with --text_columns.")
     if len(text_columns) > 2:
         raise ASPError(f"text_columns takes one column or a pair, not {len(text_columns)}.")
     train_rows, validation_rows = (_select(one, [*text_columns, label_column]) for one in (train, validation))
     for table, rows in ((train, train_rows), (validation, validation_rows)):
         for line in (line for line, cells in rows if not cells[-1]):
             raise ASPError(f"Line {line} of {table.name} has no label.")
+
+    _check_labels(train_rows, train.name)
 
     # The first spelling names a label, and numbers sort by value so that 0 and 1 keep their ids.
     spellings = {_label_key(cells[-1]): cells[-1] for _, cells in reversed(train_rows)}
@@ -96,14 +107,29 @@ def _labelled(
     for line, cells in validation_rows:
         if _label_key(cells[-1]) not in ids:
             raise ASPError(
-                f"Line {line} of {validation.name} has the label {cells[-1]!r}, which the training data "
-                f"lacks. It has {first_few(names, 10)}."
+                f"Line {line} of {validation.name} has the label {cells[-1][:80]!r}, which the training data "
+                f"lacks. It has {first_few((name[:30] for name in names), 10)}."
             )
     examples = (
         [Example(tuple(cells[:-1]), ids[_label_key(cells[-1])]) for _, cells in rows]
         for rows in (train_rows, validation_rows)
     )
     return LabelledData(names, *examples)
+
+
+def _check_labels(rows: list[tuple[int, list[str]]], name: str) -> None:
+    """Refuse what would silently become a class: a missing number, or a row of totals."""
+    keys = [_label_key(cells[-1]) for _, cells in rows]
+    with_text = {key for key, (_, cells) in zip(keys, rows, strict=True) if any(cells[:-1])}
+    words = {key for key in keys if isinstance(key, str)}
+    missing = words if len(set(keys) - words) > 1 and all(map(_NO_NUMBER.fullmatch, words)) else set()
+    for key, (line, cells) in zip(keys, rows, strict=True):
+        if key in missing:
+            raise ASPError(
+                f"Line {line} of {name} has the label {cells[-1]!r} among labels that are numbers."
+            )
+        if key not in with_text:
+            raise ASPError(f"Line {line} of {name} has no text, nor has any with the label {cells[-1]!r}.")
 
 
 def _label_key(text: str) -> float | str:
@@ -119,25 +145,29 @@ def _plain(column: str) -> str:
     return re.sub(r"[\s_-]", "", column).casefold()
 
 
+def _listed(table: Table) -> str:
+    return first_few((repr(column[:30]) for column in table.columns), 8)
+
+
 def _guess_label_column(table: Table) -> str:
     columns = {_plain(column): column for column in table.columns}
     for name in _LABEL_COLUMNS:
         if name in columns:
             return columns[name]
     raise ASPError(
-        f"{table.name} has no label column among {first_few((repr(one[:30]) for one in table.columns), 8)}. "
+        f"{table.name} has no label column among {_listed(table)}. "
         "Give it a header line, or name the column with --label_column."
     )
 
 
-def _guess_text_columns(table: Table, label_column: str) -> list[str]:
+def _guess_text_columns(table: Table, label_column: str, remedy: str) -> list[str]:
     columns = {_plain(column): column for column in table.columns if _plain(column) != _plain(label_column)}
     for names in _TEXT_COLUMNS:
         if all(name in columns for name in names):
             return [columns[name] for name in names]
     others = [column for name, column in columns.items() if name not in _ROW_NUMBER_COLUMNS]
     if len(others) not in (1, 2):
-        raise ASPError(f"Which of {table.columns} in {table.name} is the text? Name it with --text_columns.")
+        raise ASPError(f"Which of {_listed(table)} in {table.name} is the text? {remedy}")
     return others
 
 
@@ -149,7 +179,7 @@ def _select(table: Table, columns: list[str]) -> list[tuple[int, list[str]]]:
         if plain.count(_plain(column)) > 1:
             raise ASPError(f"{table.name} has two columns named {column!r}.")
     positions = [plain.index(_plain(column)) for column in columns]
-    rows = [(line, [cells[position].strip() for position in positions]) for line, cells in table.rows]
+    rows = [(line, [cells.get(position, "").strip() for position in positions]) for line, cells in table.rows]
     # Files joined end to end repeat their header.
     header = [plain[position] for position in positions]
     rows = [(line, cells) for line, cells in rows if any(cells) and list(map(_plain, cells)) != header]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
+from ..files import user_path
 from .documents import RawText
 from .labelled import read_texts
 from .tokens import encode
@@ -25,8 +25,8 @@ class Samples:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        is_table = Path(name).suffix.lower() in (".csv", ".tsv")
-        self._source = read_texts(Path(name).expanduser()) if is_table else RawText.at(name)
+        path = user_path(name)
+        self._source = read_texts(path) if path.suffix.lower() in (".csv", ".tsv") else RawText.at(name)
 
     def batches(self, tokenizer: Any, config: Any, count: int, length: int | None) -> list[dict[str, Any]]:
         length = _checked_length(tokenizer, config, length)

@@ -12,12 +12,13 @@ from paddlenlp.data import indexed_dataset
 from tqdm import tqdm
 
 from ..errors import ASPError
+from ..files import user_path
 from .documents import RawText
 
 _INDEX_SUFFIXES = (".idx", "_idx.npz")
 _DATA_SUFFIXES = (".bin", "_ids.npy")
 # In the name of each cached file, so that a change of the format or of the tokenising never meets an old one.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class TokenFile:
 
 def indexed_prefixes(name: str) -> list[str]:
     """PaddleNLP's preprocessed data sets that `name` stands for, as a folder, a file or a prefix."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     suffixes = _INDEX_SUFFIXES + _DATA_SUFFIXES
     if name and path.is_dir():
         files = [str(file) for file in path.iterdir() if not file.name.startswith(".")]
@@ -52,14 +53,14 @@ def open_indexed(prefix: str) -> TokenFile:
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     try:
         if os.path.isfile(ids_path := f"{prefix}_ids.npy"):
-            ids = np.load(ids_path, mmap_mode="r")
+            ids = np.lib.format.open_memmap(ids_path, "r")
             tokens = TokenFile(Path(ids_path), ids.dtype, ids.size, ids.offset)
         elif index.is_file() and data.is_file():
             tokens = _open_bin(index, data)
         else:
             missing = data if index.is_file() else index if data.is_file() else ids_path
             raise ASPError(f"{missing} is missing.")
-    except (ValueError, KeyError, EOFError, struct.error) as error:
+    except Exception as error:  # NumPy reads its header as Python, and fails in a dozen ways
         raise ASPError(f"Cannot read the token ids at {prefix}: {error}") from None
     if tokens.dtype.kind not in "iu":
         raise ASPError(f"{tokens.path} holds {tokens.dtype}, not token ids.")
@@ -72,16 +73,28 @@ def _open_bin(index: Path, data: Path) -> TokenFile:
         header = file.read(64)
     if header.startswith(b"MMIDIDX"):
         code, count = struct.unpack_from("<BQ", header, 17)
-        length = int(np.memmap(index, np.int32, "r", offset=34, shape=count).sum(dtype=np.int64))
+        length = _total(index, 34, count)
     elif header.startswith(b"TNTIDX"):
         code, _, count = struct.unpack_from("<QQQ", header, 16)
         length = int(np.memmap(index, np.int64, "r", offset=56, shape=(2, count + 1))[1, -1])
     else:
         raise ASPError(f"{index} is not a PaddleNLP index.")
+    if code not in indexed_dataset.dtypes:
+        raise ASPError(f"{index} has the unknown type code {code}.")
     dtype = np.dtype(indexed_dataset.dtypes[code])
+    if length < 0:
+        raise ASPError(f"{index} is damaged.")
     if data.stat().st_size < length * dtype.itemsize:
         raise ASPError(f"{data} is shorter than its index says.")
     return TokenFile(data, dtype, length)
+
+
+def _total(index: Path, offset: int, count: int) -> int:
+    """The sum of the documents' lengths, of which there may be billions."""
+    if index.stat().st_size < offset + 4 * count:
+        raise ASPError(f"{index} is cut short.")
+    lengths, step = TokenFile(index, np.dtype("<i4"), count, offset), 1 << 18
+    return sum(int(lengths.read(start, min(step, count - start)).sum()) for start in range(0, count, step))
 
 
 def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:

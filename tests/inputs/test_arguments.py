@@ -49,6 +49,12 @@ def test_lists_for_config_options(tmp_path):
     assert parse(tmp_path, text)[1].unified_checkpoint_config == ["async_save", "remove_master_weight"]
 
 
+def test_merge_keys_and_tags(tmp_path):
+    text = "_base: &base {seed: 1, asp: true}\n<<: *base\nseed: !!int 2\n"
+    _, args = parse(tmp_path, text, suffix=".yaml")
+    assert (args.seed, args.asp) == (2, True)
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
 
 
@@ -70,6 +76,21 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("asp: !!python/name:os.system", ".yml", "not valid YAML"),
         ("a: &a [*a]", ".yml", "expands"),
         pytest.param(BOMB, ".yml", "expands", id="aliases"),
+        pytest.param(
+            BOMB.replace("[*", "{<<: [*").replace("]\n", "]}\n").replace("[x, x]}", "{x: x}"),
+            ".yml",
+            "expands",
+            id="merge keys",
+        ),
+        pytest.param(
+            f"_a: &a {'x' * 2000}\nsharding: [{'*a,' * 600}]", ".yml", "characters", id="long alias"
+        ),
+        pytest.param(json.dumps({"layers": [1] * 10_001}), ".json", "10,000 values", id="many"),
+        ('{"asp": true, "seed": 1, "asp": false}', ".json", "sets 'asp' twice"),
+        ("asp: true\nasp: false", ".yml", "sets 'asp' twice"),
+        ('{"learning_rate": 1e999}', ".json", "must be a number"),
+        ('{"name": "a\\u0000"}', ".json", "name must be"),
+        ("", ".json", "is empty"),
     ],
 )
 def test_bad_files(text, suffix, message, tmp_path):
@@ -81,6 +102,7 @@ def test_bad_files(text, suffix, message, tmp_path):
     ("argv", "message"),
     [
         (["nowhere.json"], "No such file: nowhere.json"),
+        (["~$config.json"], "No such file"),
         ([], "output_dir is required"),
         (["--seed"], "needs a value"),
         (["--seed", "1", "2"], "whole number"),

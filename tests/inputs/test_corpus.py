@@ -52,6 +52,15 @@ def test_json_lines_are_documents_and_the_cache_follows_the_file(tokenizer, tmp_
         assert ids_of(path, tokenizer) == expected
 
 
+def test_a_long_record_and_blank_space_come_in_pieces(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT}))
+    pieces = list(RawText.at(str(tmp_path / "a.jsonl")).pieces())
+    assert "".join(piece.text for piece in pieces) == TEXT
+    assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    (tmp_path / "a.txt").write_text("\n" * 10**6 + "a")
+    assert max(len(piece.text) for piece in RawText.at(str(tmp_path)).pieces()) <= 1 << 15
+
+
 @pytest.mark.parametrize("kind", ["mmap", "lazy", "npy"])
 def test_preprocessed_data_by_folder_prefix_or_file(kind, tmp_path):
     prefix = tmp_path / "data"
@@ -120,6 +129,8 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
         ("a.png", b"", "corpus is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Line 2 of .*a.jsonl is not valid JSON"),
         ("a.jsonl", b'{"content": "a"}', 'no "text", only: content'),
+        ("a.json", b'[\n{"text": "a"}]', "not JSON Lines"),
+        ("a_ids.npy", b"\x93NUMPY\x01\x00\x02\x00{\n", "Cannot read the token ids"),
         ("a.idx", b"MMIDIDX", r"a\.bin is missing"),
     ],
 )

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from paddlenlp_asp import ASPError
+from paddlenlp_asp.inputs.labelled import read_texts
 from paddlenlp_asp.scripting import Example, read_labelled_dataset, read_labelled_files
 
 ROWS = [
@@ -31,7 +32,7 @@ def read(tmp_path, text, suffix=".csv", encoding="utf-8", validation=None, colum
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
-@pytest.mark.parametrize("above", [[], [["Reviews", ""], []], [["Reviews, 2024"]]])
+@pytest.mark.parametrize("above", [[], [["Reviews", ""], []], [["Reviews, 2024"]], [["Saved", "May"]]])
 def test_tables_as_excel_saves_them(above, delimiter, encoding, tmp_path):
     rows = [*above, [" Text", "LABEL "], *ROWS[:2], ["", ""], *ROWS[2:], []]
     data = read(tmp_path, delimited(rows, delimiter), encoding=encoding)
@@ -48,6 +49,18 @@ def test_json_lines_pairs_and_numbers(tmp_path):
 def test_glue_style_tsv_with_stray_quotes(tmp_path):
     data = read(tmp_path, 'sentence\tlabel\n"so he said\t1\nshe said, "no"\t0\n', ".tsv")
     assert [example.texts for example in data.train] == [('"so he said',), ('she said, "no"',)]
+
+
+def test_stray_quotes_that_pair_up_join_no_rows(tmp_path):
+    data = read(tmp_path, 'sentence\tlabel\n"so he said\t1\nno"\t0\n', ".tsv")
+    assert data.train == [Example(('"so he said',), 1), Example(('no"',), 0)]
+
+
+@pytest.mark.parametrize("header", ["text", "Review", "A title\n\n Text "])
+@pytest.mark.parametrize("first", ['"good, really"', "good, really"])
+def test_one_column_of_texts(header, first, tmp_path):
+    (tmp_path / "a.csv").write_text(f'{header}\n{first}\nNA\n\ndull; skip it\n"two\nlines"\n')
+    assert read_texts(tmp_path / "a.csv") == [("good, really",), ("NA",), ("dull; skip it",), ("two\nlines",)]
 
 
 def test_named_columns(tmp_path):
@@ -67,7 +80,10 @@ def test_a_datasets_name(tmp_path):
     [
         ("", {}, "is empty"),
         ("text,label\n", {}, "no examples"),
-        ("text\na\n", {}, "two columns"),
+        ("text\na\n", {}, "no label column among 'text'"),
+        ('text,label\n"a",1\n"b" c,0\n', {}, "Line 3 .* quote"),
+        ("text,label\na,1\nb,0\nc,#N/A\n", {}, "Line 4 .* among labels that are numbers"),
+        ("text,label\na,1\nb,0\nc,1\n,2\n", {}, "Line 5 .* no text"),
         ("good,1\nbad,0\n", {}, "no label column"),
         ("text,label\na,1\nb,\n", {}, "Line 3 .* no label"),
         ("text,label\na,1\nb, c,0\n", {}, "Line 3 .* 3 cells"),
