@@ -154,10 +154,9 @@ def get_config(model_args: ModelArguments, args: PretrainingArguments, tokenizer
             setattr(config, name, getattr(tokenizer, name))
     if not model_args.continue_training and tokenizer is not None and len(tokenizer) > config.vocab_size:
         overrides["vocab_size"] = math.ceil(len(tokenizer) / 128) * 128
-    if length > config.max_position_embeddings:
-        raise ASPError(
-            f"max_seq_length is {length}, but the model takes {config.max_position_embeddings} at most."
-        )
+    # ChatGLM and Yuan have no such limit in their configs.
+    if length > (most := getattr(config, "max_position_embeddings", length)):
+        raise ASPError(f"max_seq_length is {length}, but the model takes {most} at most.")
     config.update(overrides | {"seq_length": length, "use_cache": False, "dtype": "float32"})
     if args.fp16_opt_level == "O2" and (args.fp16 or args.bf16):
         config.dtype = "float16" if args.fp16 else "bfloat16"
@@ -211,6 +210,10 @@ def main() -> None:
         raise ASPError("input_dir is required: a text file, a folder, or builtin:pydoc.")
     if not (args.do_train or args.do_eval or args.do_predict):
         args.do_train = args.do_eval = True
+    if args.metric_for_best_model not in (None, "loss", "eval_loss"):
+        # PaddleNLP's config for ChatGLM2 asks for accuracy.
+        logger.warning(f"Pretraining measures no {args.metric_for_best_model}: the lowest loss is the best.")
+        args.metric_for_best_model, args.greater_is_better = "loss", False
     scripting.set_up(args)
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
     if not args.do_train and (trained := scripting.model_to_evaluate(args)):

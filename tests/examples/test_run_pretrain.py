@@ -5,14 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+from paddlenlp import transformers
 from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paddlenlp_asp import ASPError, load_pretrained
+from paddlenlp_asp.scripting import parse_arguments
 from tests.support import (
     ROOT,
     as_flags,
     assert_same,
     assert_trained_sparse,
+    example,
     is_2_4,
     linears,
     run_example,
@@ -156,3 +159,56 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
         done.stderr.splitlines()[-1] == f"error: The corpus is empty: {tmp_path / 'empty.txt'} has no text."
     )
     assert "Traceback" not in done.stderr
+
+
+# Each key of PaddleNLP's llm/config/*/pretrain_argument.json, with the kinds of value that it has there.
+STOCK_VALUES = [
+    (("model_name_or_path", "tokenizer_name_or_path"), ["maker/model"]),
+    (("input_dir",), ["./data"]),
+    (("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), [1, 2]),
+    (("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree"), [1]),
+    (("virtual_pp_degree", "expert_parallel_degree", "logging_steps", "dataloader_num_workers"), [1]),
+    (("max_steps", "save_steps", "eval_steps", "warmup_steps", "max_seq_length"), [1000]),
+    (("eval_accumulation_steps", "num_train_epochs", "num_hidden_layers", "save_total_limit"), [2]),
+    (("learning_rate", "min_learning_rate", "weight_decay", "warmup_ratio", "max_grad_norm"), [3e-05]),
+    (("continue_training", "distributed_dataloader"), [0, 1]),
+    (("sequence_parallel",), [0]),
+    (("do_train", "do_eval", "do_predict", "disable_tqdm", "unified_checkpoint"), [True]),
+    (("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "recompute"), [True, False]),
+    (("fp16", "load_best_model_at_end"), [False, True]),
+    (("bf16",), [True, False]),
+    (("fp16_opt_level",), ["O2"]),
+    (("sharding",), ["stage2"]),
+    (("recompute_granularity",), ["full"]),
+    (("evaluation_strategy", "save_strategy"), ["epoch"]),
+    (("metric_for_best_model",), ["accuracy"]),
+]
+
+
+@pytest.mark.parametrize("which", [0, -1])
+def test_the_keys_of_paddlenlps_own_configs(which, tmp_path, monkeypatch):
+    # Half precision would patch Paddle for the tests that follow.
+    monkeypatch.setattr("paddlenlp_asp.training.arguments.enable_cpu_parallel", lambda: None)
+    settings = {name: values[which] for names, values in STOCK_VALUES for name in names}
+    (path := tmp_path / "a.json").write_text(
+        json.dumps(settings | {"asp": True, "output_dir": str(tmp_path)})
+    )
+    script = example("run_pretrain")
+    classes = script.ModelArguments, script.DataArguments, script.PretrainingArguments
+    model, data, args = parse_arguments(*classes, argv=[str(path)])
+    assert (model.continue_training, data.max_seq_length, args.asp) == (bool(which), 1000, True)
+
+
+@pytest.mark.parametrize("family", ["ChatGLMv2", "DeepseekV2", "GPT", "Mixtral", "Qwen2Moe", "Yuan"])
+def test_the_models_of_paddlenlps_own_configs(family, tmp_path):
+    getattr(transformers, f"{family}Config")().save_pretrained(str(tmp_path))
+    script = example("run_pretrain")
+    args = script.PretrainingArguments(str(tmp_path))
+    assert script.get_config(script.ModelArguments(str(tmp_path)), args, None, 512).seq_length == 512
+
+
+def test_the_best_model_has_the_lowest_loss(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "accuracy"}
+    pretrain(tmp_path, evaluation_strategy="steps", eval_steps=4, **best)
+    state = json.loads((tmp_path / "checkpoint-8/trainer_state.json").read_text())
+    assert state["best_model_checkpoint"].endswith("checkpoint-8")
