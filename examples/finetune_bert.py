@@ -81,6 +81,10 @@ def encode(examples: list[Example], tokenizer: Any, length: int) -> MapDataset:
     return MapDataset(examples).map(features)
 
 
+def has_head(name: str) -> bool:
+    return any("SequenceClassification" in one for one in scripting.load_config(name).architectures or ())
+
+
 def accuracy(prediction: Any) -> dict[str, float]:
     return {"accuracy": float(np.mean(prediction.predictions.argmax(-1) == prediction.label_ids))}
 
@@ -104,6 +108,12 @@ def main() -> None:
     )
     if tokenizer is None:
         raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
+    if args.asp_distill and not (
+        args.asp_teacher or args.asp_start_step or has_head(task.model_name_or_path)
+    ):
+        raise ASPError(
+            "asp_distill would learn from a new, random head: set asp_start_step, or give asp_teacher."
+        )
     scripting.check_same_model(checkpoint or trained, model.config)
     model.config.use_cache = False
     length = min(task.max_seq_length, model.config.max_position_embeddings)

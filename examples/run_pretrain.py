@@ -214,6 +214,10 @@ def main() -> None:
         # PaddleNLP's config for ChatGLM2 asks for accuracy.
         logger.warning(f"Pretraining measures no {args.metric_for_best_model}: the lowest loss is the best.")
         args.metric_for_best_model, args.greater_is_better = "loss", False
+    if args.asp_distill and not (args.asp_teacher or args.asp_start_step or model_args.continue_training):
+        raise ASPError(
+            "asp_distill would learn from random weights: set continue_training, or give asp_teacher."
+        )
     scripting.set_up(args)
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
     if not args.do_train and (trained := scripting.model_to_evaluate(args)):

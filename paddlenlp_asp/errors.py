@@ -30,6 +30,11 @@ def printable(text: str) -> str:
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
+def _shortened(message: str, most: int = 1000) -> str:
+    """A message may quote a name or a cell of any length. Its two ends say what is wrong."""
+    return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
+
+
 def require_paddle() -> None:
     if find_spec("paddle") is None:
         raise ImportError(
@@ -45,5 +50,5 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (ASPError, OSError, MemoryError) as error:
-        print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+        print("\n".join(map(printable, f"error: {_shortened(str(error))}".split("\n"))), file=sys.stderr)
         raise SystemExit(2) from None

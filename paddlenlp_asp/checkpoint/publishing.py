@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import ASPError
+from ..files import user_path
 
 
 @contextmanager
 def new_folder(output: str, source: str) -> Iterator[Path]:
     """A hidden folder to fill, which gets the name `output` at the end. It checks before any work."""
-    final = Path(output).expanduser().resolve()
-    if final == Path(source).expanduser().resolve():
+    final = user_path(output).resolve()
+    if final == user_path(source).resolve():
         raise ASPError(f"output_dir is the model's own folder, which is never overwritten: {output}")
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise ASPError(

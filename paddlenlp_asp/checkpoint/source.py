@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ..errors import ASPError
+from ..files import user_path
 from .weights import WEIGHT_FILES, shard_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "vocab*.txt", "merges.txt", "*.model", "*.tiktoken"]
@@ -19,7 +20,7 @@ def find_folder(
     clients are imported only for a name, because they take seconds.
     """
     name = os.fspath(name_or_path)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name and path.is_dir():
         return path
     if path.is_file():

@@ -4,22 +4,18 @@ import pickle
 import struct
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from operator import index
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ..errors import ASPError
+from ..errors import ASPError, first_few
 from ..files import read_json
+from .pickles import named_bfloat16, read_pdparams, read_torch
 
 Reader = Callable[[], np.ndarray]
 
@@ -32,6 +28,13 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
+_HINTS = {
+    "model_state.[tp]p[0-9]*": "Its weights are split by rank: save with unified_checkpoint true.",
+    "lora_config.json": "It holds a LoRA adapter: merge that into its model first.",
+    "model.onnx": "It holds an exported graph: give the model that it came from.",
+    "model.pdiparams": "It holds an exported graph: give the model that it came from.",
+    "checkpoint-*": "Give one of the checkpoints in it.",
+}
 # What the readers of safetensors, pickles and archives raise on a damaged file.
 _DAMAGE = (
     SafetensorError,
@@ -47,9 +50,6 @@ _DAMAGE = (
     TypeError,
     ValueError,
 )
-_NUMBER_TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
-# The most values that a tensor may have beyond its storage's, as `expand` makes them.
-_MOST_REPEATED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,14 @@ def open_weights(folder: Path) -> SavedWeights:
     candidates = [folder, *(folder / name for name in WEIGHT_FILES)]
     path = next((one for one in candidates if one.is_file()), None)
     if path is None:
-        split = any(folder.glob("model_state.[tp]p[0-9]*"))
-        hint = " Its weights are split by rank: save with unified_checkpoint true." if split else ""
+        hint = next((f" {hint}" for glob, hint in _HINTS.items() if any(folder.glob(glob))), "")
         raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
     shards = [_open_file(shard) for shard in shard_files(path)]
     tensors = {name: read for shard in shards for name, read in shard.tensors.items()}
+    if path.suffix == ".json" and (missing := read_json(path)["weight_map"].keys() - tensors.keys()):
+        raise ASPError(
+            f"The checkpoint is incomplete: {path} lists {first_few(sorted(missing))}, which no shard has."
+        )
     return SavedWeights(tensors, shards[0].from_torch)
 
 
@@ -105,7 +108,7 @@ def _open_file(path: Path) -> SavedWeights:
                 names, metadata = file.keys(), file.metadata() or {}
             tensors: dict[str, Reader] = {name: partial(_read_safetensor, path, name) for name in names}
             return SavedWeights(tensors, metadata["format"] == "pt" if "format" in metadata else None)
-        arrays = _read_torch(path) if path.suffix == ".bin" else _read_pdparams(path)
+        arrays = read_torch(path) if path.suffix == ".bin" else read_pdparams(path)
         if not all(isinstance(name, str) for name in arrays):
             raise ValueError("a weight's name is not text")
         return SavedWeights({name: array.view for name, array in arrays.items()}, path.suffix == ".bin")
@@ -123,105 +126,4 @@ def _naming(path: Path) -> Iterator[None]:
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     # Opened anew each time, so that the pages of tensors already read leave this process's memory.
     with _naming(path), safe_open(path, "np") as file:
-        return _named_bfloat16(file.get_tensor(name))
-
-
-def _named_bfloat16(array: np.ndarray) -> np.ndarray:
-    """Paddle saves bfloat16 as uint16."""
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
-
-
-class _ArrayUnpickler(pickle._Unpickler):
-    """Builds arrays and dictionaries, and nothing else.
-
-    The unpickler in C allocates whatever a damaged length or memo index says, and so does one opcode here.
-    """
-
-    dispatch: ClassVar = {
-        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
-    }
-
-    def __init__(self, file: IO[bytes], size: int, allowed: dict[str, Any]) -> None:
-        bounded = SimpleNamespace(read=lambda count: file.read(min(count, size)), readline=file.readline)
-        super().__init__(bounded, encoding="latin1")
-        self._allowed = allowed | {"collections.OrderedDict": OrderedDict}
-
-    def find_class(self, module: str, name: str) -> Any:
-        key = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
-        if key not in self._allowed:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not part of a weight")
-        return self._allowed[key]
-
-
-class _Saved:
-    """Stands in for an array or a dtype. NumPy trusts their pickled state, even where it holds pointers."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def array(self) -> np.ndarray | None:
-        """None if it holds no numbers."""
-        _, shape, dtype, fortran, data = self.state
-        if (code := dtype.arguments[0]) not in _NUMBER_TYPES:
-            return None
-        values = np.frombuffer(data, np.dtype(code).newbyteorder(dtype.state[1]))
-        return values.astype(code, copy=False).reshape(shape, order="F" if fortran else "C")
-
-
-def _read_pdparams(path: Path) -> dict[str, np.ndarray]:
-    # Functions of this call, because a pickle can set attributes on whatever it names.
-    allowed: dict[str, Any] = {
-        "numpy.core.multiarray._reconstruct": lambda *_: _Saved(),
-        "numpy.ndarray": None,
-        "numpy.dtype": lambda *arguments: _Saved(*arguments),
-        "builtins.tuple": tuple,
-        "__builtin__.tuple": tuple,
-        "_codecs.encode": lambda text, _: text.encode("latin1"),
-        "__builtin__.bytes": lambda: b"",
-    }
-    with path.open("rb") as file:
-        saved = _ArrayUnpickler(file, path.stat().st_size, allowed).load()
-    # A tensor outside a state dict is saved as (name, array).
-    state = {name: value[1] if isinstance(value, tuple) else value for name, value in saved.items()}
-    state = {name: value.array() if isinstance(value, _Saved) else value for name, value in state.items()}
-    # Old pickle protocols cannot hold 4 GB, so Paddle cuts larger arrays into slices.
-    for name, parts in state.pop("UnpackBigParamInfor@@", {}).items():
-        state[name] = np.concatenate([state.pop(key) for key in parts["slices"]]).reshape(
-            parts["OriginShape"]
-        )
-    return {name: _named_bfloat16(array) for name, array in state.items() if isinstance(array, np.ndarray)}
-
-
-def _read_torch(path: Path) -> dict[str, np.ndarray]:
-    def rebuild(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any) -> np.ndarray:
-        size = storage.itemsize
-        # Unlike as_strided, this constructor refuses a view that reaches outside its buffer.
-        steps = [index(step) * size for step in strides]
-        array: np.ndarray = np.ndarray(shape, storage.dtype, storage, index(offset) * size, steps)
-        if array.size > storage.size + _MOST_REPEATED:
-            raise ValueError(f"a tensor of shape {array.shape} has only {storage.size} values")
-        return array
-
-    storages = {"Float": "f4", "Half": "f2", "Double": "f8", "Long": "i8", "Int": "i4", "Byte": "u1"}
-    storages |= {"Bool": "b1", "BFloat16": "bfloat16"}
-    allowed: dict[str, Any] = {f"torch.{name}Storage": code for name, code in storages.items()}
-    allowed["torch._utils._rebuild_tensor_v2"] = rebuild
-    with zipfile.ZipFile(path) as archive:
-        root = archive.namelist()[0].partition("/")[0]
-        # PyTorch does not compress, and real weights hardly shrink.
-        if sum(member.file_size for member in archive.infolist()) > 10 * path.stat().st_size:
-            raise ValueError("it unpacks to more than ten times its size")
-        read = cache(archive.read)
-
-        class TorchUnpickler(_ArrayUnpickler):
-            def persistent_load(self, saved: Any) -> np.ndarray:
-                if saved[1] not in storages.values():
-                    raise ValueError("a storage has an unknown type")
-                return np.frombuffer(read(f"{root}/data/{saved[2]}"), saved[1])
-
-        with archive.open(f"{root}/data.pkl") as file:
-            state = TorchUnpickler(file, path.stat().st_size, allowed).load()
-    return {name: array for name, array in state.items() if isinstance(array, np.ndarray)}
+        return named_bfloat16(file.get_tensor(name))

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..checkpoint.source import find_folder
 from ..checkpoint.verify import KERNEL_MULTIPLE, Verdict, verify
 from ..errors import ASPError, first_few, printable
+from ..files import user_path
 from ..pruning.report import table
 from .common import add_pattern, given_pattern
 
@@ -28,14 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ASPError(f"--plot takes a .png, .svg or .pdf file, not {options.plot!r}.")
-    path = Path(options.model).expanduser()
+    path = user_path(options.model)
     found = path if path.is_file() else find_folder(options.model, paddle_hub=False)
     assert found
     verdict = verify(found, given_pattern(options), options.layout)
     if options.plot:
         from .plot import draw
 
-        draw(verdict, Path(options.plot).expanduser())
+        draw(verdict, user_path(options.plot))
     print(json.dumps(_as_json(verdict)) if options.json else _as_text(verdict))
     return int(bool(verdict.failures))
 

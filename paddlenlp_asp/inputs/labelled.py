@@ -44,6 +44,7 @@ class LabelledData:
 def read_labelled_files(
     train_file: str, validation_file: str, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
+    """Columns that are not named are found from the header."""
     headings = {_plain(label_column)} if label_column else _LABEL_COLUMNS
     train, validation = (
         read_table(user_path(name), lambda cell: _plain(cell) in headings)
@@ -63,6 +64,7 @@ def read_texts(path: Path) -> list[tuple[str, ...]]:
 def read_labelled_dataset(
     name: str, config: str | None, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
+    """By a name for `datasets.load_dataset`, which must have a train split and a held-out one."""
     import datasets
 
     try:

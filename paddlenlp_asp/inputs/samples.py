@@ -37,7 +37,8 @@ class Samples:
             return [{"input_ids": [row], "attention_mask": [[1] * len(row)]} for row in rows]
         encoded = [
             tokenizer(*texts, max_length=length, truncation=True, return_attention_mask=True)
-            for texts in self._source[:count]
+            # From all through it, since a table may be sorted by label.
+            for texts in self._source[:: max(len(self._source) // count, 1)][:count]
         ]
         _check_ids([one for row in encoded for one in row["input_ids"]], config)
         return [

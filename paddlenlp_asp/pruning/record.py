@@ -10,7 +10,7 @@ from ..files import read_json
 from .settings import Settings
 
 KEY = "asp"
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 _OWN_FILE = "asp.json"
 
 
@@ -28,7 +28,7 @@ def write_record(model: Any, settings: Settings | None, latent: bool = False) ->
 
 
 def as_stored(settings: Settings) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **settings.as_record()}
+    return {"format_version": _FORMAT_VERSION, **settings.as_record()}
 
 
 def recorded_in_model(model: Any) -> Settings | None:
@@ -57,10 +57,10 @@ def recorded_in_config(config: dict[str, Any]) -> Settings | None:
     record = config.get(KEY)
     if not isinstance(record, dict):
         return None
-    if record.get("format_version") != FORMAT_VERSION:
+    if record.get("format_version") != _FORMAT_VERSION:
         raise ASPError(
             f"The checkpoint's sparsity settings have format {reprlib.repr(record.get('format_version'))}, "
-            f"and this release reads format {FORMAT_VERSION}. Upgrade paddlenlp-asp."
+            f"and this release reads format {_FORMAT_VERSION}. Upgrade paddlenlp-asp."
         )
     try:
         return Settings.parse(

@@ -37,7 +37,7 @@ def held_steps(args: TrainingArguments, max_steps: int) -> int:
     return min(2 * (args.warmup_steps or int(args.warmup_ratio * max_steps)), max_steps // 2)
 
 
-def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tensor:
+def _straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tensor:
     """The masked weight, with the gradient of the whole one: the pruned values are taken off as constants."""
     with paddle.amp.auto_cast(False):
         pruned = local(weight).detach().clone()
@@ -62,7 +62,7 @@ class _MaskedForward:
         """For a layer that no run looks after: a copy, or one whose run was interrupted."""
         if weight.ndim < 2:
             return weight
-        return straight_through(weight, flat_view(unchecked_mask(local(weight), self.pattern, self.axis)))
+        return _straight_through(weight, flat_view(unchecked_mask(local(weight), self.pattern, self.axis)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_MaskedForward":
         return _MaskedForward(deepcopy(self.layer, memo), deepcopy(self.inner, memo), self.pattern, self.axis)
@@ -186,4 +186,4 @@ class LearnedMasks:
         if id(weight) not in self._masks:
             with paddle.amp.auto_cast(False):
                 self._masks[id(weight)] = self._mask(one, local(weight))
-        return straight_through(weight, self._masks[id(weight)])
+        return _straight_through(weight, self._masks[id(weight)])

@@ -12,13 +12,13 @@ from paddle.nn.layer.rnn import RNNBase
 from .patching import replaced
 from .stage3 import is_gathering_hook
 
-Provide = Callable[[paddle.Tensor], paddle.Tensor]
+_Provide = Callable[[paddle.Tensor], paddle.Tensor]
 
 
 class _Lookup(OrderedDict[str, Any]):
     """`layer.weight` reads an item. `layer.parameters()` iterates, and still finds the real ones."""
 
-    def __init__(self, parameters: dict[str, Any], provide: Provide) -> None:
+    def __init__(self, parameters: dict[str, Any], provide: _Provide) -> None:
         super().__init__(dict.items(parameters))
         self._base, self._provide = parameters, provide
 
@@ -39,7 +39,7 @@ class _Lookup(OrderedDict[str, Any]):
 
 
 @contextmanager
-def substituted(layers: Iterable[nn.Layer], provide: Provide) -> Iterator[None]:
+def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]:
     """Wherever one of `layers` reads a parameter of its own, it gets `provide(parameter)`."""
     before = [(vars(layer), layer._parameters) for layer in layers if layer._parameters]
     for attributes, parameters in before:
@@ -52,7 +52,7 @@ def substituted(layers: Iterable[nn.Layer], provide: Provide) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating_with(model: nn.Layer, provide: Provide) -> Iterator[None]:
+def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
     """`model` in evaluation mode, on the weights that `provide` gives."""
     layers = model.sublayers(include_self=True)
     with substituted(layers, provide), ExitStack() as stack:

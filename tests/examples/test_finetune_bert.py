@@ -58,6 +58,17 @@ def test_the_same_folder_again(settings):
         run_example("finetune_bert", **settings)
 
 
+def test_distillation_by_one_flag(settings):
+    write_data(settings["train_file"], pairs=False)
+    with pytest.raises(ASPError, match="random head"):
+        run_example("finetune_bert", asp=True, asp_distill=True, asp_start_step=0, **settings)
+    assert (
+        run_example("finetune_bert", asp=True, asp_distill=True, save_steps=80, **settings)["eval_accuracy"]
+        == 1
+    )
+    assert (settings["output_dir"] / "checkpoint-80/asp_teacher.safetensors").is_file()
+
+
 def test_missing_data(settings):
     with pytest.raises(ASPError, match="No such file"):
         run_example("finetune_bert", **settings)

@@ -212,3 +212,15 @@ def test_the_best_model_has_the_lowest_loss(tmp_path):
     pretrain(tmp_path, evaluation_strategy="steps", eval_steps=4, **best)
     state = json.loads((tmp_path / "checkpoint-8/trainer_state.json").read_text())
     assert state["best_model_checkpoint"].endswith("checkpoint-8")
+
+
+def test_distillation_by_one_flag(tmp_path):
+    def run(name, **flags):
+        return run_example("run_pretrain", QUICKSTART, **TINY | flags, output_dir=tmp_path / name)
+
+    with pytest.raises(ASPError, match="random weights"):
+        run("refused", asp_distill=True)
+    run("dense", asp=False)
+    dense = {"model_name_or_path": tmp_path / "dense", "continue_training": True}
+    plain, distilled = run("plain", **dense), run("distilled", asp_distill=True, **dense)
+    assert distilled["asp_pruned_weights"] == 14 and distilled["eval_loss"] != plain["eval_loss"]

@@ -132,7 +132,12 @@ CASES = [
     (read_windows, "a.idx", LAZY, {"a.bin": IDS.tobytes()}),
     (read_corpus_settings, "settings", b"1 {0} 2 {0}\n8,1,1", {"a_ids.npy": npy(IDS)}),
     (read_model, "model.safetensors", SAFE["model.safetensors"], {}),
-    (read_model, "model.safetensors.index.json", b'{"weight_map": {"a": "model.safetensors"}}', SAFE),
+    (
+        read_model,
+        "model.safetensors.index.json",
+        json.dumps({"weight_map": dict.fromkeys(WEIGHTS, "model.safetensors")}).encode(),
+        SAFE,
+    ),
     (read_model, "config.json", json.dumps(MODEL).encode(), SAFE),
     (read_model, "model_state.pdparams", pickle.dumps(WEIGHTS, 2), {}),
     (read_model, "model_state.pdparams", pickle.dumps(WEIGHTS, 4), {}),

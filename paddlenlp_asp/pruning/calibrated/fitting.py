@@ -55,7 +55,7 @@ def fit_block(
         with paddle.enable_grad():
             output = call.run(bench, block, hidden)
             if not output.stop_gradient:
-                output.backward(error_gradient(output, target, metric, call.batch))
+                output.backward(_error_gradient(output, target, metric, call.batch))
         share = min(step / _WARMUP_STEPS, 1) * (1 - (step - 1) / steps)
         for one, leaf in zip(weights, leaves, strict=True):
             # None for an expert that no token chose. Half precision may overflow.
@@ -64,7 +64,7 @@ def fit_block(
 
 
 @paddle.no_grad()
-def error_gradient(
+def _error_gradient(
     output: paddle.Tensor, target: paddle.Tensor, metric: Array | None, batch: Batch
 ) -> paddle.Tensor:
     """Of the squared error under `metric`.
