@@ -7,6 +7,7 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
 from ..parallel.sharded import mend_sharded
+from ..pruning.lora import has_adapters
 from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
 from ..upstream import stage1, stage3
 from ..upstream.exact_resume import take_no_step_past_the_end
@@ -58,7 +59,8 @@ def _mend_sharding(optimizer: Any) -> None:
 
 def _warn_when_turning_dense(trainer: Trainer) -> None:
     def train(original: Callable[..., Any], checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
-        if not keeps_pattern(trainer):
+        # Under LoRA the weights are frozen, and their adapters masked.
+        if not (keeps_pattern(trainer) or has_adapters(trainer.model)):
             record = recorded_in_folder(checkpoint) if checkpoint else recorded_in_model(trainer.model)
             if record:
                 logger.warning(

@@ -5,7 +5,14 @@ import paddle
 import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
-from paddlenlp_asp import ASPCallback, ASPError, load_pretrained, prune_model
+from paddlenlp_asp import (
+    ASPCallback,
+    ASPError,
+    ASPTrainer,
+    ASPTrainingArguments,
+    load_pretrained,
+    prune_model,
+)
 from tests.support import Tokens, is_2_4, llama, trainer_for, weights
 
 IDS = Tokens().ids
@@ -101,6 +108,13 @@ def test_a_saved_pruned_model_and_a_copy_need_no_callback(tmp_path):
     train_by_hand(model := with_adapters(load_pretrained(tmp_path)[0]))
     np.testing.assert_array_equal(logits(twin := copy.deepcopy(model)), logits(model))
     assert_merges_sparse(twin, logits(base))
+
+
+def test_with_asp_off_adapters_stay_masked_and_say_so(tmp_path):
+    prune_model(base := llama())
+    trainer_for(model := with_adapters(base), tmp_path, classes=(ASPTrainer, ASPTrainingArguments)).train()
+    assert model.config.asp["masked_adapters"]
+    assert_merges_sparse(model, logits(llama()))
 
 
 def test_an_adapter_loads_only_as_it_was_trained(tmp_path, log):
