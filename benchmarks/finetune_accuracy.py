@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import report, run_example
 
 HELD_OUT = 1000
-# The script's defaults prune after three quarters of the run.
+# The script's defaults prune halfway.
 RECIPES = {"recommended": [], "magnitude": ["--asp_method=magnitude"]}
 
 
@@ -40,7 +40,7 @@ def measure(options: argparse.Namespace, work: Path) -> None:
         max_steps=options.steps,
         max_seq_length=64,
     )
-    pruned_at, tuning = round(0.75 * options.steps), "-tuning" * options.tune
+    pruned_at, tuning = round(0.5 * options.steps), "-tuning" * options.tune
     for recipe in options.recipes:
         gaps = []
         for seed in options.seeds:

@@ -33,7 +33,7 @@ class TaskArguments:
 @dataclass
 class FinetuningArguments(ASPTrainingArguments):
     do_train: bool = flag(True, "If false, only evaluate: the model in output_dir, if there is one.")
-    asp_start_step: float = flag(0.75, "Dense steps before pruning. A value below 1 is a share of the run.")
+    asp_start_step: float = flag(0.5, "Dense steps before pruning. A value below 1 is a share of the run.")
     asp_method: str = flag("reconstruct", "Or, quicker and less accurate: sparsegpt, wanda, magnitude.")
     asp_calibration_samples: int = flag(1024, "Training samples that a calibrated method reads.")
     num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
