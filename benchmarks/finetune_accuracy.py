@@ -15,7 +15,7 @@ from harness import report, run_example
 
 HELD_OUT = 1000
 # The script's defaults prune halfway.
-RECIPES = {"recommended": [], "magnitude": ["--asp_method=magnitude"]}
+RECIPES = {"recommended": [], "magnitude": ["--asp_method=magnitude"], "distilled": ["--asp_teacher={dense}"]}
 
 
 def hold_out(train: Path, folder: Path) -> tuple[Path, Path]:
@@ -47,7 +47,11 @@ def measure(options: argparse.Namespace, work: Path) -> None:
             dense = finetune(folder := work / f"dense-{seed}{tuning}", seed=seed, save_steps=pruned_at)
             start = {"resume_from_checkpoint": folder / f"checkpoint-{pruned_at}", "save_strategy": "no"}
             sparse = finetune(
-                work / f"{recipe}-{seed}{tuning}", *RECIPES[recipe], asp=True, seed=seed, **start
+                work / f"{recipe}-{seed}{tuning}",
+                *(flag.format(dense=folder) for flag in RECIPES[recipe]),
+                asp=True,
+                seed=seed,
+                **start,
             )
             report(f"seed {seed}: dense", 100 * dense["eval_accuracy"], "%")
             for moment in ("_before_pruning", "_after_pruning", ""):
