@@ -188,6 +188,8 @@ def test_a_name_that_only_paddlenlps_hub_knows(tmp_path):
 
     script = """
 from paddlenlp_asp import ASPError, load_pretrained
+from paddlenlp.utils.log import logger
+logger.set_level("WARNING")
 model, tokenizer = load_pretrained("team/tiny")
 print(model.classifier.weight.numpy().sum(), tokenizer("hello")["input_ids"])
 try:
@@ -205,3 +207,4 @@ except ASPError as error:
         hub.shutdown()
     assert f"{model.classifier.weight.numpy().sum()!s} [2, 5, 3]" in done.stdout, done.stderr
     assert "'team/llama-typo' is not a folder" in done.stdout
+    assert done.stderr.count("(HTTP 404). Taking 'team/tiny' from PaddleNLP's hub instead") == 1

@@ -1,0 +1,253 @@
+"""The real Hugging Face client against a hub on the loopback interface."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import reset_sessions
+
+from paddlenlp_asp import ASPError
+from paddlenlp_asp.checkpoint.download import warn_once
+from paddlenlp_asp.checkpoint.source import find_folder
+
+NAME = "team/tiny"
+INDEX = "model.safetensors.index.json"
+MODEL = {
+    "config.json": "{}",
+    "tokenizer.json": "vocabulary",
+    "tokenizer_config.json": "settings",
+    INDEX: json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}),
+    "1.safetensors": "one",
+    "2.safetensors": "two",
+}
+LIMITED = (429, {"Retry-After": "0"})
+GATED = (401, {"X-Error-Code": "GatedRepo"})
+NO_MODEL = (401, {"X-Error-Code": "RepoNotFound"})
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, request = self.server, f"{self.command} {self.path}"
+        hub.requests.append(request)
+        if hub.fault and hub.where in request and hub.times:
+            hub.times -= 1
+            (status, headers), text = hub.fault, ""
+        elif self.path.startswith("/api/"):
+            status, headers = 200, {}
+            siblings = [{"rfilename": file} for file in hub.files]
+            text = json.dumps({"id": NAME, "sha": hub.commit, "siblings": siblings})
+        else:
+            status, text = 200, hub.files[self.path.split("/")[-1]]
+            headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(text.encode()).hexdigest()}
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(text)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    do_HEAD = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    request_queue_size = 32
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = MODEL | {"pytorch_model.bin": "another format", "onnx/config.json": "nested"}
+        self.commit, self.fault = "a" * 40, None
+        self.requests, self.waits, self.asked_of_paddlenlp = [], [], []
+
+    def fail(self, fault, where="", times=-1):
+        self.fault, self.where, self.times = fault, where, times
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub()
+    threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+    # The client reads HF_ENDPOINT and the like into these when it is imported.
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    assert huggingface_hub.hf_hub_url(NAME, INDEX).startswith(hub.url)
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(time, "sleep", hub.waits.append)
+    monkeypatch.setattr(
+        "paddlenlp_asp.upstream.hub.knows", lambda name: hub.asked_of_paddlenlp.append(name) or True
+    )
+    warn_once.cache_clear()
+    reset_sessions()
+    yield hub
+    hub.stop()
+    reset_sessions()
+
+
+@pytest.fixture(params=["limited", "unreachable", "offline"])
+def cut_off(request, hub, monkeypatch):
+    def cut():
+        if request.param == "limited":
+            hub.fail(LIMITED)
+        elif request.param == "unreachable":
+            hub.stop()
+        else:
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+            reset_sessions()
+
+    return cut
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+def test_one_listing_a_call_and_each_file_once(hub, log):
+    assert "1.safetensors" not in contents(find_folder(NAME, weights=False))
+    for _ in range(2):
+        folder = find_folder(NAME)
+    assert contents(folder) == MODEL
+    assert len(hub.requests) == 3 + 2 * len(MODEL)
+    assert not [record for record in log.records if record.name == "PaddleNLP"]
+    assert huggingface_hub.snapshot_download(NAME, local_files_only=True) == str(folder)
+    assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
+
+
+@pytest.mark.parametrize("where", ["/api/", "/resolve/", "2.safetensors"])
+@pytest.mark.parametrize(
+    ("fault", "token", "message"),
+    [
+        (GATED, "", "'team/tiny' is a gated model. Accept its licence .* HF_TOKEN"),
+        ((403, GATED[1]), "hf_test", "gated model"),
+        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "hf_test", "your token"),
+        ((403, {}), "hf_test", "rejected your token"),
+    ],
+)
+def test_a_refusal_says_what_to_do(fault, token, message, where, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.fail(fault, where)
+    with pytest.raises(ASPError, match=message):
+        find_folder(NAME)
+    assert not hub.asked_of_paddlenlp and not hub.waits
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("where", ["/api/", "tokenizer.json", f"GET /{NAME}/resolve/{'a' * 40}/2."])
+def test_a_busy_hub_is_tried_a_few_times(status, where, hub, log):
+    hub.fail((status, LIMITED[1]), where)
+    with pytest.raises(ASPError, match=f"'team/tiny'.*HTTP {status}.*Try again later"):
+        find_folder(NAME)
+    assert log.text.count("Trying 'team/tiny' again in 0 s") == 3
+    hub.times = 2
+    assert contents(find_folder(NAME)) == MODEL
+    assert not hub.asked_of_paddlenlp
+
+
+@pytest.mark.parametrize(("asked", "waits"), [("7", [7, 7]), ("9999", [60, 60]), ("soon", [5, 15])])
+def test_retry_after_is_honoured_up_to_a_cap(asked, waits, hub):
+    hub.fail((429, {"Retry-After": asked}), times=2)
+    find_folder(NAME)
+    assert hub.waits == waits
+
+
+@pytest.mark.parametrize("cached_by", [find_folder, huggingface_hub.snapshot_download])
+def test_a_whole_cached_model_loads_at_once(cached_by, hub, cut_off):
+    hub.files = MODEL
+    cached_by(NAME)
+    cut_off()
+    assert contents(find_folder(NAME)) == MODEL
+    assert not hub.waits
+
+
+def test_a_model_that_has_no_tokenizer_is_whole(hub, cut_off):
+    hub.files = {"config.json": "{}", "model.safetensors": "all"}
+    folder = find_folder(NAME)
+    cut_off()
+    assert find_folder(NAME) == folder
+    assert not hub.waits
+
+
+@pytest.mark.parametrize("lost", ["*.safetensors", "2.safetensors", "tokenizer*", "tokenizer_config.json"])
+def test_part_of_a_model_is_not_taken_for_the_whole(lost, hub, cut_off):
+    for path in find_folder(NAME).glob(lost):
+        path.unlink()
+    cut_off()
+    with pytest.raises(ASPError, match=r"limiting requests|cached copy lacks (weights|tokenizer)"):
+        find_folder(NAME)
+    assert not hub.asked_of_paddlenlp
+
+
+def test_another_programs_copy_without_a_tokenizer(hub, log):
+    huggingface_hub.snapshot_download(NAME, ignore_patterns=["tokenizer*", "*/*"])
+    hub.fail(LIMITED)
+    with pytest.raises(ASPError, match="limiting requests"):
+        find_folder(NAME)
+    hub.stop()
+    assert find_folder(NAME)
+    assert "which has no tokenizer" in log.text
+
+
+def test_a_failed_update_leaves_the_earlier_commit_in_use(hub, log):
+    folder = find_folder(NAME)
+    hub.commit = "b" * 40
+    hub.fail(LIMITED, "2.safetensors")
+    assert find_folder(NAME) == folder
+    assert "Using the cached copy" in log.text
+    hub.fail(None)
+    assert find_folder(NAME).name == hub.commit
+
+
+@pytest.mark.parametrize("cause", ["has no such model", "cannot be reached"])
+def test_a_change_of_hub_is_announced_once(cause, hub, log):
+    hub.fail(NO_MODEL) if cause == "has no such model" else hub.stop()
+    assert find_folder(NAME) is find_folder(NAME, weights=False) is None
+    (record,) = [record for record in log.records if record.name == "PaddleNLP"]
+    assert record.levelname == "WARNING"
+    assert f"Hugging Face {cause}" in record.message and "PaddleNLP's hub" in record.message
+    with pytest.raises(ASPError, match=f"is not a folder.*{cause}"):
+        find_folder(NAME, paddle_hub=False)
+
+
+def test_a_local_error_does_not_change_the_hub(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the cache should be")
+    with pytest.raises(ASPError, match=r"Cannot download 'team/tiny' to .*Not a directory"):
+        find_folder(NAME)
+    assert not hub.asked_of_paddlenlp
+
+
+def test_it_warns_without_paddle_and_imports_no_client_for_a_folder(hub, tmp_path):
+    script = f"""
+import sys
+from paddlenlp_asp.checkpoint.source import find_folder
+find_folder(".")
+assert not {{"huggingface_hub", "requests"}} & set(sys.modules)
+find_folder({NAME!r}, paddle_hub=False)
+assert "paddle" not in sys.modules
+"""
+    hub.fail(LIMITED, times=1)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "again in 0 s" in done.stderr, done.stderr
