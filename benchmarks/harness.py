@@ -13,6 +13,8 @@ os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
 
 ROOT = Path(__file__).parents[1]
+# For the simulated device, which is a part of the tests.
+sys.path.append(str(ROOT))
 
 
 def run_example(name: str, output: Path, *flags: str, **settings: object) -> dict[str, float]:

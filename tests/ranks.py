@@ -19,6 +19,8 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH":
 # the ports that the kernel hands out.
 _FIRST_PORT = 12000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+_SERVER = forkserver.ForkServer()
+_SERVER.set_forkserver_preload(["tests.preload"])
 
 
 class RankError(AssertionError):
@@ -36,17 +38,23 @@ def _is_free(port):
     return False
 
 
-def on_ranks(count, function, /, *args, timeout=120, **kwargs):
-    """Each rank's result of `function`. If one raises, dies or is too slow, all are ended."""
-    context = _context()
+def on_ranks(count, function, /, *args, timeout=120, server=_SERVER, environment=None, **kwargs):
+    """Each rank's result of `function`. If one raises, dies or is too slow, all are ended.
+
+    The ranks fork from `server`, which gets the variables in `environment` when it first starts.
+    """
+    context = multiprocessing.get_context("forkserver")
+    with mock.patch.dict(os.environ, ENVIRONMENT | (environment or {})):
+        server.ensure_running()
     processes, pipes = [], {}
     with tempfile.TemporaryDirectory() as logs:
         try:
-            for rank, environment in enumerate(_environments(count)):
+            for rank, variables in enumerate(_environments(count)):
                 reader, writer = context.Pipe(duplex=False)
-                work = (environment, Path(logs, str(rank)), writer, function, args, kwargs)
+                work = (variables, Path(logs, str(rank)), writer, function, args, kwargs)
                 processes.append(context.Process(target=_rank, args=work))
-                processes[-1].start()
+                with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+                    processes[-1].start()
                 writer.close()
                 pipes[reader] = rank
             return _results(pipes, time.monotonic() + timeout, Path(logs))
@@ -57,14 +65,6 @@ def on_ranks(count, function, /, *args, timeout=120, **kwargs):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
                 process.join()
-
-
-def _context():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
-    with mock.patch.dict(os.environ, ENVIRONMENT):
-        forkserver.ensure_running()
-    return context
 
 
 def _environments(count):

@@ -11,6 +11,8 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import BertConfig, BertForSequenceClassification, LlamaConfig, LlamaForCausalLM
 
+from tests.device import simulator
+
 VOCABULARY = 32
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -20,6 +22,11 @@ SIZES = {
     "num_attention_heads": 2,
     "max_position_embeddings": 16,
 }
+
+
+def current_device():
+    """The CPU, unless this is a rank on the simulated device."""
+    return simulator.NAME if paddle.get_device().startswith(simulator.NAME) else "cpu"
 
 
 def fresh_names(seed):
@@ -53,7 +60,7 @@ class Tokens(paddle.io.Dataset):
 
 def trainer_for(model, folder, callbacks=None, classes=(Trainer, TrainingArguments), size=12, **flags):
     defaults = {
-        "device": "cpu",
+        "device": current_device(),
         "max_steps": 6,
         "learning_rate": 1e-2,
         "weight_decay": 0.01,

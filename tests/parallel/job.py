@@ -19,7 +19,7 @@ from paddlenlp_asp.upstream import optimizers
 from paddlenlp_asp.upstream.patching import replaced
 from paddlenlp_asp.upstream.tensors import local
 from tests.parallel.late_gathers import in_flight, late_gathers
-from tests.support import Logs, Tokens, fresh_names, is_2_4
+from tests.support import Logs, Tokens, current_device, fresh_names, is_2_4
 
 BATCH = 4
 # Rows of 48 and 88 make a rank's slice start inside a group.
@@ -34,7 +34,6 @@ SIZES = {
     "use_cache": False,
 }
 FLAGS = {
-    "device": "cpu",
     "max_steps": 4,
     "learning_rate": 1e-3,
     "adam_epsilon": 1e-6,
@@ -50,7 +49,7 @@ FLAGS = {
 
 def arguments(folder, cls=ASPTrainingArguments, **flags):
     enable_cpu_parallel()
-    args = cls(str(folder), **FLAGS | flags)
+    args = cls(str(folder), **FLAGS | {"device": current_device()} | flags)
     args.per_device_train_batch_size = BATCH // args.dataset_world_size // args.gradient_accumulation_steps
     args.per_device_eval_batch_size = BATCH // args.dataset_world_size
     if args.pipeline_parallel_degree > 1:
@@ -149,7 +148,7 @@ class Watch(TrainerCallback):
         self.in_steps = self.collectives
 
 
-def make_trainer(folder, door, config, callbacks, flags):
+def make_trainer(folder, door, config, callbacks, flags, watching=True):
     shuffled, adapters = flags.pop("shuffled", False), flags.pop("adapters", False)
     if door == "flags":
         args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
@@ -160,7 +159,7 @@ def make_trainer(folder, door, config, callbacks, flags):
     model = build(args, **config or {})
     if adapters:
         model = with_adapters(model, args)
-    logs, watch = Logs(), Watch(model)
+    logs, watch = Logs(), Watch(model) if watching else TrainerCallback()
     data = Tokens(BATCH * 8)
     callbacks = [*own, logs, watch, *callbacks]
     trainer = cls(model=model, args=args, train_dataset=data, eval_dataset=Tokens(BATCH), callbacks=callbacks)

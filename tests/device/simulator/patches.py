@@ -1,0 +1,46 @@
+"""Where Paddle's Python code admits a GPU, but no plugin device."""
+
+import paddle
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+from paddlenlp_asp.upstream.cpu.tensor_parallel import _concat
+from paddlenlp_asp.upstream.patching import supply, wrap
+from tests.device.simulator import NAME
+
+
+def install():
+    tensor_fusion_helper.alignment[NAME] = tensor_fusion_helper.alignment["gpu"]
+    supply(group_sharded_storage, "cvt_to_device", _to_device)
+    supply(paddle.incubate, "softmax_mask_fuse_upper_triangle", _causal_softmax)
+    supply(paddle._C_ops, "c_softmax_with_cross_entropy", _parallel_cross_entropy)
+    for name in ("c_identity", "c_concat", "c_split"):
+        wrap(paddle._C_ops, name, _in_fp32)
+
+
+def _to_device(tensor, index, blocking=True):
+    return tensor._copy_to(paddle.CustomPlace(NAME, index), blocking)
+
+
+def _causal_softmax(scores):
+    future = paddle.full(scores.shape[-2:], -1e4, scores.dtype).triu(1)
+    return paddle.nn.functional.softmax(scores + future)
+
+
+def _parallel_cross_entropy(logits, labels, ignored, group_id, rank, count):
+    """Paddle's kernel for plugin devices fails on the labels of other ranks. As on a GPU, no logits are gathered."""
+    logits, width = logits.astype("float32"), logits.shape[-1]
+    own_labels = labels - rank * width
+    is_own = ((own_labels >= 0) & (own_labels < width)).astype("float32")
+    picked = paddle.take_along_axis(logits, own_labels.clip(0, width - 1), -1) * is_own
+    totals = _concat(logits.logsumexp(-1, keepdim=True), rank, count, group_id)
+    loss = totals.logsumexp(-1, keepdim=True) - _concat(picked, rank, count, group_id).sum(-1, keepdim=True)
+    return None, loss * (labels != ignored).astype("float32")
+
+
+def _in_fp32(operation, tensor, *args):
+    """Paddle's tensor-parallel kernels for plugin devices lack bf16."""
+    if tensor.dtype != paddle.bfloat16:
+        return operation(tensor, *args)
+    with paddle.amp.auto_cast(False):
+        return operation(tensor.astype("float32"), *args).astype("bfloat16")
