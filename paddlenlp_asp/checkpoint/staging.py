@@ -24,6 +24,7 @@ class Staging:
         self.folder = self.root / name
         self.final = Path(output_dir, name)
         self._marker = self.folder / f"{_BUSY}{distributed.get_rank()}"
+        self.writes_shared_files = False
 
     def begin(self) -> None:
         """Every rank must call it."""
@@ -32,6 +33,7 @@ class Staging:
         with fail_together():
             self.folder.mkdir(parents=True, exist_ok=True)
             self._marker.touch()
+        self.writes_shared_files = is_first_on_its_disk(self.folder)
 
     def finish(self) -> None:
         """Needs no other rank, so a background thread may call it."""
@@ -61,6 +63,16 @@ class Staging:
             if not path.name.startswith(_BUSY):
                 with suppress(OSError):
                     path.unlink()
+
+
+def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:
+    """Whether this rank is the lowest of those that are saving into the staging `folder`.
+
+    Machines may or may not share a disk, and a file needs exactly one writer on each. With `step`, only
+    every `step`th rank below this one counts. Ask before the save's last collective, after which ranks leave.
+    """
+    rank = distributed.get_rank()
+    return not any(Path(folder, f"{_BUSY}{lower}").exists() for lower in range(rank % step, rank, step))
 
 
 def discard(folder: str | os.PathLike[str], **_: bool) -> None:

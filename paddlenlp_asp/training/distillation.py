@@ -102,16 +102,12 @@ class Teacher:
         if self._named:
             return
         path = Path(folder, _file_name(self._split.tensor))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{paddle.distributed.get_rank()}")
         try:
             # It never changes, so all checkpoints can share one copy on disk.
-            os.link(self._last_file or "", partial)
+            os.link(self._last_file or "", path)
         except OSError:
             arrays = {name: to_host(value) for name, value in self._values.items()}
-            save_file(arrays, partial, {"asp_format_version": _FORMAT_VERSION})
-        partial.replace(path)
-        partial.unlink(missing_ok=True)
+            save_file(arrays, path, {"asp_format_version": _FORMAT_VERSION})
         self._last_file = Path(final, path.name)
 
     def blend(self, compute_loss: Callable[[], Any], labels: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from paddlenlp.trainer import Trainer, TrainerCallback
 from paddlenlp.utils.log import logger
 
+from ..checkpoint.staging import is_first_on_its_disk
 from ..errors import ASPError
 from ..pruning.prune import (
     check_finite,
@@ -226,25 +227,24 @@ class SparseRun:
         self, save: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         self._before_save()
-        flags = self._trainer.args
+        if self._checkpoint:
+            self._add_to_checkpoint(output_dir or self._trainer.args.output_dir, self._checkpoint)
         with ExitStack() as stack:
-            if self._checkpoint and self._teacher and self._pruned:
-                with fail_together():
-                    # One replica on each machine, whose disk may be its own.
-                    if flags.local_process_index < max(flags.tensor_parallel_degree, 1):
-                        self._teacher.save(output_dir or flags.output_dir, self._checkpoint)
-            if (
-                self._learned
-                and self._checkpoint
-                and flags.local_process_index == 0
-                and not config_of(self._trainer.model)
-            ):
-                note_latent_weights(output_dir or flags.output_dir, self._settings)
             if self._learned and not self._checkpoint:
                 stack.enter_context(self._learned.applied())
                 stack.callback(write_record, self._trainer.model, self._settings, latent=True)
                 write_record(self._trainer.model, self._settings)
             return save(output_dir, *args, **kwargs)
+
+    def _add_to_checkpoint(self, folder: str, final: str) -> None:
+        """Write the recipe's own files into the staging `folder`, which will be named `final`."""
+        if self._teacher and self._pruned:
+            with fail_together():
+                # Each tensor-parallel rank has a file of its own.
+                if is_first_on_its_disk(folder, step=max(self._trainer.args.tensor_parallel_degree, 1)):
+                    self._teacher.save(folder, final)
+        if self._learned and not config_of(self._trainer.model) and is_first_on_its_disk(folder):
+            note_latent_weights(folder, self._settings)
 
     def _tell_callbacks(self, event: str) -> None:
         trainer = self._trainer

@@ -101,7 +101,8 @@ class Saver:
         args, state = self._trainer.args, self._trainer.state
         if state.best_model_checkpoint == str(staging.folder):
             state.best_model_checkpoint = os.path.join(args.output_dir, staging.final.name)
-        if args.should_save and (staging.folder / trainer_module.TRAINER_STATE_NAME).is_file():
+        has_state = (staging.folder / trainer_module.TRAINER_STATE_NAME).is_file()
+        if args.should_save and staging.writes_shared_files and has_state:
             state.save_to_json(str(staging.folder / trainer_module.TRAINER_STATE_NAME))
             paddle.save(args, str(staging.folder / trainer_module.TRAINING_ARGS_NAME))
 

@@ -3,20 +3,23 @@
 - It imports `paddle.distributed.checkpoint`, which has moved.
 - It hands a nested state to a loader that takes a flat one.
 - On a resume it miscounts an epoch's steps under accumulation, and shuffles as in the first epoch.
+- Every rank writes the files that all share, at the same time.
 - It never deletes an old checkpoint, and never loads the best one.
 """
 
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import paddle
 from paddle.distributed.flex_checkpoint.dcp.utils import flatten_state_dict
-from paddlenlp.trainer import Trainer
+from paddlenlp.trainer import Trainer, TrainerState
 
-from .patching import run_before, wrap
+from .patching import Overlay, replaced, run_before, wrap
 
 
 def auto_trainer_class() -> Any:
@@ -37,6 +40,24 @@ def mend_auto_trainer(trainer: Trainer) -> None:
     wrap(trainer, "_load_ckpt_func", lambda load, state, path: load(flatten_state_dict(state)[0], path))
     _resume_in_order(trainer)
     run_before(trainer.callback_handler, "on_train_end", lambda: _load_best_model(trainer))
+
+
+@contextmanager
+def skipping_shared_files(trainer: Trainer) -> Iterator[None]:
+    """Inside, this rank saves only its shards of the distributed checkpoint.
+
+    Turning `should_save` off would not do, because it also guards that collective save.
+    """
+
+    def skip(*_: Any, **__: Any) -> None:
+        pass
+
+    with (
+        replaced(import_module("paddlenlp.trainer.auto_trainer"), "paddle", Overlay(paddle, save=skip)),
+        replaced(TrainerState, "save_to_json", skip),
+        replaced(trainer, "tokenizer", None),
+    ):
+        yield
 
 
 def _resume_in_order(trainer: Trainer) -> None:

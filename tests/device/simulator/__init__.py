@@ -70,7 +70,9 @@ def _compile(paddle, library, *sources):
     options = ["-std=c++17", "-O3", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
     headers = [f"-isystem{paddle}/include", f"-isystem{paddle}/include/third_party"]
     libraries = [f"-L{paddle}/libs", f"-Wl,-rpath,{paddle}/libs", "-lphi_core", "-lcommon"]
-    subprocess.run([_compiler(), *options, *headers, *sources, *libraries, "-o", library], cwd=_SOURCES, check=True)
+    subprocess.run(
+        [_compiler(), *options, *headers, *sources, *libraries, "-o", library], cwd=_SOURCES, check=True
+    )
 
 
 def environment():
