@@ -8,7 +8,7 @@ from paddle import distributed, nn
 
 from ..parallel.mesh import is_here
 from ..upstream.ranks import fail_together
-from ..upstream.tensors import local, snapshot
+from ..upstream.tensors import host_copy, local
 from .writing import write_pdparams
 
 
@@ -27,7 +27,7 @@ def save_whole_model(model: nn.Layer, folder: str) -> None:
     for name, tensor in model.state_dict().items():
         whole = _on_rank_0(tensor)
         if distributed.get_rank() == 0:
-            state[name] = snapshot(whole.numpy())
+            state[name] = host_copy(whole)
     with fail_together():
         save_config(model, folder)
         if state:

@@ -1,7 +1,8 @@
-"""Merging a tensor-parallel tensor on one rank's host, within a budget of device memory."""
+"""Merging the shards of a tensor on one rank's host, within a budget of device memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,40 +13,87 @@ from paddle import distributed
 from ..masks.arrays import host_dtype, to_host
 from ..upstream.merge_paths import concatenation_of
 from ..upstream.ranks import fail_together
-from ..upstream.tensors import flat_view, size_of
+from ..upstream.tensors import flat_view, on_current_device, size_of
 
 Action = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """Each rank's tensor is `[rows, width]`, and the merged one `[rows, ranks, width]`, read as `shape`."""
+class Shard:
+    """What the global `rank` holds: `size` elements from `begin` of tensor-parallel piece `piece`, flattened."""
 
-    rows: int
-    width: int
-    shape: tuple[int, ...]
+    rank: int
+    piece: int
+    begin: int
+    size: int
 
 
 def merge_tensor(
     tensor: paddle.Tensor, action: Action, group: Any, dst: int, budget: int
 ) -> np.ndarray | None:
-    """What `action` makes of all ranks' tensors, on rank `dst` of `group`; None on the others.
+    """What `action` makes of all ranks' tensors, on rank `dst` of `group`; None on the others."""
+    shards = [Shard(rank, piece, 0, size_of(tensor)) for piece, rank in enumerate(group.ranks)]
+    return merge_shards(tensor, tensor.shape, shards, action, group.ranks[dst], [group], budget)
 
-    Senders stage nothing. The destination stages at most `budget` bytes, for all senders together.
+
+def merge_shards(
+    own: paddle.Tensor | None,
+    shape: Sequence[int],
+    shards: list[Shard],
+    action: Action | None,
+    dst: int,
+    groups: list[Any],
+    budget: int,
+) -> np.ndarray | None:
+    """Join `shards` into pieces of `shape`, and the pieces by `action`, on the host of the global rank `dst`.
+
+    All ranks of the grid that `groups` span must call it, and all but `dst` get None. `own` is this rank's
+    shard, if it has one, and `dst` must have one. A device stages at most `budget` bytes.
     """
-    source = flat_view(tensor.detach().contiguous())
-    plan = _streaming_plan(action, tensor.shape, group.nranks)
-    stacked = _Plan(1, size_of(tensor), (group.nranks, *tensor.shape))
-    most = max(budget // group.nranks // tensor.element_size(), 1)
-    merged = _stream(source, plan or stacked, group, dst, most)
-    if plan:
-        return merged
-    # Any other layout: the pieces reach the host the same way, and the action joins them there.
-    with fail_together(group):
-        return None if merged is None else to_host(action(list(merged)))
+    source = None if own is None else flat_view(own.detach().contiguous())
+    merged = None
+    with _failing_together(groups):
+        if distributed.get_rank() == dst:
+            merged = _Merged(source, shape, shards[-1].piece + 1, action)
+    if source is not None:
+        chunk_size = max(budget // len(shards) // source.element_size(), 1)
+        _stream(source, shards, merged, dst, groups[0] if len(groups) == 1 else None, chunk_size)
+    with _failing_together(groups):
+        return None if merged is None else merged.result()
 
 
-def _streaming_plan(action: Action, shape: list[int], ranks: int) -> _Plan | None:
+class _Merged:
+    """The destination's buffer. Each piece is `[rows, width]`, and the buffer `[rows, pieces, width]`.
+
+    For a concatenation, that is the merged tensor itself. Any other action runs on the stacked pieces.
+    """
+
+    def __init__(self, like: paddle.Tensor, shape: Sequence[int], pieces: int, action: Action | None) -> None:
+        layout = (1, tuple(shape)) if action is None else _concatenated(action, shape, pieces)
+        self._action = None if layout else action
+        rows, merged_shape = layout or (1, (pieces, *shape))
+        self._array = _host_buffer(merged_shape, like)
+        self._by_piece = self._array.reshape(rows, pieces, math.prod(shape) // rows)
+
+    def write(self, piece: int, begin: int, values: np.ndarray) -> None:
+        """Put flat `values` at `begin` of a piece: the end of a row, whole rows, then the start of one."""
+        target = self._by_piece[:, piece]
+        width = target.shape[1]
+        while values.size:
+            row, column = divmod(begin, width)
+            columns = min(width - column, values.size)
+            rows = values.size // width if columns == width else 1
+            target[row : row + rows, column : column + columns] = values[: rows * columns].reshape(
+                rows, columns
+            )
+            begin, values = begin + rows * columns, values[rows * columns :]
+
+    def result(self) -> np.ndarray:
+        return to_host(self._action(list(self._array))) if self._action else self._array
+
+
+def _concatenated(action: Action, shape: Sequence[int], pieces: int) -> tuple[int, tuple[int, ...]] | None:
+    """If `action` only concatenates: the rows in which the pieces alternate, and the merged shape."""
     concatenation = concatenation_of(action)
     if not concatenation or not math.prod(shape) or not shape:
         return None
@@ -53,29 +101,41 @@ def _streaming_plan(action: Action, shape: list[int], ranks: int) -> _Plan | Non
     axis %= len(shape)
     if shape[axis] % fused:
         return None
-    rows = math.prod(shape[:axis]) * fused
-    merged = tuple(size * ranks if at == axis else size for at, size in enumerate(shape))
-    return _Plan(rows, math.prod(shape) // rows, merged)
+    merged_shape = tuple(size * pieces if at == axis else size for at, size in enumerate(shape))
+    return math.prod(shape[:axis]) * fused, merged_shape
 
 
-def _stream(source: paddle.Tensor, plan: _Plan, group: Any, dst: int, most: int) -> np.ndarray | None:
-    with fail_together(group):
-        if group.rank == dst:
-            merged = _host_buffer(plan.shape, source)
-            staging = paddle.empty([min(most, size_of(source))], source.dtype)
-    for rows, columns in _chunks(plan, most):
-        count = (rows.stop - rows.start) * (columns.stop - columns.start)
-        own = flat_view(source, rows.start * plan.width + columns.start, count)
-        if group.rank != dst:
-            distributed.send(own, group.ranks[dst], group)
-            continue
-        for rank in range(group.nranks):
-            chunk = own if rank == dst else flat_view(staging, 0, count)
-            if rank != dst:
-                distributed.recv(chunk, group.ranks[rank], group)
-            place = merged.reshape(plan.rows, group.nranks, plan.width)[rows, rank, columns]
-            place[...] = to_host(chunk).reshape(place.shape)
-    return merged if group.rank == dst else None
+def _stream(
+    source: paddle.Tensor, shards: list[Shard], merged: _Merged | None, dst: int, group: Any, chunk_size: int
+) -> None:
+    """Move each shard to `dst` chunk by chunk. A sender stages nothing, unless its shard is offloaded."""
+    rank = distributed.get_rank()
+    if merged is not None:
+        received = [shard.size for shard in shards if shard.rank != rank]
+        staging = paddle.empty([min(chunk_size, max(received, default=0))], source.dtype)
+    for shard in shards:
+        for offset in range(0, shard.size, chunk_size):
+            count = min(chunk_size, shard.size - offset)
+            if merged is None:
+                if shard.rank == rank:
+                    distributed.send(on_current_device(flat_view(source, offset, count)), dst, group)
+                continue
+            if shard.rank == rank:
+                chunk = flat_view(source, offset, count)
+            else:
+                chunk = flat_view(staging, 0, count)
+                distributed.recv(chunk, shard.rank, group)
+            merged.write(shard.piece, shard.begin + offset, to_host(chunk))
+
+
+@contextmanager
+def _failing_together(groups: list[Any]) -> Iterator[None]:
+    """An error spreads along one group, and from each of its ranks along the next."""
+    with ExitStack() as stack:
+        for group in groups:
+            if group.nranks > 1:
+                stack.enter_context(fail_together(group))
+        yield
 
 
 def _host_buffer(shape: tuple[int, ...], like: paddle.Tensor) -> np.ndarray:
@@ -86,11 +146,3 @@ def _host_buffer(shape: tuple[int, ...], like: paddle.Tensor) -> np.ndarray:
         raise MemoryError(
             f"The host has no {size:,.0f} MB free to merge a tensor of {list(shape)}."
         ) from None
-
-
-def _chunks(plan: _Plan, most: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of at most `most` elements that are contiguous in a rank's tensor: whole rows, or part of one."""
-    step = max(most // max(plan.width, 1), 1)
-    for row in range(0, plan.rows, step):
-        for column in range(0, plan.width, most):
-            yield slice(row, min(row + step, plan.rows)), slice(column, min(column + most, plan.width))

@@ -33,12 +33,19 @@ def host_dtype(tensor: Array) -> np.dtype:
     return np.dtype(_HOST_DTYPES.get(name, name))
 
 
-def to_host(array: Array) -> np.ndarray:
-    """The values as a NumPy array, with no copy if they are on the host already."""
+def to_host(array: Array, copy: bool = False) -> np.ndarray:
+    """The values as a NumPy array, which shares the memory of a CPU tensor unless `copy` is set.
+
+    Nothing else in the package brings a tensor to the host. On a device, `Tensor.numpy()` copies and keeps
+    the whole allocation behind a view, and under sharding every weight is a view of a large buffer.
+    """
     if not is_tensor(array):
         return array
-    view = host_view(array)
-    return array.numpy() if view is None else view
+    on_host = array.detach().contiguous().cpu()
+    view = host_view(on_host)
+    if view is None:
+        return on_host.numpy()
+    return view.copy() if copy and array.place.is_cpu_place() else view
 
 
 def host_view(tensor: Array) -> np.ndarray | None:

@@ -138,12 +138,7 @@ class Stage3(Layout):
         return _clipped(weight, begin, end, stage3.SLICE_PREFIX + weight.name)
 
     def whole(self, weight: paddle.Tensor) -> paddle.Tensor:
-        if not self._is_sliced(weight):
-            return weight
-        group = self._wrapper._group
-        padded = paddle.empty([self._wrapper._param2buffer_size[weight.name]], weight.dtype)
-        group.process_group.all_gather(weight.fw_storage, padded).wait()
-        return flat_view(padded, 0, size_of(weight)).reshape(weight.shape)
+        return stage3.gathered(self._wrapper, weight) if self._is_sliced(weight) else weight
 
     def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
         if not self._is_sliced(weight):

@@ -14,6 +14,7 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer_utils import has_length
 
 from ..errors import ASPError
+from ..masks.arrays import to_host
 from ..upstream.ranks import fail_together
 
 
@@ -61,18 +62,14 @@ def _samples(data: Any, count: int, seed: int) -> list[Any]:
 def _model_inputs(trainer: Trainer, batch: Any) -> Any:
     """On the host, and without what is there for a criterion or for the user's compute_loss."""
     if not isinstance(batch, Mapping):
-        return [_on_host(one) for one in batch] if isinstance(batch, (list, tuple)) else _on_host(batch)
+        return [to_host(one) for one in batch] if isinstance(batch, (list, tuple)) else to_host(batch)
     parameters = inspect.signature(trainer.model.forward).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     return {
-        name: _on_host(value)
+        name: to_host(value)
         for name, value in batch.items()
         if name in parameters or (takes_any and name not in trainer.label_names)
     }
-
-
-def _on_host(value: Any) -> Any:
-    return value.numpy() if isinstance(value, paddle.Tensor) else value
 
 
 @contextmanager

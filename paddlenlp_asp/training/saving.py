@@ -15,13 +15,15 @@ from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.transformers import PretrainedModel
 
 from ..checkpoint.merge import merge_tensor
+from ..checkpoint.split_merge import SplitMerge
 from ..checkpoint.staging import Staging, discard, set_aside
 from ..checkpoint.writing import naming_the_file, write_pdparams
+from ..upstream import stage3
 from ..upstream.merge_paths import merging_with
 from ..upstream.patching import Overlay, replaced, run_before, wrap
 from ..upstream.ranks import fail_together
 from ..upstream.shard_writer import pending_optimizer_write, write_shards_through
-from ..upstream.split_param import joining_every_slice
+from ..upstream.split_param import gathering_with
 from ..upstream.tensors import is_snapshot
 from ..upstream.trainer_access import checkpoint_folder
 
@@ -48,10 +50,12 @@ class Saver:
         run_before(trainer.callback_handler, "on_step_end", self._raise_failed_write)
 
     def _merging(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        megabytes = getattr(self._trainer.args, "tp_merge_chunk_mb", DEFAULT_MERGE_CHUNK_MB)
-        merge = partial(merge_tensor, budget=int(megabytes * 2**20))
+        merge = partial(merge_tensor, budget=self._budget())
         with merging_with(merge, self._trainer.model), naming_the_file(self._trainer.args.output_dir):
             return save(*args, **kwargs)
+
+    def _budget(self) -> int:
+        return int(getattr(self._trainer.args, "tp_merge_chunk_mb", DEFAULT_MERGE_CHUNK_MB) * 2**20)
 
     def _without_older_formats(
         self, save: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
@@ -74,8 +78,15 @@ class Saver:
         self._settle()
         staging = Staging(trainer.args.output_dir, Path(checkpoint_folder(trainer)).name)
         staging.begin()
+        keeps_pieces = "ignore_merge_optimizer" in trainer.args.unified_checkpoint_config
+        split = SplitMerge(self._budget(), trainer.args.tensor_parallel_degree > 1 and not keeps_pieces)
         try:
-            with self._redirected(staging), joining_every_slice(), replaced(self, "_in_checkpoint", True):
+            with (
+                self._redirected(staging),
+                gathering_with(split.gather, split.around_tensor_parallel_merge),
+                stage3.copying_only_what_is_saved(trainer),
+                replaced(self, "_in_checkpoint", True),
+            ):
                 save(*args, **kwargs)
             self._forget_staging_path(staging)
         except Exception:

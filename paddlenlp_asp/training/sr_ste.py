@@ -26,7 +26,7 @@ from ..pruning.selection import Candidate, Selection
 from ..upstream.layers import substituted
 from ..upstream.patching import replaced
 from ..upstream.ranks import from_all_ranks
-from ..upstream.tensors import flat_view, local, size_of
+from ..upstream.tensors import flat_view, host_copy, local, moved_to, size_of
 
 
 def held_steps(args: TrainingArguments, max_steps: int) -> int:
@@ -161,7 +161,7 @@ class LearnedMasks:
                 keep = self._mask(one, layout.whole(one.weight))
                 stored, begin = layout.stored(one.weight)
                 if size := size_of(stored):
-                    latent.append((one.weight, stored.cpu().clone()))
+                    latent.append((one.weight, host_copy(stored)))
                     held.zero_pruned(stored, flat_view(keep, begin, size))
             with replaced(self, "_in_place", True):
                 yield
@@ -169,7 +169,7 @@ class LearnedMasks:
             for weight, values in latent:
                 # Asked anew, because each forward pass of stage 3 replaces a slice.
                 stored = layout.stored(weight)[0]
-                held.write(stored, values.to(stored.place))
+                held.write(stored, moved_to(values, stored.place))
 
     def _note_gradient(self, one: Candidate, _: paddle.Tensor) -> None:
         if id(one.weight) not in self._masks:

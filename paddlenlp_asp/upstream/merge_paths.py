@@ -18,7 +18,7 @@ from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 from paddlenlp.transformers import PretrainedModel, conversion_utils
 
 from .patching import replaced
-from .tensors import size_of, snapshot
+from .tensors import host_copy, size_of, snapshot
 
 Action = Callable[[list[Any]], Any]
 Merge = Callable[[paddle.Tensor, Action, Any, int], np.ndarray | None]
@@ -69,13 +69,13 @@ def _merge_shards(
             if key in state:
                 weight, _, kind = key.partition("/")
                 action = None if kind and size_of(state[key]) == 1 else actions.get(weight)
-                tensor = _on_host(merge, state[key], action and _on_tensors(action), group, dst)
+                tensor = _on_host(merge, state[key], action and on_tensors(action), group, dst)
                 if tensor is not None:
                     merged[key] = tensor
     return merged
 
 
-def _on_tensors(action: Action) -> Action:
+def on_tensors(action: Action) -> Action:
     """Unified checkpoints hand an action tensors, not arrays. To one that computes in bf16, that matters."""
     return action if concatenation_of(action) else lambda pieces: action(list(map(snapshot, pieces)))
 
@@ -94,4 +94,4 @@ def _on_host(
     if action:
         array = merge(tensor, action, group, dst)
         return None if array is None else snapshot(array)
-    return snapshot(tensor.numpy()) if group.rank == dst else None
+    return host_copy(tensor) if group.rank == dst else None

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from ..masks.arrays import to_host
 from .patching import run_before, supply
-from .tensors import is_snapshot
+from .tensors import host_copy
 
 Work = Callable[[], None]
 
@@ -36,8 +36,7 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, bool], None],
     ) -> None:
         # Training goes on during an asynchronous write, and must not change what is being written.
         arrays = {
-            key: to_host(tensor) if is_sync or is_snapshot(tensor) else tensor.numpy()
-            for key, tensor in state_dict.items()
+            key: to_host(tensor if is_sync else host_copy(tensor)) for key, tensor in state_dict.items()
         }
 
         def write() -> None:

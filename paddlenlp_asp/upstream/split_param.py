@@ -1,56 +1,77 @@
-"""Mends saving a `split_param` optimizer as a unified checkpoint.
+"""Takes over how a `split_param` optimizer's state is gathered for a unified checkpoint.
 
-A rank whose slice of a padded weight happens to be as long as the weight takes it for the whole. It then
-saves shifted values, and the rank that waits for its slice hangs.
+- PaddleNLP joins the slices of every weight on the device, and holds all of them there until they are written.
+- A rank whose slice of a padded weight happens to be as long as the weight takes it for the whole. It then
+  saves shifted values, and the rank that waits for its slice hangs.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from paddle import distributed
 from paddle.distributed import fleet
-from paddlenlp.trainer.unified_checkpoint import sharding_split_param_utils, unified_checkpoint
+from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
+from paddlenlp.trainer.unified_checkpoint.utils import generate_base_static_name
 
 from .patching import replaced
 from .ranks import from_all_ranks
 from .tensors import size_of
 
 
-def joining_every_slice() -> AbstractContextManager[None]:
-    gather = unified_checkpoint.gather_splited_param_for_optimizer
+@dataclass(frozen=True)
+class Slice:
+    """`size` elements of a flattened weight from `begin`, on one rank of the sharding group."""
 
-    def gather_all(optimizer: Any, *args: Any) -> Any:
-        merge = _completing(sharding_split_param_utils.merge_splited_param, _holders(optimizer))
-        with replaced(sharding_split_param_utils, "merge_splited_param", merge):
-            return gather(optimizer, *args)
-
-    return replaced(unified_checkpoint, "gather_splited_param_for_optimizer", gather_all)
+    sharding_rank: int
+    begin: int
+    size: int
 
 
-def _holders(optimizer: Any) -> dict[str, list[tuple[int, int, int]]]:
-    """For each weight of which this rank has a slice, all ranks' `(rank, begin, end)`."""
-    own = {
-        name: (distributed.get_rank(), view._param_begin, view._param_end)
-        for bucket in optimizer._inner_opt._comm_buffer_list
-        for name, view in bucket._sharding_param_grad_view.items()
-        if view.has_effective_slice_param
+@dataclass(frozen=True)
+class SlicedWeight:
+    shape: tuple[int, ...]
+    slices: list[Slice]
+
+
+def parallel_groups() -> tuple[Any, Any]:
+    """This rank's sharding group and its tensor-parallel group."""
+    topology = fleet.get_hybrid_communicate_group()
+    return topology.get_sharding_parallel_group(), topology.get_model_parallel_group()
+
+
+def sliced_weights(optimizer: Any) -> dict[str, SlicedWeight]:
+    """Where the slices of each weight are, without their padding, by the parameter's name. It is collective."""
+    sharding = parallel_groups()[0]
+    shapes, own = {}, {}
+    for bucket in optimizer._inner_opt._comm_buffer_list:
+        for name, view in bucket._sharding_param_grad_view.items():
+            shapes[name] = tuple(view._param.shape)
+            begin, end = (
+                view._param_begin - view._index,
+                min(view._param_end - view._index, size_of(view._param)),
+            )
+            if begin < end:
+                own[name] = Slice(sharding.rank, begin, end - begin)
+    by_rank = from_all_ranks(own, sharding)
+    return {
+        name: SlicedWeight(shape, [slices[name] for slices in by_rank if name in slices])
+        for name, shape in shapes.items()
     }
-    everyones = from_all_ranks(own, fleet.get_hybrid_communicate_group().get_sharding_parallel_group())
-    return {name: [slices[name] for slices in everyones if name in slices] for name in own}
 
 
-def _completing(merge: Callable[..., Any], holders: dict[str, list[tuple[int, int, int]]]) -> Any:
-    def complete(
-        state: dict[str, Any], _partial: Any, shapes: Any, _send: Any, _receive: Any, *args: Any
-    ) -> Any:
-        state.update({key: tensor.reshape([-1]) for key, tensor in state.items() if size_of(tensor) > 1})
-        receivers = {name: slices[0][0] for name, slices in holders.items()}
-        padded_or_cut = [name for name, slices in holders.items() if _lengths(slices) != [shapes[name][1]]]
-        return merge(state, padded_or_cut, shapes, holders, receivers, *args)
-
-    return complete
+def weight_name(state_key: str) -> str:
+    """The name of the parameter to which an entry of an optimizer's `state_dict` belongs."""
+    return generate_base_static_name(state_key)[0]
 
 
-def _lengths(slices: list[tuple[int, int, int]]) -> list[int]:
-    return [end - begin for _, begin, end in slices]
+@contextmanager
+def gathering_with(gather: Callable[..., Any], around_merge: Callable[..., Any]) -> Iterator[None]:
+    """For one save. `around_merge` is handed the tensor-parallel merge that follows `gather`, and its arguments."""
+    merge = partial(around_merge, unified_checkpoint.merge_tensor_parallel_for_optimizer)
+    with (
+        replaced(unified_checkpoint, "gather_splited_param_for_optimizer", gather),
+        replaced(unified_checkpoint, "merge_tensor_parallel_for_optimizer", merge),
+    ):
+        yield

@@ -2,17 +2,21 @@
 
 - It renames each sliced weight `slice@name`, so a rule that chooses weights by name decays none of them.
 - `load_best_model_at_end` writes to weights that hold no data, and leaves the slices as they were.
+- For a checkpoint every rank copies the whole model to its host, though only one writes it.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import paddle
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddlenlp.trainer import Trainer
 
 from . import optimizers
-from .patching import wrap
+from .patching import replaced, wrap
+from .tensors import shaped_view
 
 SLICE_PREFIX = "slice@"
 
@@ -44,6 +48,27 @@ class _ByWholeName:
 
     def __call__(self, name: str) -> bool:
         return self._decays(name.removeprefix(SLICE_PREFIX))
+
+
+def copying_only_what_is_saved(trainer: Trainer) -> AbstractContextManager[None]:
+    """Inside, a rank that writes no weights takes part in gathering them, and keeps none."""
+    wrapper = optimizers.stage3_wrapper(trainer.optimizer)
+    if wrapper is None or trainer.args.should_save_model_state:
+        return nullcontext()
+
+    def gather_and_drop(**_: bool) -> None:
+        for weight in wrapper._layer.parameters():
+            if weight.trainable and getattr(weight, "status", None) == "part":
+                gathered(wrapper, weight)
+
+    return replaced(wrapper, "get_all_parameters", gather_and_drop)
+
+
+def gathered(wrapper: GroupShardedStage3, weight: paddle.Tensor) -> paddle.Tensor:
+    """A sliced weight, joined in a new tensor. It is collective."""
+    padded = paddle.empty([wrapper._param2buffer_size[weight.name]], weight.dtype)
+    wrapper._group.process_group.all_gather(weight.fw_storage, padded).wait()
+    return shaped_view(padded, weight.shape)
 
 
 def load_into_slices(trainer: Trainer) -> None:

@@ -1,11 +1,14 @@
-"""Views of a tensor's memory."""
+"""Views of a tensor's memory, and moving it between the host and a device."""
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
+
+from ..masks.arrays import to_host
 
 
 def size_of(tensor: paddle.Tensor) -> int:
@@ -29,6 +32,22 @@ def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) ->
     return flat if size is None else flat._slice(begin, begin + size)
 
 
+def shaped_view(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+    """The first elements of `tensor` in `shape`, sharing its memory as `flat_view` does."""
+    view = flat_view(tensor, 0, math.prod(shape))
+    view.get_tensor()._set_dims(list(shape))
+    return view
+
+
+def moved_to(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
+    """`tensor` itself if it is on `place`, else a copy there."""
+    return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
+    return moved_to(tensor, paddle.framework._current_expected_place())
+
+
 def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
     """Copy between CPU tensors of one size. Unlike `copy_`, it keeps `target` a view of its buffer."""
     values = source.detach().astype(target.dtype).contiguous()
@@ -42,6 +61,11 @@ def snapshot(array: np.ndarray) -> paddle.Tensor:
     tensor = paddle.Tensor(np.asarray(array, order="C"), place=paddle.CPUPlace(), zero_copy=True)
     tensor.asp_snapshot = True
     return tensor
+
+
+def host_copy(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A `snapshot` of the values that `tensor` has now."""
+    return tensor if is_snapshot(tensor) else snapshot(to_host(tensor, copy=True))
 
 
 def is_snapshot(value: Any) -> bool:

@@ -13,6 +13,7 @@ from paddle.static import InputSpec
 from paddlenlp.transformers import PretrainedModel
 
 from ...errors import ASPError
+from ...masks.arrays import to_host
 from ...inputs.samples import is_encoder
 from ...upstream.outputs import main_output
 
@@ -129,6 +130,6 @@ def _check_onnx(path: Path, model: PretrainedModel, tolerance: float) -> None:
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     found = session.run(None, {one.name: feed[one.name] for one in session.get_inputs()})[0]
     output: Any = main_output(model(**{name: paddle.to_tensor(value) for name, value in feed.items()}))
-    expected = output.numpy()
+    expected = to_host(output)
     if not (gap := abs(found - expected).max()) <= tolerance * max(abs(expected).max(), 1):
         raise ASPError(f"The ONNX graph's output differs from the model's by {gap:.3g}, so it was not kept.")

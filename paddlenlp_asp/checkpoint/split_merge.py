@@ -1,0 +1,125 @@
+"""Merging the slices of a `split_param` optimizer's state on the host, within a budget of device memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..upstream.merge_paths import on_tensors
+from ..upstream.ranks import from_all_ranks
+from ..upstream.split_param import SlicedWeight, parallel_groups, sliced_weights, weight_name
+from ..upstream.tensors import shaped_view, size_of, snapshot
+from .merge import Action, Shard, merge_shards
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Unmerged:
+    """Stands for a moment or master weight that lies on several ranks, while PaddleNLP deals out the files."""
+
+    key: str
+    """Its key in the optimizer's state, which is the same on all ranks."""
+    weight: SlicedWeight
+    dtype: Any
+
+    def numel(self) -> np.int64:
+        return np.int64(math.prod(self.weight.shape))
+
+
+class SplitMerge:
+    """The merge of one save. As in PaddleNLP, the sharding rank with a weight's first slice saves its state.
+
+    With `joins_tensor_parallel` the slices wait for the tensor-parallel merge, and go straight to its
+    destination, so that none is copied to the host twice.
+    """
+
+    def __init__(self, budget: int, joins_tensor_parallel: bool) -> None:
+        self._budget = budget
+        self._joins_tensor_parallel = joins_tensor_parallel
+        self._own_slices: dict[str, paddle.Tensor] = {}
+        self._waiting = False
+
+    def gather(self, optimizer: Any, quantization: str = "O0") -> tuple[State, State | None]:
+        """Return the moments and the master weights that this rank saves. It is collective."""
+        weights = sliced_weights(optimizer)
+        state = dict(optimizer.state_dict())
+        state.pop("LR_Scheduler", None)
+        masters = state.pop("master_weights", None)
+        state = self._owned(state, {key: weights[weight_name(key)] for key in state}, quantization)
+        owned_masters = self._owned(masters or {}, weights, quantization)
+        self._waiting = self._joins_tensor_parallel
+        if not self._waiting:
+            own_column = parallel_groups()[1].rank
+            for part in (state, owned_masters):
+                part.update(self._merge(part, dict.fromkeys(part, own_column), {}))
+        return state, None if masters is None else owned_masters
+
+    def around_tensor_parallel_merge(
+        self,
+        merge: Callable[..., State],
+        state: State,
+        actions: dict[str, Action],
+        keys_by_rank: list[list[str]],
+    ) -> State:
+        """Merge what `gather` has left for later, and pass the rest of `state` on to `merge`."""
+        unsliced = {key: value for key, value in state.items() if not isinstance(value, _Unmerged)}
+        merged = merge(unsliced, actions, keys_by_rank)
+        if self._waiting:
+            destinations = {key: rank for rank, keys in enumerate(keys_by_rank) for key in keys}
+            merged |= self._merge(state, destinations, actions)
+        return merged
+
+    def _owned(self, state: State, weights: dict[str, SlicedWeight], quantization: str) -> State:
+        owned, rank = {}, parallel_groups()[0].rank
+        for key, tensor in state.items():
+            weight = weights[key]
+            is_owner = weight.slices[0].sharding_rank == rank
+            if size_of(tensor) == 1:
+                # A beta power. Quantization takes it for a sign that the moments are here too.
+                if is_owner or quantization == "O0":
+                    owned[key] = tensor
+            elif len(weight.slices) > 1:
+                self._own_slices[key] = tensor
+                if is_owner:
+                    owned[key] = _Unmerged(key, weight, tensor.dtype)
+            elif is_owner:
+                owned[key] = shaped_view(tensor, weight.shape)
+        return owned
+
+    def _merge(self, state: State, destinations: dict[str, int], actions: dict[str, Action]) -> State:
+        """Merge each `_Unmerged` of `state` on the tensor-parallel rank that `destinations` gives its key.
+
+        Every rank goes through every owner's requests in one order, so no two wait for each other.
+        """
+        sharding, tensor = parallel_groups()
+        requests = [
+            (key, value.key, value.weight, destinations[key], key.partition("/")[0] in actions)
+            for key, value in state.items()
+            if isinstance(value, _Unmerged) and key in destinations
+        ]
+        grid, by_owner = zip(*from_all_ranks((tensor.ranks, requests), sharding), strict=True)
+        merged = {}
+        for owner, owners_requests in enumerate(by_owner):
+            for key, state_key, weight, destination, is_split in owners_requests:
+                shards = [
+                    Shard(grid[part.sharding_rank][column], piece, part.begin, part.size)
+                    for piece, column in enumerate(range(tensor.nranks) if is_split else [destination])
+                    for part in weight.slices
+                ]
+                action = actions.get(key.partition("/")[0])
+                array = merge_shards(
+                    self._own_slices.get(state_key),
+                    weight.shape,
+                    shards,
+                    action and on_tensors(action),
+                    grid[owner][destination],
+                    [sharding, tensor],
+                    self._budget,
+                )
+                if array is not None:
+                    merged[key] = snapshot(array)
+        return merged
