@@ -10,6 +10,12 @@ import paddle
 import pytest
 from paddlenlp.utils.log import logger
 
+from tests.device import simulator
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-device", action="store_true", help="fail, not skip, without the simulated device")
+
 
 def pytest_collection_finish():
     # PaddleNLP collects garbage at every load, and need not walk through all that has been imported.
@@ -19,6 +25,10 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not paddle.device.cuda.device_count():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("device") and (reason := simulator.obstacle()):
+        if item.config.getoption("--require-device"):
+            pytest.fail(reason)
+        pytest.skip(reason)
     if item.get_closest_marker("transformers") and not os.environ.get("TRANSFORMERS_PYTHON"):
         pytest.skip("needs TRANSFORMERS_PYTHON, as .ci/run sets it")
 

@@ -12,6 +12,7 @@ from ..errors import ASPError, nearest
 from ..files import read_json
 from ..pruning.record import write_record
 from ..pruning.settings import DTYPES
+from ..upstream.kernels import mend_kernel_switches
 from . import huggingface
 from .source import find_folder
 
@@ -65,6 +66,7 @@ def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | N
 
 def new_model(config: PretrainedConfig, model_class: type) -> PretrainedModel:
     """A model with random weights. `model_class` may be an `AutoModel...` class."""
+    mend_kernel_switches(config)
     model = resolve_class(config, model_class).from_config(config)
     # A record in the config describes saved weights, not these.
     write_record(model, None)

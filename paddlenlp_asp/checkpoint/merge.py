@@ -20,7 +20,7 @@ Action = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Shard:
-    """What the global `rank` holds: `size` elements from `begin` of tensor-parallel piece `piece`, flattened."""
+    """The global `rank` holds `size` elements from `begin` of the flattened tensor-parallel `piece`."""
 
     rank: int
     piece: int

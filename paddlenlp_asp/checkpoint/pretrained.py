@@ -15,6 +15,7 @@ from ..pruning.prune import prune_selection
 from ..pruning.record import recorded_in_folder
 from ..pruning.selection import select
 from ..upstream import hub
+from ..upstream.kernels import mend_kernel_switches
 from . import huggingface
 from .config import override, resolve_class, saved_config
 from .filling import fill
@@ -49,6 +50,7 @@ def load_pretrained(
         tensors = huggingface.paddle_tensors(tensors, saved)
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
+    mend_kernel_switches(settings)
     try:
         model = built.from_config(settings)
     except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:

@@ -19,7 +19,7 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Unmerged:
-    """Stands for a moment or master weight that lies on several ranks, while PaddleNLP deals out the files."""
+    """Stands for a moment or master weight that lies on several ranks, until its file is chosen."""
 
     key: str
     """Its key in the optimizer's state, which is the same on all ranks."""

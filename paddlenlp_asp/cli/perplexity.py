@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import paddle
+from paddle.nn.functional import cross_entropy
 from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
 from tqdm import tqdm
 
@@ -12,6 +13,7 @@ from ..checkpoint.config import load_config
 from ..checkpoint.pretrained import load_pretrained
 from ..errors import ASPError
 from ..inputs.samples import is_encoder
+from ..pruning.logits import row_chunks
 from ..upstream.outputs import main_output
 
 # Beyond it, math.exp overflows.
@@ -35,8 +37,12 @@ def perplexity(
     for window in tqdm(windows, desc="Evaluating", total=expected, unit=" windows"):
         ids = paddle.to_tensor([window])
         logits: Any = main_output(model(ids, use_cache=False))
+        predicted, labels = logits[0, :-1], ids[0, 1:]
         total += float(
-            paddle.nn.functional.cross_entropy(logits[0, :-1].astype("float32"), ids[0, 1:], reduction="sum")
+            sum(
+                cross_entropy(predicted[rows].astype("float32"), labels[rows], reduction="sum")
+                for rows in row_chunks(*predicted.shape)
+            )
         )
         tokens, count = tokens + len(window) - 1, count + 1
     if not math.isfinite(loss := total / tokens):

@@ -57,7 +57,10 @@ def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
     row_rank = ops.stack(_ranks([blocks[:, i] for i in range(m)], ops), 1)
     kept = row_rank < 0
     available = ~kept
-    while bool(available.any()):
+    # A round takes at least one entry of each unfinished block.
+    for _ in range(n * m):
+        if ops.known_empty(available):
+            break
         penalty = ops.counter(~available) * m
         in_column, in_row = column_rank + penalty, row_rank + penalty
         leads = (in_column == ops.smallest(in_column, 0)) & (in_row == ops.smallest(in_row, 1))

@@ -93,6 +93,10 @@ class NumpyOps:
     def finite(self, magnitudes: Array) -> bool:
         return bool(np.isfinite(magnitudes.max()))
 
+    def known_empty(self, flags: Array) -> bool:
+        """Whether no flag is set, if that can be told without waiting for a device."""
+        return not flags.any()
+
     def nonzero(self, values: Array) -> Array:
         return values != 0
 
@@ -131,8 +135,8 @@ class NumpyOps:
 class PaddleOps(NumpyOps):
     """The same operations on a tensor's own device."""
 
-    # Large enough to fill a GPU, small enough to stage a few tens of megabytes.
-    tile_size = 1 << 21
+    # A tile costs some forty calls, whatever its size, and its temporaries about 300 MB.
+    tile_size = 1 << 24
 
     for_each = staticmethod(_in_turn)
 
@@ -146,6 +150,9 @@ class PaddleOps(NumpyOps):
 
     def finite(self, magnitudes: Array) -> bool:
         return bool(magnitudes.isfinite().all())
+
+    def known_empty(self, flags: Array) -> bool:
+        return False
 
     def nonzero(self, values: Array) -> Array:
         # Paddle's == and != take floats within 1e-8 of each other for equal.

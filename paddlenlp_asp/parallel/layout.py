@@ -1,12 +1,14 @@
 """Which part of a weight this rank updates, and where that part and its master copy live."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
 from ..upstream import optimizers
-from ..upstream.tensors import flat_view, local, size_of
+from ..upstream.tensors import flat_view, local, move_in_place, size_of
 from .mesh import Box, box_of, cut_to, is_here
 
 
@@ -55,7 +57,10 @@ class Layout:
         return [master for master in found if master is not None and part.size]
 
     def copies(self, weight: paddle.Tensor, part: Part, keep: Any) -> list[tuple[paddle.Tensor, Any]]:
-        """Flat views of `part` in the weight and in its fp32 master, each with its piece of the mask."""
+        """Flat views of `part` in the weight and in its fp32 master, each with its piece of the mask.
+
+        To change them, use `writing`.
+        """
         if not part.size:
             return []
         if part.box:
@@ -64,6 +69,25 @@ class Layout:
             return [(flat_view(local(one)), cut_to(keep, part.box, box_of(one))) for one in tensors]
         views = [flat_view(master, part.offset, part.size) for master in self.masters(part)]
         return [(view, keep) for view in (self.values(weight, part), *views)]
+
+    @contextmanager
+    def writing(
+        self, weight: paddle.Tensor, part: Part, keep: Any
+    ) -> Iterator[list[tuple[paddle.Tensor, Any]]]:
+        """`copies`, all on the weight's device. A master that is elsewhere goes back there afterwards.
+
+        `offload_optim` keeps masters in pinned memory between steps, where a write through a view is lost.
+        """
+        masters = [] if part.box else self.masters(part)
+        place = self.values(weight, part).place if masters else None
+        offloaded = [(master, master.place) for master in masters if not master.place._equals(place)]
+        for master, _ in offloaded:
+            move_in_place(master, place)
+        try:
+            yield self.copies(weight, part, keep)
+        finally:
+            for master, home in offloaded:
+                move_in_place(master, home)
 
     def finish_gathers(self) -> None:
         """Wait until every weight on this rank holds the last update."""

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import paddle
 from paddle import distributed, nn
 from paddle.distributed import fleet
-from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
@@ -85,7 +84,9 @@ class ModelSplit:
         return paddle.concat(pieces, axis)
 
     def own_piece(self, whole: paddle.Tensor, axis: int | None) -> paddle.Tensor:
-        return whole if axis is None else paddle.split(whole, self.tensor.nranks, axis)[self.tensor.rank]
+        if axis is None or self.tensor is None:
+            return whole
+        return paddle.split(whole, self.tensor.nranks, axis)[self.tensor.rank]
 
     def whole_input(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
         """What `linear` would read on one process."""
@@ -101,15 +102,15 @@ class ModelSplit:
         cut = self.split_axis(weight) == axis and values.shape[-1] == weight.shape[axis]
         return self.joined(values, -1 if cut else None)
 
-    def whole_logits(self, model: nn.Layer, logits: paddle.Tensor) -> paddle.Tensor:
-        """Over the whole vocabulary, with their gradient."""
+    def of_logits(self, model: nn.Layer, logits: paddle.Tensor) -> "ModelSplit":
+        """How the last axis of `logits` is split: like the model, or not at all."""
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
         cut = (
             self.tensor is not None
             and logits.ndim > 1
             and logits.shape[-1] * self.tensor.nranks == vocabulary
         )
-        return mp_ops._c_concat(logits, self.tensor) if cut else logits
+        return self if cut else ModelSplit()
 
     def from_stages(self, values: list[Value]) -> list[Value]:
         """The lists of all pipeline stages, joined. Every rank must ask."""

@@ -84,12 +84,11 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
     """Put `values` in the weight, or in this rank's slice of it, and in its master copy."""
     part, flat = layout.part(weight), values.flatten()
     stored, begin = layout.stored(weight)
-    for target, start in [
-        (stored, begin),
-        *((copy, part.begin) for copy, _ in layout.copies(weight, part, None)),
-    ]:
-        if size := size_of(target):
-            write(target, flat[start : start + size])
+    if size := size_of(stored):
+        write(stored, flat[begin : begin + size])
+    with layout.writing(weight, part, None) as copies:
+        for master, _ in copies[1:]:
+            write(master, flat[part.begin : part.begin + part.size])
 
 
 def write(target: paddle.Tensor, values: paddle.Tensor) -> None:

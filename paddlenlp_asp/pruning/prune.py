@@ -104,9 +104,10 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     mask_adapters()
     part = layout.part(weight)
     own = flat_view(keep, part.begin, part.size).clone() if part.size else None
-    for copy, kept in layout.copies(weight, part, own):
-        held.zero_pruned(copy, kept)
-        held.mark_kept_zeros(copy, kept)
+    with layout.writing(weight, part, own) as copies:
+        for copy, kept in copies:
+            held.zero_pruned(copy, kept)
+            held.mark_kept_zeros(copy, kept)
     mask = held.HeldMask.of(pattern, axis, part, own)
     held.attach_mask(weight, mask)
     return mask
@@ -116,9 +117,9 @@ def recall_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
     """Mark the zeros that are only a rounding of a loaded master weight, so that they stay kept."""
     half = [one for one in weights if one.element_size() == 2 and not one.is_dist()]
     for weight in half:
-        copies = [copy for copy, _ in layout.copies(weight, layout.part(weight), None)]
-        for master in copies[1:]:
-            held.mark_kept_zeros(copies[0], held.present(master))
+        with layout.writing(weight, layout.part(weight), None) as copies:
+            for master, _ in copies[1:]:
+                held.mark_kept_zeros(copies[0][0], held.present(master))
     if half:
         layout.share_parts(half)
 

@@ -30,7 +30,8 @@ def mark_all_kept_zeros(selection: Selection) -> None:
     layout = settled_layout(selection)
     masked = [(one.weight, mask) for one in selection.candidates if (mask := held.mask_of(one.weight))]
     for weight, mask in masked:
-        for copy, keep in layout.copies(weight, mask.part, mask.keep):
-            held.mark_kept_zeros(copy, keep)
+        with layout.writing(weight, mask.part, mask.keep) as copies:
+            for copy, keep in copies:
+                held.mark_kept_zeros(copy, keep)
     if masked:
         layout.share_parts([weight for weight, _ in masked])

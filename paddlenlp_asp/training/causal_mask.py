@@ -8,7 +8,6 @@ import inspect
 import os
 from typing import Any
 
-import paddle
 from paddle import nn
 from paddlenlp.transformers import LlamaModel, Qwen2Model
 from paddlenlp.utils.log import logger
@@ -59,13 +58,7 @@ class _Switch:
             raise ASPError(
                 "attn_mask_startend_row_indices needs use_flash_attention; without it, pass a mask."
             )
-        causal = not packed and self._causal_is_enough(inputs)
-        if not causal and not packed and self._config.use_flash_attention and paddle.get_device() == "cpu":
-            logger.warning(
-                "Turning use_flash_attention off: on a CPU it ignores the mask that this batch needs."
-            )
-            self._config.use_flash_attention = False
-        os.environ[_SWITCH] = str(causal)
+        os.environ[_SWITCH] = str(not packed and self._causal_is_enough(inputs))
 
     def _restore(self, *_: Any) -> None:
         self._labels = None

@@ -9,7 +9,6 @@ from typing import Any
 import paddle
 import safetensors
 from paddle import nn
-from paddle.nn import functional
 from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
@@ -25,6 +24,7 @@ from ..pruning.record import config_of, recorded_in_config
 from ..pruning.selection import Selection
 from ..upstream.layers import evaluating_with, hooked
 from ..upstream.outputs import predictions
+from .divergence import divergence
 
 _TEACHERS_SHARE = 0.5
 _FORMAT_VERSION = "1"
@@ -123,48 +123,24 @@ class Teacher:
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _distance(self, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
-        logits = self._logits(output)
+        logits = logits_in(output)
         with paddle.no_grad(), evaluating_with(self._model, lambda weight: self._by_id[id(weight)]):
-            wanted = self._logits(self._model(*args, **kwargs))
+            wanted = logits_in(self._model(*args, **kwargs))
         config, shape = config_of(self._model), logits[0].shape
         by_token = isinstance(labels, paddle.Tensor) and len(shape) > 2 and labels.shape == shape[:-1]
         counted = labels != getattr(config, "ignore_index", -100) if by_token else None
         with paddle.amp.auto_cast(False):
             problem = getattr(config, "problem_type", None)
+            split = self._split.of_logits(self._model, logits[0])
             return sum(
-                divergence(*pair, counted, problem) for pair in zip(logits, wanted, strict=True)
+                divergence(*pair, counted, problem, split) for pair in zip(logits, wanted, strict=True)
             ) / len(logits)
-
-    def _logits(self, output: Any) -> list[paddle.Tensor]:
-        return [self._split.whole_logits(self._model, one) for one in logits_in(output)]
 
 
 def logits_in(output: Any) -> list[paddle.Tensor]:
     if found := [one for one in predictions(output) if one.ndim > 1]:
         return found
     raise ASPError("Distillation needs a model that returns its logits, and this one returns none.")
-
-
-def divergence(
-    logits: paddle.Tensor,
-    wanted: paddle.Tensor,
-    counted: paddle.Tensor | None,
-    problem_type: str | None = None,
-) -> paddle.Tensor:
-    """The mean KL divergence from `wanted` at the `counted` positions, or a regression's squared error."""
-    logits, wanted = logits.astype("float32"), wanted.astype("float32")
-    if problem_type == "multi_label_classification":
-        # Each label is a choice of two.
-        logits, wanted = (paddle.stack([one, paddle.zeros_like(one)], -1) for one in (logits, wanted))
-    if logits.shape[-1] == 1 or problem_type == "regression":
-        terms = (logits - wanted).square().mean(-1)
-    else:
-        target = functional.log_softmax(wanted)
-        terms = (target.exp() * (target - functional.log_softmax(logits))).sum(-1)
-    if counted is None:
-        return terms.mean()
-    counts = counted.astype("float32")
-    return (terms * counts).sum() / counts.sum().clip(min=1)
 
 
 def _parameters(model: nn.Layer) -> dict[str, paddle.Tensor]:

@@ -8,14 +8,16 @@ from paddlenlp.utils.log import logger
 
 from ..parallel.sharded import mend_sharded
 from ..pruning.lora import has_adapters
-from ..pruning.record import recorded_in_folder, recorded_in_model, write_record
+from ..pruning.record import config_of, recorded_in_folder, recorded_in_model, write_record
 from ..upstream import stage1, stage3
 from ..upstream.exact_resume import take_no_step_past_the_end
 from ..upstream.fewer_ranks import hand_on_the_shuffle
+from ..upstream.kernels import mend_kernel_switches
 from ..upstream.loss_scaling import mend_trainers_scaler
 from ..upstream.optimizers import is_decorated
 from ..upstream.patching import run_before, wrap
 from ..upstream.pipeline import count_shared_weights_once
+from ..upstream.random_state import resume_on_any_devices
 from ..upstream.semi_auto import mend_auto_trainer
 from .auto_saving import save_ordinary_models
 from .causal_mask import skip_causal_masks
@@ -31,6 +33,8 @@ def add_extras(trainer: Trainer) -> None:
     _warn_when_turning_dense(trainer)
     guard_resume(trainer)
     hand_on_the_shuffle(trainer)
+    resume_on_any_devices(trainer)
+    mend_kernel_switches(config_of(trainer.model))
     if trainer.args.enable_auto_parallel:
         mend_auto_trainer(trainer)
         save_ordinary_models(trainer)

@@ -173,8 +173,9 @@ class PatternKeeper:
         for holder in holders:
             for weight in self._by_holder.get(holder, ()):
                 if mask := held.mask_of(weight):
-                    for copy, keep in self.layout.copies(weight, mask.part, mask.keep):
-                        held.zero_pruned(copy, keep)
+                    with self.layout.writing(weight, mask.part, mask.keep) as copies:
+                        for copy, keep in copies:
+                            held.zero_pruned(copy, keep)
                 elif self._learned:
                     share = self._decay * _innermost(self._optimizer).get_lr()
                     self._learned.decay(weight, self.layout, self._learned_parts[id(weight)], share)

@@ -123,10 +123,11 @@ class LearnedMasks:
         """After an update, take `share` off the pruned values in this rank's part."""
         if id(weight) not in self._masks:
             return
-        for copy, keep in layout.copies(
+        with layout.writing(
             weight, part, flat_view(self._masks[id(weight)], part.begin, part.size)
-        ):
-            held.shrink_pruned(copy, keep, 0.0 if self._holding else 1 - min(share, 1.0))
+        ) as copies:
+            for copy, keep in copies:
+                held.shrink_pruned(copy, keep, 0.0 if self._holding else 1 - min(share, 1.0))
 
     def check_used(self) -> None:
         """Before an update."""

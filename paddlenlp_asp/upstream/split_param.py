@@ -1,6 +1,6 @@
 """Takes over how a `split_param` optimizer's state is gathered for a unified checkpoint.
 
-- PaddleNLP joins the slices of every weight on the device, and holds all of them there until they are written.
+- PaddleNLP joins the slices of every weight on the device, and holds them all there until the write.
 - A rank whose slice of a padded weight happens to be as long as the weight takes it for the whole. It then
   saves shifted values, and the rank that waits for its slice hangs.
 """
@@ -42,7 +42,7 @@ def parallel_groups() -> tuple[Any, Any]:
 
 
 def sliced_weights(optimizer: Any) -> dict[str, SlicedWeight]:
-    """Where the slices of each weight are, without their padding, by the parameter's name. It is collective."""
+    """Where the slices of each weight are, without padding, by the parameter's name. It is collective."""
     sharding = parallel_groups()[0]
     shapes, own = {}, {}
     for bucket in optimizer._inner_opt._comm_buffer_list:
@@ -68,7 +68,7 @@ def weight_name(state_key: str) -> str:
 
 @contextmanager
 def gathering_with(gather: Callable[..., Any], around_merge: Callable[..., Any]) -> Iterator[None]:
-    """For one save. `around_merge` is handed the tensor-parallel merge that follows `gather`, and its arguments."""
+    """For one save. `around_merge` wraps the tensor-parallel merge that follows `gather`."""
     merge = partial(around_merge, unified_checkpoint.merge_tensor_parallel_for_optimizer)
     with (
         replaced(unified_checkpoint, "gather_splited_param_for_optimizer", gather),

@@ -44,6 +44,11 @@ def moved_to(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
 
 
+def move_in_place(tensor: paddle.Tensor, place: Any) -> None:
+    """Move the memory of `tensor` to `place`. It stays the same object, under the same name."""
+    moved_to(tensor, place)._share_buffer_to(tensor)
+
+
 def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
     return moved_to(tensor, paddle.framework._current_expected_place())
 

@@ -31,7 +31,7 @@ MODES = {
 
 
 def files_written(output, flags):
-    """Run the pretraining script, and return what this rank wrote, by the names that the files end up with."""
+    """Run the pretraining script, and return what this rank wrote, by the files' final names."""
     written = set()
 
     def note_open(event, args):

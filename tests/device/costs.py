@@ -1,26 +1,14 @@
 """A short run in each parallel mode, with its costs. The tests and benchmarks/device_memory.py share it."""
 
-import functools
 from types import SimpleNamespace
 
-from paddle.distributed import sharding
-
-from paddlenlp_asp.upstream.patching import replaced
 from tests.device.meter import Meter
 from tests.device.ranks import on_devices
+from tests.device.shipped import MODELS, SCALE, scaled_budgets
 from tests.parallel import job
 from tests.parallel.checks import PIPELINE, STAGE1, TENSOR, split_param
 
-SCALE = 256
-# The matrices of Llama 3 8B at 1/256 of their size, in 4 of its 32 blocks.
-LLAMA = {
-    "vocab_size": 8016,
-    "hidden_size": 256,
-    "intermediate_size": 896,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-}
+LLAMA = MODELS["llama"] | {"num_hidden_layers": 4}
 HALF = {"bf16": True, "fp16_opt_level": "O2"}
 MASTER_GRAD = HALF | {"amp_master_grad": True}
 SPLIT_PARAM = split_param("enable_stage1_overlap enable_stage1_allgather_overlap") | {
@@ -62,7 +50,6 @@ def _train(folder, door, config, flags):
     budget = {"tp_merge_chunk_mb": 256 / SCALE} if door == "flags" else {}
     flags = {"save_strategy": "steps", "save_steps": 4} | budget | flags
     trainer = job.make_trainer(folder, door, config, [meter], flags, watching=False)[0]
-    slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2**20 // SCALE)
-    with replaced(sharding, "group_sharded_parallel", slicing):
+    with scaled_budgets():
         trainer.train()
     return dict(meter.costs)

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...masks import Pattern
 from ...masks.arrays import Array
-from ...masks.weights import magnitude_mask
-from .algebra import kept, library, typical
+from ...masks.weights import unchecked_mask
+from .algebra import cast_like, in_float64, kept, library, typical
 
 _PENALTIES = np.geomspace(0.15, 4.0, 24).tolist()
 # High, because it keeps the solution from fitting the calibration data alone.
@@ -33,8 +33,8 @@ class Spectrum:
         xp = library(matrix)
         energies = xp.diag(matrix)
         scales = (energies + _FLOOR * (float(xp.median(energies)) or typical(energies))) ** 0.5
-        values, vectors = xp.linalg.eigh(matrix / scales / scales[:, None])
-        return cls(scales, abs(values) + damping, vectors)
+        values, vectors = xp.linalg.eigh(in_float64(matrix / scales / scales[:, None]))
+        return cls(scales, abs(cast_like(values, matrix)) + damping, cast_like(vectors, matrix))
 
 
 def admm(weight: Array, gram: Spectrum, metric: Spectrum | None, pattern: Pattern) -> Array:
@@ -54,6 +54,6 @@ def admm(weight: Array, gram: Spectrum, metric: Spectrum | None, pattern: Patter
     for before, penalty in zip(_PENALTIES[:1] + _PENALTIES, _PENALTIES, strict=False):
         excess = excess * (before / penalty)
         free = rotated_back((pull + penalty * rotated(sparse - excess)) / (curvature + penalty)) + excess
-        sparse = kept(free, magnitude_mask(free, pattern, 0))
+        sparse = kept(free, unchecked_mask(free, pattern, 0))
         excess = free - sparse
     return sparse / scales

@@ -30,6 +30,21 @@ def identity_like(matrix: Array) -> Array:
     return library(matrix).eye(matrix.shape[0], dtype=matrix.dtype)
 
 
+def in_float64(matrix: Array) -> Array:
+    """For a factorisation. NumPy would widen a float32 matrix by itself, but Paddle does not."""
+    return matrix.astype("float64")
+
+
+def inverse_of_upper(matrix: Array) -> Array:
+    """The inverse of an upper triangular matrix.
+
+    On a GPU, `paddle.linalg.inv` is cuBLAS's batched routine, which is meant for small matrices.
+    """
+    if is_tensor(matrix):
+        return paddle.linalg.triangular_solve(matrix, identity_like(matrix), upper=True)
+    return np.linalg.inv(matrix)
+
+
 def typical(energies: Array) -> float:
     """The mean of a diagonal, or 1 if no input was ever other than zero."""
     return float(energies.mean()) or 1.0

@@ -9,11 +9,14 @@ from paddle import distributed, nn
 
 from ...errors import ASPError
 from ...masks.arrays import Array
+from ...masks.weights import is_finite
 from ...parallel.layout import Layout
+from ...upstream.kernels import mend_kernel_switches
 from ...upstream.layers import evaluating_with
 from ...upstream.patching import replaced
 from ...upstream.tensors import as_tensor
 from ..held import write_weight
+from ..record import config_of
 from ..selection import Candidate, Selection
 from .algebra import as_array
 from .batches import Batch
@@ -29,6 +32,7 @@ class Bench:
         self.split = selection.split
         self.in_use: dict[int, paddle.Tensor] = {}
         """By the id of a parameter, what its layer computes with for now."""
+        mend_kernel_switches(config_of(self.model))
         self._layout = layout
         self._precision = precision
 
@@ -67,6 +71,11 @@ class Bench:
 
     def piece(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:
         """This rank's piece of what `matrix` returns, in float32."""
+        # Checked here, once, because a check inside a solver's loop makes the host wait for the device.
+        if not is_finite(matrix):
+            raise ASPError(
+                f"Pruning {candidate.name} gave NaN or infinite values, and stopped before writing it."
+            )
         whole = as_tensor(matrix.T if candidate.axis else matrix)
         return self.split.own_piece(whole, self.split.split_axis(candidate.weight)).contiguous()
 

@@ -1,5 +1,6 @@
 """`reconstruct` on a chain of blocks: ADMM for each layer, then a fit of each block to the dense model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from paddle import nn
 
 from ...masks import Pattern
 from ...upstream.layers import has_gradient_when_evaluating
+from ...upstream.tensors import moved_to, size_of
 from ..selection import Candidate
 from .admm import Spectrum, admm
 from .bench import Bench
@@ -19,6 +21,8 @@ from .structure import Call, Group, advance
 
 # Of the batches, every fourth also goes backwards through the whole model.
 _BACKWARD_EVERY = 4
+# Fewer do if their gradients would take more of a rank's host memory. For Llama 3 8B this is 16,384 tokens.
+_GRADIENT_BYTES = 4 << 30
 
 
 def reconstruct_chain(
@@ -31,9 +35,9 @@ def reconstruct_chain(
 ) -> Iterator[list[Candidate]]:
     """Prune `groups`, which has a list for each block, and yield each block's weights when they are done."""
     random = np.random.default_rng(0)
-    gradients = {
-        at: block_gradients(bench, chain, calls[at], random) for at in range(0, len(calls), _BACKWARD_EVERY)
-    }
+    all_bytes = len(chain) * sum(size_of(states) * states.element_size() for states in hidden)
+    every = max(math.ceil(all_bytes / _GRADIENT_BYTES), _BACKWARD_EVERY)
+    gradients = {at: block_gradients(bench, chain, calls[at], random) for at in range(0, len(calls), every)}
     dense = list(hidden)
     for block, inside in zip(chain, groups, strict=False):
         with bench.holding(block):
@@ -76,7 +80,7 @@ def _dense_pass(
                 continue
             with paddle.enable_grad(), measuring(bench, metrics, narrow, call.batch):
                 output = call.run(bench, block, as_leaf(dense[at]))
-        gradient = gradients[at].to(output.place)
+        gradient = moved_to(gradients[at], output.place)
         output.backward(gradient)
         at_output.add(gradient, call.batch)
         dense[at] = output.detach()

@@ -14,7 +14,8 @@ from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...upstream.layers import has_gradient_when_evaluating, hooked
 from ...upstream.outputs import first_output, predictions
-from ...upstream.tensors import as_tensor
+from ...upstream.tensors import as_tensor, host_copy
+from ..logits import row_chunks
 from ..selection import Candidate
 from .algebra import as_array, identity_like, library
 from .batches import Batch
@@ -72,19 +73,19 @@ def block_gradients(
         with hooked(chain, cut):
             found = predictions(bench.run(call.batch))
         # All at once: Paddle crashes on an operation of which only some outputs get a gradient.
-        outputs = [bench.split.whole_logits(bench.model, one) for one in found if not one.stop_gradient]
+        outputs = [one for one in found if not one.stop_gradient]
         if not outputs:
             return None
         paddle.autograd.backward(
-            outputs, [_random_direction(bench.model, one, call.batch, random) for one in outputs]
+            outputs, [_random_direction(bench, one, call.batch, random) for one in outputs]
         )
         gradients = [inputs.pop().grad]
         for block in reversed(chain[1:]):
             hidden = as_leaf(inputs.pop())
             with bench.holding(block):
                 call.run(bench, block, hidden).backward(gradients[-1])
-            gradients[-1:] = gradients[-1].cpu(), hidden.grad
-    return [gradient.cpu() for gradient in reversed(gradients)]
+            gradients[-1:] = host_copy(gradients[-1]), hidden.grad
+    return [host_copy(gradient) for gradient in reversed(gradients)]
 
 
 @contextmanager
@@ -113,18 +114,28 @@ def as_leaf(tensor: paddle.Tensor) -> paddle.Tensor:
 
 @paddle.no_grad()
 def _random_direction(
-    model: nn.Layer, output: paddle.Tensor, batch: Batch, random: np.random.Generator
+    bench: Bench, output: paddle.Tensor, batch: Batch, random: np.random.Generator
 ) -> paddle.Tensor:
     """Its covariance is the curvature of the KL divergence for logits, and of the squared error otherwise."""
-    rows = as_array(output).reshape([-1, output.shape[-1] if output.ndim else 1])
-    xp = library(rows)
-    signs = as_array(paddle.to_tensor(random.integers(0, 2, rows.shape, np.int8) * 2 - 1))
     has_head = any(
-        isinstance(one, PretrainedModel) and one.base_model is not one for one in model.sublayers(True)
+        isinstance(one, PretrainedModel) and one.base_model is not one for one in bench.model.sublayers(True)
     )
-    if has_head and rows.shape[1] > 1:
-        roots = xp.exp((rows - xp.amax(rows, 1)[:, None]) / 2)
-        roots = roots / ((roots * roots).sum(1) ** 0.5)[:, None]
-        signs = roots * (signs - roots * (roots * signs).sum(1)[:, None])
-    direction, real = as_tensor(signs), batch.real_rows(rows.shape[0])
-    return (direction if real is None else direction * real).reshape(output.shape).astype(output.dtype)
+    split = bench.split.of_logits(bench.model, output)
+    values = output.detach().reshape([-1, output.shape[-1] if output.ndim else 1])
+    direction, real = paddle.empty(values.shape, values.dtype), batch.real_rows(values.shape[0])
+    for rows in row_chunks(*values.shape):
+        chunk = as_tensor(_signs_like(as_array(split.joined(values[rows], -1)), has_head, random))
+        chunk = chunk if real is None else chunk * real[rows]
+        direction[rows] = split.own_piece(chunk, -1).astype(direction.dtype)
+    return direction.reshape(output.shape)
+
+
+def _signs_like(rows: Array, are_logits: bool, random: np.random.Generator) -> Array:
+    """Random signs, which for logits are shaped by the softmax's Fisher matrix."""
+    signs = as_array(paddle.to_tensor(random.integers(0, 2, rows.shape, np.int8) * 2 - 1))
+    if not are_logits or rows.shape[1] == 1:
+        return signs
+    xp = library(rows)
+    roots = xp.exp((rows - xp.amax(rows, 1)[:, None]) / 2)
+    roots = roots / ((roots * roots).sum(1) ** 0.5)[:, None]
+    return roots * (signs - roots * (roots * signs).sum(1)[:, None])

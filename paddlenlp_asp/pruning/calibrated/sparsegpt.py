@@ -1,11 +1,15 @@
 """SparseGPT (Frantar and Alistarh, 2023): prune input by input, and let the later inputs make up for it."""
 
+from contextlib import suppress
+
+from ...errors import ASPError
 from ...masks import Pattern
 from ...masks.arrays import Array
-from ...masks.weights import magnitude_mask
-from .algebra import copy_of, identity_like, kept, library, typical
+from ...masks.weights import is_finite, unchecked_mask
+from .algebra import cast_like, copy_of, identity_like, in_float64, inverse_of_upper, kept, library, typical
 
-_DAMPING = 0.01
+# Rounding can leave a Gram matrix indefinite, and then the next is tried.
+_DAMPINGS = (0.01, 0.1, 1.0)
 # Inputs whose corrections reach the rest of the weight in one matrix product.
 _PANEL = 64
 
@@ -13,9 +17,17 @@ _PANEL = 64
 def inverse_factor(gram: Array) -> Array:
     """The upper triangular U for which `U.T @ U` is the inverse of the damped `gram`."""
     xp = library(gram)
-    damped = gram / typical(xp.diag(gram)) + _DAMPING * identity_like(gram)
     # Factoring in reverse order gives the inverse of U, which spares inverting the matrix itself first.
-    return xp.linalg.inv(xp.flip(xp.linalg.cholesky(xp.flip(damped, (0, 1))), (0, 1)))
+    backwards = xp.flip(gram / typical(xp.diag(gram)), (0, 1))
+    for damping in _DAMPINGS:
+        # A failure is a ValueError in NumPy and on a CPU, and a RuntimeError or NaN on a GPU.
+        with suppress(ValueError, RuntimeError):
+            lower = xp.linalg.cholesky(in_float64(backwards + damping * identity_like(gram)))
+            if is_finite(lower):
+                break
+    else:
+        raise ASPError("sparsegpt cannot factorise the Gram matrix of a layer's inputs. Try another method.")
+    return cast_like(inverse_of_upper(xp.flip(lower, (0, 1))), gram)
 
 
 def sparsegpt(weight: Array, factor: Array, pattern: Pattern) -> Array:
@@ -27,7 +39,7 @@ def sparsegpt(weight: Array, factor: Array, pattern: Pattern) -> Array:
         stop, errors = min(start + panel, inputs), []
         for row in range(start, stop):
             if row % m == 0:
-                keep = magnitude_mask(weight[row : row + m] / pivots[row : row + m, None], pattern, 0)
+                keep = unchecked_mask(weight[row : row + m] / pivots[row : row + m, None], pattern, 0)
             remaining = kept(weight[row], keep[row % m])
             errors.append((weight[row] - remaining) / pivots[row])
             weight[row] = remaining
