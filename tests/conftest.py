@@ -14,7 +14,9 @@ from tests.device import simulator
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-device", action="store_true", help="fail, not skip, without the simulated device")
+    parser.addoption(
+        "--require-device", action="store_true", help="fail, not skip, without the simulated device"
+    )
 
 
 def pytest_collection_finish():

@@ -17,6 +17,9 @@ from ..upstream.tensors import flat_view, on_current_device, size_of
 
 Action = Callable[[list[Any]], Any]
 
+_FEWEST_CHUNKS = 8
+_SMALL_CHUNK = 1 << 14
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -56,7 +59,7 @@ def merge_shards(
         if distributed.get_rank() == dst:
             merged = _Merged(source, shape, shards[-1].piece + 1, action)
     if source is not None:
-        chunk_size = max(budget // len(shards) // source.element_size(), 1)
+        chunk_size = _chunk_size(shards, budget // source.element_size())
         _stream(source, shards, merged, dst, groups[0] if len(groups) == 1 else None, chunk_size)
     with _failing_together(groups):
         return None if merged is None else merged.result()
@@ -103,6 +106,12 @@ def _concatenated(action: Action, shape: Sequence[int], pieces: int) -> tuple[in
         return None
     merged_shape = tuple(size * pieces if at == axis else size for at, size in enumerate(shape))
     return math.prod(shape[:axis]) * fused, merged_shape
+
+
+def _chunk_size(shards: list[Shard], budget: int) -> int:
+    """In elements, like `budget`. It is also a small part of the tensor, for the sake of small models."""
+    small_part = max(max(shard.size for shard in shards) // _FEWEST_CHUNKS, _SMALL_CHUNK)
+    return max(min(budget // len(shards), small_part), 1)
 
 
 def _stream(

@@ -118,12 +118,11 @@ def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> 
 def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
     """Write kept weights that are zero as -0.0, so that the saved weights alone give back the mask."""
     values, ops = operands(flat_view(tensor))
-    kept_zeros = operands(keep)[0] & ~ops.nonzero(ops.widen(values))
     if isinstance(values, np.ndarray):
         bits = values.view(f"i{values.itemsize}")
-        bits[kept_zeros] = np.iinfo(bits.dtype).min
+        bits[operands(keep)[0] & ~ops.nonzero(ops.widen(values))] = np.iinfo(bits.dtype).min
     else:
-        values.masked_fill_(kept_zeros, -0.0)
+        values.masked_fill_(keep & ~ops.nonzero(values), -0.0)
 
 
 def present(tensor: paddle.Tensor) -> Any:

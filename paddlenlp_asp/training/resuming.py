@@ -14,6 +14,7 @@ from ..files import read_json
 from ..upstream.fewer_ranks import resuming_on_one_process
 from ..upstream.patching import wrap
 from ..upstream.ranks import fail_together, from_all_ranks
+from ..upstream.split_param_load import loading_slices_in_turn
 
 
 def last_checkpoint(args: TrainingArguments) -> str | None:
@@ -27,7 +28,7 @@ def guard_resume(trainer: Trainer) -> None:
             return original(None, *args, **kw)
         check_resumable(folder, with_optimizer=not trainer.args.ignore_load_lr_and_optim)
         _check_format(trainer.args, Path(folder))
-        with resuming_on_one_process(trainer, folder):
+        with resuming_on_one_process(trainer, folder), loading_slices_in_turn():
             return original(folder, *args, **kw)
 
     wrap(trainer, "train", train)

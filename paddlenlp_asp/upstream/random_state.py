@@ -13,7 +13,6 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer import trainer as trainer_module
 
 from .patching import Overlay, replaced, wrap
-from .ranks import from_all_ranks
 
 
 def resume_on_any_devices(trainer: Trainer) -> None:
@@ -33,11 +32,13 @@ def resume_on_any_devices(trainer: Trainer) -> None:
 def _saved_device_states(args: TrainingArguments, checkpoint: str) -> list[Any]:
     """This rank's state for each device that it saw. There are none if the number of ranks has changed."""
     path = Path(checkpoint, f"rng_state_{args.world_size}.pth" if args.world_size > 1 else "rng_state.pth")
-    found = args.process_index == 0 and path.is_file()
-    saved = from_all_ranks(paddle.load(str(path), return_numpy=True) if found else None)[0]
-    if saved is None:
-        return []
-    return (saved[args.process_index] if args.world_size > 1 else saved)["cuda"]
+    by_rank: list[list[Any]] = [[]] * args.world_size
+    if args.process_index == 0 and path.is_file():
+        saved = paddle.load(str(path), return_numpy=True)
+        by_rank = [states["cuda"] for states in (saved if args.world_size > 1 else [saved])]
+    if args.world_size > 1:
+        paddle.distributed.broadcast_object_list(by_rank, 0)
+    return by_rank[args.process_index]
 
 
 def _restore_devices(saved: list[Any], rank: int) -> None:

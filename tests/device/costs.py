@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
+from paddlenlp_asp.upstream import optimizers
 from tests.device.meter import Meter
 from tests.device.ranks import on_devices
 from tests.device.shipped import MODELS, SCALE, scaled_budgets
 from tests.parallel import job
 from tests.parallel.checks import PIPELINE, STAGE1, TENSOR, split_param
+from tests.support import weights
 
 LLAMA = MODELS["llama"] | {"num_hidden_layers": 4}
 HALF = {"bf16": True, "fp16_opt_level": "O2"}
@@ -25,31 +27,41 @@ MODES = {
     "split_param": (2, SPLIT_PARAM),
     "split_param, async save": (2, SPLIT_PARAM | {"unified_checkpoint_config": "async_save"}),
     "split_param, not unified": (2, SPLIT_PARAM | {"unified_checkpoint": False}),
+    "split_param, pieces kept": (4, SPLIT_PARAM | {"unified_checkpoint_config": "ignore_merge_optimizer"}),
     "stage2": (2, HALF | {"sharding": "stage2"}),
     "stage3": (4, STAGE3),
     "tensor x split_param": (4, SPLIT_PARAM | TENSOR),
 }
 
 
-def measure(count, folder, door="flags", config=LLAMA, **flags):
-    """Train for four steps on `count` devices, with a checkpoint at the end."""
-    ranks = on_devices(count, _train, folder, door, config, flags)
-    files = [path for path in (folder / "checkpoint-4").rglob("*") if path.is_file()]
-    size = sum(path.stat().st_size for path in files)
-    return SimpleNamespace(
-        ranks=ranks,
-        save_against_step=max(costs["save"][-1].peak / costs["step"][-1].peak for costs in ranks),
-        copied_against_size=sum(costs["save"][-1].host_bytes for costs in ranks) / size,
-        copies_in_step=sum(costs["step"][-1].host_copies for costs in ranks),
-        copies_in_log=sum(costs["log"][-1].host_copies for costs in ranks),
+def measure(count, folder, door="flags", config=LLAMA, resumes=True, **flags):
+    """Train for three steps on `count` devices, with a checkpoint after two. Then resume from that."""
+    first = on_devices(count, _train, folder, door, config, flags)
+    checkpoint = folder / "checkpoint-2"
+    size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    result = SimpleNamespace(
+        first=first,
+        save_against_step=max(rank.costs["save"][0].peak / rank.costs["step"][1].peak for rank in first),
+        copied_against_size=sum(rank.costs["save"][0].host_bytes for rank in first) / size,
+        copies_in_step=max(rank.costs["step"][1].host_copies for rank in first),
+        copies_in_log=max(rank.costs["log"][0].host_copies for rank in first),
     )
+    if resumes:
+        result.resumed = on_devices(count, _train, folder, door, config, flags, str(checkpoint))
+        result.resume_against_step = max(
+            max(cost.peak for cost in again.costs["start"] + again.costs["step"]) / rank.costs["step"][1].peak
+            for rank, again in zip(first, result.resumed, strict=True)
+        )
+    return result
 
 
-def _train(folder, door, config, flags):
+def _train(folder, door, config, flags, resume=None):
     meter = Meter()
     budget = {"tp_merge_chunk_mb": 256 / SCALE} if door == "flags" else {}
-    flags = {"save_strategy": "steps", "save_steps": 4} | budget | flags
+    flags = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2} | budget | flags
     trainer = job.make_trainer(folder, door, config, [meter], flags, watching=False)[0]
     with scaled_budgets():
-        trainer.train()
-    return dict(meter.costs)
+        trainer.train(resume)
+    if wrapper := optimizers.stage3_wrapper(trainer.optimizer):
+        wrapper.get_all_parameters(convert2cpu=True)
+    return SimpleNamespace(costs=dict(meter.costs), weights=weights(trainer.model))

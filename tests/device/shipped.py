@@ -45,14 +45,14 @@ MODELS = {
 }
 # Fewer steps, accumulated batches and samples than the configs', which would only repeat the same peaks.
 SHORT_RUN = {
-    "max_steps": 4,
+    "max_steps": 3,
     "warmup_steps": 0,
     "gradient_accumulation_steps": 2,
     "logging_steps": 2,
     "save_steps": 2,
     "eval_steps": 2,
     "eval_iters": 1,
-    "asp_calibration_samples": 4,
+    "asp_calibration_samples": 2,
     "split": "8,2,0",
     "report_to": "none",
 }

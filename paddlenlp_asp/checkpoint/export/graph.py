@@ -13,8 +13,8 @@ from paddle.static import InputSpec
 from paddlenlp.transformers import PretrainedModel
 
 from ...errors import ASPError
-from ...masks.arrays import to_host
 from ...inputs.samples import is_encoder
+from ...masks.arrays import to_host
 from ...upstream.outputs import main_output
 
 _INPUTS = ("input_ids", "token_type_ids", "attention_mask")

@@ -11,6 +11,7 @@
 #include "paddle/phi/kernels/c_embedding_grad_kernel.h"
 #include "paddle/phi/kernels/c_embedding_kernel.h"
 #include "paddle/phi/kernels/concat_grad_kernel.h"
+#include "paddle/phi/kernels/concat_kernel.h"
 #include "paddle/phi/kernels/dropout_grad_kernel.h"
 #include "paddle/phi/kernels/dropout_kernel.h"
 #include "paddle/phi/kernels/elementwise_add_grad_kernel.h"
@@ -160,7 +161,6 @@ extern "C" void register_kernels(const char* device) {
   IN_FP32(abs, Abs);
   IN_FP32(add_n, AddN);
   IN_FP32(check_finite_and_unscale, CheckFiniteAndUnscale);
-  IN_FP32(concat_grad, ConcatGrad);
   IN_FP32(divide, Divide);
   IN_FP32(dropout, DropoutRaw);
   IN_FP32(dropout_grad, DropoutGradRaw);
@@ -177,4 +177,7 @@ extern "C" void register_kernels(const char* device) {
   IN_FP32(where, Where);
   // In fp32 too, because the CPU's kernel puts its output on the host.
   IN_FP32(masked_fill, MaskedFill, kFloatTypes);
+  // And because these would call the device's copy once a row.
+  IN_FP32(concat, Concat, kFloatTypes);
+  IN_FP32(concat_grad, ConcatGrad, kFloatTypes);
 }

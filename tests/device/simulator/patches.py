@@ -1,8 +1,13 @@
-"""Where Paddle's Python code admits a GPU, but no plugin device."""
+"""What Paddle has for a GPU, but not for a plugin device."""
 
+import ctypes
+
+import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
 from paddle.distributed.fleet.utils import tensor_fusion_helper
+from paddle.optimizer import fusion_utils
+from paddlenlp.trainer import trainer
 
 from paddlenlp_asp.upstream.cpu.tensor_parallel import _concat
 from paddlenlp_asp.upstream.patching import supply, wrap
@@ -10,10 +15,14 @@ from tests.device.simulator import NAME
 
 
 def install():
-    tensor_fusion_helper.alignment[NAME] = tensor_fusion_helper.alignment["gpu"]
+    for module in (tensor_fusion_helper, fusion_utils):
+        module.alignment[NAME] = module.alignment["gpu"]
+    # Or offload_optim would never bring the optimizer's state back to the device.
+    supply(trainer, "get_env_device", lambda: NAME)
     supply(group_sharded_storage, "cvt_to_device", _to_device)
     supply(paddle.incubate, "softmax_mask_fuse_upper_triangle", _causal_softmax)
     supply(paddle._C_ops, "c_softmax_with_cross_entropy", _parallel_cross_entropy)
+    supply(paddle.linalg, "eigh", _eigh)
     for name in ("c_identity", "c_concat", "c_split"):
         wrap(paddle._C_ops, name, _in_fp32)
 
@@ -25,6 +34,16 @@ def _to_device(tensor, index, blocking=True):
 def _causal_softmax(scores):
     future = paddle.full(scores.shape[-2:], -1e4, scores.dtype).triu(1)
     return paddle.nn.functional.softmax(scores + future)
+
+
+def _eigh(matrix):
+    """By NumPy, which is twenty times as fast, and with the workspace that cuSOLVER would take."""
+    matrix, _workspace = matrix.contiguous(), paddle.empty([2, *matrix.shape], matrix.dtype)
+    element = {paddle.float32: ctypes.c_float, paddle.float64: ctypes.c_double}[matrix.dtype]
+    values = np.ctypeslib.as_array(
+        ctypes.cast(matrix.data_ptr(), ctypes.POINTER(element)), list(matrix.shape)
+    )
+    return tuple(map(paddle.to_tensor, np.linalg.eigh(values)))
 
 
 def _parallel_cross_entropy(logits, labels, ignored, group_id, rank, count):

@@ -1,0 +1,111 @@
+"""The shipped 8-GPU configs on eight simulated devices, at 1/256 of their size. Figures are scaled back up.
+
+`llama` and `qwen2` run the split_param configs through pruning, a checkpoint and a resume, on devices that
+refuse more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have no limit.
+Name runs to make only those.
+"""
+
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import harness  # noqa: F401
+
+# isort: split
+from paddlenlp.trainer import TrainerCallback
+from paddlenlp.utils.log import logger
+
+from tests.device import shipped, simulator
+from tests.device.ranks import on_devices
+
+DEVICES = 8
+GIB = 2**30 / shipped.SCALE
+LLAMA = "llama/pretrain_argument.json"
+VARIANT = {"capacity": 0, "asp_method": "magnitude", "max_steps": 2}
+PLAIN_SHARDING = VARIANT | {"sharding_parallel_config": ""}
+RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": (LLAMA, {}),
+    "qwen2": ("qwen2/pretrain_argument.json", {}),
+    "sr_ste": (LLAMA, VARIANT | {"asp_recipe": "sr_ste"}),
+    "distill": (LLAMA, VARIANT | {"asp_distill": True}),
+    "stage2": (LLAMA, PLAIN_SHARDING | {"sharding": "stage2"}),
+    "stage3": (LLAMA, PLAIN_SHARDING | {"sharding": "stage3"}),
+    "tp2pp4": ("llama/pretrain_argument_tp2pp4.json", VARIANT | {"gradient_accumulation_steps": 4}),
+}
+
+
+class HostMemory(TrainerCallback):
+    """How far this rank's own memory rises while it loads a checkpoint and while it saves one, by sampling."""
+
+    def __init__(self) -> None:
+        self.rises: dict[str, int] = {}
+        self._before = self._most = self._now()
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        self._before = self._most = self._now()
+
+    on_evaluate = on_init_end
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.rises["load"] = self._most - self._before
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.rises.setdefault("save", self._most - self._before)
+
+    def _sample(self) -> None:
+        while True:
+            self._most = max(self._now(), self._most)
+            time.sleep(0.005)
+
+    @staticmethod
+    def _now() -> int:
+        kilobytes = int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * kilobytes - simulator.counters().live
+
+
+def on_rank(folder: Path, config: str, flags: dict[str, Any]) -> tuple[Any, Any, dict[str, int]]:
+    host = HostMemory()
+    return *shipped.run(folder, config, callbacks=[lambda: host], **flags), host.rises
+
+
+def run(folder: Path, config: str, flags: dict[str, Any], host_phase: str) -> float:
+    """Print the peaks of one launch, and return its validation loss."""
+    ranks = on_devices(DEVICES, on_rank, folder, config, flags, timeout=3600)
+    costs, metrics, rises = zip(*ranks, strict=True)
+    peaks = {phase: max(cost.peak for rank in costs for cost in rank[phase]) / GIB for phase in costs[0]}
+    print("  device GiB, fullest rank:", ", ".join(f"{phase} {peak:.1f}" for phase, peak in peaks.items()))
+    if host_phase == "save":
+        copied = [rank["save"][0].host_bytes / GIB for rank in costs]
+        print(f"  GiB copied to the host in a save: all ranks {sum(copied):.0f}, fullest {max(copied):.0f}")
+    host = [rank[host_phase] / GIB for rank in rises]
+    print(
+        f"  rise of host GiB in a {host_phase}: all ranks {sum(host):.0f}, fullest {max(host):.0f}",
+        flush=True,
+    )
+    return metrics[0]["eval_loss"]
+
+
+def main() -> None:
+    logger.set_level("ERROR")
+    # Freed memory goes back to the system at once, so that a rise shows.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 16)
+    for name in sys.argv[1:] or RUNS:
+        config, flags = RUNS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            shipped.prepare(folder, config.partition("/")[0])
+            print(name, flush=True)
+            loss = run(folder, config, flags, "save")
+            if not flags:
+                print(f"{name}, resumed", flush=True)
+                print(f"  the same final loss: {run(folder, config, flags, 'load') == loss}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
