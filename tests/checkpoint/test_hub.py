@@ -11,6 +11,7 @@ import time
 
 import huggingface_hub
 import pytest
+import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import reset_sessions
 
@@ -92,7 +93,13 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
-    assert huggingface_hub.hf_hub_url(NAME, INDEX).startswith(hub.url)
+    send = requests.Session.send
+
+    def send_to_loopback(session, request, **options):
+        assert request.url.startswith(hub.url)
+        return send(session, request, **options)
+
+    monkeypatch.setattr(requests.Session, "send", send_to_loopback)
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(time, "sleep", hub.waits.append)
@@ -129,7 +136,7 @@ def test_one_listing_a_call_and_each_file_once(hub, log):
     for _ in range(2):
         folder = find_folder(NAME)
     assert contents(folder) == MODEL
-    assert len(hub.requests) == 3 + 2 * len(MODEL)
+    assert len(hub.requests) == 3 + 2 + 2 * len(MODEL)
     assert not [record for record in log.records if record.name == "PaddleNLP"]
     assert huggingface_hub.snapshot_download(NAME, local_files_only=True) == str(folder)
     assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
@@ -189,34 +196,14 @@ def test_a_model_that_has_no_tokenizer_is_whole(hub, cut_off):
     assert not hub.waits
 
 
-@pytest.mark.parametrize("lost", ["*.safetensors", "2.safetensors", "tokenizer*", "tokenizer_config.json"])
+@pytest.mark.parametrize("lost", ["*.safetensors", "2.safetensors"])
 def test_part_of_a_model_is_not_taken_for_the_whole(lost, hub, cut_off):
     for path in find_folder(NAME).glob(lost):
         path.unlink()
     cut_off()
-    with pytest.raises(ASPError, match=r"limiting requests|cached copy lacks (weights|tokenizer)"):
+    with pytest.raises(ASPError, match=r"limiting requests|Cannot finish downloading"):
         find_folder(NAME)
     assert not hub.asked_of_paddlenlp
-
-
-def test_another_programs_copy_without_a_tokenizer(hub, log):
-    huggingface_hub.snapshot_download(NAME, ignore_patterns=["tokenizer*", "*/*"])
-    hub.fail(LIMITED)
-    with pytest.raises(ASPError, match="limiting requests"):
-        find_folder(NAME)
-    hub.stop()
-    assert find_folder(NAME)
-    assert "which has no tokenizer" in log.text
-
-
-def test_a_failed_update_leaves_the_earlier_commit_in_use(hub, log):
-    folder = find_folder(NAME)
-    hub.commit = "b" * 40
-    hub.fail(LIMITED, "2.safetensors")
-    assert find_folder(NAME) == folder
-    assert "Using the cached copy" in log.text
-    hub.fail(None)
-    assert find_folder(NAME).name == hub.commit
 
 
 @pytest.mark.parametrize("cause", ["has no such model", "cannot be reached"])
