@@ -29,8 +29,8 @@ def compare(mode: str) -> None:
     report("    stock", stock.save_against_step, "x")
     report("  copied to the host, against the checkpoint", ours.copied_against_size, "x", at_most=1.25)
     report("    stock", stock.copied_against_size, "x")
-    report("  device peak in a resume, against a step's", ours.resume_against_step, "x")
-    report("    stock", stock.resume_against_step, "x")
+    report("  device peak in a resume, against a fresh run's", ours.resume_against_fresh_run, "x")
+    report("    stock", stock.resume_against_fresh_run, "x")
     report("  copies to the host in a step, beyond stock's", ours.copies_in_step - stock.copies_in_step, "")
     report("  in a log line, beyond stock's", ours.copies_in_log - stock.copies_in_log, "")
 

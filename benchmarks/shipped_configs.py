@@ -5,7 +5,7 @@ refuse more than 79 GiB / 256. The other runs vary the Llama config, prune by ma
 Name runs to make only those.
 """
 
-import os
+import ctypes
 import re
 import sys
 import tempfile
@@ -40,7 +40,7 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 class HostMemory(TrainerCallback):
-    """How far this rank's own memory rises while it loads a checkpoint and while it saves one, by sampling."""
+    """How far this rank's host memory rises while it loads or saves a checkpoint, by sampling."""
 
     def __init__(self) -> None:
         self.rises: dict[str, int] = {}
@@ -48,6 +48,8 @@ class HostMemory(TrainerCallback):
         threading.Thread(target=self._sample, daemon=True).start()
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
+        # Memory that is free but still mapped would hide a rise.
+        ctypes.CDLL(None).malloc_trim(0)
         self._before = self._most = self._now()
 
     on_evaluate = on_init_end
@@ -61,7 +63,7 @@ class HostMemory(TrainerCallback):
     def _sample(self) -> None:
         while True:
             self._most = max(self._now(), self._most)
-            time.sleep(0.005)
+            time.sleep(0.02)
 
     @staticmethod
     def _now() -> int:
@@ -71,7 +73,8 @@ class HostMemory(TrainerCallback):
 
 def on_rank(folder: Path, config: str, flags: dict[str, Any]) -> tuple[Any, Any, dict[str, int]]:
     host = HostMemory()
-    return *shipped.run(folder, config, callbacks=[lambda: host], **flags), host.rises
+    costs, metrics = shipped.run(folder, config, callbacks=[lambda: host], **flags)
+    return costs, metrics, host.rises
 
 
 def run(folder: Path, config: str, flags: dict[str, Any], host_phase: str) -> float:
@@ -93,8 +96,6 @@ def run(folder: Path, config: str, flags: dict[str, Any], host_phase: str) -> fl
 
 def main() -> None:
     logger.set_level("ERROR")
-    # Freed memory goes back to the system at once, so that a rise shows.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 16)
     for name in sys.argv[1:] or RUNS:
         config, flags = RUNS[name]
         with tempfile.TemporaryDirectory() as scratch:

@@ -116,6 +116,8 @@ def _rank(environment, log, answers, function, args, kwargs):
     import paddle.distributed.parallel
 
     os.setpgrp()
+    # A data loader's worker that held this pipe open would hide the rank's death.
+    os.register_at_fork(after_in_child=answers.close)
     os.environ.update(environment)
     # Read at import, when this was no rank yet.
     paddle.distributed.parallel._global_parallel_env = None

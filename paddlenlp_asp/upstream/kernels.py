@@ -22,10 +22,12 @@ def mend_kernel_switches(config: Any) -> None:
     """Make the switches in a model's `config` safe. Call it before the model is built, if you can."""
     _keep_attention_masks()
     _turn_off_without(config, "use_fast_layer_norm", "fast_ln")
-    takes_fast_ln = getattr(config, "model_type", "") == "llama" and getattr(
-        config, "use_fast_layer_norm", False
-    )
-    _turn_off_without(config, "use_fused_rms_norm", "fast_ln" if takes_fast_ln else "fused_ln")
+    is_llama = getattr(config, "model_type", "") == "llama"
+    has_fast_ln = getattr(config, "use_fast_layer_norm", False)
+    _turn_off_without(config, "use_fused_rms_norm", "fast_ln" if is_llama and has_fast_ln else "fused_ln")
+    if is_llama and getattr(config, "use_fused_rms_norm", False):
+        # Llama's fused norm reads this switch, which its config does not define.
+        config.use_fast_layer_norm = has_fast_ln
 
 
 def _turn_off_without(config: Any, switch: str, extension: str) -> None:

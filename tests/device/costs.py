@@ -48,11 +48,15 @@ def measure(count, folder, door="flags", config=LLAMA, resumes=True, **flags):
     )
     if resumes:
         result.resumed = on_devices(count, _train, folder, door, config, flags, str(checkpoint))
-        result.resume_against_step = max(
-            max(cost.peak for cost in again.costs["start"] + again.costs["step"]) / rank.costs["step"][1].peak
+        result.resume_against_fresh_run = max(
+            _peak_outside_saves(again) / _peak_outside_saves(rank)
             for rank, again in zip(first, result.resumed, strict=True)
         )
     return result
+
+
+def _peak_outside_saves(rank):
+    return max(cost.peak for cost in rank.costs["start"] + rank.costs["step"])
 
 
 def _train(folder, door, config, flags, resume=None):

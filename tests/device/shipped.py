@@ -1,7 +1,7 @@
 """A shipped 8-GPU config through run_pretrain.py, on simulated devices at 1/256 of its size.
 
-Widths and the sequence length are divided by 16, so that weights, activations and logits all shrink 256 times,
-and so are buckets and budgets by 256. benchmarks/shipped_configs.py runs the full depth on eight devices.
+Widths and the sequence length are divided by 16, so that weights, activations and logits shrink 256 times.
+Buckets and budgets are divided by 256. benchmarks/shipped_configs.py runs the full depth on eight devices.
 """
 
 import functools
@@ -73,7 +73,7 @@ def prepare(folder, family, **sizes):
 
 
 def run(folder, config, capacity=CAPACITY, callbacks=(), **flags):
-    """On each rank, run `config` of llm_configs/ on what `prepare` wrote. Returns the costs and the metrics."""
+    """Run `config` of llm_configs/ on what `prepare` wrote. Returns this rank's costs and the metrics."""
     settings = SHORT_RUN | {
         "model_name_or_path": folder / "dense",
         "input_dir": folder / "data",

@@ -121,6 +121,8 @@ def test_preprocessed_ids_need_no_tokenizer(tmp_path):
 @pytest.mark.hub
 def test_the_smollm2_config(tmp_path):
     flags = {"num_hidden_layers": 1, "max_seq_length": 16, "max_steps": 2, "eval_iters": 1, "warmup_steps": 1}
+    # So that the kept weights change by training alone.
+    flags["asp_method"] = "wanda"
     run_example(
         "run_pretrain", ROOT / "llm_configs/smollm2/pretrain_argument.json", output_dir=tmp_path, **flags
     )

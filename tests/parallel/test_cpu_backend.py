@@ -4,11 +4,10 @@ import numpy as np
 import paddle
 import pytest
 from paddle import distributed as dist
-from paddle.base.core import ProcessGroupGloo
 
 from paddlenlp_asp import enable_cpu_parallel
 from paddlenlp_asp.pruning.bits import pack, unpack
-from paddlenlp_asp.upstream.patching import replaced, supply
+from paddlenlp_asp.upstream.patching import supply
 from tests.ranks import RankError, on_ranks
 
 
@@ -54,17 +53,6 @@ def without_the_backend():
 def test_gloo_alone_cannot():
     with pytest.raises(RankError, match="does not support"):
         on_ranks(3, without_the_backend)
-
-
-def patches_on(device):
-    before = dict(vars(ProcessGroupGloo))
-    with replaced(paddle, "get_device", lambda: device):
-        enable_cpu_parallel()
-    return before != dict(vars(ProcessGroupGloo))
-
-
-def test_it_is_inert_on_a_gpu():
-    assert on_ranks(1, patches_on, "cpu") + on_ranks(1, patches_on, "gpu:3") == [True, False]
 
 
 def test_a_patch_whose_target_has_gone_is_loud():

@@ -1,9 +1,12 @@
 import dataclasses
+import json
 import random
+import shlex
 
 import pytest
 
 from paddlenlp_asp import ASPError, ASPTrainingArguments
+from paddlenlp_asp.cli import parse
 from paddlenlp_asp.parallel.options import ShardingOptions
 from paddlenlp_asp.scripting import is_set, parse_arguments
 from tests.ranks import on_ranks
@@ -56,6 +59,16 @@ def parse_shipped_configs():
         str(path.relative_to(ROOT / "llm_configs")): (args.asp, args.sharding_options.overlaps_forward)
         for path, args in parsed.items()
     }
+
+
+def test_no_shipped_config_prunes_a_trained_model_by_magnitude():
+    for path in (ROOT / "llm_configs").rglob("*.json"):
+        config = json.loads(path.read_text())
+        assert config.get("asp_method") == ("reconstruct" if config.get("continue_training") else None), path
+        cannot_calibrate = config.get("pipeline_parallel_degree", 1) > 1 or config.get("enable_auto_parallel")
+        if config.get("continue_training") and cannot_calibrate:
+            command = parse(shlex.split(config["_prune_first"])[1:])
+            assert (command.command, command.output_dir) == ("prune", config["model_name_or_path"])
 
 
 def test_every_shipped_config_parses():

@@ -66,7 +66,7 @@ def assert_merges_sparse(model, untrained):
         {"use_quick_lora": True},
     ],
 )
-def test_adapters_added_after_pruning(config, code_path):
+def test_adapters_added_after_pruning(config):
     prune_model(model := llama())
     untrained, model = logits(model), with_adapters(model, **config)
     train_by_hand(model)

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddlenlp_asp import check_sparsity, create_mask
+from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.pruning.calibrated.admm import Spectrum, admm
 from paddlenlp_asp.pruning.calibrated.algebra import as_array
@@ -56,6 +56,14 @@ def test_sparsegpt_equals_optimal_brain_surgeon_input_by_input(code_path):
             pruned = costs < np.sort(costs, 0)[2]
         expected[row:] -= np.outer(inverse[0] / inverse[0, 0], expected[row] * pruned[row % 4])
     np.testing.assert_allclose(solve("sparsegpt", weight, data), expected, atol=2e-3)
+
+
+def test_sparsegpt_damps_more_when_rounding_left_the_gram_matrix_indefinite(code_path):
+    gram = np.float32([[1, 1.05], [1.05, 1]])
+    factor = as_tensor(inverse_factor(as_array(paddle.to_tensor(gram)))).numpy()
+    np.testing.assert_allclose(factor.T @ factor, np.linalg.inv(gram + 0.1 * np.eye(2)), rtol=1e-4)
+    with pytest.raises(ASPError, match="cannot factorise"):
+        inverse_factor(as_array(paddle.to_tensor(np.float32([[1, 3], [3, 1]]))))
 
 
 @pytest.mark.parametrize("seed", range(4))

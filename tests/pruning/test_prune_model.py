@@ -25,7 +25,7 @@ def fused_llama():
 
 
 @pytest.mark.parametrize("build", [llama, fused_llama, bert, masked_bert, gpt])
-def test_prunes_the_blocks_and_nothing_else(build, code_path):
+def test_prunes_the_blocks_and_nothing_else(build):
     model = build()
     before = weights(model)
     report = prune_model(model)

@@ -90,7 +90,7 @@ def test_lbfgs_searches_among_sparse_models():
     assert_trained_sparse(weights(model), before)
 
 
-def test_equals_masking_by_hand_in_either_order(code_path):
+def test_equals_masking_by_hand_in_either_order():
     reference = llama()
     prune_model(reference)
     masks = {name: w != 0 for name, w in linears(weights(reference)).items()}

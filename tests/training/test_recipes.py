@@ -92,7 +92,7 @@ def test_the_trainer_calibrates_as_prune_model_does_even_before_train(tmp_path):
         np.testing.assert_allclose(weights(trainer.model)[name], weight, atol=1e-4)
 
 
-def test_sr_ste_is_the_published_update(tmp_path, code_path):
+def test_sr_ste_is_the_published_update(tmp_path):
     """Against plain SGD on a second model, whose weights are masked by hand."""
     rate, decay, model, twin = 0.5, 0.3, llama(), llama()
     latent, flips = weights(twin), []

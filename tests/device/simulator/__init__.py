@@ -87,6 +87,9 @@ def environment():
         "FLAGS_free_idle_chunk": "1",
         # A missing kernel is an error, not a trip to the host.
         "FLAGS_enable_api_kernel_fallback": "0",
+        # Or malloc would map and unmap pages for every tensor, which takes longer than the kernels do.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     }
 
 

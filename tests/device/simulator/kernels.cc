@@ -12,6 +12,8 @@
 #include "paddle/phi/kernels/c_embedding_kernel.h"
 #include "paddle/phi/kernels/concat_grad_kernel.h"
 #include "paddle/phi/kernels/concat_kernel.h"
+#include "paddle/phi/kernels/cross_entropy_grad_kernel.h"
+#include "paddle/phi/kernels/cross_entropy_kernel.h"
 #include "paddle/phi/kernels/dropout_grad_kernel.h"
 #include "paddle/phi/kernels/dropout_kernel.h"
 #include "paddle/phi/kernels/elementwise_add_grad_kernel.h"
@@ -24,6 +26,7 @@
 #include "paddle/phi/kernels/embedding_grad_kernel.h"
 #include "paddle/phi/kernels/expand_grad_kernel.h"
 #include "paddle/phi/kernels/expand_kernel.h"
+#include "paddle/phi/kernels/gather_kernel.h"
 #include "paddle/phi/kernels/gaussian_kernel.h"
 #include "paddle/phi/kernels/gelu_grad_kernel.h"
 #include "paddle/phi/kernels/gelu_kernel.h"
@@ -33,6 +36,8 @@
 #include "paddle/phi/kernels/masked_fill_kernel.h"
 #include "paddle/phi/kernels/matmul_grad_kernel.h"
 #include "paddle/phi/kernels/matmul_kernel.h"
+#include "paddle/phi/kernels/mean_all_grad_kernel.h"
+#include "paddle/phi/kernels/mean_all_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_grad_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
@@ -145,11 +150,13 @@ extern "C" void register_kernels(const char* device) {
   add_adamw();
   WITH_GRAD(add, Add);
   WITH_GRAD(c_embedding, CEmbedding);
+  WITH_GRAD(cross_entropy_with_softmax, CrossEntropyWithSoftmax);
   WITH_GRAD(expand, Expand);
   WITH_GRAD(gelu, Gelu);
   WITH_GRAD(layer_norm, LayerNorm);
   WITH_GRAD(linear_v2, LinearV2);
   WITH_GRAD(matmul, Matmul);
+  WITH_GRAD(mean_all, MeanAll);
   WITH_GRAD(multiply, Multiply);
   WITH_GRAD(silu, Silu);
   WITH_GRAD(softmax, Softmax);
@@ -165,6 +172,7 @@ extern "C" void register_kernels(const char* device) {
   IN_FP32(dropout, DropoutRaw);
   IN_FP32(dropout_grad, DropoutGradRaw);
   IN_FP32(embedding_grad, EmbeddingGrad);
+  IN_FP32(gather, Gather);
   IN_FP32(gaussian, Gaussian);
   IN_FP32(reciprocal, Reciprocal);
   IN_FP32(square, Square);

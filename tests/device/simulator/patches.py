@@ -47,7 +47,7 @@ def _eigh(matrix):
 
 
 def _parallel_cross_entropy(logits, labels, ignored, group_id, rank, count):
-    """Paddle's kernel for plugin devices fails on other ranks' labels. As on a GPU, no logits are gathered."""
+    """Paddle's own for plugins fails on other ranks' labels. As on a GPU, no logits are gathered."""
     logits, width = logits.astype("float32"), logits.shape[-1]
     own_labels = labels - rank * width
     is_own = ((own_labels >= 0) & (own_labels < width)).astype("float32")

@@ -1,0 +1,94 @@
+"""The commands and the example scripts on the device."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+from paddle import distributed
+from paddlenlp.trainer import TrainerCallback
+
+from paddlenlp_asp import create_mask, load_pretrained
+from paddlenlp_asp.cli import main
+from tests.cli.support import build, save
+from tests.device import shipped, simulator
+from tests.device.ranks import on_devices
+from tests.examples.test_finetune_bert import settings, write_data  # noqa: F401
+from tests.ranks import RankError
+from tests.support import assert_same, is_2_4, linears, run_example, weights
+
+pytestmark = pytest.mark.device
+
+
+def command(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main([str(word) for word in words]) == 0
+    return printed.getvalue()
+
+
+def command_on_the_device(*words):
+    simulator.counters().reset()
+    printed = command(*words)
+    assert simulator.counters().peak > simulator.counters().live
+    return printed
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype"), [("wanda", "float32"), ("sparsegpt", "float16"), ("reconstruct", "bfloat16")]
+)
+def test_prune_and_eval_give_what_a_cpu_does(method, dtype, tmp_path):
+    dense = save(build("LlamaForCausalLM", vocab_size=320), tmp_path / "dense", pruned=False, tokenizer=True)
+    text, losses = tmp_path / "corpus.txt", []
+    for place, options in {"cpu": [], "device": ["--dtype", dtype]}.items():
+        pruning = ["prune", dense, "--method", method, "--calibration_file", text, "--num_samples", 8]
+        for words in (
+            [*pruning, "--output_dir", tmp_path / place, *options],
+            ["eval", tmp_path / place, "--text_file", text, "--json", *options],
+        ):
+            printed = command(*words) if place == "cpu" else on_devices(1, command_on_the_device, *words)[0]
+        losses.append(json.loads(printed)["loss"])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4 if dtype == "float32" else 0.05)
+    on_devices(1, command, "export", tmp_path / "device", "--format", "hf", "--output_dir", tmp_path / "hf")
+    command("verify", tmp_path / "hf")
+
+
+def test_finetune_bert(settings):  # noqa: F811
+    write_data(settings["train_file"], pairs=False)
+    flags = settings | {"asp": True, "asp_distill": True, "device": simulator.NAME, "bf16": True}
+    assert on_devices(1, run_example, "finetune_bert", **flags)[0]["eval_accuracy"] == 1
+    command("verify", settings["output_dir"])
+
+
+class KillRank1(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3 and distributed.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("family", shipped.MODELS)
+def test_a_shipped_config_fits_is_killed_resumes_and_verifies(family, tmp_path):
+    """With one block, on two devices of half the capacity."""
+
+    def run(**flags):
+        config = f"{family}/pretrain_argument.json"
+        return on_devices(
+            2, shipped.run, tmp_path, config, capacity=shipped.CAPACITY // 2, timeout=400, **flags
+        )
+
+    shipped.prepare(tmp_path, family, num_hidden_layers=1)
+    with pytest.raises(RankError, match="rank 1 died"):
+        run(callbacks=[KillRank1])
+    costs = run()[0][0]
+    assert len(costs["step"]) == 1 and "prune" not in costs
+    assert "2:4" in command("verify", tmp_path / "out")
+    dense, saved, final = (
+        linears(weights(load_pretrained(tmp_path / name)[0])) for name in ("dense", "out/checkpoint-2", "out")
+    )
+    assert_same(*({name: w != 0 for name, w in state.items()} for state in (saved, final)))
+    for name, weight in final.items():
+        assert is_2_4(weight) and (weight != saved[name]).any(), name
+        # Magnitude pruning would have kept the largest.
+        assert np.mean((weight != 0) != create_mask(dense[name])) > 0.01, name
