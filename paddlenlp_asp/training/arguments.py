@@ -45,7 +45,7 @@ class ASPTrainingArguments(TrainingArguments):
     use_casual_mask: bool = flag(False, "Skip building the attention mask where a causal one is right.")
     use_causal_mask: bool = flag(False, "Another spelling of use_casual_mask.")
     tp_merge_chunk_mb: float = flag(
-        DEFAULT_MERGE_CHUNK_MB, "Most device memory that a tensor-parallel merge may stage at once."
+        DEFAULT_MERGE_CHUNK_MB, "Most device memory that a tensor-parallel or split_param merge may stage."
     )
 
     def __post_init__(self) -> None:

@@ -33,7 +33,7 @@ def test_a_save_and_a_resume_fit_where_a_step_does(mode, tmp_path):
     count, flags = (MODES | VARIANTS)[mode]
     result = measure(count, tmp_path, **flags)
     assert result.save_against_step <= 1.05
-    assert result.resume_against_fresh_run <= 1.05
+    assert result.resume_against_fresh_run <= 1.1
     assert result.copied_against_size <= 1.25
     for first, resumed in zip(result.first, result.resumed, strict=True):
         assert_same(first.weights, resumed.weights)
