@@ -1,0 +1,79 @@
+"""What users stored with a release still opens, and programs written against it still run."""
+
+import json
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAModel
+
+from paddlenlp_asp import ASPAutoTrainingArguments, ASPTrainingArguments, load_pretrained, prune_model
+from paddlenlp_asp.cli import main
+from tests.released.record import DATA, RUNS, cached_corpus, interface, small_llama, trainer_of
+from tests.support import weights
+
+
+def assert_released_weights(model, name):
+    expected, found = np.load(DATA / f"{name}.npz"), weights(model)
+    assert found.keys() == set(expected)
+    for key, weight in found.items():
+        np.testing.assert_array_equal(weight != 0, expected[key] != 0, err_msg=key)
+        # Another processor rounds otherwise.
+        np.testing.assert_allclose(weight, expected[key], atol=2e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_checkpoint_resumes_to_the_same_weights(run, tmp_path):
+    shutil.copytree(DATA / run, tmp_path / "checkpoint-2")
+    trainer = trainer_of(run, tmp_path)
+    with paddle.no_grad():
+        # So that only the checkpoint can lead to the right weights.
+        for weight in trainer.model.parameters():
+            weight.scale_(0.5 if weight.trainable else 1)
+    trainer.train(resume_from_checkpoint=True)
+    assert_released_weights(trainer.model, run)
+
+
+@pytest.mark.parametrize("run", ["fixed-unified", "fixed-pdparams", "distilled-unified"])
+def test_a_checkpoint_verifies(run):
+    assert main(["verify", str(DATA / run)]) == 0
+
+
+def test_latent_weights_load_pruned():
+    model = load_pretrained(DATA / "sr_ste-unified")[0]
+    assert np.mean(weights(model)["llama.layers.0.mlp.up_proj.weight"] != 0) == 0.5
+
+
+def test_an_adapter_merges_to_the_same_weights():
+    prune_model(base := small_llama())
+    model = LoRAModel.from_pretrained(base, str(DATA / "adapter"))
+    model.merge()
+    assert_released_weights(model.restore_original_model(), "adapter")
+
+
+@pytest.mark.parametrize(
+    ("file", "cls"),
+    [
+        ("fixed-unified/training_args.bin", ASPTrainingArguments),
+        ("auto_training_args.bin", ASPAutoTrainingArguments),
+    ],
+)
+def test_pickled_arguments_open(file, cls):
+    args = paddle.load(str(DATA / file))
+    assert type(args) is cls and args.asp and not args.sharding_options.overlaps_forward
+
+
+def test_the_token_cache_is_found_and_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cache = shutil.copytree(DATA / "token_cache", tmp_path / "cache")
+    assert bytes(cached_corpus(cache)) == b"Sparse t"
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_names_arguments_flags_and_options_remain():
+    now = interface()
+    for name, released in json.loads((DATA / "interface.json").read_text()).items():
+        assert released.items() <= now[name].items(), name
+        if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
+            assert list(released) == list(now[name])[: len(released)], name
