@@ -11,8 +11,8 @@ from typing import Any
 
 from harness import report
 
-from paddlenlp_asp.inputs.documents import BUILT_IN, RawText
 from paddlenlp_asp.scripting import Corpus
+from paddlenlp_asp.scripting.documents import BUILT_IN, RawText
 
 VOCAB_SIZE = 2048
 

@@ -27,8 +27,8 @@ from paddlenlp.transformers.conversion_utils import get_tensor_parallel_merge_fu
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments
 from paddlenlp_asp.checkpoint.merge import merge_tensor
-from paddlenlp_asp.upstream.patching import replaced
-from paddlenlp_asp.upstream.ranks import from_all_ranks
+from paddlenlp_asp.patches.patching import replaced
+from paddlenlp_asp.patches.ranks import all_gather_objects
 
 MB = 2**20
 
@@ -59,7 +59,7 @@ def staging_of(work: Callable[[], object], weight: paddle.Tensor) -> int:
         for owner, name in [(distributed, "send"), (distributed, "recv"), (distributed.stream, "gather")]:
             stack.enter_context(replaced(owner, name, functools.partial(spy, getattr(owner, name))))
         work()
-    return max(from_all_ranks(max(sizes)))
+    return max(all_gather_objects(max(sizes)))
 
 
 def compare_merges(rows: int, column: bool, budget_mb: int) -> None:
@@ -89,7 +89,7 @@ def compare_saves(args: ASPTrainingArguments) -> None:
         args.unified_checkpoint_config = []
         for cls in (ASPTrainer, Trainer):
             save = functools.partial(cls(model=model, args=args).save_model, merge_tensor_parallel=True)
-            peak = max(from_all_ranks(cost(save)[1])) / 2**30
+            peak = max(all_gather_objects(cost(save)[1])) / 2**30
             title = f"{cls.__name__}.save_model, unified {args.unified_checkpoint}: peak against the tensor"
             report(title, peak, "x", at_most=1.25 if cls is ASPTrainer else 0)
 

@@ -21,8 +21,8 @@ from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments
-from paddlenlp_asp.pruning.held import mask_of
-from paddlenlp_asp.upstream.ranks import from_all_ranks
+from paddlenlp_asp.patches.ranks import all_gather_objects
+from paddlenlp_asp.pruning.mask_state import mask_of
 
 HALF = {"sharding": "stage1", "bf16": True, "amp_master_grad": True}
 MODES: dict[str, dict[str, Any]] = {
@@ -77,7 +77,7 @@ def train(args: ASPTrainingArguments, turns: Turns) -> int:
     ASPTrainer(model=model, args=args, train_dataset=data, callbacks=[turns]).train()
     turns.other.go.release()
     masks = filter(None, map(mask_of, model.parameters()))
-    return sum(mask.bytes_held for mask in masks)
+    return sum(mask.nbytes for mask in masks)
 
 
 def measure(mode: str) -> None:
@@ -96,7 +96,7 @@ def measure(mode: str) -> None:
     report(f"{mode}: sparse step against dense", float(np.median(ratios)), "x", at_most=1.03)
     medians = np.median(np.random.default_rng(0).choice(ratios, (1000, len(ratios))), axis=1)
     report("  standard error", float(medians.std()), "x")
-    share = sum(from_all_ranks(mask_bytes)) / (LAYERS * WIDTH * (4 * WIDTH + 3 * INNER))
+    share = sum(all_gather_objects(mask_bytes)) / (LAYERS * WIDTH * (4 * WIDTH + 3 * INNER))
     report("  mask bytes of all ranks against one process", share, "x", at_most=0 if mode == "data" else 1.1)
 
 

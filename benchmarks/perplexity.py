@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.cli.perplexity import perplexity
-from paddlenlp_asp.inputs.samples import Samples
+from paddlenlp_asp.scripting.samples import Samples
 
 TARGETS = {"dense": 0, "magnitude": 0, "wanda": 55, "sparsegpt": 24.8, "reconstruct": 16}
 LENGTH, CALIBRATION_WINDOWS, SCORED_WINDOWS = 512, 32, 16

@@ -28,6 +28,7 @@ class TaskArguments:
     text_columns: list[str] | None = flag(None, "One column or a pair. Default: found from the header.")
     label_column: str | None = flag(None, "Numbers or words. Default: found from the header.")
     max_seq_length: int = flag(128, "Longer inputs are cut.")
+    encoding: str | None = flag(None, "The files' encoding, such as gb18030. Default: detected.")
 
 
 @dataclass
@@ -69,7 +70,7 @@ def read_data(task: TaskArguments) -> Any:
     if task.dataset_name and not (task.train_file or task.validation_file):
         return scripting.read_labelled_dataset(task.dataset_name, task.dataset_config_name, *columns)
     if task.train_file and task.validation_file and not task.dataset_name:
-        return scripting.read_labelled_files(task.train_file, task.validation_file, *columns)
+        return scripting.read_labelled_files(task.train_file, task.validation_file, *columns, task.encoding)
     raise ASPError("Give either --train_file and --validation_file, or --dataset_name.")
 
 

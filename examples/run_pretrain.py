@@ -74,6 +74,7 @@ class DataArguments:
     split: str = flag("949,50,1", "Shares of the corpus for training, validation and test.")
     max_seq_length: int = flag(1024, "Tokens in each sample.")
     data_cache: str | None = flag(None, "Where tokenized text is kept. Default: output_dir/data_cache.")
+    encoding: str | None = flag(None, "The text files' encoding, such as gb18030. Default: detected.")
     data_impl: str = flag("mmap", UNUSED)
     share_folder: bool = flag(False, UNUSED)
     skip_warmup: bool = flag(True, UNUSED)
@@ -225,7 +226,7 @@ def main() -> None:
     if Path(args.output_dir).resolve().is_relative_to(Path(data_args.input_dir).resolve()):
         raise ASPError("output_dir is inside input_dir, so its files would be read as corpus.")
 
-    corpus = Corpus(data_args.input_dir)
+    corpus = Corpus(data_args.input_dir, data_args.encoding)
     cache = Path(data_args.data_cache or Path(args.output_dir, "data_cache"))
     length = data_args.max_seq_length
     with args.main_process_first(desc="tokenizing"):

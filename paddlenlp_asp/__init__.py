@@ -1,23 +1,23 @@
 """N:M sparse training for the PaddleNLP Trainer.
 
-Names load on first use, so importing the package is quick and patches nothing.
+Names are imported on first use, so importing the package is quick and patches nothing.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checkpoint.pretrained import load_pretrained
     from .errors import ASPError
+    from .integrations.paddlenlp.arguments import ASPTrainingArguments
+    from .integrations.paddlenlp.auto import ASPAutoTrainer, ASPAutoTrainingArguments
+    from .integrations.paddlenlp.callback import ASPCallback
+    from .integrations.paddlenlp.trainer import ASPTrainer
     from .masks import check_sparsity, create_mask
+    from .models.pretrained import load_pretrained
+    from .patches.cpu import enable_cpu_parallel
     from .pruning.prune import prune_model
-    from .training.arguments import ASPTrainingArguments
-    from .training.auto import ASPAutoTrainer, ASPAutoTrainingArguments
-    from .training.callback import ASPCallback
     from .training.fleet import distributed_optimizer
-    from .training.optimizer import decorate
-    from .training.trainer import ASPTrainer
-    from .upstream.cpu import enable_cpu_parallel
+    from .training.optimizer_hook import decorate
 
 __all__ = [
     "ASPAutoTrainer",
@@ -36,18 +36,18 @@ __all__ = [
 ]
 
 _MODULES = {
-    "ASPAutoTrainer": "training.auto",
-    "ASPAutoTrainingArguments": "training.auto",
-    "ASPCallback": "training.callback",
+    "ASPAutoTrainer": "integrations.paddlenlp.auto",
+    "ASPAutoTrainingArguments": "integrations.paddlenlp.auto",
+    "ASPCallback": "integrations.paddlenlp.callback",
     "ASPError": "errors",
-    "ASPTrainer": "training.trainer",
-    "ASPTrainingArguments": "training.arguments",
+    "ASPTrainer": "integrations.paddlenlp.trainer",
+    "ASPTrainingArguments": "integrations.paddlenlp.arguments",
     "check_sparsity": "masks",
     "create_mask": "masks",
-    "decorate": "training.optimizer",
+    "decorate": "training.optimizer_hook",
     "distributed_optimizer": "training.fleet",
-    "enable_cpu_parallel": "upstream.cpu",
-    "load_pretrained": "checkpoint.pretrained",
+    "enable_cpu_parallel": "patches.cpu",
+    "load_pretrained": "models.pretrained",
     "prune_model": "pruning.prune",
 }
 _WITHOUT_PADDLE = ("errors", "masks")

@@ -1,14 +1,25 @@
 """How the package reports a user's mistake."""
 
 import difflib
+import functools
+import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from safetensors import SafetensorError
+
 
 class ASPError(ValueError):
     """Bad input. The message names the cause and is fit to show without a traceback."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn through PaddleNLP's logger, without importing Paddle."""
+    logging.getLogger("PaddleNLP").warning(message)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -42,6 +53,19 @@ def require_paddle() -> None:
             "For a GPU: pip install 'paddlepaddle-gpu==3.3.*' "
             "--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu126/"
         )
+
+
+@contextmanager
+def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Add `path` to the error of a failed write, as on a full disk, which names no file by itself."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(None, str(error), os.fspath(path)) from error
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = os.fspath(path)
+        raise
 
 
 @contextmanager

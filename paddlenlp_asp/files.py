@@ -5,15 +5,17 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 
-from .errors import ASPError
+from .errors import ASPError, warn_once
 
 _SAMPLE_BYTES = 1 << 20
+# A few letters fit several code pages about equally well. These are what Excel and Notepad write most often.
+_PRIORS = {"cp1252": 1.2, "gb18030": 1.2}
 
 
 def user_path(name: str) -> Path:
@@ -25,42 +27,48 @@ def user_path(name: str) -> Path:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a text file in whichever encoding it has, without its BOM and with `\\n` line ends."""
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a text file without its BOM and with `\\n` line ends. The encoding is detected unless given."""
+    name = encoding_of(path, encoding)
+    if not (encoding or name.startswith("utf")):
+        warn_once(f"Reading {path} as {name}. If that is wrong, set encoding or save the file as UTF-8.")
+    try:
+        with path.open(encoding="utf-8-sig" if name == "utf-8" else name) as text:
+            yield text
+    except UnicodeError as error:
+        cause = f"{path} is not valid {name.removesuffix('-sig').upper()} text ({getattr(error, 'reason', error)})"
+        raise ASPError(f"{cause}. Set encoding, or save the file as UTF-8.") from None
+
+
+def encoding_of(path: Path, given: str | None) -> str:
+    """Return Python's name for the `given` encoding, or else for the one that the file seems to have."""
     if not path.is_file():
         raise ASPError(f"{path} is a folder, not a file." if path.is_dir() else f"No such file: {path}")
-    encoding = _encoding(path)
+    name = given or _detect(path)
     try:
-        with path.open(encoding=encoding) as text:
-            yield text
-    except UnicodeError:
-        raise ASPError(f"{path} starts as {encoding} text but has other bytes. Save it as UTF-8.") from None
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ASPError(f"Unknown encoding {name[:80]!r}. Examples are utf-8, gb18030 and cp1252.") from None
+    return codecs.lookup(name).name
 
 
-def _encoding(path: Path) -> str:
+def _detect(path: Path) -> str:
     with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" not in sample:
-        with suppress(UnicodeError):
-            codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
-            return "utf-8-sig"
-        # No legacy text is nearly all valid UTF-8, but a damaged file would decode as legacy text.
-        as_utf8 = sample.decode(errors="replace")
-        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) > 5 * as_utf8.count("\ufffd"):
-            line = as_utf8.partition("\ufffd")[0].count("\n") + 1
-            raise ASPError(f"{path} is UTF-8 text, but line {line} has other bytes or is cut short.")
-        # What Excel and Notepad write in China and in the West. Both often decode, and the library alone
-        # takes a lone apostrophe for half a Chinese character.
-        runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-        legacy = "gb18030" if 2 * runs.count(1) < sum(runs) else "cp1252"
-        with suppress(UnicodeError):
-            # The sample may end inside a character.
-            text = codecs.getincrementaldecoder(legacy)().decode(sample)
-            if from_bytes(text.encode(legacy), cp_isolation=[legacy], threshold=0.5):
-                return legacy
-    raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+        head = file.read(_SAMPLE_BYTES)
+    # Lines of plain ASCII say nothing about the encoding, and would drown out the few that do.
+    sample = b" ".join(line for line in re.findall(rb"[\0 -\xff]+", head) if not line.isascii() or 0 in line)
+    options: dict[str, Any] = {"max_bytes": _SAMPLE_BYTES, "prefer_superset": True, "compat_names": False}
+    guesses = chardet.detect_all(sample, True, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)
+    best = max(guesses, key=lambda guess: guess["confidence"] * _PRIORS.get(guess["encoding"] or "", 1))
+    if best["encoding"] is None:
+        raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    # One bad byte would make all of a UTF-8 file decode as other characters.
+    text = head.decode(errors="replace")
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if not best["encoding"].startswith("utf") and non_ascii > 5 * text.count("\ufffd"):
+        line = text.partition("\ufffd")[0].count("\n") + 1
+        raise ASPError(f"{path} is UTF-8 text, but line {line} has other bytes or is cut short.")
+    return best["encoding"]
 
 
 def read_json(path: Path) -> dict[str, Any]:

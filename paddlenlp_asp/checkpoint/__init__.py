@@ -1,1 +1,1 @@
-"""Saved models: finding, reading and importing them."""
+"""Checkpoint files: reading them, merging shards, atomic saves, and finding one to resume from."""

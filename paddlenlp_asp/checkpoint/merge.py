@@ -11,9 +11,9 @@ import paddle
 from paddle import distributed
 
 from ..masks.arrays import host_dtype, to_host
-from ..upstream.merge_paths import concatenation_of
-from ..upstream.ranks import fail_together
-from ..upstream.tensors import flat_view, on_current_device, size_of
+from ..patches.merge_paths import concatenation_of
+from ..patches.ranks import fail_together
+from ..patches.tensors import flat_view, on_current_device, size_of
 
 Action = Callable[[list[Any]], Any]
 
@@ -22,11 +22,11 @@ _SMALL_CHUNK = 1 << 14
 
 
 @dataclass(frozen=True)
-class Shard:
-    """The global `rank` holds `size` elements from `begin` of the flattened tensor-parallel `piece`."""
+class FlatShard:
+    """The global `rank` holds `size` elements from `begin` of the flattened tensor-parallel `tp_shard`."""
 
     rank: int
-    piece: int
+    tp_shard: int
     begin: int
     size: int
 
@@ -35,14 +35,14 @@ def merge_tensor(
     tensor: paddle.Tensor, action: Action, group: Any, dst: int, budget: int
 ) -> np.ndarray | None:
     """What `action` makes of all ranks' tensors, on rank `dst` of `group`; None on the others."""
-    shards = [Shard(rank, piece, 0, size_of(tensor)) for piece, rank in enumerate(group.ranks)]
+    shards = [FlatShard(rank, tp_shard, 0, size_of(tensor)) for tp_shard, rank in enumerate(group.ranks)]
     return merge_shards(tensor, tensor.shape, shards, action, group.ranks[dst], [group], budget)
 
 
 def merge_shards(
     own: paddle.Tensor | None,
     shape: Sequence[int],
-    shards: list[Shard],
+    shards: list[FlatShard],
     action: Action | None,
     dst: int,
     groups: list[Any],
@@ -57,7 +57,7 @@ def merge_shards(
     merged = None
     with _failing_together(groups):
         if distributed.get_rank() == dst:
-            merged = _Merged(source, shape, shards[-1].piece + 1, action)
+            merged = _Merged(source, shape, shards[-1].tp_shard + 1, action)
     if source is not None:
         chunk_size = _chunk_size(shards, budget // source.element_size())
         _stream(source, shards, merged, dst, groups[0] if len(groups) == 1 else None, chunk_size)
@@ -66,21 +66,23 @@ def merge_shards(
 
 
 class _Merged:
-    """The destination's buffer. Each piece is `[rows, width]`, and the buffer `[rows, pieces, width]`.
+    """The destination's buffer. Each piece is `[rows, width]`, and the buffer `[rows, tp_shards, width]`.
 
     For a concatenation, that is the merged tensor itself. Any other action runs on the stacked pieces.
     """
 
-    def __init__(self, like: paddle.Tensor, shape: Sequence[int], pieces: int, action: Action | None) -> None:
-        layout = (1, tuple(shape)) if action is None else _concatenated(action, shape, pieces)
+    def __init__(
+        self, like: paddle.Tensor, shape: Sequence[int], tp_shards: int, action: Action | None
+    ) -> None:
+        layout = (1, tuple(shape)) if action is None else _concatenated(action, shape, tp_shards)
         self._action = None if layout else action
-        rows, merged_shape = layout or (1, (pieces, *shape))
+        rows, merged_shape = layout or (1, (tp_shards, *shape))
         self._array = _host_buffer(merged_shape, like)
-        self._by_piece = self._array.reshape(rows, pieces, math.prod(shape) // rows)
+        self._by_tp_shard = self._array.reshape(rows, tp_shards, math.prod(shape) // rows)
 
-    def write(self, piece: int, begin: int, values: np.ndarray) -> None:
+    def write(self, tp_shard: int, begin: int, values: np.ndarray) -> None:
         """Put flat `values` at `begin` of a piece: the end of a row, whole rows, then the start of one."""
-        target = self._by_piece[:, piece]
+        target = self._by_tp_shard[:, tp_shard]
         width = target.shape[1]
         while values.size:
             row, column = divmod(begin, width)
@@ -95,7 +97,7 @@ class _Merged:
         return to_host(self._action(list(self._array))) if self._action else self._array
 
 
-def _concatenated(action: Action, shape: Sequence[int], pieces: int) -> tuple[int, tuple[int, ...]] | None:
+def _concatenated(action: Action, shape: Sequence[int], tp_shards: int) -> tuple[int, tuple[int, ...]] | None:
     """If `action` only concatenates: the rows in which the pieces alternate, and the merged shape."""
     concatenation = concatenation_of(action)
     if not concatenation or not math.prod(shape) or not shape:
@@ -104,18 +106,23 @@ def _concatenated(action: Action, shape: Sequence[int], pieces: int) -> tuple[in
     axis %= len(shape)
     if shape[axis] % fused:
         return None
-    merged_shape = tuple(size * pieces if at == axis else size for at, size in enumerate(shape))
+    merged_shape = tuple(size * tp_shards if at == axis else size for at, size in enumerate(shape))
     return math.prod(shape[:axis]) * fused, merged_shape
 
 
-def _chunk_size(shards: list[Shard], budget: int) -> int:
+def _chunk_size(shards: list[FlatShard], budget: int) -> int:
     """In elements, like `budget`. It is also a small part of the tensor, for the sake of small models."""
-    small_part = max(max(shard.size for shard in shards) // _FEWEST_CHUNKS, _SMALL_CHUNK)
-    return max(min(budget // len(shards), small_part), 1)
+    fraction = max(max(shard.size for shard in shards) // _FEWEST_CHUNKS, _SMALL_CHUNK)
+    return max(min(budget // len(shards), fraction), 1)
 
 
 def _stream(
-    source: paddle.Tensor, shards: list[Shard], merged: _Merged | None, dst: int, group: Any, chunk_size: int
+    source: paddle.Tensor,
+    shards: list[FlatShard],
+    merged: _Merged | None,
+    dst: int,
+    group: Any,
+    chunk_size: int,
 ) -> None:
     """Move each shard to `dst` chunk by chunk. A sender stages nothing, unless its shard is offloaded."""
     rank = distributed.get_rank()
@@ -134,7 +141,7 @@ def _stream(
             else:
                 chunk = flat_view(staging, 0, count)
                 distributed.recv(chunk, shard.rank, group)
-            merged.write(shard.piece, shard.begin + offset, to_host(chunk))
+            merged.write(shard.tp_shard, shard.begin + offset, to_host(chunk))
 
 
 @contextmanager

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..upstream.merge_paths import on_tensors
-from ..upstream.ranks import from_all_ranks
-from ..upstream.split_param import SlicedWeight, parallel_groups, sliced_weights, weight_name
-from ..upstream.tensors import shaped_view, size_of, snapshot
-from .merge import Action, Shard, merge_shards
+from ..patches.merge_paths import on_tensors
+from ..patches.ranks import all_gather_objects
+from ..patches.split_param import SlicedWeight, parallel_groups, sliced_weights, weight_name
+from ..patches.tensors import shaped_view, size_of, snapshot
+from .merge import Action, FlatShard, merge_shards
 
 State = dict[str, Any]
 
@@ -37,9 +37,10 @@ class SplitMerge:
     destination, so that none is copied to the host twice.
     """
 
-    def __init__(self, budget: int, joins_tensor_parallel: bool) -> None:
+    def __init__(self, budget: int, joins_tensor_parallel: bool, saves_masters: bool) -> None:
         self._budget = budget
         self._joins_tensor_parallel = joins_tensor_parallel
+        self._saves_masters = saves_masters
         self._own_slices: dict[str, paddle.Tensor] = {}
         self._waiting = False
 
@@ -49,6 +50,7 @@ class SplitMerge:
         state = dict(optimizer.state_dict())
         state.pop("LR_Scheduler", None)
         masters = state.pop("master_weights", None)
+        masters = masters if self._saves_masters else None
         state = self._owned(state, {key: weights[weight_name(key)] for key in state}, quantization)
         owned_masters = self._owned(masters or {}, weights, quantization)
         self._waiting = self._joins_tensor_parallel
@@ -101,13 +103,13 @@ class SplitMerge:
             for key, value in state.items()
             if isinstance(value, _Unmerged) and key in destinations
         ]
-        grid, by_owner = zip(*from_all_ranks((tensor.ranks, requests), sharding), strict=True)
+        grid, by_owner = zip(*all_gather_objects((tensor.ranks, requests), sharding), strict=True)
         merged = {}
         for owner, owners_requests in enumerate(by_owner):
             for key, state_key, weight, destination, is_split in owners_requests:
                 shards = [
-                    Shard(grid[part.sharding_rank][column], piece, part.begin, part.size)
-                    for piece, column in enumerate(range(tensor.nranks) if is_split else [destination])
+                    FlatShard(grid[part.sharding_rank][column], tp_shard, part.begin, part.size)
+                    for tp_shard, column in enumerate(range(tensor.nranks) if is_split else [destination])
                     for part in weight.slices
                 ]
                 action = actions.get(key.partition("/")[0])

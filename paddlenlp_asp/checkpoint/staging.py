@@ -9,8 +9,8 @@ from pathlib import Path
 from paddle import distributed
 from paddlenlp.utils.log import logger
 
-from ..upstream.ranks import fail_together
-from .publishing import flush
+from ..patches.ranks import fail_together
+from .output_folder import flush
 
 FOLDER = ".saving"
 _BUSY = ".busy-rank-"

@@ -87,7 +87,7 @@ def shard_files(path: Path) -> list[Path]:
     return [path.parent / Path(name).name for name in sorted(set(names.values()))]
 
 
-def check_whole(path: Path) -> None:
+def check_complete(path: Path) -> None:
     """Raise if a safetensors file or a pickle has been cut short. It reads next to nothing."""
     with _naming(path):
         if path.suffix == ".safetensors":

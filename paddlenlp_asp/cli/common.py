@@ -6,10 +6,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
+from ..config import DTYPES, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError, require_paddle
-from ..pruning.settings import DTYPES
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -23,21 +25,20 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
 
 
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="the text's encoding, such as gb18030 (default: detected)")
+
+
 def add_pattern(parser: argparse.ArgumentParser) -> None:
-    source = "the model's own, else "
-    parser.add_argument("--pattern", help=f"N weights kept of every M (default: {source}2:4)")
-    parser.add_argument(
-        "--mask_algo", help=f"mask_1d, mask_2d_greedy or mask_2d_best (default: {source}mask_1d)"
-    )
-    parser.add_argument(
-        "--include", nargs="+", metavar="GLOB", help="weights to count besides the default ones"
-    )
-    parser.add_argument("--exclude", nargs="+", metavar="GLOB", help="weights that stay dense")
+    for setting in fields(ASPConfig):
+        if setting.name in PATTERN_SETTINGS:
+            globs: dict[str, Any] = {"nargs": "+", "metavar": "GLOB"} if setting.default is None else {}
+            default = f"Default: the model's own, else {setting.default or 'none'}."
+            parser.add_argument(f"--{setting.name}", help=f"{setting.metadata['help']} {default}", **globs)
 
 
 def given_pattern(options: argparse.Namespace) -> dict[str, object]:
-    names = ("pattern", "mask_algo", "include", "exclude")
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: value for name in PATTERN_SETTINGS if (value := getattr(options, name)) is not None}
 
 
 def count(text: str) -> int:

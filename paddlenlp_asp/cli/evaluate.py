@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from .common import add_device, add_model, count, using_paddle
+from .common import add_device, add_encoding, add_model, count, using_paddle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,15 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max_seq_length", type=count, help="tokens in each (default: 512, or the model's most)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_encoding(parser)
     add_device(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     with using_paddle(options.device, options.dtype):
-        from ..inputs.samples import Samples
+        from ..scripting.samples import Samples
         from .perplexity import load_language_model, perplexity
 
-        samples = Samples(options.text_file)
+        samples = Samples(options.text_file, options.encoding)
         model, tokenizer = load_language_model(options.model, options.dtype)
         result = perplexity(
             model,

@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..checkpoint.publishing import new_folder
-from ..pruning.settings import DTYPES
+from ..checkpoint.output_folder import new_folder
+from ..config import DTYPES
 from .common import add_model, add_pattern, given_pattern, using_paddle
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with new_folder(options.output_dir, options.model) as folder, using_paddle():
-        from ..checkpoint.export import export
+        from ..export.model import export
 
         summary = export(
             options.model, folder, options.format, options.dtype, given_pattern(options), options.allow_dense

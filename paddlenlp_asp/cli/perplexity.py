@@ -9,12 +9,11 @@ from paddle.nn.functional import cross_entropy
 from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
 from tqdm import tqdm
 
-from ..checkpoint.config import load_config
-from ..checkpoint.pretrained import load_pretrained
 from ..errors import ASPError
-from ..inputs.samples import is_encoder
+from ..models.config import is_encoder, load_config
+from ..models.pretrained import load_pretrained
+from ..patches.outputs import main_output
 from ..pruning.logits import row_chunks
-from ..upstream.outputs import main_output
 
 # Beyond it, math.exp overflows.
 _LARGEST_LOSS = 700

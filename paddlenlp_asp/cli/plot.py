@@ -7,8 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..checkpoint.verify import Verdict, WeightCheck
 from ..errors import printable
+from ..export.verify import Verdict, WeightCheck
 
 _COLOURS = {"has the pattern": "#2b6cb0", "fails": "#d1491b", "skipped": "#b8bec7"}
 

@@ -6,10 +6,10 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from ..checkpoint.source import find_folder
-from ..checkpoint.verify import KERNEL_MULTIPLE, Verdict, verify
 from ..errors import ASPError, first_few, printable
+from ..export.verify import KERNEL_MULTIPLE, Verdict, verify
 from ..files import user_path
+from ..models.source import find_folder
 from ..pruning.report import table
 from .common import add_pattern, given_pattern
 

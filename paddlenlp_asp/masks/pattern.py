@@ -41,7 +41,7 @@ class Pattern:
     def transposable(self) -> bool:
         return self.algo != "mask_1d"
 
-    def misfit(self, shape: Sequence[int], axis: int) -> str | None:
+    def shape_problem(self, shape: Sequence[int], axis: int) -> str | None:
         """Why a weight whose reduction axis is `axis` cannot have the pattern, or None if it can."""
         if len(shape) < 1 + self.transposable:
             return f"{self.algo} needs more dimensions than {list(shape)}"

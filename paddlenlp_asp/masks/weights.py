@@ -69,8 +69,13 @@ def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     return _mask(weight, walk, axis, presence)
 
 
+def pruning_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+    """Return the mask that a sparse weight has already, or else the one that magnitude pruning gives."""
+    return (recovered_mask if has_pattern(weight, pattern, axis) else magnitude_mask)(weight, pattern, axis)
+
+
 def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
-    if pattern.misfit(weight.shape, axis):
+    if pattern.shape_problem(weight.shape, axis):
         return False
     source, ops = operands(weight)
     for index in _tiles(source.shape, pattern.m, ops.tile_size):
@@ -119,7 +124,7 @@ def _reduction_axis(weight: Array) -> int:
 
 
 def _mask(weight: Array, pattern: Pattern, axis: int, score: Score) -> Array:
-    if reason := pattern.misfit(weight.shape, axis):
+    if reason := pattern.shape_problem(weight.shape, axis):
         raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {reason}.")
     source, ops = operands(weight)
     mask = ops.empty_mask(source)

@@ -6,35 +6,35 @@ import numpy as np
 import paddle
 from paddle import distributed
 
-Box = tuple[tuple[int, int], ...]
+Bounds = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
 
 
-def is_here(tensor: paddle.Tensor) -> bool:
+def is_on_this_rank(tensor: paddle.Tensor) -> bool:
     return not tensor.is_dist() or distributed.get_rank() in tensor.process_mesh.process_ids
 
 
-def box_of(tensor: paddle.Tensor, rank: int | None = None) -> Box:
+def shard_bounds(tensor: paddle.Tensor, rank: int | None = None) -> Bounds:
     """Empty for an ordinary tensor."""
     if not tensor.is_dist():
         return ()
     mesh = tensor.process_mesh
     index = mesh.process_ids.index(distributed.get_rank() if rank is None else rank)
-    box = [(0, size) for size in tensor.shape]
+    bounds = [(0, size) for size in tensor.shape]
     places = np.unravel_index(index, mesh.shape)
     for placement, place, count in zip(tensor.placements, places, mesh.shape, strict=True):
         if placement.is_shard():
-            start, stop = box[placement.get_dim()]
+            start, stop = bounds[placement.get_dim()]
             share = math.ceil((stop - start) / count)
             first = min(start + int(place) * share, stop)
-            box[placement.get_dim()] = first, min(first + share, stop)
-    return tuple(box)
+            bounds[placement.get_dim()] = first, min(first + share, stop)
+    return tuple(bounds)
 
 
-def cut_to(keep: paddle.Tensor, box: Box, inner: Box) -> paddle.Tensor:
-    """The flat mask of `inner`, from the flat mask of `box`, which holds it."""
-    if inner == box:
+def slice_mask(keep: paddle.Tensor, bounds: Bounds, inner: Bounds) -> paddle.Tensor:
+    """The flat mask of `inner`, from the flat mask of `bounds`, which holds it."""
+    if inner == bounds:
         return keep
-    spans = [(start - base, stop - base) for (start, stop), (base, _) in zip(inner, box, strict=True)]
-    block = keep.reshape([stop - start for start, stop in box])
+    spans = [(start - base, stop - base) for (start, stop), (base, _) in zip(inner, bounds, strict=True)]
+    block = keep.reshape([stop - start for start, stop in bounds])
     return block[tuple(slice(*span) for span in spans)].contiguous().reshape([-1])

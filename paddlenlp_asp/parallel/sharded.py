@@ -13,10 +13,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 
 from ..errors import ASPError
-from ..upstream import optimizers, stage3
-from ..upstream.loss_scaling import clear_padding_too
-from ..upstream.tensors import flat_view, size_of
-from .layout import NOTHING, Layout, Part
+from ..patches import optimizers, stage3
+from ..patches.loss_scaling import clear_padding_too
+from ..patches.tensors import flat_view, size_of
+from .layout import EMPTY_SHARD, Layout, ParamShard
 
 
 def layout_of(optimizer: Any) -> Layout:
@@ -31,14 +31,14 @@ def layout_of(optimizer: Any) -> Layout:
     return Stage3(optimizer, wrapper) if wrapper else Layout(optimizer)
 
 
-def refuse_unsupported(optimizer: Any) -> None:
+def check_optimizer(optimizer: Any) -> None:
     if any(vars(link).get("offload") for link in optimizers.chain(optimizer)):
         raise ASPError("Sparse training does not support offload: remove it from --sharding.")
     if any(vars(link).get("enable_tensor_fusion") for link in optimizers.chain(optimizer)):
         raise ASPError("Sparse training does not support the tensor fusion of shard_optimizer.")
 
 
-def mend_sharded(optimizer: Any) -> None:
+def fix_sharded_optimizer(optimizer: Any) -> None:
     stage3.restore_weight_decay(optimizer)
     clear_padding_too(optimizer)
 
@@ -49,10 +49,10 @@ def layout_in(model: nn.Layer) -> Layout:
     return layout_of(wrapper._optim) if wrapper else Layout()
 
 
-def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> Part:
+def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamShard:
     """A slice of a padded weight, without the padding."""
     size = min(end, size_of(weight)) - begin
-    return Part(begin, size, holder) if size > 0 else NOTHING
+    return ParamShard(begin, size, holder) if size > 0 else EMPTY_SHARD
 
 
 class Owned(Layout):
@@ -63,9 +63,9 @@ class Owned(Layout):
         self._sharder = sharder
         self._group = group
 
-    def part(self, weight: paddle.Tensor) -> Part:
+    def shard(self, weight: paddle.Tensor) -> ParamShard:
         owner = self._sharder._param2rank.get(weight.name, self._group.rank)
-        return super().part(weight) if owner == self._group.rank else NOTHING
+        return super().shard(weight) if owner == self._group.rank else EMPTY_SHARD
 
     def finish_gathers(self) -> None:
         # The broadcasts' tasks are known only to the forward hooks that wait for them.
@@ -76,7 +76,7 @@ class Owned(Layout):
             # No hook waits for the weights of a layer that has sublayers.
             paddle.device.synchronize()
 
-    def share_parts(self, weights: list[paddle.Tensor]) -> None:
+    def broadcast_shards(self, weights: list[paddle.Tensor]) -> None:
         for weight in weights:
             if (owner := self._sharder._param2rank.get(weight.name)) is not None:
                 distributed.broadcast(flat_view(weight), self._group.ranks[owner], self._group)
@@ -85,14 +85,14 @@ class Owned(Layout):
 class Stage1(Owned):
     """With tensor fusion, the optimizer updates a buffer that holds many weights."""
 
-    def part(self, weight: paddle.Tensor) -> Part:
-        part = super().part(weight)
-        if part.size and self._sharder.tensor_fusion and self._sharder.fuse_optimizer:
+    def shard(self, weight: paddle.Tensor) -> ParamShard:
+        shard = super().shard(weight)
+        if shard.size and self._sharder.tensor_fusion and self._sharder.fuse_optimizer:
             for fused in self._sharder._rank2fused[self._group.rank]:
                 offset = (weight.data_ptr() - fused.data_ptr()) // fused.element_size()
                 if 0 <= offset < size_of(fused):
-                    return Part(0, part.size, fused.name, offset)
-        return part
+                    return ParamShard(0, shard.size, fused.name, offset)
+        return shard
 
 
 class SplitParam(Layout):
@@ -102,11 +102,11 @@ class SplitParam(Layout):
         super().__init__(optimizer)
         self._sharder = sharder
 
-    def part(self, weight: paddle.Tensor) -> Part:
+    def shard(self, weight: paddle.Tensor) -> ParamShard:
         buckets = self._sharder.param2bucket.get(weight.name)
         if not buckets:
             # A pipeline that overlaps its reductions has no buckets before its first step.
-            return Part(0, size_of(weight), "")
+            return ParamShard(0, size_of(weight), "")
         view = buckets[0]._sharding_param_grad_view[weight.name]
         return _clipped(weight, view._param_begin - view._index, view._param_end - view._index, weight.name)
 
@@ -118,7 +118,7 @@ class SplitParam(Layout):
                 bucket.sync_param_task.wait()
             bucket.status = bucket.Status.READY
 
-    def share_parts(self, weights: list[paddle.Tensor]) -> None:
+    def broadcast_shards(self, weights: list[paddle.Tensor]) -> None:
         for bucket in self._sharder._comm_buffer_list:
             bucket.sync_params()
 
@@ -130,26 +130,26 @@ class Stage3(Layout):
         super().__init__(optimizer)
         self._wrapper = wrapper
 
-    def part(self, weight: paddle.Tensor) -> Part:
+    def shard(self, weight: paddle.Tensor) -> ParamShard:
         slices = self._wrapper._param2buffer.get(weight.name)
         if not slices:
-            return Part(0, size_of(weight), weight.name, repeated=True)
+            return ParamShard(0, size_of(weight), weight.name, repeated=True)
         begin, end = slices[self._wrapper._rank]
         return _clipped(weight, begin, end, stage3.SLICE_PREFIX + weight.name)
 
-    def whole(self, weight: paddle.Tensor) -> paddle.Tensor:
+    def full(self, weight: paddle.Tensor) -> paddle.Tensor:
         return stage3.gathered(self._wrapper, weight) if self._is_sliced(weight) else weight
 
     def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
         if not self._is_sliced(weight):
             return super().stored(weight)
-        part = self.part(weight)
-        return (self.values(weight, part) if part.size else paddle.empty([0], weight.dtype)), part.begin
+        shard = self.shard(weight)
+        return (self.values(weight, shard) if shard.size else paddle.empty([0], weight.dtype)), shard.begin
 
-    def values(self, weight: paddle.Tensor, part: Part) -> paddle.Tensor:
+    def values(self, weight: paddle.Tensor, shard: ParamShard) -> paddle.Tensor:
         if self._is_sliced(weight):
-            return flat_view(weight.fw_storage, 0, part.size)
-        return super().values(weight, part)
+            return flat_view(weight.fw_storage, 0, shard.size)
+        return super().values(weight, shard)
 
     def _is_sliced(self, weight: paddle.Tensor) -> bool:
         return getattr(weight, "status", None) == "part"

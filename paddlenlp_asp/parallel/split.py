@@ -10,9 +10,9 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
 from ..masks import Pattern
-from ..upstream.pipeline import shared_weights
-from ..upstream.ranks import from_all_ranks
-from .mesh import box_of
+from ..patches.pipeline import shared_weights
+from ..patches.ranks import all_gather_objects
+from .mesh import shard_bounds
 
 Value = TypeVar("Value")
 
@@ -45,7 +45,7 @@ class ModelSplit:
             frozenset(id(weight) for weight, _ in shared_weights(model)),
         )
 
-    def whole_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
+    def full_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
         axis = self.split_axis(weight)
         return tuple(
             size * self.tensor.nranks if at == axis else size for at, size in enumerate(weight.shape)
@@ -65,8 +65,8 @@ class ModelSplit:
         if cut is None or (cut != axis and not pattern.transposable):
             return None
         # A fused MLP weight holds this rank's piece of the gate and of the up projection side by side.
-        pieces = 2 if cut != axis and "gate_up_fused_proj" in name else 1
-        share, degree = weight.shape[cut] // pieces, self.tensor.nranks
+        shards = 2 if cut != axis and "gate_up_fused_proj" in name else 1
+        share, degree = weight.shape[cut] // shards, self.tensor.nranks
         if not share % pattern.m:
             return None
         return (
@@ -75,32 +75,32 @@ class ModelSplit:
             f"{pattern.m}. Use another degree, or exclude the weight."
         )
 
-    def joined(self, piece: paddle.Tensor, axis: int | None) -> paddle.Tensor:
+    def gathered(self, shard: paddle.Tensor, axis: int | None) -> paddle.Tensor:
         """The tensor-parallel ranks' pieces along `axis`. With None, a tensor that each has whole."""
         if axis is None or self.tensor is None:
-            return piece
-        pieces: list[paddle.Tensor] = []
-        distributed.all_gather(pieces, piece.detach().contiguous(), self.tensor)
-        return paddle.concat(pieces, axis)
+            return shard
+        shards: list[paddle.Tensor] = []
+        distributed.all_gather(shards, shard.detach().contiguous(), self.tensor)
+        return paddle.concat(shards, axis)
 
-    def own_piece(self, whole: paddle.Tensor, axis: int | None) -> paddle.Tensor:
+    def local_shard(self, full: paddle.Tensor, axis: int | None) -> paddle.Tensor:
         if axis is None or self.tensor is None:
-            return whole
-        return paddle.split(whole, self.tensor.nranks, axis)[self.tensor.rank]
+            return full
+        return paddle.split(full, self.tensor.nranks, axis)[self.tensor.rank]
 
-    def whole_input(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
+    def full_input(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
         """What `linear` would read on one process."""
         if isinstance(linear, ColumnSequenceParallelLinear):
-            return self.joined(values, 0)
-        return self._whole_features(linear, values, 0)
+            return self.gathered(values, 0)
+        return self._full_features(linear, values, 0)
 
-    def whole_output(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
-        return self._whole_features(linear, values, 1)
+    def full_output(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
+        return self._full_features(linear, values, 1)
 
-    def _whole_features(self, linear: nn.Layer, values: paddle.Tensor, axis: int) -> paddle.Tensor:
+    def _full_features(self, linear: nn.Layer, values: paddle.Tensor, axis: int) -> paddle.Tensor:
         weight = next(one for one in linear.parameters(include_sublayers=False) if one.ndim == 2)
         cut = self.split_axis(weight) == axis and values.shape[-1] == weight.shape[axis]
-        return self.joined(values, -1 if cut else None)
+        return self.gathered(values, -1 if cut else None)
 
     def of_logits(self, model: nn.Layer, logits: paddle.Tensor) -> "ModelSplit":
         """How the last axis of `logits` is split: like the model, or not at all."""
@@ -112,21 +112,21 @@ class ModelSplit:
         )
         return self if cut else ModelSplit()
 
-    def from_stages(self, values: list[Value]) -> list[Value]:
+    def gather_from_stages(self, values: list[Value]) -> list[Value]:
         """The lists of all pipeline stages, joined. Every rank must ask."""
-        return _joined(values, self.pipeline)
+        return _gather_lists(values, self.pipeline)
 
-    def from_everywhere(self, values: list[Value]) -> list[Value]:
+    def gather_from_all(self, values: list[Value]) -> list[Value]:
         """The lists of all ranks that hold a piece of the model, joined. Every rank must ask."""
         if self.meshes:
-            return [value for one in from_all_ranks(values) for value in one]
-        return self.from_stages(_joined(values, self.tensor))
+            return [value for one in all_gather_objects(values) for value in one]
+        return self.gather_from_stages(_gather_lists(values, self.tensor))
 
 
 def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
     for rank in weight.process_mesh.process_ids:
         for at in (0, 1) if pattern.transposable else (axis,):
-            start, stop = box_of(weight, rank)[at]
+            start, stop = shard_bounds(weight, rank)[at]
             if (stop - start) % pattern.m:
                 return (
                     f"Its placements would cut a {pattern} group of {name}: axis {at} of "
@@ -135,5 +135,5 @@ def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pat
     return None
 
 
-def _joined(values: list[Value], group: Any) -> list[Value]:
-    return values if group is None else [value for one in from_all_ranks(values, group) for value in one]
+def _gather_lists(values: list[Value], group: Any) -> list[Value]:
+    return values if group is None else [value for one in all_gather_objects(values, group) for value in one]

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 from ..masks import arrays
-from ..upstream.tensors import flat_view, size_of
+from ..patches.tensors import flat_view, size_of
 
 
 def pack(flags: paddle.Tensor) -> paddle.Tensor:

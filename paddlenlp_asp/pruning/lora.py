@@ -1,7 +1,7 @@
 """LoRA on a pruned weight: the adapter's update is masked, in training and in merging alike.
 
-The layers' classes are wrapped, once, because adapters may be added after pruning. A layer whose weight is
-not pruned computes as it always did.
+PaddleNLP's classes are wrapped when the process first has a pruned model. A layer whose weight is not pruned
+computes as it always did.
 """
 
 import functools
@@ -11,38 +11,26 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddlenlp.peft import LoRAModel
-from paddlenlp.peft.lora import lora_layers
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
 from ..files import read_json
 from ..masks import Pattern
 from ..masks.weights import has_pattern
-from ..upstream.layers import substituted
-from ..upstream.patching import replaced, wrap
-from ..upstream.tensors import as_tensor
-from . import held
-from .record import KEY, config_of, recorded_in_model, write_record
+from ..metadata import KEY, config_of, model_metadata, set_metadata
+from ..patches.layers import substituted
+from ..patches.lora import ADAPTERS, delta_weight, wrap_lora_classes
+from ..patches.patching import replaced
+from ..patches.tensors import as_tensor
+from . import mask_state
+from .selection import reduction_axis
 
-_LINEAR = (
-    lora_layers.LoRALinear,
-    lora_layers.ColumnParallelLoRALinear,
-    lora_layers.RowParallelLoRALinear,
-    lora_layers.ColumnSequenceParallelLoRALinear,
-    lora_layers.RowSequenceParallelLoRALinear,
-)
 # In the record of a model whose adapters are masked, and so in the config.json that is saved with them.
 _MASKED = "masked_adapters"
 
 
 def _adapters(model: nn.Layer) -> list[nn.Layer]:
-    return [
-        one
-        for one in model.sublayers(include_self=True)
-        if isinstance(one, (*_LINEAR, lora_layers.LoRAConv2D))
-    ]
+    return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, ADAPTERS)]
 
 
 def has_adapters(model: nn.Layer) -> bool:
@@ -50,71 +38,69 @@ def has_adapters(model: nn.Layer) -> bool:
 
 
 @functools.cache
-def mask_adapters() -> None:
-    for cls in _LINEAR:
-        wrap(cls, "forward", _forward)
-        wrap(cls, "merge", functools.partial(_merge, merged=True))
-        wrap(cls, "unmerge", functools.partial(_merge, merged=False))
-    for name in ("forward", "merge"):
-        wrap(lora_layers.LoRAConv2D, name, _refuse_convolution)
-    wrap(LoRAModel, "__init__", _add_adapters)
-    wrap(LoRAModel, "from_pretrained", _load_adapters)
+def enable_adapter_masks() -> None:
+    wrap_lora_classes(_forward, _merge, _reject_convolution, _add_adapters, _load_adapters)
 
 
-def note_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
+def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
     """Mark the adapters of weights that hold a mask or have `pattern`, and say so in the model's record.
 
     The mark is on the layer, because a copy of a parameter loses its mask.
     """
     for layer in _adapters(model):
-        axis = int(layer.weight.ndim > 2)
-        if held.mask_of(layer.weight) or (pattern and has_pattern(layer.weight, pattern, axis)):
+        axis = reduction_axis(layer)
+        if mask_state.mask_of(layer.weight) or (pattern and has_pattern(layer.weight, pattern, axis)):
             layer.asp_masked = True
     if any(map(_is_pruned, _adapters(model))):
         getattr(config_of(model), KEY, {})[_MASKED] = True
 
 
-def refuse_rewriting(model: nn.Layer, config: Any = None) -> None:
+def check_lora_config(model: nn.Layer, config: Any = None) -> None:
     config = config or getattr(model, "lora_config", None)
-    for name in (name for name in ("pissa", "loraga") if getattr(config, name, False)):
-        raise ASPError(f"LoRA with {name} rewrites the pruned weights, which makes them dense: turn it off.")
+    for name in ("pissa", "loraga"):
+        if getattr(config, name, False):
+            raise ASPError(
+                f"LoRA with {name} rewrites the pruned weights, which makes them dense: turn it off."
+            )
 
 
 def _add_adapters(init: Callable[..., None], self: Any, model: nn.Layer, lora_config: Any) -> None:
-    record = recorded_in_model(model)
-    if record or any(map(held.mask_of, model.parameters())):
-        refuse_rewriting(model, lora_config)
+    record = model_metadata(model)
+    if record or any(map(mask_state.mask_of, model.parameters())):
+        check_lora_config(model, lora_config)
     init(self, model, lora_config)
-    note_masked_adapters(self, record.pattern if record else None)
+    mark_masked_adapters(self, record.settings.pattern if record else None)
 
 
-def _load_adapters(load: Callable[..., Any], model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
+def _load_adapters(
+    load: Callable[..., Any], cls: type, model: nn.Layer, lora_path: str, **kwargs: Any
+) -> Any:
     """They must compute as they were trained: masked, or not."""
     path = Path(lora_path, "config.json")
     record = read_json(path).get(KEY) if path.is_file() else None
     was_masked = isinstance(record, dict) and bool(record.get(_MASKED))
-    if was_masked and not recorded_in_model(model):
+    if was_masked and not model_metadata(model):
         raise ASPError(f"{lora_path} was trained on a pruned model, and this one is dense. Load that model.")
-    loaded = load(model, lora_path, **kwargs)
+    loaded = load(cls, model, lora_path, **kwargs)
     if path.is_file() and not was_masked and any(map(_is_pruned, _adapters(loaded))):
         logger.warning(
             f"{lora_path} was trained without masks, so merging it makes the pruned weights dense."
         )
         for layer in _adapters(loaded):
             layer.asp_masked = False
-            held.attach_mask(layer.weight, None)
-        write_record(loaded, None)
+            mask_state.attach_mask(layer.weight, None)
+        set_metadata(loaded, None)
     return loaded
 
 
-def _refuse_convolution(original: Callable[..., Any], layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+def _reject_convolution(original: Callable[..., Any], layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
     if _is_pruned(layer):
         raise ASPError("A LoRA adapter on a pruned convolution cannot be masked: exclude that weight.")
     return original(layer, *args, **kwargs)
 
 
 def _is_pruned(layer: nn.Layer) -> bool:
-    return getattr(layer, "asp_masked", False) or held.mask_of(layer.weight) is not None
+    return getattr(layer, "asp_masked", False) or mask_state.mask_of(layer.weight) is not None
 
 
 def _forward(
@@ -142,34 +128,17 @@ def _merge(original: Callable[..., None], layer: Any, merged: bool) -> None:
     with paddle.no_grad():
         keep, update = _mask(layer.weight), _masked_update(layer).astype("float32")
         values = layer.weight.astype("float32") + (update if merged else -update)
-        held.write(layer.weight, values)
-        held.zero_pruned(layer.weight, keep.flatten())
-        held.mark_kept_zeros(layer.weight, keep.flatten())
+        mask_state.write(layer.weight, values)
+        mask_state.zero_pruned(layer.weight, keep.flatten())
+        mask_state.mark_kept_zeros(layer.weight, keep.flatten())
     layer.merged = merged
 
 
 def _mask(weight: paddle.Tensor) -> paddle.Tensor:
     """Read from the weight, which is frozen and whole even where an optimizer has sharded the held mask."""
-    return as_tensor(held.present(weight)).reshape(weight.shape)
+    return as_tensor(mask_state.present(weight)).reshape(weight.shape)
 
 
 def _masked_update(layer: Any) -> paddle.Tensor:
-    if isinstance(layer, lora_layers.LoRALinear):
-        update = layer.get_delta_weight()
-    else:
-        update = (
-            _with_summed_gradient(layer.lora_A, layer)
-            @ _with_summed_gradient(layer.lora_B, layer)
-            * layer.scaling
-        )
+    update = delta_weight(layer)
     return (update * _mask(layer.weight).astype(update.dtype)).astype(layer.weight.dtype)
-
-
-def _with_summed_gradient(factor: paddle.Tensor, layer: Any) -> paddle.Tensor:
-    """Tensor-parallel ranks all hold one factor whole, and each sees only its share of the gradient."""
-    summed_elsewhere = getattr(factor, "is_distributed", False) or getattr(factor, "sequence_parallel", False)
-    return (
-        factor
-        if summed_elsewhere or not layer.is_mp
-        else mp_ops._c_identity(factor, layer.model_parallel_group)
-    )

@@ -2,8 +2,8 @@
 
 from fnmatch import fnmatchcase
 
+from ..config import ASPConfig
 from ..errors import ASPError, first_few
-from .settings import Settings
 
 # For models whose structure does not tell the backbone from the rest.
 _DENSE_BY_NAME = {
@@ -23,7 +23,7 @@ def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
     return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
 
 
-def check_globs(names: list[str], settings: Settings) -> None:
+def check_globs(names: list[str], settings: ASPConfig) -> None:
     for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
         for glob in globs:
             if not first_match((glob,), names):

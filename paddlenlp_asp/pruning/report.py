@@ -1,9 +1,10 @@
 """What was pruned, what was not, and why."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from ..metadata import without_indices
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class WeightReport:
     shape: tuple[int, ...]
     reason: str | None = None
     """Why the weight stays dense. None if it is pruned."""
+    axis: int = 0
+    """The reduction axis, along which the groups of M run."""
 
     @property
     def pruned(self) -> bool:
@@ -40,7 +43,7 @@ class PruneReport:
 
     def __str__(self) -> str:
         def kind(weight: WeightReport) -> tuple[str, tuple[int, ...], str | None]:
-            return re.sub(r"\b\d+\b", "*", weight.name), weight.shape, weight.reason
+            return without_indices(weight.name), weight.shape, weight.reason
 
         # Repeated blocks share a row, so that the table stays short for any depth.
         counts = Counter(kind(weight) for weight in self.weights)

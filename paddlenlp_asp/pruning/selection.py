@@ -11,12 +11,12 @@ from paddle.incubate.nn import FusedLinear
 from paddlenlp.layers import Linear as TransposedLinear
 from paddlenlp.transformers import PretrainedModel
 
+from ..config import ASPConfig
 from ..errors import ASPError, first_few
-from ..parallel.mesh import is_here
+from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
 from .names import check_globs, dense_by_name, first_match
 from .report import PruneReport, WeightReport
-from .settings import Settings
 
 _LINEAR = (
     nn.Linear,
@@ -49,50 +49,30 @@ class Candidate:
         return len(self.layers) == 1 and isinstance(layer, _LINEAR) and self.weight is layer.weight
 
 
-@dataclass(frozen=True)
-class Selection:
-    candidates: tuple[Candidate, ...]
-    """The weights on this rank."""
-    report: PruneReport
-    """Of the whole model."""
-    split: ModelSplit
-    model: nn.Layer
-
-    @property
-    def chosen(self) -> list[Candidate]:
-        return [candidate for candidate in self.candidates if candidate.reason is None]
-
-
-def select(model: nn.Layer, settings: Settings) -> Selection:
-    """Decide for each weight. Changes nothing, and raises if the settings do not fit the model.
-
-    Of a model that is split over ranks, every rank must ask.
-    """
-    if not isinstance(model, nn.Layer):
-        raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
+def select(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> tuple[list[Candidate], PruneReport]:
+    """Return the weights on this rank, and the report of the full model. Raise if the settings do not fit."""
     names, owners = _names(model), _owners(model)
     heads = _head_parameters(model)
-    split = ModelSplit.of(model)
     candidates = []
     for weight in model.parameters():
         aliases = names.get(id(weight))
         if not aliases or weight.ndim < 2:
             continue
         layers = owners[id(weight)]
-        axis = _reduction_axis(layers[0])
+        axis = reduction_axis(layers[0])
         if glob := first_match(settings.exclude, aliases):
             reason = f"excluded by {glob}"
         elif first_match(settings.include, aliases):
             reason = None
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
-        reason = reason or _unfit(weight, split.whole_shape(weight), axis, settings)
+        reason = reason or _unsupported_shape(weight, split.full_shape(weight), axis, settings)
         candidates.append(Candidate(aliases[0], weight, axis, reason, tuple(layers)))
 
-    findings = split.from_stages(
+    findings = split.gather_from_stages(
         [
             (
-                WeightReport(one.name, split.whole_shape(one.weight), one.reason),
+                WeightReport(one.name, split.full_shape(one.weight), one.reason, one.axis),
                 names[id(one.weight)],
                 None if one.reason else split.conflict(one.name, one.weight, one.axis, settings.pattern),
             )
@@ -103,7 +83,7 @@ def select(model: nn.Layer, settings: Settings) -> Selection:
     check_report(report, [name for _, aliases, _ in findings for name in aliases], settings)
     if conflict := next((conflict for _, _, conflict in findings if conflict), None):
         raise ASPError(conflict)
-    return Selection(tuple(one for one in candidates if is_here(one.weight)), report, split, model)
+    return [one for one in candidates if is_on_this_rank(one.weight)], report
 
 
 def _names(model: nn.Layer) -> dict[int, list[str]]:
@@ -131,7 +111,8 @@ def _head_parameters(model: nn.Layer) -> set[int]:
     }
 
 
-def _reduction_axis(layer: nn.Layer) -> int:
+def reduction_axis(layer: nn.Layer) -> int:
+    """Return the axis of a layer's weight along which the groups of M run."""
     # An embedding is multiplied only as a tied LM head, over its hidden axis.
     if isinstance(layer, (*_CONVOLUTION, *_EMBEDDING, TransposedLinear)):
         return 1
@@ -156,13 +137,15 @@ def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], 
     return None
 
 
-def _unfit(weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: Settings) -> str | None:
+def _unsupported_shape(
+    weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: ASPConfig
+) -> str | None:
     if not weight.is_floating_point():
         return "not floating point"
-    return settings.pattern.misfit(shape, axis)
+    return settings.pattern.shape_problem(shape, axis)
 
 
-def check_report(report: PruneReport, names: list[str], settings: Settings) -> None:
+def check_report(report: PruneReport, names: list[str], settings: ASPConfig) -> None:
     check_globs(names, settings)
     if not report.pruned:
         reasons = first_few(f"{name} ({reason})" for name, reason in report.skipped.items())

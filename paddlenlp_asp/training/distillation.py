@@ -14,16 +14,16 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 from safetensors.numpy import save_file
 
-from ..checkpoint.config import first_difference, load_config
-from ..checkpoint.finding import TEACHER
-from ..checkpoint.pretrained import load_pretrained
-from ..errors import ASPError, first_few
+from ..checkpoint.discovery import TEACHER
+from ..checkpoint.staging import Staging, is_first_on_its_disk
+from ..errors import ASPError, first_few, naming_write_errors
 from ..masks.arrays import to_host
-from ..pruning.prune import settled_layout
-from ..pruning.record import config_of, recorded_in_config
-from ..pruning.selection import Selection
-from ..upstream.layers import evaluating_with, hooked
-from ..upstream.outputs import predictions
+from ..metadata import config_metadata, config_of
+from ..models.config import first_difference, load_config
+from ..models.pretrained import load_pretrained
+from ..patches.layers import evaluating_with, hooked
+from ..patches.outputs import predictions
+from ..pruning.sparse_model import SparseModel
 from .divergence import divergence
 
 _TEACHERS_SHARE = 0.5
@@ -34,25 +34,24 @@ _NAME_IT = "Name the dense model with asp_teacher."
 class Teacher:
     """A frozen copy of the dense weights, on which the student's own layers run."""
 
-    def __init__(self, selection: Selection, values: dict[str, paddle.Tensor], named: bool) -> None:
-        self._model, self._split = selection.model, selection.split
+    def __init__(self, sparse: SparseModel, values: dict[str, paddle.Tensor], named: bool) -> None:
+        self._model, self._split = sparse.model, sparse.split
         self._values = values
         self._by_id = {id(weight): values[name] for name, weight in _parameters(self._model).items()}
         self._named = named
         self._last_file: Path | None = None
 
     @classmethod
-    def copy_of(cls, selection: Selection) -> "Teacher":
-        layout = settled_layout(selection)
+    def copy_of(cls, sparse: SparseModel) -> "Teacher":
+        layout = sparse.layout()
         values = {
-            name: layout.whole(weight).detach().clone()
-            for name, weight in _parameters(selection.model).items()
+            name: layout.full(weight).detach().clone() for name, weight in _parameters(sparse.model).items()
         }
-        return cls(selection, values, named=False)
+        return cls(sparse, values, named=False)
 
     @classmethod
-    def named(cls, selection: Selection, name: str) -> "Teacher":
-        student = _base(selection.model)
+    def named(cls, sparse: SparseModel, name: str) -> "Teacher":
+        student = _base(sparse.model)
         if not isinstance(student, PretrainedModel):
             raise ASPError(f"asp_teacher needs a PaddleNLP model to train, not {type(student).__name__}.")
         saved, kind = load_config(name), type(student).__name__
@@ -62,7 +61,7 @@ class Teacher:
             raise ASPError(f"The teacher {name} is a {saved_kind}, and must be a trained {kind}.")
         if difference := first_difference(json.loads(saved.to_json_string(use_diff=False)), student.config):
             raise ASPError(f"The teacher {name} has {difference}. It must be the student's dense twin.")
-        if recorded_in_config(vars(saved)):
+        if config_metadata(vars(saved)):
             logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
         loaded = _parameters(load_pretrained(name, type(student), config=student.config)[0])
         # What it lacks are the student's adapters.
@@ -72,17 +71,17 @@ class Teacher:
             else paddle.zeros(one.shape, one.dtype)
             for key, one in _parameters(student).items()
         }
-        return cls(selection, values, named=True)
+        return cls(sparse, values, named=True)
 
     @classmethod
-    def saved_in(cls, selection: Selection, checkpoint: str) -> "Teacher":
-        path = Path(checkpoint, _file_name(selection.split.tensor))
+    def saved_in(cls, sparse: SparseModel, checkpoint: str) -> "Teacher":
+        path = Path(checkpoint, _file_name(sparse.split.tensor))
         if not path.is_file():
             raise ASPError(
                 f"{checkpoint} has no {path.name}: it was saved without asp_distill, or under another tensor "
                 f"parallel degree. {_NAME_IT}"
             )
-        own = _parameters(selection.model)
+        own = _parameters(sparse.model)
         try:
             with safetensors.safe_open(path, "np") as file:
                 if (version := (file.metadata() or {}).get("asp_format_version")) != _FORMAT_VERSION:
@@ -95,20 +94,23 @@ class Teacher:
                 }
         except safetensors.SafetensorError as error:
             raise ASPError(f"Cannot read {path}: {error}. {_NAME_IT}") from None
-        return cls(selection, values, named=False)
+        return cls(sparse, values, named=False)
 
-    def save(self, folder: str, final: str) -> None:
-        """Into a checkpoint that will be named `final`, unless it has a name to be loaded by."""
-        if self._named:
+    def save(self, staging: Staging) -> None:
+        """Write the weights into a checkpoint, unless they can be loaded by name."""
+        # Each tensor-parallel rank has a file of its own.
+        degree = self._split.tensor.nranks if self._split.tensor else 1
+        if self._named or not is_first_on_its_disk(staging.folder, step=degree):
             return
-        path = Path(folder, _file_name(self._split.tensor))
+        path = staging.folder / _file_name(self._split.tensor)
         try:
             # It never changes, so all checkpoints can share one copy on disk.
             os.link(self._last_file or "", path)
         except OSError:
             arrays = {name: to_host(value) for name, value in self._values.items()}
-            save_file(arrays, path, {"asp_format_version": _FORMAT_VERSION})
-        self._last_file = Path(final, path.name)
+            with naming_write_errors(path):
+                save_file(arrays, path, {"asp_format_version": _FORMAT_VERSION})
+        self._last_file = staging.final / path.name
 
     def blend(self, compute_loss: Callable[[], Any], labels: Any) -> Any:
         """Run the student by `compute_loss`, and mix its loss with its distance from the teacher."""
@@ -152,5 +154,5 @@ def _base(model: nn.Layer) -> nn.Layer:
 
 
 def _file_name(tensor_group: Any) -> str:
-    piece = "" if tensor_group is None else f".{tensor_group.rank + 1}-of-{tensor_group.nranks}"
-    return f"{TEACHER}{piece}.safetensors"
+    shard = "" if tensor_group is None else f".{tensor_group.rank + 1}-of-{tensor_group.nranks}"
+    return f"{TEACHER}{shard}.safetensors"

@@ -57,7 +57,7 @@ class _KLDivergence(paddle.autograd.PyLayer):
             gradient = paddle.empty(students.shape, students.dtype)
             for rows in row_chunks(*students.shape):
                 excess = _log_softmax(students[rows], split).exp() - _log_softmax(teachers[rows], split).exp()
-                gradient[rows] = split.own_piece(excess * scales[rows], -1).astype(gradient.dtype)
+                gradient[rows] = split.local_shard(excess * scales[rows], -1).astype(gradient.dtype)
             return gradient.reshape(logits.shape), None
 
 
@@ -67,5 +67,5 @@ def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
 
 def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
     """Over the whole vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
-    values = split.joined(rows, -1).astype("float32")
+    values = split.gathered(rows, -1).astype("float32")
     return values - values.logsumexp(-1, keepdim=True)

@@ -6,8 +6,8 @@ import paddle
 from paddle.distributed import fleet
 
 from ..errors import ASPError
-from ..upstream.optimizers import fleet_strategy
-from .optimizer import decorate
+from ..patches.optimizers import fleet_strategy
+from .optimizer_hook import decorate
 
 # Fleet would rewrite the Program for each of these, and under the default IR does so for some only.
 _STATIC_REWRITES = (

@@ -9,7 +9,7 @@ from paddle import distributed
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPCallback, ASPError
-from paddlenlp_asp.checkpoint.finding import last_whole_checkpoint
+from paddlenlp_asp.checkpoint.discovery import last_complete_checkpoint
 from paddlenlp_asp.checkpoint.staging import Staging
 from tests.checkpoint.kills import kill_and_resume
 from tests.parallel import job
@@ -117,7 +117,7 @@ def last_on_disks_of_their_own(folder):
     for finishing in range(2):
         if distributed.get_rank() == finishing:
             staging.finish()
-        found.append(last_whole_checkpoint(str(disk), with_optimizer=True)[-1])
+        found.append(last_complete_checkpoint(str(disk), with_optimizer=True)[-1])
     return found
 
 

@@ -16,8 +16,8 @@ from huggingface_hub import constants
 from huggingface_hub.utils import reset_sessions
 
 from paddlenlp_asp import ASPError
-from paddlenlp_asp.checkpoint.download import warn_once
-from paddlenlp_asp.checkpoint.source import find_folder
+from paddlenlp_asp.errors import warn_once
+from paddlenlp_asp.models.source import find_folder
 
 NAME = "team/tiny"
 INDEX = "model.safetensors.index.json"
@@ -104,7 +104,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(time, "sleep", hub.waits.append)
     monkeypatch.setattr(
-        "paddlenlp_asp.upstream.hub.knows", lambda name: hub.asked_of_paddlenlp.append(name) or True
+        "paddlenlp_asp.patches.hub.knows", lambda name: hub.asked_of_paddlenlp.append(name) or True
     )
     warn_once.cache_clear()
     reset_sessions()
@@ -227,7 +227,7 @@ def test_a_local_error_does_not_change_the_hub(hub, tmp_path):
 def test_it_warns_without_paddle_and_imports_no_client_for_a_folder(hub, tmp_path):
     script = f"""
 import sys
-from paddlenlp_asp.checkpoint.source import find_folder
+from paddlenlp_asp.models.source import find_folder
 find_folder(".")
 assert not {{"huggingface_hub", "requests"}} & set(sys.modules)
 find_folder({NAME!r}, paddle_hub=False)

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from paddlenlp_asp import ASPError, ASPTrainingArguments, enable_cpu_parallel, load_pretrained
 from paddlenlp_asp.checkpoint import merge
-from paddlenlp_asp.upstream.patching import Overlay, replaced
+from paddlenlp_asp.patches.patching import Overlay, replaced
 from tests.parallel import job
 from tests.parallel.checks import FUSED, PIPELINE, TENSOR, assert_close, saved_weights, split_param
 from tests.ranks import RankError, on_ranks
@@ -84,7 +84,7 @@ def random_grids(seeds):
         pieces = np.float32(rng.normal(size=(2, *6 * rng.integers(1, 4, 2))))
         size = pieces[0].size
         cut, dst, budget = (int(rng.integers(*span)) for span in [(1, size), (0, 4), (16, 4 * size)])
-        shards = [merge.Shard(at, at // 2, *[(0, cut), (cut, size - cut)][at % 2]) for at in range(4)]
+        shards = [merge.FlatShard(at, at // 2, *[(0, cut), (cut, size - cut)][at % 2]) for at in range(4)]
         own = paddle.to_tensor(pieces[rank // 2].ravel()[shards[rank].begin :][: shards[rank].size])
         merged = merge.merge_shards(own, pieces.shape[1:], shards, action, dst, [group], budget)
         assert np.array_equal(merged, action(list(pieces))) if rank == dst else merged is None, seed

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from paddlenlp_asp.upstream.patching import wrap
+from paddlenlp_asp.patches.patching import wrap
 from tests.examples.test_run_pretrain import QUICKSTART, TINY
 from tests.parallel.checks import OVERLAP, PIPELINE, STAGE1, TENSOR
 from tests.ranks import on_ranks

@@ -8,8 +8,8 @@ from paddlenlp import transformers
 
 from paddlenlp_asp import prune_model
 from paddlenlp_asp.cli import main
-from paddlenlp_asp.inputs.documents import RawText
-from paddlenlp_asp.inputs.vocabulary import build_tokenizer
+from paddlenlp_asp.scripting.documents import RawText
+from paddlenlp_asp.scripting.vocabulary import build_tokenizer
 from tests.support import SIZES, fresh_names
 
 TEXT = "A sparse model keeps two weights of every four. 稀疏模型 runs on tensor cores, at last.\n" * 30

@@ -13,8 +13,8 @@ from paddlenlp.transformers import Llama3Tokenizer
 from tokenizers import Tokenizer
 
 from paddlenlp_asp import load_pretrained, prune_model
-from paddlenlp_asp.checkpoint.export import hf
-from paddlenlp_asp.upstream.outputs import main_output
+from paddlenlp_asp.export import hf
+from paddlenlp_asp.patches.outputs import main_output
 from tests.cli.support import assert_refused, build, run, save
 from tests.support import ROOT, assert_same, is_2_4, weights
 

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from paddlenlp_asp import load_pretrained, prune_model
-from paddlenlp_asp.inputs.samples import Samples
+from paddlenlp_asp.scripting.samples import Samples
 from tests.cli.support import TEXT, assert_refused, build, contents, run, save
 from tests.support import assert_same, is_2_4, linears, weights
 

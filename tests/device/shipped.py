@@ -13,11 +13,11 @@ import paddle
 from paddle.distributed import sharding
 from paddlenlp import transformers
 
+from paddlenlp_asp.config import DEFAULTS
 from paddlenlp_asp.masks.arrays import PaddleOps
+from paddlenlp_asp.patches.patching import replaced
 from paddlenlp_asp.pruning import logits
-from paddlenlp_asp.pruning.calibrated import reconstruct
-from paddlenlp_asp.pruning.settings import DEFAULTS
-from paddlenlp_asp.upstream.patching import replaced
+from paddlenlp_asp.pruning.methods import reconstruct
 from tests.device import simulator
 from tests.device.meter import Meter
 from tests.support import ROOT, example, fresh_names, run_example

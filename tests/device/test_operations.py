@@ -11,10 +11,10 @@ from paddlenlp_asp import create_mask, prune_model
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.masks.arrays import to_host
 from paddlenlp_asp.masks.weights import _tiles, operands
-from paddlenlp_asp.pruning.calibrated import reconstruct
-from paddlenlp_asp.pruning.calibrated.sparsegpt import inverse_factor, sparsegpt
+from paddlenlp_asp.patches.patching import replaced, wrap
+from paddlenlp_asp.pruning.methods import reconstruct
+from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.training.divergence import divergence
-from paddlenlp_asp.upstream.patching import replaced, wrap
 from tests.device.meter import cost_of
 from tests.device.ranks import on_devices
 from tests.pruning.test_methods import problem

@@ -5,7 +5,7 @@ import pytest
 from paddle import distributed
 
 from paddlenlp_asp import enable_cpu_parallel
-from paddlenlp_asp.upstream import cpu
+from paddlenlp_asp.patches import cpu
 from tests.device import simulator
 from tests.device.meter import Cost, cost_of
 from tests.device.ranks import on_devices

@@ -6,8 +6,8 @@ import pytest
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPCallback
-from paddlenlp_asp.pruning import held
-from paddlenlp_asp.upstream.patching import wrap
+from paddlenlp_asp.patches.patching import wrap
+from paddlenlp_asp.pruning import mask_state
 from tests.device.costs import MASTER_GRAD
 from tests.device.ranks import on_devices
 from tests.parallel import auto_job, job
@@ -145,7 +145,7 @@ class WritesOnlyOnTheDevice(TrainerCallback):
             return write(tensor, *args)
 
         for name in ("write", "zero_pruned", "mark_kept_zeros"):
-            wrap(held, name, on_the_device)
+            wrap(mask_state, name, on_the_device)
 
     def on_save(self, *_, optimizer, **__):
         self.notes = {master.place.is_cpu_place() for master in optimizer._master_weights.values()}

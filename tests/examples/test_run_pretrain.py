@@ -190,7 +190,7 @@ STOCK_VALUES = [
 @pytest.mark.parametrize("which", [0, -1])
 def test_the_keys_of_paddlenlps_own_configs(which, tmp_path, monkeypatch):
     # Half precision would patch Paddle for the tests that follow.
-    monkeypatch.setattr("paddlenlp_asp.training.arguments.enable_cpu_parallel", lambda: None)
+    monkeypatch.setattr("paddlenlp_asp.integrations.paddlenlp.arguments.enable_cpu_parallel", lambda: None)
     settings = {name: values[which] for names, values in STOCK_VALUES for name in names}
     (path := tmp_path / "a.json").write_text(
         json.dumps(settings | {"asp": True, "output_dir": str(tmp_path)})

@@ -6,9 +6,9 @@ import pytest
 from paddlenlp.data import indexed_dataset
 
 from paddlenlp_asp import ASPError
-from paddlenlp_asp.inputs.documents import RawText
-from paddlenlp_asp.inputs.tokens import tokenize
 from paddlenlp_asp.scripting import Corpus
+from paddlenlp_asp.scripting.documents import RawText
+from paddlenlp_asp.scripting.tokens import tokenize
 
 TEXT = "".join(f"Line {i}: 稀疏训练 keeps  two of four.\n\n    x = {i} ** 2\n" for i in range(900))
 
@@ -105,7 +105,7 @@ def test_weights_mix_the_sources(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp_asp.inputs.corpus._CHECKED_TOKENS", 1 << 10)
+    monkeypatch.setattr("paddlenlp_asp.scripting.corpus._CHECKED_TOKENS", 1 << 10)
     monkeypatch.setattr("paddlenlp_asp.files._SAMPLE_BYTES", 1 << 13)
     peaks = []
     for copies in (1, 6):

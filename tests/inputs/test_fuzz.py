@@ -15,11 +15,11 @@ import pytest
 from safetensors.numpy import save
 
 from paddlenlp_asp import ASPError
-from paddlenlp_asp.checkpoint.verify import verify
 from paddlenlp_asp.checkpoint.weights import open_weights
-from paddlenlp_asp.inputs.documents import RawText
-from paddlenlp_asp.inputs.labelled import read_texts
+from paddlenlp_asp.export.verify import verify
 from paddlenlp_asp.scripting import Corpus, parse_arguments, read_labelled_files
+from paddlenlp_asp.scripting.documents import RawText
+from paddlenlp_asp.scripting.labelled import read_texts
 from tests.support import ROOT
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
@@ -50,7 +50,7 @@ def mutated(data, rng):
 
 
 @dataclass
-class Settings:
+class ASPConfig:
     asp: bool = False
     name: str = ""
     steps: int = 0
@@ -60,11 +60,11 @@ class Settings:
 
 
 def read_config(path):
-    parse_arguments(Settings, argv=[str(path)])
+    parse_arguments(ASPConfig, argv=[str(path)])
 
 
 def read_flags(path):
-    parse_arguments(Settings, argv=os.fsdecode(path.read_bytes()).split())
+    parse_arguments(ASPConfig, argv=os.fsdecode(path.read_bytes()).split())
 
 
 def read_labelled(path):

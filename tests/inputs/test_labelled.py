@@ -5,8 +5,8 @@ import json
 import pytest
 
 from paddlenlp_asp import ASPError
-from paddlenlp_asp.inputs.labelled import read_texts
 from paddlenlp_asp.scripting import Example, read_labelled_dataset, read_labelled_files
+from paddlenlp_asp.scripting.labelled import read_texts
 
 ROWS = [
     ["good, really; yes", "Positive"],

@@ -9,17 +9,17 @@ from paddlenlp.trainer.auto_training_args import AutoTrainingArguments
 from paddlenlp.transformers import LlamaForCausalLM3DAuto, LlamaPretrainingCriterion3DAuto
 
 from paddlenlp_asp import ASPAutoTrainer, ASPAutoTrainingArguments, ASPCallback
-from paddlenlp_asp.parallel.mesh import box_of
-from paddlenlp_asp.pruning.held import mask_of
-from paddlenlp_asp.training.auto import AutoTrainer
-from paddlenlp_asp.upstream.tensors import local
+from paddlenlp_asp.integrations.paddlenlp.auto import AutoTrainer
+from paddlenlp_asp.parallel.mesh import shard_bounds
+from paddlenlp_asp.patches.tensors import local
+from paddlenlp_asp.pruning.mask_state import mask_of
 from tests.parallel import job
 from tests.support import Logs, Tokens, fresh_names
 
 
 def block(tensor):
     """This rank's values, and where they lie in the whole."""
-    return job.values(local(tensor)), tuple(slice(*span) for span in box_of(tensor))
+    return job.values(local(tensor)), tuple(slice(*span) for span in shard_bounds(tensor))
 
 
 def train(folder, door="flags", config=None, resume=None, callbacks=(), shuffled=False, size=8, **flags):
@@ -61,7 +61,7 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), shuffled
         logs=logs.entries,
         blocks={name: block(weight) for name, weight in weights.items()},
         masters={name: block(masters[w.name]) for name, w in weights.items() if w.name in masters},
-        mask_bytes=sum(mask.bytes_held for mask in map(mask_of, weights.values()) if mask),
+        mask_bytes=sum(mask.nbytes for mask in map(mask_of, weights.values()) if mask),
         sparse_at_forward=watch.sparse,
         notes=[one.notes for one in extra],
     )

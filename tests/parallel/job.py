@@ -14,10 +14,10 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
 from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArguments, enable_cpu_parallel
-from paddlenlp_asp.pruning.held import mask_of
-from paddlenlp_asp.upstream import optimizers
-from paddlenlp_asp.upstream.patching import replaced
-from paddlenlp_asp.upstream.tensors import local
+from paddlenlp_asp.patches import optimizers
+from paddlenlp_asp.patches.patching import replaced
+from paddlenlp_asp.patches.tensors import local
+from paddlenlp_asp.pruning.mask_state import mask_of
 from tests.parallel.late_gathers import in_flight, late_gathers
 from tests.support import Logs, Tokens, current_device, fresh_names, is_2_4
 
@@ -205,9 +205,9 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
         masters={name: values(masters[w.name]) for name, w in state.items() if w.name in masters},
         dtypes={str(weight.dtype) for name, weight in state.items() if "_proj" in name},
         tensor_rank=trainer.args.tensor_parallel_rank,
-        mask_bytes=sum(mask.bytes_held for mask in masks.values()),
-        masks={name: mask.keep.numpy() * 1 for name, mask in masks.items() if mask.part.size},
-        parts={name: (mask.part.begin, mask.part.size) for name, mask in masks.items()},
+        mask_bytes=sum(mask.nbytes for mask in masks.values()),
+        masks={name: mask.keep.numpy() * 1 for name, mask in masks.items() if mask.shard.size},
+        parts={name: (mask.shard.begin, mask.shard.size) for name, mask in masks.items()},
         sparse_at_forward=watch.sparse,
         pending=watch.pending,
         collectives=watch.in_steps,

@@ -6,8 +6,8 @@ import pytest
 from paddle import distributed as dist
 
 from paddlenlp_asp import enable_cpu_parallel
+from paddlenlp_asp.patches.patching import patch
 from paddlenlp_asp.pruning.bits import pack, unpack
-from paddlenlp_asp.upstream.patching import supply
 from tests.ranks import RankError, on_ranks
 
 
@@ -57,7 +57,7 @@ def test_gloo_alone_cannot():
 
 def test_a_patch_whose_target_has_gone_is_loud():
     with pytest.raises(RuntimeError, match=r"paddle\.no_such_name is gone"):
-        supply(paddle, "no_such_name", None)
+        patch(paddle, "no_such_name", None)
 
 
 def die_on_rank_1(folder):

@@ -10,8 +10,8 @@ from paddlenlp.trainer import TrainerCallback
 from safetensors.numpy import load_file
 
 from paddlenlp_asp.masks.arrays import widen
-from paddlenlp_asp.pruning.held import mask_of
-from paddlenlp_asp.upstream.tensors import flat_view, overwrite
+from paddlenlp_asp.patches.tensors import flat_view, overwrite
+from paddlenlp_asp.pruning.mask_state import mask_of
 from tests.parallel import job
 from tests.parallel.checks import OVERLAP, TENSOR, assert_close, assert_sparse_from, one_process, pieces_for
 from tests.ranks import on_ranks
@@ -66,7 +66,7 @@ class KeptWeightsUnderflow(TrainerCallback):
                 layout = weight.asp_layout()
                 layout.finish_gathers()
                 overwrite(flat_view(weight), paddle.zeros(weight.shape))
-                for master, keep in layout.copies(weight, mask.part, mask.keep)[1:]:
+                for master, keep in layout.copies(weight, mask.shard, mask.keep)[1:]:
                     overwrite(master, keep.astype("float32") * 1e-9)
 
 

@@ -12,7 +12,7 @@ from paddlenlp_asp import (
     load_pretrained,
     prune_model,
 )
-from paddlenlp_asp.upstream.tensors import flat_view, local, overwrite
+from paddlenlp_asp.patches.tensors import flat_view, local, overwrite
 from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
 from tests.parallel.checks import STAGE1, TENSOR, assert_close, one_process

@@ -10,8 +10,9 @@ from paddlenlp import transformers
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from paddlenlp_asp import ASPError, decorate, prune_model
-from paddlenlp_asp.pruning.calibrated import calibrate, reconstruct, statistics
-from paddlenlp_asp.pruning.calibrated.batches import read_batches
+from paddlenlp_asp.pruning.calibration import hessian, pipeline
+from paddlenlp_asp.pruning.calibration.batches import read_batches
+from paddlenlp_asp.pruning.methods import reconstruct
 from tests.support import SIZES, assert_same, bert, fresh_names, is_2_4, linears, llama, weights
 
 METHODS = ["wanda", "sparsegpt", "reconstruct"]
@@ -88,14 +89,14 @@ def test_the_fit_lowers_the_error_that_admm_leaves(monkeypatch, code_path):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_one_blocks_statistics_at_a_time_and_one_for_each_input(family, monkeypatch):
-    alive, sizes, take = weakref.WeakSet(), [], statistics.Statistics.take
+    alive, sizes, take = weakref.WeakSet(), [], hessian.HessianAccumulator.take
 
     def noting(self):
         alive.add(self)
         sizes.append(sum(len(one._sums) for one in alive))
         return take(self)
 
-    monkeypatch.setattr(statistics.Statistics, "take", noting)
+    monkeypatch.setattr(hessian.HessianAccumulator, "take", noting)
     pruned(MODELS[family](), "sparsegpt", IDS)
     assert sizes == [4, 4]
 
@@ -165,7 +166,7 @@ def test_a_model_without_blocks(method, log):
 def test_layers_outside_blocks_share_a_pass_within_a_budget(monkeypatch):
     model, passes = Tangle(), []
     model.register_forward_pre_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(calibrate, "_LOOSE_VALUES", 2 * 12**2)
+    monkeypatch.setattr(pipeline, "_LOOSE_VALUES", 2 * 12**2)
     pruned(model, "wanda", [np.ones((3, 12), "float32")])
     # The trace, then three groups in two shares.
     assert len(passes) == 3

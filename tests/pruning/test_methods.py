@@ -8,11 +8,11 @@ import pytest
 
 from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
-from paddlenlp_asp.pruning.calibrated.admm import Spectrum, admm
-from paddlenlp_asp.pruning.calibrated.algebra import as_array
-from paddlenlp_asp.pruning.calibrated.sparsegpt import inverse_factor, sparsegpt
-from paddlenlp_asp.pruning.calibrated.wanda import wanda
-from paddlenlp_asp.upstream.tensors import as_tensor
+from paddlenlp_asp.patches.tensors import as_tensor
+from paddlenlp_asp.pruning.calibration.algebra import as_array
+from paddlenlp_asp.pruning.methods.reconstruct.admm import Spectrum, admm
+from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
+from paddlenlp_asp.pruning.methods.wanda import wanda
 
 TWO_FOUR = Pattern(2, 4)
 
@@ -26,14 +26,14 @@ def problem(seed, inputs=72, outputs=24, rows=400):
 
 
 def solve(method, weight, data, pattern=TWO_FOUR, metric=None):
-    weight, gram = (as_array(paddle.to_tensor(one)) for one in (weight, data.T @ data))
+    weight, hessian = (as_array(paddle.to_tensor(one)) for one in (weight, data.T @ data))
     if method == "wanda":
         result = wanda(weight, as_array(paddle.to_tensor((data**2).sum(0))), pattern)
     elif method == "sparsegpt":
-        result = sparsegpt(weight, inverse_factor(gram), pattern)
+        result = sparsegpt(weight, inverse_factor(hessian), pattern)
     else:
         metric = None if metric is None else Spectrum.of(as_array(paddle.to_tensor(metric)), damping=0)
-        result = admm(weight, Spectrum.of(gram), metric, pattern)
+        result = admm(weight, Spectrum.of(hessian), metric, pattern)
     return as_tensor(result).numpy()
 
 
@@ -46,9 +46,9 @@ def test_wanda_keeps_the_largest_products_unchanged(code_path):
 
 def test_sparsegpt_equals_optimal_brain_surgeon_input_by_input(code_path):
     weight, data = problem(1)
-    gram = np.float64(data.T @ data)
-    gram += 0.01 * np.diag(gram).mean() * np.eye(72)
-    inverses = [np.linalg.inv(gram[row:, row:]) for row in range(72)]
+    hessian = np.float64(data.T @ data)
+    hessian += 0.01 * np.diag(hessian).mean() * np.eye(72)
+    inverses = [np.linalg.inv(hessian[row:, row:]) for row in range(72)]
     expected = np.float64(weight)
     for row, inverse in enumerate(inverses):
         if row % 4 == 0:
@@ -59,9 +59,9 @@ def test_sparsegpt_equals_optimal_brain_surgeon_input_by_input(code_path):
 
 
 def test_sparsegpt_damps_more_when_rounding_left_the_gram_matrix_indefinite(code_path):
-    gram = np.float32([[1, 1.05], [1.05, 1]])
-    factor = as_tensor(inverse_factor(as_array(paddle.to_tensor(gram)))).numpy()
-    np.testing.assert_allclose(factor.T @ factor, np.linalg.inv(gram + 0.1 * np.eye(2)), rtol=1e-4)
+    hessian = np.float32([[1, 1.05], [1.05, 1]])
+    factor = as_tensor(inverse_factor(as_array(paddle.to_tensor(hessian)))).numpy()
+    np.testing.assert_allclose(factor.T @ factor, np.linalg.inv(hessian + 0.1 * np.eye(2)), rtol=1e-4)
     with pytest.raises(ASPError, match="cannot factorise"):
         inverse_factor(as_array(paddle.to_tensor(np.float32([[1, 3], [3, 1]]))))
 

@@ -8,7 +8,7 @@ from paddle.incubate.nn import FusedLinear
 from paddlenlp import transformers
 
 from paddlenlp_asp import ASPError, check_sparsity, prune_model
-from paddlenlp_asp.pruning.held import mask_of
+from paddlenlp_asp.pruning.mask_state import mask_of
 from tests.support import SIZES, assert_same, bert, is_2_4, linears, llama, weights
 
 

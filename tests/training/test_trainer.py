@@ -183,7 +183,15 @@ def test_checkpoints_load_without_this_package(tmp_path):
         trainer_for(
             llama(), tmp_path / str(unified), classes=ASP, asp=True, asp_exclude="*k_proj*", **flags
         ).train()
-    assert json.loads((tmp_path / "True/checkpoint-6/config.json").read_text())["asp"] == {
+    stored = json.loads((tmp_path / "True/checkpoint-6/config.json").read_text())["asp"]
+    assert stored.pop("weights") == {
+        "llama.embed_tokens.weight": "embedding",
+        "llama.layers.*.self_attn.k_proj.weight": "excluded by *k_proj*",
+        **{f"llama.layers.*.self_attn.{name}_proj.weight": 0 for name in "qvo"},
+        **{f"llama.layers.*.mlp.{name}_proj.weight": 0 for name in ("gate", "up", "down")},
+        "lm_head.weight": "LM head",
+    }
+    assert stored == {
         "format_version": 1,
         "pattern": "2:4",
         "mask_algo": "mask_1d",

@@ -9,8 +9,8 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle.optimizer import fusion_utils
 from paddlenlp.trainer import trainer
 
-from paddlenlp_asp.upstream.cpu.tensor_parallel import _concat
-from paddlenlp_asp.upstream.patching import supply, wrap
+from paddlenlp_asp.patches.cpu.tensor_parallel import _concat
+from paddlenlp_asp.patches.patching import patch, wrap
 from tests.device.simulator import NAME
 
 
@@ -18,11 +18,11 @@ def install():
     for module in (tensor_fusion_helper, fusion_utils):
         module.alignment[NAME] = module.alignment["gpu"]
     # Or offload_optim would never bring the optimizer's state back to the device.
-    supply(trainer, "get_env_device", lambda: NAME)
-    supply(group_sharded_storage, "cvt_to_device", _to_device)
-    supply(paddle.incubate, "softmax_mask_fuse_upper_triangle", _causal_softmax)
-    supply(paddle._C_ops, "c_softmax_with_cross_entropy", _parallel_cross_entropy)
-    supply(paddle.linalg, "eigh", _eigh)
+    patch(trainer, "get_env_device", lambda: NAME)
+    patch(group_sharded_storage, "cvt_to_device", _to_device)
+    patch(paddle.incubate, "softmax_mask_fuse_upper_triangle", _causal_softmax)
+    patch(paddle._C_ops, "c_softmax_with_cross_entropy", _parallel_cross_entropy)
+    patch(paddle.linalg, "eigh", _eigh)
     for name in ("c_identity", "c_concat", "c_split"):
         wrap(paddle._C_ops, name, _in_fp32)
 

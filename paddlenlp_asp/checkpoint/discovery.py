@@ -1,0 +1,89 @@
+"""Which checkpoint to resume from, and whether it is whole. Every rank must ask: disks may not be shared."""
+
+import os
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError
+from ..files import read_json
+from ..patches.ranks import all_gather_objects, fail_together
+from . import staging
+from .weights import check_complete, shard_files
+
+_NAME = re.compile(r"checkpoint-(\d+)")
+_BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
+TEACHER = "asp_teacher"
+"""How the file of a distilling run's dense weights begins."""
+_WEIGHTS = ("*model*.safetensors", "master*.safetensors", "*model_state*.pdparams", "*.distcp")
+_OPTIMIZER = ("optimizer*", "master_weights*", "scheduler*")
+
+
+def checkpoints_in(folder: str | os.PathLike[str]) -> set[str]:
+    return {path.name for path in Path(folder).glob("*") if _NAME.fullmatch(path.name) and path.is_dir()}
+
+
+def last_complete_checkpoint(output_dir: str, with_optimizer: bool) -> str | None:
+    named = checkpoints_in(output_dir)
+    views = all_gather_objects((named, checkpoints_in(Path(output_dir, staging.FOLDER)) - named))
+    # One machine may have finished a checkpoint that another has not.
+    finished = set().union(*(named for named, _ in views)) - set().union(*(staged for _, staged in views))
+    for name in sorted(finished, key=lambda name: int(name.partition("-")[2]), reverse=True):
+        folder = os.path.join(output_dir, name)
+        missing = _missing_file(Path(folder), with_optimizer)
+        if not missing:
+            return folder
+        logger.warning(f"Not resuming from {folder}, which is incomplete: it has no {missing}.")
+    return None
+
+
+def check_resumable(folder: str, with_optimizer: bool) -> None:
+    if missing := _missing_file(Path(folder), with_optimizer):
+        raise ASPError(f"Cannot resume from {folder}: it has no {missing}.")
+    with fail_together():
+        for path in _needed(Path(folder), with_optimizer):
+            if path.suffix in _BINARY:
+                check_complete(path)
+            elif path.name in ("trainer_state.json", "config.json"):
+                read_json(path)
+
+
+def _needed(folder: Path, with_optimizer: bool) -> list[Path]:
+    unread = () if with_optimizer else _OPTIMIZER
+    return [
+        path
+        for path in sorted([*folder.glob("*"), *folder.glob("dist_ckpt/*")])
+        if not any(fnmatch(path.name, one) for one in unread)
+    ]
+
+
+def _missing_file(folder: Path, with_optimizer: bool) -> str | None:
+    paths = _needed(folder, with_optimizer)
+    with fail_together():
+        indexes = [path for path in paths if path.name.endswith(".index.json")]
+        listed = [
+            file.name for path in indexes if "weight_map" in read_json(path) for file in shard_files(path)
+        ]
+    views = all_gather_objects(([path.name for path in paths], listed))
+    present = {name for names, _ in views for name in names}
+    wanted = [name for _, names in views for name in names]
+    if with_optimizer:
+        wanted += ["trainer_state.json", "scheduler.pdparams"]
+    if not any(fnmatch(name, glob) for name in present for glob in _WEIGHTS):
+        return "weights"
+    if with_optimizer and not _has_all_of_the_optimizer(present):
+        return "whole optimizer state (to do without, set ignore_load_lr_and_optim)"
+    return next((name for name in wanted if name not in present), None)
+
+
+def _has_all_of_the_optimizer(names: set[str]) -> bool:
+    def count(glob: str) -> int:
+        return sum(fnmatch(name, glob) for name in names)
+
+    if count("optimizer*.safetensors"):
+        indexed = count("master_weights.*index.json") or not count("master_weights-*")
+        return bool(count("optimizer.*index.json") and indexed)
+    # Each rank that writes a .pdopt file leaves a signal beside it.
+    return bool(count("*.distcp")) or count("optimizer*.pdopt") >= max(count("saved_signal_*"), 1)

@@ -1,0 +1,1 @@
+"""Writing a sparse model for other runtimes, and checking saved weights."""

@@ -1,1 +1,0 @@
-"""Users' config files, corpora and labelled tables."""

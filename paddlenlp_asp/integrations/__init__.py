@@ -1,0 +1,1 @@
+"""Training frameworks that host the package. Only this package imports a Trainer."""

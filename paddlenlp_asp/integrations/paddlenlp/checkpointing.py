@@ -1,0 +1,171 @@
+"""How a Trainer saves: shards are merged within a budget, and checkpoints are atomic."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer
+from paddlenlp.trainer import trainer as trainer_module
+from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
+from paddlenlp.transformers import PretrainedModel
+
+from ...checkpoint.merge import merge_tensor
+from ...checkpoint.split_merge import SplitMerge
+from ...checkpoint.staging import Staging, discard, set_aside
+from ...checkpoint.writing import write_pdparams
+from ...errors import naming_write_errors
+from ...patches import stage3
+from ...patches.merge_paths import merging_with
+from ...patches.patching import Overlay, replaced
+from ...patches.ranks import fail_together
+from ...patches.shard_writer import pending_optimizer_write, write_shards_through
+from ...patches.split_param import gathering_with
+from ...patches.tensors import is_snapshot
+
+DEFAULT_MERGE_CHUNK_MB = 256
+
+
+class Checkpointer:
+    """The saving state of one Trainer: the checkpoint in progress, and the writes that are not yet done."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.in_checkpoint = False
+        self._trainer = trainer
+        self._unfinished: Staging | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._writes: list[Future[None]] = []
+        write_shards_through(trainer, self._submit, self.wait)
+
+    @contextmanager
+    def merging_on_host(self) -> Iterator[None]:
+        merge = partial(merge_tensor, budget=self._budget())
+        with merging_with(merge, self._trainer.model), naming_write_errors(self._trainer.args.output_dir):
+            yield
+
+    @contextmanager
+    def atomic_checkpoint(self) -> Iterator[Staging]:
+        """Send this step's checkpoint to a staging folder, and rename that when all ranks have finished."""
+        trainer, args = self._trainer, self._trainer.args
+        self.wait()
+        staging = Staging(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        staging.begin()
+        options = args.unified_checkpoint_config
+        joins_tensor_parallel = args.tensor_parallel_degree > 1 and "ignore_merge_optimizer" not in options
+        split = SplitMerge(self._budget(), joins_tensor_parallel, "remove_master_weight" not in options)
+        signals = str(staging.root) if args.output_signal_dir == args.output_dir else args.output_signal_dir
+        try:
+            with (
+                replaced(args, "output_dir", str(staging.root)),
+                replaced(args, "output_signal_dir", signals),
+                replaced(self, "in_checkpoint", True),
+                gathering_with(split.gather, split.around_tensor_parallel_merge),
+                stage3.copying_only_what_is_saved(trainer),
+            ):
+                yield staging
+            self._forget_staging_path(staging)
+        except Exception:
+            staging.abandon()
+            raise
+        self._unfinished = staging
+        if pending := pending_optimizer_write(trainer):
+            self._submit(pending, staging.folder, now=False)
+        self._submit(staging.finish, staging.folder, now=False)
+        if not (args.use_async_save or "async_save" in options):
+            self.wait()
+
+    def set_aside_stale_weights(self, folder: str) -> None:
+        """Move away files that a loader would prefer: safetensors to pickles, and a merged model to shards."""
+        args = self._trainer.args
+        unified = args.unified_checkpoint and not args.enable_auto_parallel
+        if not unified and args.process_index == 0 and isinstance(self._trainer.model, PretrainedModel):
+            globs = ["model*.safetensors", "model.safetensors.index.json"]
+            globs += ["model_state.pdparams"] if args.weight_name_suffix else []
+            set_aside(folder, [path.name for glob in globs for path in Path(folder).glob(glob)])
+
+    def write_state(
+        self, save: Callable[..., None], state: Any, path: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Write a state dict by the Trainer's `save`, or without its extra copy if it was merged on the host."""
+        if self._trainer.args.ordered_save_group_size or self._trainer.args.enable_auto_parallel:
+            return save(state, path, *args, **kwargs)
+        merged = isinstance(state, dict) and state and all(map(is_snapshot, state.values()))
+        write = write_pdparams if merged and not (args or kwargs) else save
+        self._submit(partial(write, state, path, *args, **kwargs), path, now=True)
+
+    def raise_failed_write(self) -> None:
+        if self._writes and self._writes[-1].done():
+            self._writes[-1].result()
+
+    def wait(self) -> None:
+        """Wait until the last checkpoint is complete on every rank, then delete those past the limit."""
+        staging, writes = self._unfinished, self._writes
+        self._unfinished, self._writes = None, []
+        if staging is None:
+            for write in writes:
+                write.result()
+            return
+        try:
+            with fail_together():
+                writes[-1].result()
+        except Exception:
+            staging.abandon()
+            raise
+        with fail_together():
+            # Over a network file system, ranks that finished together may each have seen the other as busy.
+            staging.commit()
+        with fail_together():
+            # PaddleNLP asks for local rank 0, which a lone process is not, and so it never deletes there.
+            if self._trainer.args.local_process_index == 0:
+                self._delete_old(staging)
+
+    def _budget(self) -> int:
+        return int(getattr(self._trainer.args, "tp_merge_chunk_mb", DEFAULT_MERGE_CHUNK_MB) * 2**20)
+
+    def _forget_staging_path(self, staging: Staging) -> None:
+        args, state = self._trainer.args, self._trainer.state
+        if state.best_model_checkpoint == str(staging.folder):
+            state.best_model_checkpoint = os.path.join(args.output_dir, staging.final.name)
+        state_file = staging.folder / trainer_module.TRAINER_STATE_NAME
+        if args.should_save and staging.writes_shared_files and state_file.is_file():
+            state.save_to_json(str(state_file))
+            paddle.save(args, str(staging.folder / trainer_module.TRAINING_ARGS_NAME))
+
+    def _submit(self, work: Callable[[], None], path: str | Path, now: bool) -> None:
+        """Write `path`. In a checkpoint a failure is held until `wait`, or other ranks would hang."""
+        earlier = self._writes[-1:] if self.in_checkpoint or not now else []
+
+        def write_unless_an_earlier_failed() -> None:
+            for write in earlier:
+                write.result()
+            with naming_write_errors(path):
+                work()
+
+        if not now:
+            self._writes.append(self._thread.submit(write_unless_an_earlier_failed))
+        elif not self.in_checkpoint:
+            write_unless_an_earlier_failed()
+        else:
+            # It runs on this thread, because only this thread has selected the rank's GPU.
+            self._writes.append(outcome := Future[None]())
+            try:
+                write_unless_an_earlier_failed()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+    def _delete_old(self, staging: Staging) -> None:
+        args, state = self._trainer.args, self._trainer.state
+        with replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)):
+            for folder in {args.output_dir, args.output_signal_dir}:
+                # PaddleNLP compares paths as text, and fails on a best checkpoint in another folder.
+                best = state.best_model_checkpoint
+                here = os.path.join(folder, Path(best).name) if best else ""
+                with replaced(state, "best_model_checkpoint", here if os.path.isdir(here) else None):
+                    self._trainer._rotate_checkpoints(use_mtime=True, output_dir=folder)
+        shutil.rmtree(staging.root, ignore_errors=True)

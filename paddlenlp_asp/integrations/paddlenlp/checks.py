@@ -1,0 +1,56 @@
+"""Settings that a run cannot honour, which are rejected before it starts."""
+
+from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.utils.log import logger
+
+from ...errors import ASPError
+from ...metadata import folder_metadata, model_metadata, set_metadata
+from ...patches.optimizers import is_decorated
+from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
+from ...pruning.lora import check_lora_config, has_adapters
+from ...pruning.sparse_model import SparseModel
+from ...training.controller import recipe_class
+
+
+def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
+    if args.enable_auto_parallel and args.to_static:
+        raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
+    modes = {
+        "to_static": args.to_static,
+        "semi-auto parallel": args.enable_auto_parallel,
+        "pipeline parallel": args.pipeline_parallel_degree > 1,
+    }
+    mode = next((name for name, applies in modes.items() if applies), None)
+    settings, adapters = sparse.settings, has_adapters(sparse.model)
+    if settings.distill and mode:
+        raise ASPError(f"Distillation does not support {mode}: turn asp_distill and asp_teacher off.")
+    check_lora_config(sparse.model)
+    if recipe_class(settings).latent and (args.to_static or adapters):
+        learns = "learns the masks from the weights, which LoRA freezes"
+        cause = "does not support to_static" if args.to_static else learns
+        raise ASPError(f"{settings.recipe} {cause}: use asp_recipe fixed.")
+    # A model that has been pruned first needs no calibration.
+    if settings.calibrated and sparse.dense_weights():
+        if mode or adapters:
+            lora = "LoRA, whose checkpoints would not hold the changed weights"
+            raise cannot_calibrate(settings, f"under {mode or lora}")
+        check_calibration_layout(sparse)
+
+
+def keeps_pattern(trainer: Trainer) -> bool:
+    """Return whether the Trainer has the callback, or was given a decorated optimizer."""
+    callbacks = trainer.callback_handler.callbacks
+    return any(hasattr(callback, "asp_settings") for callback in callbacks) or is_decorated(trainer.optimizer)
+
+
+def warn_if_turning_dense(trainer: Trainer, checkpoint: str | None) -> None:
+    """Warn if a sparse model is about to train without masks, and remove its metadata."""
+    # Under LoRA the weights are frozen, and their adapters are masked.
+    if keeps_pattern(trainer) or has_adapters(trainer.model):
+        return
+    if metadata := folder_metadata(checkpoint) if checkpoint else model_metadata(trainer.model):
+        logger.warning(
+            f"The weights are {metadata.settings.pattern} sparse, but asp is off: the model will turn dense. "
+            "Set asp to true to keep the pattern."
+        )
+    set_metadata(trainer.model, None)

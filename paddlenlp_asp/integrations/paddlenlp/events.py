@@ -1,0 +1,41 @@
+"""What must happen at a Trainer's events before any callback sees them."""
+
+from typing import Any
+
+from ...parallel.sharded import fix_sharded_optimizer, layout_of
+from ...patches import semi_auto, stage1
+
+
+class EventsMixin:
+    """Goes on the Trainer's `CallbackHandler`."""
+
+    asp_trainer: Any
+    callbacks: list[Any]
+
+    def call_event(self, event: str, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.asp_trainer
+        if event == "on_train_begin":
+            self.fix_optimizer()
+        elif event == "on_step_end":
+            trainer.asp_checkpointer.raise_failed_write()
+        elif event == "on_epoch_end":
+            # The best model is loaded before on_train_end, and a late gather would overwrite it.
+            if trainer.control.should_training_stop or trainer.args.load_best_model_at_end:
+                layout_of(trainer.optimizer).finish_gathers()
+        elif event == "on_train_end":
+            layout_of(trainer.optimizer).finish_gathers()
+            trainer.asp_checkpointer.wait()
+            semi_auto.load_best_model(trainer)
+        return super().call_event(event, *args, **kwargs)  # type: ignore[misc]
+
+    def call_optional_event(self, event: str) -> None:
+        """Call an event of this package's own, on the callbacks that define it."""
+        trainer = self.asp_trainer
+        for callback in self.callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(trainer.args, trainer.state, trainer.control, model=trainer.model)
+
+    def fix_optimizer(self) -> None:
+        if self.asp_trainer.sharding:
+            stage1.update_weight_by_weight(self.asp_trainer.optimizer)
+            fix_sharded_optimizer(self.asp_trainer.optimizer)

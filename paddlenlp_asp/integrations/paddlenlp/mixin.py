@@ -1,0 +1,227 @@
+"""All that this package changes in a Trainer, as ordinary overrides: a run, a step, a save and a resume."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from paddlenlp.trainer import Trainer
+
+from ...checkpoint.semi_auto import save_config, save_unsharded_model
+from ...errors import ASPError
+from ...metadata import config_of, save_metadata_file
+from ...parallel.sharded import layout_of
+from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
+from ...patches.kernels import fix_kernel_switches
+from ...patches.loss_scaling import fix_trainer_scaler
+from ...patches.patching import add_mixin, overrides_attribute
+from ...patches.pipeline import count_shared_weights_once
+from ...patches.random_state import restoring_on_any_devices
+from ...patches.split_param_load import loading_slices_in_turn
+from ...pruning.sparse_model import SparseModel
+from ...training.controller import Controller, Host
+from .calibration_data import draw_batches
+from .causal_mask import skip_causal_masks
+from .checkpointing import Checkpointer
+from .checks import check_supported, warn_if_turning_dense
+from .events import EventsMixin
+from .overlap import without_pinned_memory
+from .resume import checkpoint_to_load
+
+_Trainer: Any = Trainer if TYPE_CHECKING else object
+
+
+def extend(trainer: Trainer) -> None:
+    """Put the mixin outermost on `trainer`, so that it also wraps overrides that never call `super()`."""
+    if hasattr(trainer, "asp_checkpointer"):
+        return
+    add_mixin(trainer, ASPTrainerMixin)
+    add_mixin(trainer.callback_handler, EventsMixin)
+    trainer.callback_handler.asp_trainer = trainer
+    trainer.asp_checkpointer = Checkpointer(trainer)
+    fix_kernel_switches(config_of(trainer.model))
+    fix_trainer_scaler(trainer)
+    count_shared_weights_once(trainer.model)
+    if getattr(trainer.args, "use_casual_mask", False):
+        skip_causal_masks(trainer.model, traced=trainer.args.to_static)
+
+
+class ASPTrainerMixin(_Trainer):
+    """The fixes apply to dense runs too. Sparsity applies while the Trainer has an `ASPCallback`."""
+
+    asp_checkpointer: Checkpointer
+    asp_resumed_from: str | None = None
+    _asp_callback: Any = None
+    _asp_controller: Controller | None = None
+    _asp_shuffles_as_ranks = False
+
+    def asp_controller(self, reread_settings: bool = False) -> Controller | None:
+        """Return the controller with the settings of this Trainer's `ASPCallback`, or None without one."""
+        callbacks = [found for found in self.callback_handler.callbacks if hasattr(found, "asp_settings")]
+        if len(callbacks) > 1:
+            raise ASPError(
+                "This Trainer has two ASPCallbacks. ASPTrainer adds one when asp is true, unless `callbacks` "
+                "has one already."
+            )
+        if not callbacks:
+            return None
+        if self._asp_controller is None:
+            step, draw = lambda: self.state.global_step, partial(draw_batches, self)
+            autocast = self.autocast_smart_context_manager
+            self._asp_controller = Controller(Host(step, draw, autocast, self._announcing_pruning))
+        if reread_settings or callbacks[0] is not self._asp_callback:
+            sparse = SparseModel(self.model, callbacks[0].asp_settings(self.args))
+            check_supported(self.args, sparse)
+            self._asp_controller.sparse, self._asp_callback = sparse, callbacks[0]
+        return self._asp_controller
+
+    # A run and its resume.
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train, as `Trainer.train(resume_from_checkpoint=None, ...)` does."""
+        checkpoint = checkpoint_to_load(self.args, args[0] if args else kwargs.get("resume_from_checkpoint"))
+        # Pass it on in the way it came, because a subclass may have any signature.
+        if args:
+            args = (checkpoint, *args[1:])
+        elif checkpoint:
+            kwargs["resume_from_checkpoint"] = checkpoint
+        self.asp_resumed_from, self._asp_shuffles_as_ranks = checkpoint, False
+        warn_if_turning_dense(self, checkpoint)
+        try:
+            with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_in_turn():
+                return super().train(*args, **kwargs)
+        finally:
+            if self._asp_controller:
+                self._asp_controller.detach()
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        call = exact_resume.loop_arguments(args, kwargs)
+        self.asp_resumed_from = call["resume_from_checkpoint"]
+        if exact_resume.saved_step(self.args, self.asp_resumed_from) >= call["max_steps"]:
+            call["num_train_epochs"] = 0
+        if self.args.enable_auto_parallel and call["len_dataloader"]:
+            # One batch of this loader is a complete step, whatever the accumulation.
+            call["num_update_steps_per_epoch"] = call["len_dataloader"]
+        return super()._inner_training_loop(*call.values())
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with restoring_on_any_devices(self.args, checkpoint):
+            super()._load_rng_state(checkpoint)
+
+    @overrides_attribute
+    def _load_ckpt_func(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (partial(semi_auto.load_nested, load) if self.args.enable_auto_parallel else load)(
+            *args, **kwargs
+        )
+
+    def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
+        with stage3.loading_into_slices(self.optimizer):
+            super()._set_state_dict_in_model(state_dict)
+
+    def _get_train_sampler(self) -> Any:
+        is_stock = super()._get_train_sampler.__func__ is Trainer._get_train_sampler
+        if is_stock and fewer_ranks.was_shuffled_by_ranks(self.args, self.asp_resumed_from):
+            self._asp_shuffles_as_ranks = True
+            return fewer_ranks.sampler_of_ranks(self.args, self.train_dataset)
+        return super()._get_train_sampler()
+
+    def _wrap_for_dist_loader(self, train_dataloader: Any) -> Any:
+        return semi_auto.at_resumed_epoch(super()._wrap_for_dist_loader(train_dataloader), self.state)
+
+    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with without_pinned_memory(self.args):
+            return super().get_train_dataloader(*args, **kwargs)
+
+    # A step. The callback's on_step_begin prunes when it is time, and the optimizer hook applies the masks.
+
+    @contextmanager
+    def _announcing_pruning(self) -> Iterator[None]:
+        self.callback_handler.call_optional_event("on_prune_begin")
+        yield
+        # No dense checkpoint may come back through load_best_model_at_end.
+        self.state.best_metric = self.state.best_model_checkpoint = None
+        self.callback_handler.call_optional_event("on_prune_end")
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = partial(super().compute_loss, model, inputs, *args, **kwargs)
+        if self.model.training and (controller := self.asp_controller()):
+            return controller.compute_loss(
+                loss, inputs.get("labels") if isinstance(inputs, Mapping) else None
+            )
+        return loss()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # A callback would be too late, because the reporters come ahead of it.
+        if ("loss" in logs or "train_loss" in logs) and (controller := self.asp_controller()):
+            logs.update(controller.metrics())
+        super().log(logs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sparse_weights():
+            return super().evaluate(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sparse_weights():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _sparse_weights(self) -> Any:
+        # With overlap, an update reaches a rank only during its next forward pass.
+        layout_of(self.optimizer).finish_gathers()
+        controller = self.asp_controller()
+        return controller.sparse_weights() if controller else nullcontext()
+
+    # A save.
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if controller := self.asp_controller():
+            controller.before_save()
+        with self.asp_checkpointer.merging_on_host(), self.asp_checkpointer.atomic_checkpoint() as staging:
+            if controller:
+                controller.save_teacher(staging)
+            with semi_auto.one_writer(self, staging.writes_shared_files):
+                super()._save_checkpoint(*args, **kwargs)
+            if staging.writes_shared_files:
+                self._save_metadata_file(staging.folder, latent=True)
+            if self.args.enable_auto_parallel:
+                save_config(self.model, staging.folder)
+            if self._asp_shuffles_as_ranks:
+                fewer_ranks.mark_shuffled_by_ranks(staging.folder)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        folder, is_first = output_dir or self.args.output_dir, self.args.process_index == 0
+        in_checkpoint = self.asp_checkpointer.in_checkpoint
+        layout_of(self.optimizer).finish_gathers()
+        if controller := self.asp_controller():
+            controller.before_save()
+        # A checkpoint keeps a recipe's latent weights, so that a resume is exact.
+        with (
+            nullcontext() if in_checkpoint else self._sparse_weights(),
+            self.asp_checkpointer.merging_on_host(),
+        ):
+            with semi_auto.one_writer(self, is_first), semi_auto.without_fleet_sharding(self.args):
+                result = super().save_model(output_dir, *args, **kwargs)
+            if self.args.enable_auto_parallel and not self.args.to_static:
+                save_unsharded_model(self.model, folder)
+            if is_first and not in_checkpoint:
+                self._save_metadata_file(folder, latent=False)
+        return result
+
+    def _save_metadata_file(self, folder: str | os.PathLike[str], latent: bool) -> None:
+        controller = self.asp_controller()
+        metadata = controller.metadata() if controller and config_of(self.model) is None else None
+        save_metadata_file(folder, metadata and replace(metadata, latent=metadata.latent and latent))
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        self.asp_checkpointer.set_aside_stale_weights(output_dir or self.args.output_dir)
+        return super()._save(output_dir, *args, **kwargs)
+
+    @overrides_attribute
+    def _save_ckpt_func(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.asp_checkpointer.write_state(save, *args, **kwargs)
+
+    def _rotate_checkpoints(self, *args: Any, **kwargs: Any) -> None:
+        # The checkpointer calls it again when the new checkpoint is complete.
+        if not self.asp_checkpointer.in_checkpoint:
+            super()._rotate_checkpoints(*args, **kwargs)

@@ -1,0 +1,122 @@
+"""The `asp` key of a model's `config.json`: how the model was pruned. It needs no Paddle to read."""
+
+import json
+import re
+import reprlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .config import PATTERN_SETTINGS, ASPConfig
+from .errors import ASPError
+from .files import read_json
+
+KEY = "asp"
+_FORMAT_VERSION = 1
+# Holds the key for a model that has no config.
+_OWN_FILE = "asp.json"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    settings: ASPConfig
+    latent: bool = False
+    """Whether the weights are the dense ones of an unfinished recipe, which have the pattern once masked."""
+    weights: dict[str, int | str] = field(default_factory=dict)
+    """By name, a pruned weight's reduction axis, or the reason why a weight is dense. Old files have none."""
+
+    def of_weight(self, name: str) -> int | str | None:
+        return self.weights.get(name, self.weights.get(without_indices(name)))
+
+    def to_dict(self) -> dict[str, Any]:
+        stored = {"format_version": _FORMAT_VERSION, **self.settings.pattern_settings()}
+        if self.latent:
+            stored["latent"] = True
+        if self.weights:
+            stored["weights"] = _collapsed(self.weights)
+        return stored
+
+
+def without_indices(name: str) -> str:
+    """Put `*` in place of each layer or expert number in a weight's name."""
+    return re.sub(r"\b\d+\b", "*", name)
+
+
+def _collapsed(weights: dict[str, int | str]) -> dict[str, int | str]:
+    """Give repeated blocks one entry where they all agree, so that the config stays short at any depth."""
+    values = defaultdict(set)
+    for name, value in weights.items():
+        values[without_indices(name)].add(value)
+    return {
+        without_indices(name) if len(values[without_indices(name)]) == 1 else name: value
+        for name, value in weights.items()
+    }
+
+
+def with_defaults_from(metadata: Metadata | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Complete the `given` settings with those that a model was pruned with."""
+    return (metadata.settings.pattern_settings() if metadata else {}) | given
+
+
+def find_config(model: Any) -> tuple[str, Any]:
+    """Return the name of the outermost layer that has a PaddleNLP config, and that config or None."""
+    for name, layer in model.named_sublayers(include_self=True):
+        if hasattr(config := vars(layer).get("config"), "to_json_string"):
+            return name, config
+    return "", None
+
+
+def config_of(model: Any) -> Any:
+    return find_config(model)[1]
+
+
+def set_metadata(model: Any, metadata: Metadata | None) -> None:
+    """Store `metadata` in the model's config, if it has one. None removes it."""
+    if (config := config_of(model)) is not None:
+        vars(config).pop(KEY, None)
+        if metadata:
+            vars(config)[KEY] = metadata.to_dict()
+
+
+def save_metadata_file(folder: str | Path, metadata: Metadata | None) -> None:
+    """Write the file for a model that has no config. None removes an earlier model's."""
+    path = Path(folder, _OWN_FILE)
+    if metadata is None:
+        return path.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({KEY: metadata.to_dict()}))
+
+
+def model_metadata(model: Any) -> Metadata | None:
+    config = config_of(model)
+    return None if config is None else config_metadata(vars(config))
+
+
+def folder_metadata(folder: str | Path) -> Metadata | None:
+    path = next(filter(Path.is_file, (Path(folder, name) for name in (_OWN_FILE, "config.json"))), None)
+    return config_metadata(read_json(path)) if path else None
+
+
+def config_metadata(config: dict[str, Any]) -> Metadata | None:
+    stored = config.get(KEY)
+    if not isinstance(stored, dict):
+        return None
+    if stored.get("format_version") != _FORMAT_VERSION:
+        raise ASPError(
+            f"The checkpoint's sparsity settings have format {reprlib.repr(stored.get('format_version'))}, "
+            f"and this release reads format {_FORMAT_VERSION}. Upgrade paddlenlp-asp."
+        )
+    weights = stored.get("weights", {})
+    try:
+        settings = ASPConfig.parse(**{name: stored.get(name) for name in PATTERN_SETTINGS})
+        if not isinstance(weights, dict) or not all(map(_is_axis_or_reason, weights.values())):
+            raise ASPError("weights must give each name an axis, 0 or 1, or a reason.")
+    except ASPError as error:
+        # Without this prefix it would read as a complaint about the user's own flags.
+        raise ASPError(f'"{KEY}" in the checkpoint\'s config.json is damaged. {str(error)[:300]}') from None
+    return Metadata(settings, bool(stored.get("latent")), weights)
+
+
+def _is_axis_or_reason(value: Any) -> bool:
+    return value in (0, 1) if type(value) is int else isinstance(value, str) and bool(value)

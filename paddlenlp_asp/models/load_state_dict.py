@@ -1,0 +1,112 @@
+"""Putting saved tensors into a model, all of them or none."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.weights import Reader
+from ..errors import ASPError, first_few
+from ..masks.arrays import dtype_name
+
+
+def load_state_dict(
+    model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool
+) -> list[str]:
+    """Load `tensors` one at a time, and return the names of the weights that went unused.
+
+    With `keeps_head` the head, too, must come from the checkpoint.
+    """
+    prefix = f"{model.base_model_prefix}."
+    tensors = _match_fusion(model, {name.removeprefix(prefix): read for name, read in tensors.items()})
+    state = model.state_dict()
+    aliases = defaultdict(list)
+    for name, tensor in state.items():
+        aliases[id(tensor)].append(name)
+    has_head = any(name.startswith(prefix) for name in state)
+    # Masked-LM checkpoints come without a pooler, which only a classifier trains.
+    optional = () if any(name.startswith("pooler.") for name in tensors) else ("pooler.",)
+    parameters = set(map(id, model.parameters()))
+    splits = _tensor_parallel_splits(model, list(state))
+
+    fresh: list[str] = []
+    missing: list[str] = []
+    for name, *others in aliases.values():
+        target = state[name]
+        short_names = [alias.removeprefix(prefix) for alias in (name, *others)]
+        may_be_new = (has_head and not name.startswith(prefix) and not keeps_head) or (
+            short_names[0].startswith(optional)
+        )
+        found = [tensors.pop(short) for short in short_names if short in tensors]
+        if not found:
+            if id(target) in parameters:
+                (fresh if may_be_new else missing).append(name)
+            continue
+        array = found[0]()
+        array = splits[name](array) if name in splits else array
+        if list(array.shape) == list(target.shape):
+            _assign(target, array)
+        elif may_be_new:
+            fresh.append(name)
+        else:
+            raise ASPError(f"{source} has {name} as {list(array.shape)}, but the model needs {target.shape}.")
+
+    if missing:
+        raise ASPError(f"{source} lacks weights that {type(model).__name__} needs: {first_few(missing)}.")
+    # Such as attention biases that PaddleNLP's layers do not have: dropping them would change the result.
+    layers = {
+        name.removeprefix(prefix).rpartition(".")[0] for name in state if name.startswith(prefix) >= has_head
+    }
+    stray = [name for name in tensors if name.rpartition(".")[0] in layers]
+    # LoRA's restore_original_model gives each layer a bias of zeros.
+    if stray := [name for name in stray if not name.endswith(".bias") or tensors[name]().any()]:
+        raise ASPError(
+            f"{source} has weights that {type(model).__name__} has no place for: {first_few(stray)}."
+        )
+    if fresh:
+        logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
+    return [name for name in tensors if name.endswith(".weight") and not name.startswith(("cls.", "pooler."))]
+
+
+def _match_fusion(model: PretrainedModel, tensors: dict[str, Reader]) -> dict[str, Reader]:
+    """Fuse or split the QKV and FFN weights, where the model's config differs from the checkpoint's."""
+    tensors = dict(tensors)
+    names = list(tensors)
+    for fuse in (True, False):
+        actions, _ = model.get_fuse_or_split_param_convert_actions(model.config, names, fuse, True)
+        for (*parts, fused), action in actions.items():
+            if fuse:
+                tensors[fused] = partial(_fused, action, [tensors.pop(part) for part in parts])
+            else:
+                read = tensors.pop(fused)
+                tensors.update({part: partial(_split, action, read, i) for i, part in enumerate(parts)})
+    return tensors
+
+
+def _fused(action: Callable[..., Any], parts: list[Reader]) -> np.ndarray:
+    return action([read() for read in parts])
+
+
+def _split(action: Callable[..., Any], read: Reader, index: int) -> np.ndarray:
+    return action(read())[index]
+
+
+def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[str, Callable[..., Any]]:
+    # A distributed tensor takes the whole value, and keeps its own block.
+    if model.config.tensor_parallel_degree <= 1 or any(weight.is_dist() for weight in model.parameters()):
+        return {}
+    return model.get_tensor_parallel_convert_actions(model.config, names, ignore_error=True)
+
+
+def _assign(target: paddle.Tensor, array: np.ndarray) -> None:
+    dtype = dtype_name(target)
+    if dtype == "bfloat16":
+        target.set_value(np.array(array, ml_dtypes.bfloat16, order="C").view(np.uint16))
+    else:
+        target.set_value(np.asarray(array, dtype, order="C"))

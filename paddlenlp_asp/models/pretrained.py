@@ -1,0 +1,78 @@
+"""Loading a PaddleNLP or Hugging Face model, whole or not at all."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.weights import open_weights
+from ..errors import ASPError, first_few, naming_write_errors
+from ..files import read_json
+from ..metadata import folder_metadata, model_metadata
+from ..patches import hub
+from ..patches.kernels import fix_kernel_switches
+from ..pruning.lora import enable_adapter_masks
+from ..pruning.sparse_model import SparseModel
+from .config import override, resolve_class, saved_config
+from .families import family_to_import, hf_config_in
+from .load_state_dict import load_state_dict
+from .source import find_folder
+from .tokenizer import load_tokenizer, tokenizer_in
+
+
+def load_pretrained(
+    name_or_path: str | os.PathLike[str], model_class: type | None = None, **config: Any
+) -> tuple[PretrainedModel, Any]:
+    """Return `(model, tokenizer)` from a folder or a hub name. The source is never written to.
+
+    `model_class` is a PaddleNLP model class or an `AutoModel...` class; the default is the class that was
+    saved. Keywords override the model's config, `config=` replaces it, and `dtype` is float32 unless given.
+    The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
+    A missing backbone weight is an error.
+    """
+    folder = find_folder(name_or_path)
+    weights = open_weights(folder) if folder else None
+    settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
+    saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
+    saved_labels = settings.num_labels
+    if "config" in config:
+        settings = copy.deepcopy(config.pop("config"))
+        config = {"dtype": settings.dtype, "tensor_parallel_degree": settings.tensor_parallel_degree} | config
+    built = resolve_class(override(settings, config), model_class)
+    weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
+    tensors = weights.tensors
+    if saved := hf_config_in(folder, weights.from_torch):
+        tensors = family_to_import(saved).import_tensors(tensors, saved)
+    tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
+
+    fix_kernel_switches(settings)
+    try:
+        model = built.from_config(settings)
+    except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
+        cause = " ".join(str(error).split())[:200] or "its sizes do not fit together"
+        raise ASPError(f"The config of {name_or_path} makes no {built.__name__}: {cause}") from error
+    same_head = built.__name__.removesuffix("Pipe") == saved_class and settings.num_labels == saved_labels
+    unused = load_state_dict(model, tensors, str(name_or_path), keeps_head=same_head)
+    # With a class or a depth of their own, callers mean to leave weights out.
+    if unused and model_class is None and "num_hidden_layers" not in config:
+        logger.warning(f"By its config, {name_or_path} is a {built.__name__} without {first_few(unused)}.")
+    if folder and model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config.update(**read_json(folder / "generation_config.json"))
+    model.eval()
+    metadata = folder_metadata(folder) if folder else None
+    if metadata or model_metadata(model):
+        enable_adapter_masks()
+    if metadata and metadata.latent:
+        # The checkpoint holds a recipe's dense, latent weights. Pruning gives the model that they stand for.
+        SparseModel(model, metadata.settings).apply_masks()
+    return model, tokenizer
+
+
+def save_pretrained(model: PretrainedModel, tokenizer: Any, folder: Path) -> None:
+    with naming_write_errors(folder):
+        model.save_pretrained(str(folder), safe_serialization=True)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(str(folder))

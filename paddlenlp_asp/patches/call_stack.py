@@ -1,0 +1,52 @@
+"""Objects that upstream hands to no hook, found on the call stack. No other module inspects it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer.trainer_callback import CallbackHandler
+
+from .patching import wrap
+
+
+def calling_objects(method: Callable[..., Any] | None = None) -> Iterator[Any]:
+    """Yield the `self` of each running method, innermost first, or only of the calls of `method`."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if method is None or frame.f_code is method.__code__:
+            yield frame.f_locals.get("self")
+
+
+def calling_trainer(args: TrainingArguments) -> Trainer:
+    """Return the Trainer that is calling a callback with `args`."""
+    for caller in calling_objects():
+        if isinstance(caller, Trainer) and getattr(caller, "args", None) is args:
+            return caller
+    raise RuntimeError("ASPCallback was called by something other than a PaddleNLP Trainer.")
+
+
+def trainer_in_train() -> Trainer | None:
+    return next(calling_objects(Trainer.train), None)
+
+
+def notice_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
+    """Call `notice` with each Trainer whose `add_callback` is given `cls`. Call it when a `cls` is built.
+
+    No event tells an added callback of its Trainer before `train()` has loaded a checkpoint.
+    """
+    _watch_add_callback(cls, notice)
+    # Given the class and not an instance, it is building the callback right now.
+    for trainer in calling_objects(Trainer.add_callback):
+        notice(trainer)
+
+
+@functools.cache
+def _watch_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
+    def add_callback(original: Callable[..., None], handler: CallbackHandler, callback: Any) -> None:
+        original(handler, callback)
+        if isinstance(callback, cls) and (trainer := next(calling_objects(Trainer.add_callback), None)):
+            notice(trainer)
+
+    wrap(CallbackHandler, "add_callback", add_callback)

@@ -1,0 +1,65 @@
+"""Mends the switches with which PaddleNLP's models choose a GPU's kernels.
+
+- `use_fused_rms_norm` and `use_fast_layer_norm` import extensions that no wheel has, at the first step.
+- With `use_flash_attention`, Llama and Qwen2 pass a mask together with `is_causal`. Paddle then drops the
+  mask, except in the flash kernel itself, which needs half precision and compute capability 8.0.
+"""
+
+import functools
+import math
+from importlib.util import find_spec
+from typing import Any
+
+import paddle
+from paddle.nn import functional
+from paddle.nn.attention import SDPBackend, sdpa_kernel
+from paddlenlp.transformers.llama import fusion_ops
+from paddlenlp.utils.log import logger
+from paddlenlp.utils.tools import get_env_device
+
+from .patching import Overlay, patch
+
+
+def fix_kernel_switches(config: Any) -> None:
+    """Make the switches in a model's `config` safe. Call it before the model is built, if you can."""
+    _keep_attention_masks()
+    if get_env_device() in ("npu", "xpu", "mlu", "gcu", "intel_hpu"):
+        # These have fused norms of their own.
+        return
+    _turn_off_without(config, "use_fast_layer_norm", "fast_ln")
+    is_llama = getattr(config, "model_type", "") == "llama"
+    has_fast_ln = getattr(config, "use_fast_layer_norm", False)
+    _turn_off_without(config, "use_fused_rms_norm", "fast_ln" if is_llama and has_fast_ln else "fused_ln")
+    if is_llama and getattr(config, "use_fused_rms_norm", False):
+        # Llama's fused norm reads this switch, which its config does not define.
+        config.use_fast_layer_norm = has_fast_ln
+
+
+def _turn_off_without(config: Any, switch: str, extension: str) -> None:
+    if getattr(config, switch, False) and find_spec(extension) is None:
+        logger.warning(
+            f"Turning {switch} off: it needs PaddleNLP's {extension} extension, built from source."
+        )
+        setattr(config, switch, False)
+
+
+@functools.cache
+def _keep_attention_masks() -> None:
+    """For the rest of the process, because a recompute runs the attention long after the forward pass."""
+    patch(fusion_ops, "F", Overlay(functional, scaled_dot_product_attention=_attention))
+
+
+def _attention(
+    *inputs: paddle.Tensor, attn_mask: paddle.Tensor | None = None, **options: Any
+) -> paddle.Tensor:
+    if attn_mask is None:
+        return functional.scaled_dot_product_attention(*inputs, **options)
+    if options.get("is_causal"):
+        # The model makes a 2-D mask causal, but passes on any other as it is.
+        queries, keys = inputs[0].shape[1], inputs[1].shape[1]
+        future = paddle.ones([queries, keys], "float32").triu(keys - queries + 1).astype("bool")
+        hidden = False if attn_mask.dtype == paddle.bool else -math.inf
+        attn_mask = paddle.where(future, paddle.full([], hidden, attn_mask.dtype), attn_mask)
+    # A mask hides all keys from left padding, and memory-efficient kernels give NaN for such rows.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return functional.scaled_dot_product_attention(*inputs, attn_mask, **options | {"is_causal": False})

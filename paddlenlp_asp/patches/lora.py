@@ -1,0 +1,58 @@
+"""Hooks into PaddleNLP's LoRA classes, through which `pruning/lora.py` masks the adapters."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddlenlp.peft import LoRAModel
+from paddlenlp.peft.lora import lora_layers
+
+from .patching import wrap
+
+Around = Callable[..., Any]
+LINEAR_ADAPTERS = (
+    lora_layers.LoRALinear,
+    lora_layers.ColumnParallelLoRALinear,
+    lora_layers.RowParallelLoRALinear,
+    lora_layers.ColumnSequenceParallelLoRALinear,
+    lora_layers.RowSequenceParallelLoRALinear,
+)
+ADAPTERS = (*LINEAR_ADAPTERS, lora_layers.LoRAConv2D)
+
+
+def wrap_lora_classes(
+    forward: Around, merge: Around, convolution: Around, init: Around, load: Around
+) -> None:
+    """Wrap the classes and not their instances, because adapters may be added after pruning."""
+    for cls in LINEAR_ADAPTERS:
+        wrap(cls, "forward", forward)
+        wrap(cls, "merge", partial(merge, merged=True))
+        wrap(cls, "unmerge", partial(merge, merged=False))
+    for name in ("forward", "merge"):
+        wrap(lora_layers.LoRAConv2D, name, convolution)
+    wrap(LoRAModel, "__init__", init)
+    wrap(LoRAModel, "from_pretrained", load)
+
+
+def delta_weight(layer: Any) -> paddle.Tensor:
+    """Return the update that an adapter makes to this rank's shard of the weight."""
+    if isinstance(layer, lora_layers.LoRALinear):
+        return layer.get_delta_weight()
+    return (
+        _with_summed_gradient(layer.lora_A, layer)
+        @ _with_summed_gradient(layer.lora_B, layer)
+        * layer.scaling
+    )
+
+
+def _with_summed_gradient(factor: paddle.Tensor, layer: Any) -> paddle.Tensor:
+    """Sum the gradient of a factor that all tensor-parallel ranks hold, since each sees only its share."""
+    if (
+        not layer.is_mp
+        or getattr(factor, "is_distributed", False)
+        or getattr(factor, "sequence_parallel", False)
+    ):
+        return factor
+    return mp_ops._c_identity(factor, layer.model_parallel_group)

@@ -1,0 +1,62 @@
+"""Takes over how a unified checkpoint's shards are written.
+
+PaddleNLP copies every host tensor once more. Its `async_save` processes tell nobody when they are done, and
+keep a rank that has failed from exiting.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer
+from paddlenlp.trainer.unified_checkpoint import async_handler
+from safetensors.numpy import save_file
+
+from ..masks.arrays import to_host
+from .patching import patch, run_before
+from .tensors import host_copy
+
+Work = Callable[[], None]
+
+
+def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], None], settle: Work) -> None:
+    """Hand `submit` each write, its path and whether to wait for it. Call `settle` when training has ended."""
+    if not trainer.args.unified_checkpoint:
+        return
+    handler = trainer.unified_checkpoint_handler
+
+    def save(
+        state_dict: dict[str, Any],
+        path: str,
+        signal_path: str = "",
+        is_sync: bool = True,
+        state_dict_type: str = "model_weight",
+        ckpt_quant_stage: str = "O0",
+    ) -> None:
+        # Training goes on during an asynchronous write, and must not change what is being written.
+        arrays = {
+            key: to_host(tensor if is_sync else host_copy(tensor)) for key, tensor in state_dict.items()
+        }
+
+        def write() -> None:
+            ready = arrays
+            if state_dict_type == "optimizer_weight" and ckpt_quant_stage != "O0":
+                ready = async_handler.quant_unified_optimizer(
+                    arrays, state_dict_type, ckpt_quant_stage, async_save=not is_sync
+                )
+            save_file(ready, path, metadata={"format": "np"})
+            if not is_sync:
+                rank = handler.async_handler.global_rank
+                paddle.save(rank, os.path.join(signal_path, f".{state_dict_type}.done.{rank}"))
+
+        submit(write, path, is_sync)
+
+    patch(handler.async_handler, "_file_save_async_or_sync", save)
+    run_before(handler, "unlink_shared_memory", settle)
+
+
+def pending_optimizer_write(trainer: Trainer) -> Work | None:
+    """With `use_async_save`, what waits for the write that has just begun."""
+    result = trainer.args.use_async_save and trainer._async_optimizer_saver.result
+    return result.get if result else None

@@ -1,0 +1,82 @@
+"""Mends sharding stage 3.
+
+- It renames each sliced weight `slice@name`, so a rule that chooses weights by name decays none of them.
+- `load_best_model_at_end` writes to weights that hold no data, and leaves the slices as they were.
+- For a checkpoint every rank copies the whole model to its host, though only one writes it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddlenlp.trainer import Trainer
+
+from . import optimizers
+from .patching import replaced
+from .tensors import shaped_view
+
+SLICE_PREFIX = "slice@"
+
+
+def is_gathering_hook(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith(GroupShardedStage3.__name__)
+
+
+def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
+    """The wrapper that has sliced `model`. Only its forward hooks lead back to it."""
+    for layer in model.sublayers(include_self=True):
+        for hook in layer._forward_pre_hooks.values():
+            if is_gathering_hook(hook):
+                cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+                return cells["self"].cell_contents
+    return None
+
+
+def restore_weight_decay(optimizer: Any) -> None:
+    for updater in optimizers.updaters(optimizer):
+        decays = getattr(updater, "_apply_decay_param_fun", None)
+        if decays and optimizers.stage3_wrapper(optimizer) and not isinstance(decays, _ByUnslicedName):
+            updater._apply_decay_param_fun = _ByUnslicedName(decays)
+
+
+class _ByUnslicedName:
+    def __init__(self, decays: Callable[[str], bool]) -> None:
+        self._decays = decays
+
+    def __call__(self, name: str) -> bool:
+        return self._decays(name.removeprefix(SLICE_PREFIX))
+
+
+def copying_only_what_is_saved(trainer: Trainer) -> AbstractContextManager[None]:
+    """Inside, a rank that writes no weights takes part in gathering them, and keeps none."""
+    wrapper = optimizers.stage3_wrapper(trainer.optimizer)
+    if wrapper is None or trainer.args.should_save_model_state:
+        return nullcontext()
+
+    def gather_and_drop(**_: bool) -> None:
+        for weight in wrapper._layer.parameters():
+            if weight.trainable and getattr(weight, "status", None) == "part":
+                gathered(wrapper, weight)
+
+    return replaced(wrapper, "get_all_parameters", gather_and_drop)
+
+
+def gathered(wrapper: GroupShardedStage3, weight: paddle.Tensor) -> paddle.Tensor:
+    """A sliced weight, joined in a new tensor. It is collective."""
+    padded = paddle.empty([wrapper._param2buffer_size[weight.name]], weight.dtype)
+    wrapper._group.process_group.all_gather(weight.fw_storage, padded).wait()
+    return shaped_view(padded, weight.shape)
+
+
+@contextmanager
+def loading_into_slices(optimizer: Any) -> Iterator[None]:
+    """Give the sliced weights memory inside, and copy what was loaded into their slices afterwards."""
+    wrapper = optimizers.stage3_wrapper(optimizer)
+    if wrapper:
+        wrapper.init_slice_param()
+    yield
+    if wrapper:
+        wrapper.align_param_to_buffer_and_clear_slice_param()

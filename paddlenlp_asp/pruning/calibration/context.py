@@ -1,0 +1,94 @@
+"""A model set up for calibration, on any layout, and the way from a pruned matrix back into its weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import paddle
+from paddle import distributed, nn
+
+from ...errors import ASPError
+from ...masks.arrays import Array
+from ...masks.weights import is_finite
+from ...metadata import config_of
+from ...patches.kernels import fix_kernel_switches
+from ...patches.layers import evaluating_with
+from ...patches.patching import replaced
+from ...patches.tensors import as_tensor
+from ..mask_state import write_weight
+from ..selection import Candidate
+from ..sparse_model import SparseModel
+from .algebra import as_array
+from .batches import Batch
+
+Precision = Callable[[], AbstractContextManager[Any]]
+
+
+class CalibrationContext:
+    """Its layers compute on detached weights, so no optimizer, reducer or sharding hook notices."""
+
+    def __init__(self, sparse: SparseModel, precision: Precision = nullcontext) -> None:
+        self.model, self.split = sparse.model, sparse.split
+        self.in_use: dict[int, paddle.Tensor] = {}
+        """By the id of a parameter, what its layer computes with for now."""
+        fix_kernel_switches(config_of(self.model))
+        self._layout = sparse.layout()
+        self._precision = precision
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with evaluating_with(self.model, self._value), paddle.no_grad(), ExitStack() as stack:
+            # A layer may reach a parameter by a reference of its own, and must leave no gradient on it.
+            for weight in self.model.parameters():
+                stack.enter_context(replaced(weight, "stop_gradient", True))
+            yield
+
+    @contextmanager
+    def holding(self, block: nn.Layer) -> Iterator[None]:
+        """Stage 3 would otherwise gather the block's weights at each use."""
+        self.in_use = {id(weight): self._value(weight) for weight in block.parameters()}
+        try:
+            yield
+        finally:
+            self.in_use = {}
+
+    def call(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._precision():
+            return layer(*args, **kwargs)
+
+    def run(self, batch: Batch) -> Any:
+        try:
+            return self.call(self.model, batch.args, batch.kwargs)
+        except (TypeError, ValueError, IndexError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise ASPError(f"The model cannot run on a calibration batch: {cause}") from error
+
+    def matrix(self, candidate: Candidate) -> Array:
+        """The weight of all tensor-parallel ranks, as `[inputs, outputs]`."""
+        full = self.split.gathered(self._value(candidate.weight), self.split.split_axis(candidate.weight))
+        return as_array(full.T if candidate.axis else full)
+
+    def shard(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:
+        """This rank's piece of what `matrix` returns, in float32."""
+        # Checked here, once, because a check inside a solver's loop makes the host wait for the device.
+        if not is_finite(matrix):
+            raise ASPError(
+                f"Pruning {candidate.name} gave NaN or infinite values, and stopped before writing it."
+            )
+        full = as_tensor(matrix.T if candidate.axis else matrix)
+        return self.split.local_shard(full, self.split.split_axis(candidate.weight)).contiguous()
+
+    def commit(self, candidate: Candidate, shard: paddle.Tensor) -> None:
+        axis = self.split.split_axis(candidate.weight)
+        if distributed.is_initialized() and distributed.get_world_size() > 1:
+            # Replicas may have seen other data, and a GPU does not round the same way twice.
+            full = self.split.gathered(shard, axis)
+            distributed.broadcast(full, 0)
+            shard = self.split.local_shard(full, axis).contiguous()
+        write_weight(candidate.weight, shard, self._layout)
+        if id(candidate.weight) in self.in_use:
+            self.in_use[id(candidate.weight)] = shard.astype(candidate.weight.dtype)
+
+    def _value(self, weight: paddle.Tensor) -> paddle.Tensor:
+        found = self.in_use.get(id(weight))
+        return self._layout.full(weight).detach() if found is None else found

@@ -1,0 +1,61 @@
+"""The Gram matrices of what layers read, summed batch by batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ...errors import ASPError
+from ...masks.arrays import Array
+from ...masks.weights import is_finite
+from ...patches.layers import hooked
+from ...patches.outputs import first_input
+from .algebra import as_array
+from .batches import Batch
+from .context import CalibrationContext
+from .tracing import Group
+
+
+class HessianAccumulator:
+    """One for each group of layers. With `diagonal`, only each input's sum of squares."""
+
+    def __init__(self, context: CalibrationContext, groups: list[Group], diagonal: bool) -> None:
+        self.groups = groups
+        self._context = context
+        self._diagonal = diagonal
+        self._leaders = {id(group[0].layers[0]): group[0] for group in groups}
+        self._sums: dict[str, Array] = {}
+
+    @contextmanager
+    def watching(self, batch: Batch) -> Iterator[None]:
+        def add(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+            leader = self._leaders[id(layer)]
+            with paddle.no_grad(), paddle.amp.auto_cast(False):
+                rows = as_array(
+                    real_rows(self._context.split.full_input(layer, first_input(args, kwargs)), batch)
+                )
+                term = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
+                self._sums[leader.name] = self._sums.get(leader.name, 0) + term
+
+        with hooked([one.layers[0] for one in self._leaders.values()], add):
+            yield
+
+    def take(self) -> Iterator[tuple[Group, Array]]:
+        """Each group that has run, with its sum, which is freed after use."""
+        for name, hessian in self._sums.items():
+            if not is_finite(hessian):
+                raise ASPError(
+                    f"Calibration gave NaN or infinite inputs to {name}, and stopped before its block."
+                )
+        for group in self.groups:
+            if group[0].name in self._sums:
+                yield group, self._sums.pop(group[0].name)
+
+
+def real_rows(values: paddle.Tensor, batch: Batch) -> paddle.Tensor:
+    """A row for each token that is no padding."""
+    rows = values.detach().reshape([-1, values.shape[-1]])
+    real = batch.real_rows(rows.shape[0])
+    return rows if real is None else paddle.gather(rows, paddle.nonzero(real.flatten()).flatten())

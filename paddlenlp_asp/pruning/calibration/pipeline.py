@@ -1,0 +1,110 @@
+"""The order of calibration: block by block along each chain, then the layers that lie outside all chains."""
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+
+from paddle import distributed, nn
+from paddlenlp.utils.log import logger
+from tqdm import tqdm
+
+from ...config import CALIBRATED_METHODS, ASPConfig
+from ...errors import ASPError, first_few
+from ..methods.base import Method
+from ..selection import Candidate
+from ..sparse_model import SparseModel
+from .batches import Batch, split_batches
+from .context import CalibrationContext
+from .hessian import HessianAccumulator
+from .tracing import Group, enter_chain, trace
+
+# Layers outside any chain share one pass of the model until their Hessians have this many values.
+_LOOSE_VALUES = 1 << 26
+
+
+def check_calibration_layout(sparse: SparseModel) -> None:
+    """Raise if the model is split in a way that lets no rank run its blocks one by one."""
+    config, method = getattr(sparse.model, "config", None), _method_class(sparse.settings)
+    obstacles = {
+        "pipeline parallel": sparse.split.pipeline is not None,
+        "semi-auto parallel": sparse.split.meshes,
+        "context or sep parallel": any(
+            getattr(config, f"{name}_parallel_degree", 1) > 1 for name in ("context", "sep")
+        ),
+        "sequence parallel": getattr(config, "sequence_parallel", 0)
+        and not method.supports_sequence_parallel,
+    }
+    for name, applies in obstacles.items():
+        if applies:
+            raise cannot_calibrate(sparse.settings, f"under {name}")
+
+
+def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
+    return ASPError(
+        f"{settings.method} cannot calibrate {where}. Prune first, with `paddlenlp-asp prune --method "
+        f"{settings.method}` or prune_model, and train the saved model: it keeps its mask."
+    )
+
+
+def calibrate(
+    context: CalibrationContext, candidates: list[Candidate], batches: list[Batch], settings: ASPConfig
+) -> None:
+    """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data."""
+    method = _method_class(settings)(context, settings.pattern)
+    linears = [candidate for candidate in candidates if candidate.is_linear]
+    left = dict.fromkeys(candidate.name for candidate in candidates)
+    title, quiet = f"Pruning by {settings.method}", distributed.get_rank() > 0
+    with context.open(), tqdm(desc=title, total=len(linears), unit=" weights", disable=quiet) as progress:
+        for done in _prune_in_order(context, method, linears, split_batches(batches, method.min_batches)):
+            for candidate in done:
+                del left[candidate.name]
+            progress.update(len(done))
+    if left:
+        logger.warning(
+            f"Pruning {first_few(left)} by magnitude: {settings.method} needs a Linear layer "
+            "that the calibration data reaches."
+        )
+
+
+def _method_class(settings: ASPConfig) -> type[Method]:
+    return resolve_name(CALIBRATED_METHODS[settings.method])
+
+
+def _prune_in_order(
+    context: CalibrationContext, method: Method, linears: list[Candidate], batches: list[Batch]
+) -> Iterator[list[Candidate]]:
+    chains, groups = trace(context, batches[0], linears)
+    for chain in chains:
+        inside = [_take_groups(groups, block) for block in chain]
+        while inside and not inside[-1]:
+            inside.pop()
+        if inside:
+            yield from method.prune_chain(chain, inside, *enter_chain(context, chain, batches))
+    for share in _within_budget(context, groups):
+        hessians = HessianAccumulator(context, share, method.diagonal_hessian)
+        for batch in batches:
+            with hessians.watching(batch):
+                context.run(batch)
+        yield method.prune_layers(hessians)
+
+
+def _take_groups(groups: list[Group], block: nn.Layer) -> list[Group]:
+    """Remove from `groups` those that lie in `block`, and return them."""
+    layers = set(map(id, block.sublayers(include_self=True)))
+    within = [all(id(candidate.layers[0]) in layers for candidate in group) for group in groups]
+    taken = [group for group, inside in zip(groups, within, strict=True) if inside]
+    groups[:] = [group for group, inside in zip(groups, within, strict=True) if not inside]
+    return taken
+
+
+def _within_budget(context: CalibrationContext, groups: list[Group]) -> Iterator[list[Group]]:
+    share: list[Group] = []
+    values = 0
+    for group in groups:
+        size = context.split.full_shape(group[0].weight)[group[0].axis] ** 2
+        if share and values + size > _LOOSE_VALUES:
+            yield share
+            share, values = [], 0
+        share.append(group)
+        values += size
+    if share:
+        yield share

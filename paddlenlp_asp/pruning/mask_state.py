@@ -1,0 +1,153 @@
+"""The mask that a pruned weight carries with it, so that no registry is needed."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..masks import Pattern
+from ..masks.arrays import operands
+from ..masks.weights import pruning_mask
+from ..parallel.layout import Layout, ParamShard
+from ..patches.tensors import as_tensor, flat_view, size_of
+from .bits import pack, unpack
+
+
+@dataclass
+class MaskState:
+    """The flat mask of `shard`, on the weight's device: a byte a weight, or a bit if `shard` is repeated."""
+
+    pattern: Pattern
+    axis: int
+    shard: ParamShard
+    stored: paddle.Tensor | None
+    in_use: bool = False
+    """Whether an optimizer has taken the mask over."""
+
+    @property
+    def keep(self) -> paddle.Tensor | None:
+        return unpack(self.stored, self.shard.size) if self.shard.repeated else self.stored
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.stored is None else size_of(self.stored)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MaskState":
+        # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
+        return MaskState(self.pattern, self.axis, self.shard, self.stored)
+
+
+def mask_of(weight: paddle.Tensor) -> MaskState | None:
+    return getattr(weight, "asp_mask", None)
+
+
+def attach_mask(weight: paddle.Tensor, mask: MaskState | None) -> None:
+    if mask or mask_of(weight):
+        weight.asp_mask = mask
+        weight.set_value = _InvalidatingSetValue(weight)
+
+
+class _InvalidatingSetValue:
+    """A weight's `set_value`, which `set_state_dict` calls. New values may come with another mask."""
+
+    def __init__(self, weight: paddle.Tensor) -> None:
+        self._weight = weakref.ref(weight)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        weight = self._weight()
+        paddle.Tensor.set_value(weight, *args, **kwargs)
+        invalidate_mask(weight)
+
+
+def invalidate_mask(weight: paddle.Tensor) -> None:
+    """Have the mask read from the weight again before the next update."""
+    if mask := mask_of(weight):
+        mask.in_use = False
+
+
+def layout_for(weight: paddle.Tensor) -> Layout | None:
+    """The layout of the decorated optimizer that trains `weight`, if one is alive."""
+    reference = getattr(weight, "asp_layout", None)
+    return reference and reference()
+
+
+def attach_layout(weight: paddle.Tensor, layout: Layout) -> None:
+    weight.asp_layout = weakref.ref(layout)
+
+
+def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Layout) -> MaskState:
+    """Give one weight the pattern, and attach the shard of its mask that this rank needs."""
+    full = layout.full(weight)
+    keep = flat_view(pruning_mask(full, pattern, axis))
+    shard = layout.shard(weight)
+    own = flat_view(keep, shard.begin, shard.size).clone() if shard.size else None
+    with layout.writing(weight, shard, own) as copies:
+        for copy, kept in [(full, keep), *copies]:
+            zero_pruned(copy, kept)
+            mark_kept_zeros(copy, kept)
+    attach_mask(weight, mask := MaskState(pattern, axis, shard, pack(own) if shard.repeated else own))
+    return mask
+
+
+def restore_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
+    """Mark the zeros that are only a rounding of a loaded master weight, so that they stay kept."""
+    half = [weight for weight in weights if weight.element_size() == 2 and not weight.is_dist()]
+    for weight in half:
+        with layout.writing(weight, layout.shard(weight), None) as copies:
+            for master, _ in copies[1:]:
+                mark_kept_zeros(copies[0][0], present(master))
+    if half:
+        layout.broadcast_shards(half)
+
+
+def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -> None:
+    """Put `values` in the weight, or in this rank's slice of it, and in its master copy."""
+    shard, flat = layout.shard(weight), values.flatten()
+    stored, begin = layout.stored(weight)
+    if size := size_of(stored):
+        write(stored, flat[begin : begin + size])
+    with layout.writing(weight, shard, None) as copies:
+        for master, _ in copies[1:]:
+            write(master, flat[shard.begin : shard.begin + shard.size])
+
+
+def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
+    """In place, so that a view of a fused buffer stays one."""
+    operands(flat_view(target))[0][:] = operands(values.astype(target.dtype).flatten().contiguous())[0]
+
+
+def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
+    """Set the pruned elements to 0.0 in place, even a NaN. On a GPU the host does not wait."""
+    values, _ = operands(flat_view(tensor))
+    if isinstance(values, np.ndarray):
+        # On the bit patterns, one product serves every dtype and is ten times as quick as Paddle's kernels.
+        bits = values.view(f"i{values.itemsize}")
+        np.multiply(bits, operands(keep)[0], out=bits)
+    else:
+        values.masked_fill_(~keep, 0.0)
+
+
+def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> None:
+    """Multiply the pruned elements by `factor`, in place."""
+    with paddle.amp.auto_cast(False):
+        values, kept = operands(flat_view(tensor).astype("float32"))[0], operands(keep)[0]
+        shrunk = values * (kept.astype("float32") * (1 - factor) + factor)
+        write(tensor, as_tensor(shrunk))
+
+
+def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
+    """Write kept weights that are zero as -0.0, so that the saved weights alone give back the mask."""
+    values, ops = operands(flat_view(tensor))
+    if isinstance(values, np.ndarray):
+        bits = values.view(f"i{values.itemsize}")
+        bits[operands(keep)[0] & ~ops.nonzero(ops.widen(values))] = np.iinfo(bits.dtype).min
+    else:
+        values.masked_fill_(keep & ~ops.nonzero(values), -0.0)
+
+
+def present(tensor: paddle.Tensor) -> Any:
+    """Flat flags: whatever is not 0.0, the value of a pruned weight."""
+    values, ops = operands(flat_view(tensor))
+    return ops.nonzero(values) | ops.negative(values)

@@ -1,0 +1,1 @@
+"""Calibrated pruning methods, one in each module. `config.CALIBRATED_METHODS` lists them."""

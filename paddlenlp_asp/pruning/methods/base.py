@@ -1,0 +1,63 @@
+"""What a calibrated pruning method must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import paddle
+from paddle import nn
+
+from ...masks import Pattern
+from ...masks.arrays import Array
+from ..calibration.context import CalibrationContext
+from ..calibration.hessian import HessianAccumulator
+from ..calibration.tracing import Call, Group, advance
+from ..selection import Candidate
+
+
+class Method(ABC):
+    """A method overrides `solver`. One that refines a block as a unit overrides `prune_chain` too."""
+
+    diagonal_hessian = False
+    """Whether `solver` needs only the Hessian's diagonal, which is each input's sum of squares."""
+    min_batches = 1
+    """Fewer batches than these are split into smaller ones."""
+    supports_sequence_parallel = True
+
+    def __init__(self, context: CalibrationContext, pattern: Pattern) -> None:
+        self.context, self.pattern = context, pattern
+
+    @abstractmethod
+    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+        """Return a function from a dense weight `[inputs, outputs]` to a sparse one.
+
+        `hessian` is `X.T @ X` over the layer's inputs. Layers that read the same input share one solver.
+        """
+
+    def prune_layers(self, hessians: HessianAccumulator) -> list[Candidate]:
+        """Prune each layer for which `hessians` has seen data, and return those."""
+        done = []
+        for group, hessian in hessians.take():
+            solve = self.solver(hessian)
+            for candidate in group:
+                pruned = solve(self.context.matrix(candidate))
+                self.context.commit(candidate, self.context.shard(candidate, pruned))
+            done += group
+        return done
+
+    def prune_chain(
+        self, chain: list[nn.Layer], groups: list[list[Group]], hidden: list[paddle.Tensor], calls: list[Call]
+    ) -> Iterator[list[Candidate]]:
+        """Prune a chain of blocks in order, and yield the weights of each block when they are done.
+
+        `groups` has the layers of each block. `hidden` and `calls` are the first block's inputs, by batch.
+        """
+        for block, inside in zip(chain, groups, strict=False):
+            with self.context.holding(block):
+                hessians = HessianAccumulator(self.context, inside, self.diagonal_hessian)
+                for call, states in zip(calls, hidden, strict=True) if inside else ():
+                    with hessians.watching(call.batch):
+                        call.run(self.context, block, states)
+                done = self.prune_layers(hessians)
+                if block is not chain[len(groups) - 1]:
+                    advance(self.context, block, hidden, calls)
+            yield done

@@ -1,0 +1,67 @@
+"""SparseGPT (Frantar and Alistarh, 2023): prune input by input, and let the later inputs make up for it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ...errors import ASPError
+from ...masks import Pattern
+from ...masks.arrays import Array
+from ...masks.weights import is_finite, unchecked_mask
+from ..calibration.algebra import (
+    cast_like,
+    copy_of,
+    identity_like,
+    in_float64,
+    inverse_of_upper,
+    kept,
+    library,
+    typical,
+)
+from .base import Method
+
+# Rounding can leave a Gram matrix indefinite, and then the next is tried.
+_DAMPINGS = (0.01, 0.1, 1.0)
+# Inputs whose corrections reach the rest of the weight in one matrix product.
+_PANEL = 64
+
+
+class SparseGPT(Method):
+    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+        return partial(sparsegpt, factor=inverse_factor(hessian), pattern=self.pattern)
+
+
+def inverse_factor(hessian: Array) -> Array:
+    """The upper triangular U for which `U.T @ U` is the inverse of the damped `hessian`."""
+    xp = library(hessian)
+    # Factoring in reverse order gives the inverse of U, which spares inverting the matrix itself first.
+    backwards = xp.flip(hessian / typical(xp.diag(hessian)), (0, 1))
+    for damping in _DAMPINGS:
+        # A failure is a ValueError in NumPy and on a CPU, and a RuntimeError or NaN on a GPU.
+        with suppress(ValueError, RuntimeError):
+            lower = xp.linalg.cholesky(in_float64(backwards + damping * identity_like(hessian)))
+            if is_finite(lower):
+                break
+    else:
+        raise ASPError("sparsegpt cannot factorise the Gram matrix of a layer's inputs. Try another method.")
+    return cast_like(inverse_of_upper(xp.flip(lower, (0, 1))), hessian)
+
+
+def sparsegpt(weight: Array, factor: Array, pattern: Pattern) -> Array:
+    """`weight` is `[inputs, outputs]`, and `factor` the `inverse_factor` of its inputs' Gram matrix."""
+    xp, m = library(weight), pattern.m
+    weight, pivots, inputs = copy_of(weight), xp.diag(factor), weight.shape[0]
+    panel = max(_PANEL // m, 1) * m
+    for start in range(0, inputs, panel):
+        stop, errors = min(start + panel, inputs), []
+        for row in range(start, stop):
+            if row % m == 0:
+                keep = unchecked_mask(weight[row : row + m] / pivots[row : row + m, None], pattern, 0)
+            remaining = kept(weight[row], keep[row % m])
+            errors.append((weight[row] - remaining) / pivots[row])
+            weight[row] = remaining
+            if row + 1 < stop:
+                weight[row + 1 : stop] -= factor[row, row + 1 : stop, None] * errors[-1]
+        if stop < inputs:
+            weight[stop:] -= factor[start:stop, stop:].T @ xp.stack(errors)
+    return weight

@@ -1,0 +1,26 @@
+"""Wanda (Sun et al., 2023): a weight counts by its magnitude times the norm of its input."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...masks import Pattern
+from ...masks.arrays import Array
+from ...masks.weights import magnitude_mask
+from ..calibration.algebra import kept, typical
+from .base import Method
+
+# Among inputs that were always zero, the magnitude decides.
+_FLOOR = 1e-12
+
+
+class Wanda(Method):
+    diagonal_hessian = True
+
+    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+        return partial(wanda, energies=hessian, pattern=self.pattern)
+
+
+def wanda(weight: Array, energies: Array, pattern: Pattern) -> Array:
+    """`weight` is `[inputs, outputs]`, and `energies` holds each input's sum of squares."""
+    norms = (energies / typical(energies) + _FLOOR) ** 0.5
+    return kept(weight, magnitude_mask(weight * norms[:, None], pattern, 0))

@@ -1,0 +1,144 @@
+"""A model together with its selected weights, their layout on this rank, and their masks."""
+
+import math
+from collections.abc import Callable
+
+import paddle
+from paddle import nn
+from paddlenlp.utils.log import logger
+
+from ..config import ASPConfig
+from ..errors import ASPError, first_few
+from ..masks.weights import count_nonzero, has_pattern, is_finite
+from ..metadata import Metadata, find_config, model_metadata, set_metadata
+from ..parallel.layout import Layout
+from ..parallel.sharded import layout_in
+from ..parallel.split import ModelSplit
+from ..patches.tensors import flat_view, local
+from . import mask_state
+from .lora import enable_adapter_masks, mark_masked_adapters
+from .names import first_match
+from .selection import Candidate, select
+
+
+class SparseModel:
+    """Pruning, training and export all go through this class, so they agree on the weights and their axes.
+
+    Building it changes nothing. If the model is split over ranks, that and all methods but `density` and
+    `metadata` are collective.
+    """
+
+    def __init__(self, model: nn.Layer, settings: ASPConfig) -> None:
+        if not isinstance(model, nn.Layer):
+            raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
+        self.model, self.settings, self.pattern = model, settings, settings.pattern
+        self.split = ModelSplit.of(model)
+        self.candidates, self.report = select(model, settings, self.split)
+        self.chosen = [candidate for candidate in self.candidates if candidate.reason is None]
+
+    def layout(self) -> Layout:
+        """Return where the weights live, after waiting for any update that is still on its way."""
+        layouts = (mask_state.layout_for(candidate.weight) for candidate in self.candidates)
+        layout = next(filter(None, layouts), None) or layout_in(self.model)
+        layout.finish_gathers()
+        return layout
+
+    def dense_weights(self) -> list[str]:
+        """Return the names of the chosen weights that lack the pattern on any rank."""
+        return self._failing(lambda weight, axis: has_pattern(weight, self.pattern, axis))
+
+    def check_finite(self) -> None:
+        if broken := self._failing(lambda weight, _: is_finite(weight)):
+            raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
+
+    def apply_masks(self) -> None:
+        """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask."""
+        self.check_finite()
+        self._warn_of_changed_settings()
+        self._mask(self.chosen)
+        set_metadata(self.model, self.metadata())
+        mark_masked_adapters(self.model)
+        logger.info(str(self.report))
+
+    def keep_existing_masks(self) -> bool:
+        """Return whether all chosen weights have the pattern. If only some do, attach the masks of those."""
+        dense = set(self.dense_weights())
+        if not dense:
+            return True
+        self._warn_of_changed_settings()
+        set_metadata(self.model, None)
+        # A weight that starts as all zeros has the pattern, but no mask yet.
+        dense.update(self._failing(lambda weight, _: bool(count_nonzero(weight))))
+        for candidate in self.chosen:
+            mask_state.attach_mask(candidate.weight, None)
+        self._mask([candidate for candidate in self.chosen if candidate.name not in dense])
+        return False
+
+    def mark_kept_zeros(self) -> None:
+        """Store kept weights that are zero as -0.0, so that the saved weights alone give back the masks."""
+        layout = self.layout()
+        weights = [candidate.weight for candidate in self.candidates]
+        masked = [(weight, mask) for weight in weights if (mask := mask_state.mask_of(weight))]
+        for weight, mask in masked:
+            with layout.writing(weight, mask.shard, mask.keep) as copies:
+                for copy, keep in copies:
+                    mask_state.mark_kept_zeros(copy, keep)
+        if masked:
+            layout.broadcast_shards([weight for weight, _ in masked])
+
+    def density(self) -> dict[str, float]:
+        """Measure the share of non-zero values, over the complete groups in this rank's shards."""
+        nonzero, total = 0, 0
+        for candidate in self.chosen:
+            layout = mask_state.layout_for(candidate.weight) or Layout()
+            shard = layout.shard(candidate.weight)
+            band = self.pattern.m * math.prod(local(candidate.weight).shape[candidate.axis + 1 :])
+            skipped = -shard.begin % band
+            if (size := (shard.size - skipped) // band * band) > 0:
+                nonzero += count_nonzero(flat_view(layout.values(candidate.weight, shard), skipped, size))
+                total += size
+        return {"asp_density": round(int(nonzero) / total, 6)} if total else {}
+
+    def metadata(self, latent: bool = False) -> Metadata:
+        """Describe the weights under the names that they have in the layer that owns the config."""
+        prefix = find_config(self.model)[0] + "."
+        weights = {entry.name.removeprefix(prefix): entry.reason or entry.axis for entry in self.report}
+        return Metadata(self.settings, latent, weights)
+
+    def _mask(self, candidates: list[Candidate]) -> None:
+        layout = self.layout()
+        for candidate in candidates:
+            enable_adapter_masks()
+            mask_state.prune_weight(candidate.weight, self.pattern, candidate.axis, layout)
+
+    def _failing(self, passes: Callable[[paddle.Tensor, int], bool]) -> list[str]:
+        layout = self.layout()
+        names = [chosen.name for chosen in self.chosen if not passes(layout.full(chosen.weight), chosen.axis)]
+        # Ranks that judged by their own shards alone could take different branches, and hang.
+        return list(dict.fromkeys(self.split.gather_from_all(names)))
+
+    def _warn_of_changed_settings(self) -> None:
+        metadata = model_metadata(self.model)
+        if metadata is None or metadata.settings.pattern_settings() == self.settings.pattern_settings():
+            return
+        earlier, layout = metadata.settings, self.layout()
+        if earlier.pattern != self.pattern:
+            logger.warning(
+                f"The model was pruned to {earlier.pattern} ({earlier.mask_algo}), and is now kept "
+                f"{self.pattern} ({self.pattern.algo})."
+            )
+        exclude = f"exclude {list(earlier.exclude)}"
+        if spared := [chosen.name for chosen in self.chosen if first_match(earlier.exclude, [chosen.name])]:
+            logger.warning(f"{first_few(spared)} will be pruned: the model was pruned with {exclude}.")
+        unmasked = [
+            candidate.name
+            for candidate in self.candidates
+            if candidate.reason
+            and not mask_state.mask_of(candidate.weight)
+            and has_pattern(layout.full(candidate.weight), earlier.pattern, candidate.axis)
+        ]
+        if unmasked:
+            logger.warning(
+                f"{first_few(unmasked)} will turn dense: the model was pruned with include "
+                f"{list(earlier.include)} and {exclude}."
+            )

@@ -1,0 +1,123 @@
+"""A pretraining corpus: its sources, their weights, and the split into training, validation and test."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import ASPError
+from .documents import RawText
+from .tokens import TokenFile, indexed_prefixes, open_indexed, tokenize
+from .vocabulary import build_tokenizer
+from .windows import Span, Windows
+
+_CHECKED_TOKENS = 1 << 20
+_READ_TOKENS = 1 << 14
+
+
+def sources_at(name: str, encoding: str | None) -> Sequence[RawText | TokenFile]:
+    """Return the preprocessed data sets that `name` stands for, or else its text."""
+    return [open_indexed(prefix) for prefix in indexed_prefixes(name)] or [RawText.at(name, encoding)]
+
+
+class Corpus:
+    """`input_dir` is a file, a folder, a preprocessed data set's prefix, or `weight path weight path ...`."""
+
+    def __init__(self, input_dir: str, encoding: str | None = None) -> None:
+        self._sources: list[tuple[float | None, RawText | TokenFile]] = []
+        for weight, name in _weighted(input_dir):
+            found = sources_at(name, encoding)
+            self._sources += [(weight and weight / len(found), source) for source in found]
+
+    @property
+    def raw_texts(self) -> list[RawText]:
+        return [source for _, source in self._sources if isinstance(source, RawText)]
+
+    def build_tokenizer(self, vocab_size: int, folder: Path) -> Any:
+        if len(self.raw_texts) < len(self._sources):
+            raise ASPError("The corpus mixes text and token ids: name the tokenizer that made the ids.")
+        return build_tokenizer(self.raw_texts, vocab_size, folder)
+
+    def split(
+        self, shares: str, length: int, tokenizer: Any, vocab_size: int, cache: Path
+    ) -> tuple[Windows, Windows, Windows]:
+        """Training, validation and test windows of `length` tokens. Each source is cut in that order."""
+        if length < 1:
+            raise ASPError(f"max_seq_length must be at least 1, not {length}.")
+        fractions = _fractions(shares)
+        cuts = []
+        for _, source in self._sources:
+            tokens = tokenize(source, tokenizer, cache) if isinstance(source, RawText) else source
+            name = source.name if isinstance(source, RawText) else str(source.path)
+            _check_ids(tokens, name, vocab_size)
+            cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
+        weights = [weight for weight, _ in self._sources]
+        train, validation, test = (Windows(_spans(cuts, weights, part), length) for part in range(3))
+        return train, validation, test
+
+
+def _weighted(input_dir: str) -> list[tuple[float | None, str]]:
+    words = input_dir.split()
+    if len(words) < 2 or len(words) % 2 or os.path.exists(input_dir):
+        return [(None, input_dir)]
+    try:
+        weights = [float(word) for word in words[::2]]
+    except ValueError:
+        return [(None, input_dir)]
+    if not all(0 < weight < math.inf for weight in weights):
+        raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
+    # Scaled so that no sum overflows and no weight rounds to zero.
+    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
+    return list(zip(scaled, words[1::2], strict=True))
+
+
+def _fractions(shares: str) -> list[float]:
+    try:
+        numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
+    except ValueError:
+        numbers = []
+    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
+        raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
+    return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
+
+
+def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
+    if not tokens.length:
+        raise ASPError(f"The corpus is empty: {name} has no text.")
+    end = min(tokens.length, _CHECKED_TOKENS)
+    for start in range(0, end, _READ_TOKENS):
+        ids = tokens.read(start, min(end - start, _READ_TOKENS))
+        if ids.min() < 0 or ids.max() >= vocab_size:
+            raise ASPError(
+                f"{name} has token ids {ids.min()} to {ids.max()}, but vocab_size is {vocab_size}."
+            )
+
+
+def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list[int]:
+    """Windows for each part. A part with any share gets at least one."""
+    windows = (tokens - 1) // length
+    counts = [max(round(windows * fraction), 1) if fraction else 0 for fraction in fractions]
+    counts[fractions.index(max(fractions))] -= sum(counts) - windows
+    if any(count < 1 for count, fraction in zip(counts, fractions, strict=True) if fraction):
+        raise ASPError(
+            f"{name} is too small for its split: {tokens} tokens make {windows} windows of {length}. "
+            "Add text, or lower max_seq_length."
+        )
+    return counts
+
+
+def _spans(cuts: Sequence[tuple[TokenFile, list[int]]], weights: list[float | None], part: int) -> list[Span]:
+    # Weights mix the training data. Evaluation reads each window once.
+    per_weight = sum(counts[part] for _, counts in cuts) / sum(weight or 1 for weight in weights)
+    return [
+        Span(
+            tokens,
+            sum(counts[:part]),
+            count,
+            max(round(weight * per_weight), 1) if weight and not part else count,
+        )
+        for (tokens, counts), weight in zip(cuts, weights, strict=True)
+        if (count := counts[part])
+    ]

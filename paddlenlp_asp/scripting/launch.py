@@ -1,0 +1,127 @@
+"""The first and last things that a training script does."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
+from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
+from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.discovery import checkpoints_in
+from ..checkpoint.staging import set_aside
+from ..errors import ASPError, first_few
+from ..files import read_json
+from ..integrations.paddlenlp.resume import last_checkpoint
+from ..metadata import model_metadata
+from ..models.config import first_difference
+from ..patches.ranks import all_gather_objects, fail_together
+from ..pruning.sparse_model import SparseModel
+
+_GPU_KERNELS = (
+    "use_flash_attention",
+    "use_fused_rms_norm",
+    "use_fused_rope",
+    "use_fused_linear",
+    "use_fused_dropout_add",
+)
+
+
+def set_up(args: TrainingArguments) -> None:
+    """Select the device, seed it, and quieten what would bury the progress lines."""
+    _check_ranges(args)
+    logger.set_level("INFO")
+    warnings.filterwarnings("ignore", message="(?s).*swiglu.* is deprecated")
+    # `gpu` is PaddleNLP's default, and so no choice of the user's.
+    if args.device == "gpu" and not paddle.device.cuda.device_count():
+        logger.info("There is no GPU: running on the CPU.")
+        args.device = "cpu"
+    if args.device == "cpu":
+        for switch in _GPU_KERNELS:
+            if getattr(args, switch, False):
+                logger.info(f"Turning {switch} off: it has no CPU kernel.")
+                setattr(args, switch, False)
+    try:
+        # On a GPU, this is the one that the launcher gave to this rank.
+        paddle.set_device(args.device)
+    except ValueError as error:
+        raise ASPError(f"Cannot use the device {args.device!r}: {error}") from None
+    set_seed(args.seed)
+
+
+def _check_ranges(args: TrainingArguments) -> None:
+    """What PaddleNLP accepts, and fails on later."""
+    least = dict.fromkeys(("learning_rate", "weight_decay"), 0) | dict.fromkeys(
+        ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
+    )
+    for name, bound in least.items():
+        if getattr(args, name) < bound:
+            raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
+    if unknown := min(set(args.report_to) - set(INTEGRATION_TO_CALLBACK), default=None):
+        raise ASPError(
+            f"Unknown report_to {unknown!r}: choose from none, {', '.join(INTEGRATION_TO_CALLBACK)}."
+        )
+
+
+def checkpoint_to_resume(args: TrainingArguments) -> str | None:
+    """`resume_from_checkpoint`, else the last whole one in `output_dir`, unless `overwrite_output_dir`."""
+    if given := args.resume_from_checkpoint:
+        if not any(all_gather_objects(os.path.isdir(given))):
+            raise ASPError(f"resume_from_checkpoint is not a folder: {given}")
+        if inner := checkpoints_in(given):
+            raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {Path(given, max(inner))}.")
+        return given
+    if args.overwrite_output_dir:
+        _set_checkpoints_aside(args)
+        return None
+    if last := last_checkpoint(args):
+        logger.info(
+            f"Resuming from {last}. To start again, pass --overwrite_output_dir or another --output_dir."
+        )
+    return last
+
+
+def _set_checkpoints_aside(args: TrainingArguments) -> None:
+    """Or the next start would resume the old run, if that had got further than this one."""
+    # In turn, because machines may or may not share the disk.
+    for my_turn in (args.process_index == 0, args.local_process_index == 0):
+        with fail_together():
+            if my_turn and args.do_train:
+                set_aside(args.output_dir, checkpoints_in(args.output_dir))
+
+
+def model_to_evaluate(args: TrainingArguments) -> str | None:
+    """For a run without `do_train`: `resume_from_checkpoint`, else what was last saved in `output_dir`."""
+    final = Path(args.output_dir, "config.json").is_file() and not args.resume_from_checkpoint
+    return args.output_dir if final else checkpoint_to_resume(args)
+
+
+def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
+    """Refuse to resume from a checkpoint of another model or task."""
+    if not checkpoint or not Path(checkpoint, "config.json").is_file():
+        return
+    if difference := first_difference(read_json(Path(checkpoint, "config.json")), config):
+        raise ASPError(
+            f"{checkpoint} has {difference}. To start again, pass --overwrite_output_dir or another "
+            "--output_dir."
+        )
+
+
+def report_sparsity(trainer: Trainer) -> dict[str, Any]:
+    """Check the weights themselves, print the verdict, and return it as metrics."""
+    metadata = model_metadata(trainer.model)
+    if metadata is None:
+        if getattr(trainer.args, "asp", False):
+            raise ASPError(
+                "asp is true, but the model was never pruned: it needs do_train or asp_start_step 0."
+            )
+        print("No sparsity check: asp is off.")
+        return {}
+    sparse = SparseModel(trainer.model, metadata.settings)
+    if dense := sparse.dense_weights():
+        raise ASPError(f"Sparsity check failed: not {sparse.pattern}: {first_few(dense)}.")
+    print(f"Sparsity check passed: all {len(sparse.report.pruned)} pruned weights are {sparse.pattern}.")
+    return {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned)}

@@ -1,0 +1,92 @@
+"""A user's text as a model's inputs, to calibrate or evaluate on. No more of it is read than is used."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from paddlenlp.utils.log import logger
+
+from ..errors import ASPError
+from ..files import user_path
+from ..models.config import is_encoder
+from .corpus import sources_at
+from .documents import Piece
+from .labelled import read_texts
+from .tokens import TokenFile, encode
+
+_DEFAULT_LENGTH = 512
+_TABLE_ROWS = 16
+_READ_TOKENS = 1 << 14
+
+
+class Samples:
+    """A CSV or TSV file gives a sample a row. Anything else is one run of text, cut into windows."""
+
+    def __init__(self, name: str, encoding: str | None = None) -> None:
+        self._name, path = name, user_path(name)
+        is_table = path.suffix.lower() in (".csv", ".tsv")
+        self._rows = read_texts(path, encoding) if is_table else []
+        self._sources = [] if is_table else sources_at(name, encoding)
+
+    def batches(self, tokenizer: Any, config: Any, count: int, length: int | None) -> list[dict[str, Any]]:
+        length = _checked_length(tokenizer, config, length)
+        if not self._rows:
+            added = tokenizer.num_special_tokens_to_add() if is_encoder(config) else 0
+            windows = self.windows(tokenizer, config, count, length - added)
+            rows = [tokenizer.build_inputs_with_special_tokens(one) if added else one for one in windows]
+            return [{"input_ids": [row], "attention_mask": [[1] * len(row)]} for row in rows]
+        encoded = [
+            tokenizer(*texts, max_length=length, truncation=True, return_attention_mask=True)
+            # From all through it, since a table may be sorted by label.
+            for texts in self._rows[:: max(len(self._rows) // count, 1)][:count]
+        ]
+        _check_ids([one for row in encoded for one in row["input_ids"]], config)
+        return [
+            dict(tokenizer.pad(encoded[at : at + _TABLE_ROWS])) for at in range(0, len(encoded), _TABLE_ROWS)
+        ]
+
+    def windows(
+        self, tokenizer: Any, config: Any, count: int | None, length: int | None
+    ) -> Iterator[list[int]]:
+        """Whole windows from the start, without special tokens. A shorter text gives what it has."""
+        length = _checked_length(tokenizer, config, length)
+        ids, made = self._ids(tokenizer), 0
+        while made != count and len(window := list(islice(ids, length))) >= (length if made else 2):
+            _check_ids(window, config)
+            yield window
+            made += 1
+        if not made:
+            raise ASPError(f"{self._name} has no text, or only one token.")
+        if count and made < count:
+            logger.warning(f"{self._name} fills only {made} of the {count} windows of {length} tokens.")
+
+    def _ids(self, tokenizer: Any) -> Iterator[int]:
+        pieces: Iterable[Piece] = (Piece(" ".join(texts), True) for texts in self._rows)
+        for source in self._sources:
+            if isinstance(source, TokenFile):
+                for start in range(0, source.length, _READ_TOKENS):
+                    yield from source.read(start, min(_READ_TOKENS, source.length - start)).tolist()
+            else:
+                pieces = source.pieces()
+        between = False
+        for piece in pieces:
+            if between and tokenizer.eos_token_id is not None:
+                yield tokenizer.eos_token_id
+            yield from encode(tokenizer, piece.text)
+            between = piece.ends_document
+
+
+def _checked_length(tokenizer: Any, config: Any, length: int | None) -> int:
+    if tokenizer is None:
+        raise ASPError("The model has no tokenizer files, so it cannot read text.")
+    most = getattr(config, "max_position_embeddings", None) or float("inf")
+    if length is not None and not 2 <= length <= most:
+        raise ASPError(f"max_seq_length must be from 2 to the model's {most}, not {length}.")
+    return length or int(min(_DEFAULT_LENGTH, most))
+
+
+def _check_ids(ids: list[int], config: Any) -> None:
+    if wrong := [index for index in ids if not 0 <= index < config.vocab_size]:
+        raise ASPError(
+            f"The tokenizer gives the id {max(wrong)}, but the model has {config.vocab_size} tokens."
+        )

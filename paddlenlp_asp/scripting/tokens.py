@@ -1,0 +1,111 @@
+"""A corpus as one flat run of token ids on disk."""
+
+import hashlib
+import io
+import os
+import tempfile
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddlenlp.data import indexed_dataset
+from tqdm import tqdm
+
+from ..errors import ASPError
+from ..files import user_path
+from .documents import RawText
+
+_INDEX_SUFFIXES = (".idx", "_idx.npz")
+_DATA_SUFFIXES = (".bin", "_ids.npy")
+# In the name of each cached file, so that a change of the format or of the tokenising never meets an old one.
+_CACHE_VERSION = 2
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Read a window at a time: a memory map would count towards the process's memory."""
+
+    path: Path
+    dtype: np.dtype
+    length: int
+    offset: int = 0
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        position = self.offset + start * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, count, offset=position).astype(np.int64)
+
+
+def indexed_prefixes(name: str) -> list[str]:
+    """PaddleNLP's preprocessed data sets that `name` stands for, as a folder, a file or a prefix."""
+    path = user_path(name)
+    suffixes = _INDEX_SUFFIXES + _DATA_SUFFIXES
+    if name and path.is_dir():
+        files = [str(file) for file in path.iterdir() if not file.name.startswith(".")]
+    else:
+        files = [file for file in (f"{path}{suffix}" for suffix in ("", *suffixes)) if os.path.isfile(file)]
+        files = files[:1]
+    return sorted(
+        {file.removesuffix(suffix) for file in files for suffix in suffixes if file.endswith(suffix)}
+    )
+
+
+def open_indexed(prefix: str) -> TokenFile:
+    index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    try:
+        if os.path.isfile(ids_path := f"{prefix}_ids.npy"):
+            ids = np.lib.format.open_memmap(ids_path, "r")
+            tokens = TokenFile(Path(ids_path), ids.dtype, ids.size, ids.offset)
+        elif index.is_file() and data.is_file():
+            tokens = _open_bin(prefix)
+        else:
+            missing = data if index.is_file() else index if data.is_file() else ids_path
+            raise ASPError(f"{missing} is missing.")
+    except Exception as error:  # NumPy's and PaddleNLP's readers fail in a dozen ways
+        raise ASPError(f"Cannot read the token ids at {prefix}: {error}") from None
+    if tokens.dtype.kind not in "iu":
+        raise ASPError(f"{tokens.path} holds {tokens.dtype}, not token ids.")
+    return tokens
+
+
+def _open_bin(prefix: str) -> TokenFile:
+    """Read the type and the number of the ids with PaddleNLP's index readers, which print as they go."""
+    with open(f"{prefix}.idx", "rb") as file:
+        is_mapped = file.read(7) == b"MMIDIDX"
+    with redirect_stdout(io.StringIO()):
+        if is_mapped:
+            index = indexed_dataset.MMapIndexedDataset.Index(f"{prefix}.idx", skip_warmup=True)
+            start, size = index[-1] if len(index) else (0, 0)
+            length = int(start) // np.dtype(index.dtype).itemsize + int(size)
+        else:
+            index = indexed_dataset.IndexedDataset(prefix)
+            length = int(index.data_offsets[-1])
+    tokens = TokenFile(Path(f"{prefix}.bin"), np.dtype(index.dtype), length)
+    if not 0 <= length * tokens.dtype.itemsize <= tokens.path.stat().st_size:
+        raise ASPError(f"{tokens.path} is shorter than its index says.")
+    return tokens
+
+
+def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
+    """Write the ids to `cache`, with the end-of-text token after each document, unless they are there."""
+    probe = encode(tokenizer, " Casing, spaces  and 123 é 字\n")
+    key = (text.fingerprint(), sorted(tokenizer.get_vocab().items()), tokenizer.eos_token_id, probe)
+    path = cache / f"tokens-v{_CACHE_VERSION}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.uint32"
+    dtype = np.dtype("<u4")
+    if not path.is_file():
+        cache.mkdir(parents=True, exist_ok=True)
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        progress = tqdm(desc="Tokenizing", unit=" chars", unit_scale=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=cache) as scratch, progress:
+            with open(partial := Path(scratch, "tokens"), "wb") as file:
+                for piece in text.pieces():
+                    ids = encode(tokenizer, piece.text) + (end if piece.ends_document else [])
+                    file.write(np.array(ids, dtype).tobytes())
+                    progress.update(len(piece.text))
+            partial.replace(path)
+    return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

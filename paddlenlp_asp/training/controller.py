@@ -1,0 +1,213 @@
+"""The life of a sparse run: when to prune, which recipe runs, and what a save or an evaluation must see."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.staging import Staging
+from ..config import RECIPES, ASPConfig
+from ..errors import ASPError
+from ..metadata import Metadata, folder_metadata, model_metadata, set_metadata
+from ..patches.layers import hooked
+from ..patches.ranks import fail_together
+from ..pruning.mask_state import restore_kept_zeros
+from ..pruning.prune import dry_run_calibration, prune_calibrated
+from ..pruning.sparse_model import SparseModel
+from .distillation import Teacher, logits_in
+from .masked_forward import unmask_layers
+from .optimizer_hook import mask_hook_of
+from .recipes.base import Recipe, Schedule
+from .recipes.fixed import FixedMasks
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the controller needs from the training loop that runs it."""
+
+    step: Callable[[], int]
+    draw_batches: Callable[[int], list[Any]]
+    """Return calibration batches with the given number of samples in all."""
+    autocast: Callable[[], AbstractContextManager[Any]]
+    announce_pruning: Callable[[], AbstractContextManager[None]]
+
+
+def recipe_class(settings: ASPConfig) -> type[Recipe]:
+    return resolve_name(RECIPES[settings.recipe])
+
+
+class Controller:
+    """One for each Trainer. The host sets `sparse`, then calls `begin`, `before_step` and `end`."""
+
+    sparse: SparseModel
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._optimizer: Any = None
+        self._schedule = Schedule()
+        self._recipe: Recipe | None = None
+        """None until the model is pruned."""
+        self._teacher: Teacher | None = None
+        self._zeros_marked_at: int | None = None
+
+    @property
+    def in_training(self) -> bool:
+        return self._optimizer is not None
+
+    def begin(self, optimizer: Any, schedule: Schedule, checkpoint: str | None) -> None:
+        """Start a run, after the weights and the optimizer's state have been loaded from `checkpoint`."""
+        sparse, settings = self.sparse, self.sparse.settings
+        self._dense_steps = settings.dense_steps(schedule.max_steps)
+        metadata = folder_metadata(checkpoint) if checkpoint else model_metadata(sparse.model)
+        if checkpoint and metadata:
+            _check_same_settings(checkpoint, metadata.settings, settings)
+        latent = bool(metadata and metadata.latent) or (self._is_latent() and not checkpoint)
+        self._optimizer, self._schedule, self._zeros_marked_at = optimizer, schedule, None
+        self._switch_to(None)
+        mask_hook_of(optimizer).expects_masks = False
+        sparse.check_finite()
+        if checkpoint:
+            restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
+        is_pruned = latent or sparse.keep_existing_masks()
+        self._find_teacher(checkpoint, is_pruned)
+        if is_pruned:
+            if not (latent or recipe_class(settings).latent):
+                logger.info(f"The model is {settings.pattern} already, and keeps its mask from now on.")
+            self._switch_to(recipe_class(settings))
+        elif self._host.step() >= schedule.max_steps:
+            logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
+        self.before_step()
+        if settings.calibrated and not self._recipe:
+            dry_run_calibration(sparse, self._host.draw_batches(2), self._host.autocast)
+
+    def before_step(self) -> None:
+        if not self._recipe and self._host.step() >= self._dense_steps:
+            with self._host.announce_pruning():
+                self._prune()
+        if self._recipe:
+            self._recipe.before_step(self._host.step())
+
+    def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
+        if self._teacher and self._recipe:
+            return self._teacher.blend(student_loss, labels)
+        if self.sparse.settings.distill and self._host.step() == 0:
+            # A model that returns no logits should fail at the first step, and not at the step of pruning.
+            with hooked([self.sparse.model], lambda *call: logits_in(call[-1]) and None):
+                return student_loss()
+        return student_loss()
+
+    def metrics(self) -> dict[str, float]:
+        return self._recipe.metrics() if self._recipe else self.sparse.density()
+
+    def end(self, reloaded_weights: bool) -> None:
+        """Leave the model with fixed masks. `reloaded_weights` says that it came back from a checkpoint."""
+        if not self._recipe:
+            logger.warning(
+                f"Training stopped before asp_start_step ({self._dense_steps}). The model is pruned now, "
+                "without the steps that would recover its accuracy."
+            )
+            with self._host.announce_pruning():
+                self._prune()
+        optimizer, self._optimizer = self._optimizer, None
+        mask_hook_of(optimizer).follow_recipe(None)
+        if self._is_latent() or reloaded_weights:
+            self._switch_to(FixedMasks)
+        self.before_save()
+
+    def detach(self) -> None:
+        """Call it whenever training is left, by an exception too."""
+        self._optimizer = None
+        if self._recipe:
+            self._recipe.detach()
+
+    @contextmanager
+    def sparse_weights(self) -> Iterator[None]:
+        """Inside, the parameters and the config are those of the sparse model, under any recipe."""
+        self._prune_outside_training()
+        with self._recipe.sparse_weights() if self._recipe else nullcontext():
+            if not self._is_latent():
+                yield
+                return
+            set_metadata(self.sparse.model, self.sparse.metadata())
+            try:
+                yield
+            finally:
+                set_metadata(self.sparse.model, self.metadata())
+
+    def metadata(self) -> Metadata | None:
+        """Describe the parameters as they are outside `sparse_weights`. None while the model is dense."""
+        return self.sparse.metadata(self._is_latent()) if self._recipe else None
+
+    def before_save(self) -> None:
+        self._prune_outside_training()
+        # Marking is collective. Doing it only once a step lets one rank save by itself after training.
+        if self._zeros_marked_at != self._host.step():
+            self._zeros_marked_at = self._host.step()
+            self.sparse.mark_kept_zeros()
+
+    def save_teacher(self, staging: Staging) -> None:
+        if self._teacher and self._recipe:
+            with fail_together():
+                self._teacher.save(staging)
+
+    def _is_latent(self) -> bool:
+        return self._recipe is not None and self._recipe.latent
+
+    def _prune_outside_training(self) -> None:
+        """Prune for an evaluation or a save that comes before any training."""
+        if not (self._recipe or self.in_training or self.sparse.settings.start_step):
+            self._prune()
+
+    def _prune(self) -> None:
+        sparse, settings = self.sparse, self.sparse.settings
+        if settings.distill and self._teacher is None and sparse.dense_weights():
+            self._teacher = Teacher.copy_of(sparse)
+        if settings.calibrated:
+            draw = partial(self._host.draw_batches, settings.calibration_samples)
+            prune_calibrated(sparse, draw, self._host.autocast)
+        # Outside training, a model that has the pattern needs no latent weights.
+        self._switch_to(recipe_class(settings) if self.in_training or sparse.dense_weights() else FixedMasks)
+
+    def _switch_to(self, recipe_type: type[Recipe] | None) -> None:
+        if self._recipe:
+            self._recipe.finish()
+        # Another Trainer's interrupted run may have left the layers masked.
+        unmask_layers(self.sparse.model)
+        self._recipe, recipe = None, recipe_type(self.sparse, self._schedule) if recipe_type else None
+        if recipe:
+            recipe.start()
+            self._recipe = recipe
+            if recipe.latent:
+                set_metadata(self.sparse.model, self.metadata())
+            else:
+                # Attaching a mask marks the kept zeros of the full weight, on every rank.
+                self._zeros_marked_at = self._host.step()
+        if self.in_training:
+            mask_hook_of(self._optimizer).follow_recipe(recipe)
+
+    def _find_teacher(self, checkpoint: str | None, is_pruned: bool) -> None:
+        settings = self.sparse.settings
+        if settings.teacher:
+            self._teacher = Teacher.named(self.sparse, settings.teacher)
+        elif not (settings.distill and is_pruned):
+            self._teacher = None
+        elif checkpoint:
+            with fail_together():
+                self._teacher = Teacher.saved_in(self.sparse, checkpoint)
+        elif self._teacher is None:
+            raise ASPError(
+                "The model is pruned already, so asp_distill has no dense model to copy: give asp_teacher."
+            )
+
+
+def _check_same_settings(checkpoint: str, saved: ASPConfig, settings: ASPConfig) -> None:
+    for name, then in saved.pattern_settings().items():
+        if (now := settings.pattern_settings()[name]) != then:
+            raise ASPError(
+                f"{checkpoint} was trained with asp_{name} {then}, not {now}. Resume with that, or load it "
+                "as the model of a new run."
+            )

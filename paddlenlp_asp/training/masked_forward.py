@@ -1,0 +1,52 @@
+"""Layers that compute with a masked copy of a dense weight, and pass the gradient straight through."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.distributed.auto_parallel.api import dtensor_from_local
+
+from ..masks import Pattern
+from ..masks.weights import unchecked_mask
+from ..patches.layers import substituted
+from ..patches.tensors import flat_view, local
+from ..pruning.mask_state import zero_pruned
+
+
+def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tensor:
+    """Return the masked weight. The pruned values are subtracted as constants, so they get a gradient too."""
+    with paddle.amp.auto_cast(False):
+        pruned = local(weight).detach().clone()
+        zero_pruned(pruned, ~keep)
+    if weight.is_dist():
+        pruned = dtensor_from_local(pruned, weight.process_mesh, weight.placements)
+    return weight - pruned
+
+
+class MaskedForward:
+    """A layer's `forward` on masked weights. Unlike a hook, it runs after the hooks that gather the weight."""
+
+    def __init__(self, layer: nn.Layer, inner: Callable[..., Any], pattern: Pattern, axis: int) -> None:
+        self.layer, self.inner, self.pattern, self.axis = layer, inner, pattern, axis
+        self.provide: Callable[[paddle.Tensor], paddle.Tensor] = self.mask_by_magnitude
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with substituted([self.layer], self.provide):
+            return self.inner(*args, **kwargs)
+
+    def mask_by_magnitude(self, weight: paddle.Tensor) -> paddle.Tensor:
+        """Mask the weight anew at each call. This serves a copied layer, or one whose run was interrupted."""
+        if weight.ndim < 2:
+            return weight
+        return straight_through(weight, flat_view(unchecked_mask(local(weight), self.pattern, self.axis)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MaskedForward":
+        return MaskedForward(deepcopy(self.layer, memo), deepcopy(self.inner, memo), self.pattern, self.axis)
+
+
+def unmask_layers(model: nn.Layer) -> None:
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer.forward, MaskedForward):
+            layer.forward = layer.forward.inner

@@ -1,0 +1,126 @@
+"""SR-STE (Zhou et al., 2021): the mask is learned while the model trains.
+
+The parameters hold dense, latent values. A layer computes with the N largest of every M, the gradient passes
+straight through to all M, and the pruned ones decay, so that the mask settles.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import paddle
+from paddlenlp.utils.log import logger
+
+from ...errors import ASPError
+from ...masks.arrays import operands
+from ...masks.weights import unchecked_mask
+from ...parallel.layout import Layout, ParamShard
+from ...patches.patching import replaced
+from ...patches.ranks import all_gather_objects
+from ...patches.tensors import flat_view, host_copy, local, moved_to, size_of
+from ...pruning import mask_state
+from ...pruning.selection import Candidate
+from ..masked_forward import MaskedForward, straight_through, unmask_layers
+from .base import Recipe
+
+
+class SRSTE(Recipe):
+    latent = True
+
+    def start(self) -> None:
+        self._chosen = {id(candidate.weight): candidate for candidate in self.sparse.chosen}
+        self._masks: dict[int, paddle.Tensor] = {}
+        """The flat masks that the present step's forward passes use."""
+        self._frozen = self._in_place = False
+        self._bypassed: str | None = None
+        self._hooks = ExitStack()
+        owners = {id(layer): (layer, chosen.axis) for chosen in self.sparse.chosen for layer in chosen.layers}
+        for layer, axis in owners.values():
+            layer.forward = wrapper = MaskedForward(layer, layer.forward, self.sparse.pattern, axis)
+            self._hooks.enter_context(replaced(wrapper, "provide", self._masked))
+        for candidate in self.sparse.chosen:
+            mask_state.attach_mask(candidate.weight, None)
+            if not candidate.weight.stop_gradient:
+                hook = candidate.weight.register_hook(partial(self._note_gradient, candidate))
+                self._hooks.callback(hook.remove)
+        logger.info(f"Learning the masks by SR-STE. {self.sparse.report}")
+
+    def before_step(self, step: int) -> None:
+        self._masks.clear()
+        # While the rate climbs to its peak, straight-through updates cost a model more than new masks gain.
+        self._frozen = step < min(2 * self.schedule.warmup_steps, self.schedule.max_steps // 2)
+
+    def before_update(self) -> None:
+        if name := self._bypassed:
+            raise ASPError(f"sr_ste cannot mask {name}, which is used outside its layer: exclude it.")
+
+    def after_update(self, weight: paddle.Tensor, layout: Layout, shard: ParamShard, rate: float) -> None:
+        """Decay the pruned values. While the masks are frozen, set them to zero, so that no mask moves."""
+        if id(weight) not in self._masks:
+            return
+        factor = 0.0 if self._frozen else 1 - min(self.sparse.settings.decay * rate, 1.0)
+        mask = flat_view(self._masks[id(weight)], shard.begin, shard.size)
+        with layout.writing(weight, shard, mask) as copies:
+            for copy, keep in copies:
+                mask_state.shrink_pruned(copy, keep, factor)
+
+    @contextmanager
+    def sparse_weights(self) -> Iterator[None]:
+        """Zero the pruned values in place, while the latent values wait on the host."""
+        if self._in_place:
+            yield
+            return
+        layout, latent = self.sparse.layout(), []
+        try:
+            for candidate in self._chosen.values():
+                keep = self._mask(candidate, layout.full(candidate.weight))
+                stored, begin = layout.stored(candidate.weight)
+                if size := size_of(stored):
+                    latent.append((candidate.weight, host_copy(stored)))
+                    mask_state.zero_pruned(stored, flat_view(keep, begin, size))
+            self._in_place = True
+            yield
+        finally:
+            self._in_place = False
+            for weight, values in latent:
+                # Look it up again, because each forward pass of stage 3 replaces a slice.
+                stored = layout.stored(weight)[0]
+                mask_state.write(stored, moved_to(values, stored.place))
+
+    def metrics(self) -> dict[str, float]:
+        """Measure the share of the mask that the last update changed, and of the weights that were used."""
+        layout = self.sparse.layout()
+        flips, used, size = 0, 0, 0
+        for key, before in self._masks.items():
+            candidate = self._chosen[key]
+            now, ops = operands(self._mask(candidate, layout.full(candidate.weight)))
+            then = operands(before)[0]
+            flips, used, size = flips + ops.total(now ^ then), used + ops.total(then), size + size_of(before)
+        flips, used, size = map(sum, zip(*all_gather_objects((int(flips), int(used), size)), strict=True))
+        return {"asp_flip_rate": round(flips / size, 8), "asp_density": round(used / size, 6)} if size else {}
+
+    def detach(self) -> None:
+        """Let the layers go on computing with their largest weights, whoever changes those next."""
+        self._hooks.close()
+        self._masks.clear()
+
+    def finish(self) -> None:
+        self.detach()
+        unmask_layers(self.sparse.model)
+
+    def _note_gradient(self, candidate: Candidate, _: paddle.Tensor) -> None:
+        if id(candidate.weight) not in self._masks:
+            self._bypassed = candidate.name
+
+    def _mask(self, candidate: Candidate, values: paddle.Tensor) -> paddle.Tensor:
+        return flat_view(unchecked_mask(values, self.sparse.pattern, candidate.axis))
+
+    def _masked(self, weight: paddle.Tensor) -> paddle.Tensor:
+        # A teacher's weights pass through here too, and are not among the chosen ones.
+        candidate = self._chosen.get(id(weight))
+        if candidate is None or self._in_place:
+            return weight
+        if id(weight) not in self._masks:
+            with paddle.amp.auto_cast(False):
+                self._masks[id(weight)] = self._mask(candidate, local(weight))
+        return straight_through(weight, self._masks[id(weight)])
