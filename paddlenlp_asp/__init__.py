@@ -7,33 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import ASPError
-    from .integrations.paddlenlp.arguments import ASPTrainingArguments
-    from .integrations.paddlenlp.auto import ASPAutoTrainer, ASPAutoTrainingArguments
-    from .integrations.paddlenlp.callback import ASPCallback
-    from .integrations.paddlenlp.trainer import ASPTrainer
-    from .masks import check_sparsity, create_mask
-    from .models.pretrained import load_pretrained
-    from .patches.cpu import enable_cpu_parallel
-    from .pruning.prune import prune_model
-    from .training.fleet import distributed_optimizer
-    from .training.optimizer_hook import decorate
-
-__all__ = [
-    "ASPAutoTrainer",
-    "ASPAutoTrainingArguments",
-    "ASPCallback",
-    "ASPError",
-    "ASPTrainer",
-    "ASPTrainingArguments",
-    "check_sparsity",
-    "create_mask",
-    "decorate",
-    "distributed_optimizer",
-    "enable_cpu_parallel",
-    "load_pretrained",
-    "prune_model",
-]
+    from .errors import ASPError as ASPError
+    from .integrations.paddlenlp.arguments import ASPTrainingArguments as ASPTrainingArguments
+    from .integrations.paddlenlp.auto import ASPAutoTrainer as ASPAutoTrainer
+    from .integrations.paddlenlp.auto import ASPAutoTrainingArguments as ASPAutoTrainingArguments
+    from .integrations.paddlenlp.callback import ASPCallback as ASPCallback
+    from .integrations.paddlenlp.trainer import ASPTrainer as ASPTrainer
+    from .masks import check_sparsity as check_sparsity
+    from .masks import create_mask as create_mask
+    from .models.pretrained import load_pretrained as load_pretrained
+    from .patches.cpu import enable_cpu_parallel as enable_cpu_parallel
+    from .pruning.prune import prune_model as prune_model
+    from .training.fleet import distributed_optimizer as distributed_optimizer
+    from .training.optimizer_hook import decorate as decorate
 
 _MODULES = {
     "ASPAutoTrainer": "integrations.paddlenlp.auto",
@@ -50,6 +36,7 @@ _MODULES = {
     "load_pretrained": "models.pretrained",
     "prune_model": "pruning.prune",
 }
+__all__ = list(_MODULES)
 _WITHOUT_PADDLE = ("errors", "masks")
 
 

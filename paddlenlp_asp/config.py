@@ -3,13 +3,13 @@
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Real
 from typing import Any
 
-from .errors import ASPError, nearest
+from .errors import ASPError, nearest, parse_choice
 from .masks import Pattern
 
 # The classes are given by name, because the commands read these tables without importing Paddle.
@@ -31,16 +31,9 @@ def flag(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-def _choice(choices: Collection[str], name: str, value: Any) -> str:
-    text = str(value).strip()
-    if text not in choices:
-        raise ASPError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.{nearest(text, choices)}")
-    return text
-
-
 def _count(name: str, value: Any) -> int:
     if not (isinstance(value, Real) and float(value) >= 1 and float(value).is_integer()):
-        raise ASPError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        raise ASPError(f"{name} must be an integer of at least 1, not {value!r}.")
     return int(float(value))
 
 
@@ -68,7 +61,7 @@ def _step(name: str, value: Any) -> float:
     except (TypeError, ValueError):
         step = math.nan
     if not (0 <= step < 1 or (step >= 1 and step.is_integer())):
-        raise ASPError(f"{name} must be a number of steps or a share of the run below 1, not {value!r}.")
+        raise ASPError(f"{name} must be a number of steps or a fraction of the run below 1, not {value!r}.")
     return step
 
 
@@ -92,15 +85,9 @@ class ASPConfig:
 
     pattern: Pattern = flag("2:4", "N weights kept of every M.")
     mask_algo: str = flag("mask_1d", "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.")
-    method: str = _setting(
-        "magnitude", partial(_choice, METHODS), f"magnitude, or calibrated: {', '.join(CALIBRATED_METHODS)}."
-    )
-    recipe: str = _setting(
-        "fixed", partial(_choice, RECIPES), "fixed, or sr_ste to learn the mask in training."
-    )
-    start_step: float = _setting(
-        0, _step, "Dense steps before pruning. A value below 1 is a share of the run."
-    )
+    method: str = _setting("magnitude", partial(parse_choice, METHODS), f"One of {', '.join(METHODS)}.")
+    recipe: str = _setting("fixed", partial(parse_choice, RECIPES), "fixed, or sr_ste to learn the mask.")
+    start_step: float = _setting(0, _step, "Dense steps before pruning. Below 1, a fraction of the run.")
     include: tuple[str, ...] = _setting(None, _globs, "Globs of weights to prune besides the default ones.")
     exclude: tuple[str, ...] = _setting(None, _globs, "Globs of weights to leave dense.")
     calibration_samples: int = _setting(128, _count, "Training samples that a calibrated method reads.")
@@ -120,7 +107,8 @@ class ASPConfig:
             if parse := setting.metadata.get("parse"):
                 values[setting.name] = parse(setting.name, values[setting.name])
         distill = values["distill"] or bool(values["teacher"])
-        return cls(**values | {"pattern": pattern, "mask_algo": pattern.algo, "distill": distill})
+        values.update(pattern=pattern, mask_algo=pattern.algo, distill=distill)
+        return cls(**values)
 
     @property
     def calibrated(self) -> bool:
@@ -138,7 +126,7 @@ class ASPConfig:
         if self.start_step >= max_steps:
             raise ASPError(
                 f"asp_start_step is {self.start_step:.0f}, but the run ends after {max_steps} steps, so it "
-                "would stay dense. Lower it, or give a share of the run such as 0.3."
+                "would stay dense. Lower it, or give a fraction of the run such as 0.3."
             )
         return int(self.start_step)
 

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -23,26 +23,39 @@ def warn_once(message: str) -> None:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error: the choice closest to `word`, or nothing."""
+    """Return a sentence that suggests the choice closest to `word`, or nothing if none is close."""
     names = sorted(choices)
     close = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and word in name]
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def parse_choice(choices: Collection[str], name: str, value: object) -> str:
+    """Return `value` as text if it is one of the `choices` for the setting `name`, and raise otherwise."""
+    text = str(value).strip()
+    if text not in choices:
+        raise ASPError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.{nearest(text, choices)}")
+    return text
+
+
 def first_few(names: Iterable[str], shown: int = 3) -> str:
-    """A list short enough for an error: `a, b, c and 4 more`."""
+    """Return a list that is short enough for an error, such as `a, b, c and 4 more`."""
     listed = list(names)
     rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
     return ", ".join(listed[:shown]) + rest
 
 
+def summary(error: Exception) -> str:
+    """Return the start of another library's error on one line, to quote in a message."""
+    return " ".join(str(error).split())[:300]
+
+
 def printable(text: str) -> str:
-    """Text from a file, with control characters spelled out so that a terminal does not act on them."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    """Spell out the control characters in `text`, so that a terminal does not act on them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _shortened(message: str, most: int = 1000) -> str:
-    """A message may quote a name or a cell of any length. Its two ends say what is wrong."""
+    """Keep the two ends of a long message, which may quote a name or a cell of any length."""
     return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
 
 
@@ -70,7 +83,7 @@ def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """For scripts: print bad input as one line and exit with status 2."""
+    """Print bad input as one line and exit with status 2, for scripts and commands."""
     try:
         yield
     except (ASPError, OSError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""Reading text as people save it."""
+"""Reading users' text and JSON files."""
 
 import codecs
 import json
@@ -19,7 +19,7 @@ _PRIORS = {"cp1252": 1.2, "gb18030": 1.2}
 
 
 def user_path(name: str) -> Path:
-    """With `~` expanded. `Path.expanduser` raises on a name such as Excel's `~$train.csv`."""
+    """Expand `~` in a name. `Path.expanduser` would raise on a name such as Excel's `~$train.csv`."""
     try:
         return Path(os.path.expanduser(name))
     except ValueError:
@@ -36,8 +36,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         with path.open(encoding="utf-8-sig" if name == "utf-8" else name) as text:
             yield text
     except UnicodeError as error:
-        cause = f"{path} is not valid {name.removesuffix('-sig').upper()} text ({getattr(error, 'reason', error)})"
-        raise ASPError(f"{cause}. Set encoding, or save the file as UTF-8.") from None
+        cause = f"not valid {name.removesuffix('-sig').upper()} text ({getattr(error, 'reason', error)})"
+        raise ASPError(f"{path} is {cause}. Set encoding, or save the file as UTF-8.") from None
 
 
 def encoding_of(path: Path, given: str | None) -> str:
@@ -76,8 +76,12 @@ def read_json(path: Path) -> dict[str, Any]:
         return parse_json_object(file.read(), str(path))
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
 def parse_json_object(text: str, where: str, build: Callable[..., Any] | None = None) -> dict[str, Any]:
-    """`build` makes each object from its pairs."""
+    """Parse one JSON object. `where` names it in errors, and `build` makes each object from its pairs."""
     try:
         value = json.loads(text, object_pairs_hook=build)
     except ASPError:

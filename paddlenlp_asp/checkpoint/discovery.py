@@ -1,4 +1,4 @@
-"""Which checkpoint to resume from, and whether it is whole. Every rank must ask: disks may not be shared."""
+"""Finding a complete checkpoint to resume from. It is collective, because disks may not be shared."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from .weights import check_complete, shard_files
 _NAME = re.compile(r"checkpoint-(\d+)")
 _BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
 TEACHER = "asp_teacher"
-"""How the file of a distilling run's dense weights begins."""
+"""The start of the name of the file that holds a distilling run's dense weights."""
 _WEIGHTS = ("*model*.safetensors", "master*.safetensors", "*model_state*.pdparams", "*.distcp")
 _OPTIMIZER = ("optimizer*", "master_weights*", "scheduler*")
 
@@ -52,20 +52,15 @@ def check_resumable(folder: str, with_optimizer: bool) -> None:
 
 def _needed(folder: Path, with_optimizer: bool) -> list[Path]:
     unread = () if with_optimizer else _OPTIMIZER
-    return [
-        path
-        for path in sorted([*folder.glob("*"), *folder.glob("dist_ckpt/*")])
-        if not any(fnmatch(path.name, one) for one in unread)
-    ]
+    paths = sorted([*folder.glob("*"), *folder.glob("dist_ckpt/*")])
+    return [path for path in paths if not any(fnmatch(path.name, glob) for glob in unread)]
 
 
 def _missing_file(folder: Path, with_optimizer: bool) -> str | None:
     paths = _needed(folder, with_optimizer)
     with fail_together():
-        indexes = [path for path in paths if path.name.endswith(".index.json")]
-        listed = [
-            file.name for path in indexes if "weight_map" in read_json(path) for file in shard_files(path)
-        ]
+        indexes = [path for path in paths if path.match("*.index.json") and "weight_map" in read_json(path)]
+        listed = [file.name for index in indexes for file in shard_files(index)]
     views = all_gather_objects(([path.name for path in paths], listed))
     present = {name for names, _ in views for name in names}
     wanted = [name for _, names in views for name in names]
@@ -74,7 +69,7 @@ def _missing_file(folder: Path, with_optimizer: bool) -> str | None:
     if not any(fnmatch(name, glob) for name in present for glob in _WEIGHTS):
         return "weights"
     if with_optimizer and not _has_all_of_the_optimizer(present):
-        return "whole optimizer state (to do without, set ignore_load_lr_and_optim)"
+        return "complete optimizer state (to do without, set ignore_load_lr_and_optim)"
     return next((name for name in wanted if name not in present), None)
 
 

@@ -1,7 +1,7 @@
 """Merging the shards of a tensor on one rank's host, within a budget of device memory."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,9 @@ import paddle
 from paddle import distributed
 
 from ..masks.arrays import host_dtype, to_host
-from ..patches.merge_paths import concatenation_of
+from ..patches.merge_paths import Action, concatenation_of
 from ..patches.ranks import fail_together
 from ..patches.tensors import flat_view, on_current_device, size_of
-
-Action = Callable[[list[Any]], Any]
 
 _FEWEST_CHUNKS = 8
 _SMALL_CHUNK = 1 << 14
@@ -32,11 +30,11 @@ class FlatShard:
 
 
 def merge_tensor(
-    tensor: paddle.Tensor, action: Action, group: Any, dst: int, budget: int
+    local: paddle.Tensor, action: Action, group: Any, dst: int, budget: int
 ) -> np.ndarray | None:
-    """What `action` makes of all ranks' tensors, on rank `dst` of `group`; None on the others."""
-    shards = [FlatShard(rank, tp_shard, 0, size_of(tensor)) for tp_shard, rank in enumerate(group.ranks)]
-    return merge_shards(tensor, tensor.shape, shards, action, group.ranks[dst], [group], budget)
+    """Return the array that `action` makes of all ranks' tensors on rank `dst`, and None on the others."""
+    shards = [FlatShard(rank, tp_shard, 0, size_of(local)) for tp_shard, rank in enumerate(group.ranks)]
+    return merge_shards(local, local.shape, shards, action, group.ranks[dst], [group], budget)
 
 
 def merge_shards(
@@ -48,7 +46,7 @@ def merge_shards(
     groups: list[Any],
     budget: int,
 ) -> np.ndarray | None:
-    """Join `shards` into pieces of `shape`, and the pieces by `action`, on the host of the global rank `dst`.
+    """Join `shards` into tensors of `shape`, and those by `action`, on the host of the global rank `dst`.
 
     All ranks of the grid that `groups` span must call it, and all but `dst` get None. `own` is this rank's
     shard, if it has one, and `dst` must have one. A device stages at most `budget` bytes.
@@ -66,14 +64,12 @@ def merge_shards(
 
 
 class _Merged:
-    """The destination's buffer. Each piece is `[rows, width]`, and the buffer `[rows, tp_shards, width]`.
+    """The destination's buffer. It is `[rows, tp_shards, width]`, for shards of `[rows, width]`.
 
-    For a concatenation, that is the merged tensor itself. Any other action runs on the stacked pieces.
+    For a concatenation, that is the merged tensor itself. Any other action runs on the stacked shards.
     """
 
-    def __init__(
-        self, like: paddle.Tensor, shape: Sequence[int], tp_shards: int, action: Action | None
-    ) -> None:
+    def __init__(self, like: Any, shape: Sequence[int], tp_shards: int, action: Action | None) -> None:
         layout = (1, tuple(shape)) if action is None else _concatenated(action, shape, tp_shards)
         self._action = None if layout else action
         rows, merged_shape = layout or (1, (tp_shards, *shape))
@@ -81,24 +77,23 @@ class _Merged:
         self._by_tp_shard = self._array.reshape(rows, tp_shards, math.prod(shape) // rows)
 
     def write(self, tp_shard: int, begin: int, values: np.ndarray) -> None:
-        """Put flat `values` at `begin` of a piece: the end of a row, whole rows, then the start of one."""
+        """Put flat `values` at `begin` of a shard: the end of a row, full rows, then the start of one."""
         target = self._by_tp_shard[:, tp_shard]
         width = target.shape[1]
         while values.size:
             row, column = divmod(begin, width)
             columns = min(width - column, values.size)
             rows = values.size // width if columns == width else 1
-            target[row : row + rows, column : column + columns] = values[: rows * columns].reshape(
-                rows, columns
-            )
-            begin, values = begin + rows * columns, values[rows * columns :]
+            count = rows * columns
+            target[row : row + rows, column : column + columns] = values[:count].reshape(rows, columns)
+            begin, values = begin + count, values[count:]
 
     def result(self) -> np.ndarray:
         return to_host(self._action(list(self._array))) if self._action else self._array
 
 
 def _concatenated(action: Action, shape: Sequence[int], tp_shards: int) -> tuple[int, tuple[int, ...]] | None:
-    """If `action` only concatenates: the rows in which the pieces alternate, and the merged shape."""
+    """If `action` only concatenates, return the rows in which the shards alternate and the merged shape."""
     concatenation = concatenation_of(action)
     if not concatenation or not math.prod(shape) or not shape:
         return None
@@ -111,7 +106,7 @@ def _concatenated(action: Action, shape: Sequence[int], tp_shards: int) -> tuple
 
 
 def _chunk_size(shards: list[FlatShard], budget: int) -> int:
-    """In elements, like `budget`. It is also a small part of the tensor, for the sake of small models."""
+    """Return a number of elements within `budget`. For small models, it is also a fraction of the tensor."""
     fraction = max(max(shard.size for shard in shards) // _FEWEST_CHUNKS, _SMALL_CHUNK)
     return max(min(budget // len(shards), fraction), 1)
 
@@ -146,7 +141,7 @@ def _stream(
 
 @contextmanager
 def _failing_together(groups: list[Any]) -> Iterator[None]:
-    """An error spreads along one group, and from each of its ranks along the next."""
+    """Spread an error along one group, and from each of its ranks along the next."""
     with ExitStack() as stack:
         for group in groups:
             if group.nranks > 1:
@@ -159,6 +154,4 @@ def _host_buffer(shape: tuple[int, ...], like: paddle.Tensor) -> np.ndarray:
         return np.empty(shape, host_dtype(like))
     except MemoryError:
         size = math.prod(shape) * like.element_size() / 2**20
-        raise MemoryError(
-            f"The host has no {size:,.0f} MB free to merge a tensor of {list(shape)}."
-        ) from None
+        raise MemoryError(f"The host has no {size:,.0f} MB free to merge a {list(shape)} tensor.") from None

@@ -18,7 +18,7 @@ _MOST_REPEATED = 1 << 20
 
 
 def named_bfloat16(array: np.ndarray) -> np.ndarray:
-    """Paddle saves bfloat16 as uint16."""
+    """Return a uint16 array as the bfloat16 values that Paddle saves in it, and any other as it is."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
 
 
@@ -54,7 +54,7 @@ class _Saved:
         self.state = state
 
     def array(self) -> np.ndarray | None:
-        """None if it holds no numbers."""
+        """Build the array, or return None if it holds no numbers."""
         _, shape, dtype, fortran, data = self.state
         if (code := dtype.arguments[0]) not in _NUMBER_TYPES:
             return None
@@ -63,7 +63,7 @@ class _Saved:
 
 
 def read_pdparams(path: Path) -> dict[str, np.ndarray]:
-    # Functions of this call, because a pickle can set attributes on whatever it names.
+    # These functions belong to this call alone, because a pickle can set attributes on whatever it names.
     allowed: dict[str, Any] = {
         "numpy.core.multiarray._reconstruct": lambda *_: _Saved(),
         "numpy.ndarray": None,
@@ -79,17 +79,15 @@ def read_pdparams(path: Path) -> dict[str, np.ndarray]:
     state = {name: value[1] if isinstance(value, tuple) else value for name, value in saved.items()}
     state = {name: value.array() if isinstance(value, _Saved) else value for name, value in state.items()}
     # Old pickle protocols cannot hold 4 GB, so Paddle cuts larger arrays into slices.
-    for name, parts in state.pop("UnpackBigParamInfor@@", {}).items():
-        state[name] = np.concatenate([state.pop(key) for key in parts["slices"]]).reshape(
-            parts["OriginShape"]
-        )
+    for name, big in state.pop("UnpackBigParamInfor@@", {}).items():
+        state[name] = np.concatenate([state.pop(key) for key in big["slices"]]).reshape(big["OriginShape"])
     return {name: named_bfloat16(array) for name, array in state.items() if isinstance(array, np.ndarray)}
 
 
 def read_torch(path: Path) -> dict[str, np.ndarray]:
     def rebuild(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any) -> np.ndarray:
         size = storage.itemsize
-        # Unlike as_strided, this constructor refuses a view that reaches outside its buffer.
+        # Unlike as_strided, this constructor rejects a view that reaches outside its buffer.
         steps = [index(step) * size for step in strides]
         array: np.ndarray = np.ndarray(shape, storage.dtype, storage, index(offset) * size, steps)
         if array.size > storage.size + _MOST_REPEATED:

@@ -14,7 +14,7 @@ from .writing import write_pdparams
 
 
 def save_config(model: nn.Layer, folder: str | Path) -> None:
-    """It holds the sparsity settings, which a resume checks."""
+    """Save the model's config, which holds the sparsity settings that a resume checks."""
     if distributed.get_rank() == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
         config = copy.deepcopy(model.config)
         name = type(model).__name__.removesuffix("Auto").removesuffix("3D")
@@ -23,7 +23,7 @@ def save_config(model: nn.Layer, folder: str | Path) -> None:
 
 
 def save_unsharded_model(model: nn.Layer, folder: str) -> None:
-    """An ordinary PaddleNLP model. A device holds one whole weight at a time."""
+    """Save an ordinary PaddleNLP model. A device holds only one unsharded weight at a time."""
     state = {}
     for name, tensor in model.state_dict().items():
         full = _on_rank_0(tensor)

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..patches.merge_paths import on_tensors
+from ..patches.merge_paths import Actions, State, on_tensors
 from ..patches.ranks import all_gather_objects
 from ..patches.split_param import SlicedWeight, parallel_groups, sliced_weights, weight_name
 from ..patches.tensors import shaped_view, size_of, snapshot
-from .merge import Action, FlatShard, merge_shards
-
-State = dict[str, Any]
+from .merge import FlatShard, merge_shards
 
 
 @dataclass(frozen=True)
@@ -56,16 +54,12 @@ class SplitMerge:
         self._waiting = self._joins_tensor_parallel
         if not self._waiting:
             own_column = parallel_groups()[1].rank
-            for part in (state, owned_masters):
-                part.update(self._merge(part, dict.fromkeys(part, own_column), {}))
+            for saved in (state, owned_masters):
+                saved.update(self._merge(saved, dict.fromkeys(saved, own_column), {}))
         return state, None if masters is None else owned_masters
 
     def around_tensor_parallel_merge(
-        self,
-        merge: Callable[..., State],
-        state: State,
-        actions: dict[str, Action],
-        keys_by_rank: list[list[str]],
+        self, merge: Callable[..., State], state: State, actions: Actions, keys_by_rank: list[list[str]]
     ) -> State:
         """Merge what `gather` has left for later, and pass the rest of `state` on to `merge`."""
         unsliced = {key: value for key, value in state.items() if not isinstance(value, _Unmerged)}
@@ -81,7 +75,7 @@ class SplitMerge:
             weight = weights[key]
             is_owner = weight.slices[0].sharding_rank == rank
             if size_of(tensor) == 1:
-                # A beta power. Quantization takes it for a sign that the moments are here too.
+                # This is a beta power. Quantization takes it for a sign that the moments are here too.
                 if is_owner or quantization == "O0":
                     owned[key] = tensor
             elif len(weight.slices) > 1:
@@ -92,7 +86,7 @@ class SplitMerge:
                 owned[key] = shaped_view(tensor, weight.shape)
         return owned
 
-    def _merge(self, state: State, destinations: dict[str, int], actions: dict[str, Action]) -> State:
+    def _merge(self, state: State, destinations: dict[str, int], actions: Actions) -> State:
         """Merge each `_Unmerged` of `state` on the tensor-parallel rank that `destinations` gives its key.
 
         Every rank goes through every owner's requests in one order, so no two wait for each other.
@@ -108,20 +102,14 @@ class SplitMerge:
         for owner, owners_requests in enumerate(by_owner):
             for key, state_key, weight, destination, is_split in owners_requests:
                 shards = [
-                    FlatShard(grid[part.sharding_rank][column], tp_shard, part.begin, part.size)
+                    FlatShard(grid[flat.sharding_rank][column], tp_shard, flat.begin, flat.size)
                     for tp_shard, column in enumerate(range(tensor.nranks) if is_split else [destination])
-                    for part in weight.slices
+                    for flat in weight.slices
                 ]
                 action = actions.get(key.partition("/")[0])
-                array = merge_shards(
-                    self._own_slices.get(state_key),
-                    weight.shape,
-                    shards,
-                    action and on_tensors(action),
-                    grid[owner][destination],
-                    [sharding, tensor],
-                    self._budget,
-                )
+                action = action and on_tensors(action)
+                own, dst = self._own_slices.get(state_key), grid[owner][destination]
+                array = merge_shards(own, weight.shape, shards, action, dst, [sharding, tensor], self._budget)
                 if array is not None:
                     merged[key] = snapshot(array)
         return merged

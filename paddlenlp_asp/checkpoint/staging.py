@@ -1,4 +1,4 @@
-"""A checkpoint gets its name only when every rank has finished with it, so no tool finds a partial one."""
+"""Atomic checkpoints: a staging folder gets its final name only when every rank has finished writing."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ _BUSY = ".busy-rank-"
 
 
 class Staging:
-    """`output_dir/.saving/NAME`, holding a marker for each rank that is still writing."""
+    """The folder `output_dir/.saving/NAME`, which holds a marker for each rank that is still writing."""
 
     def __init__(self, output_dir: str, name: str) -> None:
         self.root = Path(output_dir, FOLDER)
@@ -27,7 +27,7 @@ class Staging:
         self.writes_shared_files = False
 
     def begin(self) -> None:
-        """Every rank must call it."""
+        """Create the folder and this rank's marker. It is collective."""
         with fail_together():
             shutil.rmtree(self.root, ignore_errors=True)
         with fail_together():
@@ -36,13 +36,13 @@ class Staging:
         self.writes_shared_files = is_first_on_its_disk(self.folder)
 
     def finish(self) -> None:
-        """Needs no other rank, so a background thread may call it."""
+        """Remove this rank's marker and try to commit. It is not collective, so any thread may call it."""
         self._marker.unlink()
         self.commit()
 
     def commit(self) -> None:
         """Give the checkpoint its name, unless a rank on this disk is still writing, or has done so."""
-        claimed = self.root / f"whole-{self.final.name}"
+        claimed = self.root / f"complete-{self.final.name}"
         try:
             names = os.listdir(self.folder)
             if not names or any(name.startswith(_BUSY) for name in names):
@@ -66,7 +66,7 @@ class Staging:
 
 
 def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:
-    """Whether this rank is the lowest of those that are saving into the staging `folder`.
+    """Return whether this rank is the lowest of those that are saving into the staging `folder`.
 
     Machines may or may not share a disk, and a file needs exactly one writer on each. With `step`, only
     every `step`th rank below this one counts. Ask before the save's last collective, after which ranks leave.
@@ -76,7 +76,7 @@ def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:
 
 
 def discard(folder: str | os.PathLike[str], **_: bool) -> None:
-    """Delete a checkpoint such that a kill leaves no half of it under its name."""
+    """Delete a checkpoint atomically, so that a kill cannot leave half of it under its name."""
     gone = Path(folder).parent / FOLDER / f"deleted-{Path(folder).name}"
     with suppress(FileNotFoundError):
         gone.parent.mkdir(exist_ok=True)

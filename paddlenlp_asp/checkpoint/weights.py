@@ -1,9 +1,6 @@
 """Reading saved weights one tensor at a time, without Paddle and without running code from the file."""
 
 import pickle
-import struct
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from ..errors import ASPError, first_few
+from ..errors import ASPError, first_few, summary
 from ..files import read_json
 from .pickles import named_bfloat16, read_pdparams, read_torch
 
@@ -35,50 +32,33 @@ _HINTS = {
     "model.pdiparams": "It holds an exported graph: give the model that it came from.",
     "checkpoint-*": "Give one of the checkpoints in it.",
 }
-# What the readers of safetensors, pickles and archives raise on a damaged file.
-_DAMAGE = (
-    SafetensorError,
-    pickle.UnpicklingError,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
 
 
 @dataclass(frozen=True)
 class SavedWeights:
     tensors: dict[str, Reader]
     from_torch: bool | None
-    """None if the files do not say."""
+    """Whether PyTorch wrote them, or None if the files do not say."""
 
 
 def open_weights(folder: Path) -> SavedWeights:
-    """`folder` may also be one weights file, or an index."""
+    """Open the weights in a folder, in one weights file, or in the shards of an index."""
     if folder.is_file() and not folder.name.endswith((".safetensors", ".pdparams", ".bin", ".index.json")):
         raise ASPError(f"{folder} is no .safetensors, .pdparams or .bin file. Give the model's folder.")
     candidates = [folder, *(folder / name for name in WEIGHT_FILES)]
-    path = next((one for one in candidates if one.is_file()), None)
+    path = next(filter(Path.is_file, candidates), None)
     if path is None:
         hint = next((f" {hint}" for glob, hint in _HINTS.items() if any(folder.glob(glob))), "")
         raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
     shards = [_open_file(shard) for shard in shard_files(path)]
     tensors = {name: read for shard in shards for name, read in shard.tensors.items()}
     if path.suffix == ".json" and (missing := read_json(path)["weight_map"].keys() - tensors.keys()):
-        raise ASPError(
-            f"The checkpoint is incomplete: {path} lists {first_few(sorted(missing))}, which no shard has."
-        )
+        raise ASPError(f"{path} is incomplete: it lists {first_few(sorted(missing))}, which no shard has.")
     return SavedWeights(tensors, shards[0].from_torch)
 
 
 def shard_files(path: Path) -> list[Path]:
-    """The files that an index lists, or `path` itself if it is no index."""
+    """Return the files that an index lists, or `path` itself if it is not an index."""
     if path.suffix != ".json":
         return [path]
     names = read_json(path).get("weight_map")
@@ -118,12 +98,14 @@ def _open_file(path: Path) -> SavedWeights:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
-        cause = str(error)[:200] or "it ends early"
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # the readers of pickles and archives raise a dozen unrelated types
+        cause = summary(error) or "it ends early"
         raise ASPError(f"Cannot read {path}, which may be cut short or damaged: {cause}") from None
 
 
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
-    # Opened anew each time, so that the pages of tensors already read leave this process's memory.
+    # Open it anew each time, so that the pages of tensors already read leave this process's memory.
     with _naming(path), safe_open(path, "np") as file:
         return named_bfloat16(file.get_tensor(name))

@@ -9,7 +9,7 @@ from ..masks.arrays import to_host
 
 
 def write_pdparams(state: dict[str, Any], path: str) -> None:
-    """What `paddle.save` writes for a state dict."""
+    """Write the same file as `paddle.save` does for a state dict."""
     arrays = {key: to_host(tensor) for key, tensor in state.items()}
     names = {key: tensor.name for key, tensor in state.items()}
     with open(path, "wb") as file:

@@ -26,14 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(
-        prog="paddlenlp-asp", description="Prune, evaluate, verify and export N:M sparse models."
-    )
+    parser = _Parser("paddlenlp-asp", description="Prune, evaluate, verify and export N:M sparse models.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        about = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=about, description=about, allow_abbrev=False))
     options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
     if unknown:
         word = unknown[0].partition("=")[0]

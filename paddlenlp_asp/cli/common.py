@@ -15,9 +15,7 @@ from ..errors import ASPError, require_paddle
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a PaddleNLP or Hugging Face model: a folder or a hub name"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a PaddleNLP or Hugging Face model's folder or name")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +23,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
 
 
-def add_encoding(parser: argparse.ArgumentParser) -> None:
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max_seq_length", type=count, help="tokens in each (default: 512 at most)")
     parser.add_argument("--encoding", help="the text's encoding, such as gb18030 (default: detected)")
 
 
@@ -45,7 +44,7 @@ def count(text: str) -> int:
     with suppress(ValueError):
         if (number := float(text)) >= 1 and number.is_integer():
             return int(number)
-    raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    raise argparse.ArgumentTypeError(f"must be an integer above 0, not {text!r}")
 
 
 @contextmanager
@@ -69,9 +68,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         except ValueError as error:
             raise ASPError(f"Cannot use the device {device!r}: {error}") from None
         if dtype != "float32" and paddle.get_device() == "cpu":
-            raise ASPError(
-                f"Paddle cannot compute {dtype} on a CPU. Leave --dtype out: export can convert later."
-            )
+            raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype: export can convert later.")
         level = logger.logger.level
         logger.logger.setLevel("WARNING")
         try:
@@ -81,7 +78,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
 
 
 def _speed_up_mkl() -> None:
-    """On AMD processors, MKL's matmul is otherwise four times as slow."""
+    """Select MKL's AVX2 kernels on an AMD processor, where its matmul is otherwise four times as slow."""
     with suppress(OSError):
         processor = Path("/proc/cpuinfo").read_text()
         if "AuthenticAMD" in processor and " avx2 " in processor:

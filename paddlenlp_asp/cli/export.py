@@ -9,16 +9,10 @@ from .common import add_model, add_pattern, given_pattern, using_paddle
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument(
-        "--format",
-        required=True,
-        choices=("hf", "onnx", "inference"),
-        help="for transformers, ONNX runtimes or Paddle Inference",
-    )
+    runtimes = "for transformers, ONNX runtimes or Paddle Inference"
+    parser.add_argument("--format", required=True, choices=("hf", "onnx", "inference"), help=runtimes)
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
-    parser.add_argument(
-        "--dtype", choices=DTYPES, default="float32", help="sparse kernels need half precision"
-    )
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="sparse kernels need a 16-bit one")
     parser.add_argument("--allow_dense", action="store_true", help="export a model that lacks the pattern")
     add_pattern(parser)
 

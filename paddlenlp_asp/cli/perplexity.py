@@ -21,9 +21,7 @@ _LARGEST_LOSS = 700
 
 def load_language_model(name: str, dtype: str) -> tuple[PretrainedModel, Any]:
     if is_encoder(config := load_config(name)):
-        raise ASPError(
-            f"{name} is a {config.model_type} model, and only a causal language model has a perplexity."
-        )
+        raise ASPError(f"{name} is a {config.model_type} model, and not a causal language model.")
     return load_pretrained(name, AutoModelForCausalLM, dtype=dtype)
 
 
@@ -31,24 +29,16 @@ def load_language_model(name: str, dtype: str) -> tuple[PretrainedModel, Any]:
 def perplexity(
     model: PretrainedModel, windows: Iterable[list[int]], expected: int | None = None
 ) -> dict[str, Any]:
-    """Each token of a window but the first is predicted from those before it."""
+    """Measure how well each token of a window but the first is predicted from those before it."""
     total, tokens, count = 0.0, 0, 0
     for window in tqdm(windows, desc="Evaluating", total=expected, unit=" windows"):
         ids = paddle.to_tensor([window])
         logits: Any = main_output(model(ids, use_cache=False))
         predicted, labels = logits[0, :-1], ids[0, 1:]
-        total += float(
-            sum(
-                cross_entropy(predicted[rows].astype("float32"), labels[rows], reduction="sum")
-                for rows in row_chunks(*predicted.shape)
-            )
-        )
+        chunks = ((predicted[rows].astype("float32"), labels[rows]) for rows in row_chunks(*predicted.shape))
+        total += float(sum(cross_entropy(*chunk, reduction="sum") for chunk in chunks))
         tokens, count = tokens + len(window) - 1, count + 1
     if not math.isfinite(loss := total / tokens):
         raise ASPError("The model's loss is NaN or infinite.")
-    return {
-        "perplexity": math.exp(min(loss, _LARGEST_LOSS)),
-        "loss": loss,
-        "tokens": tokens,
-        "windows": count,
-    }
+    value = math.exp(min(loss, _LARGEST_LOSS))
+    return {"perplexity": value, "loss": loss, "tokens": tokens, "windows": count}

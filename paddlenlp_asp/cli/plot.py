@@ -19,22 +19,17 @@ def draw(verdict: Verdict, path: Path) -> None:
         figure = Figure(figsize=(12, 4.2), layout="constrained")
         layers, patch = figure.subplots(1, 2, width_ratios=(3, 2))
         pattern, weights = verdict.pattern, verdict.weights
-        passed = sum(not one.failed for one in verdict.checked)
-        layers.bar(
-            range(len(weights)),
-            [one.density for one in weights],
-            color=[_COLOURS[_kind(one)] for one in weights],
-        )
+        passed = sum(not weight.failed for weight in verdict.checked)
+        colours = [_COLOURS[_kind(weight)] for weight in weights]
+        layers.bar(range(len(weights)), [weight.density for weight in weights], color=colours)
         layers.xaxis.get_major_locator().set_params(integer=True)
         layers.axhline(pattern.n / pattern.m, color="black", linewidth=0.8, linestyle="--")
-        layers.set(xlabel="Weight, in the table's order", ylabel="Share of non-zero values", ylim=(0, 1.18))
-        layers.set_title(f"{passed} of {len(verdict.checked)} checked weights are {pattern}")
-        layers.legend(
-            handles=[Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()],
-            ncols=3,
-            loc="upper center",
-            frameon=False,
+        layers.set(
+            xlabel="Weight, in the table's order", ylabel="Fraction of non-zero values", ylim=(0, 1.18)
         )
+        layers.set_title(f"{passed} of {len(verdict.checked)} checked weights are {pattern}")
+        handles = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
+        layers.legend(handles=handles, ncols=3, loc="upper center", frameon=False)
 
         name, mask = verdict.patch
         patch.imshow(mask, cmap="Blues", vmin=0, vmax=1.25, interpolation="nearest")

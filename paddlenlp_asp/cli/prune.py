@@ -7,26 +7,17 @@ from ..config import METHODS, ASPConfig
 from ..errors import ASPError
 from ..metadata import model_metadata, with_defaults_from
 from ..models.chat_files import copy_chat_files
-from .common import add_device, add_encoding, add_model, add_pattern, count, given_pattern, using_paddle
+from .common import add_device, add_model, add_pattern, add_text_options, count, given_pattern, using_paddle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
-    parser.add_argument(
-        "--method",
-        help=f"{', '.join(METHODS)} (default: reconstruct with a calibration file, else magnitude)",
-    )
-    parser.add_argument(
-        "--calibration_file", help="a corpus of text, JSON Lines or token ids, or a CSV or TSV table"
-    )
-    parser.add_argument(
-        "--num_samples", type=count, default=128, help="windows or rows to calibrate on (default: 128)"
-    )
-    parser.add_argument(
-        "--max_seq_length", type=count, help="tokens in each (default: 512, or the model's most)"
-    )
-    add_encoding(parser)
+    methods = f"{', '.join(METHODS)} (default: reconstruct with a calibration file, else magnitude)"
+    parser.add_argument("--method", help=methods)
+    parser.add_argument("--calibration_file", help="text, JSON Lines, token ids, or a CSV or TSV table")
+    parser.add_argument("--num_samples", type=count, default=128, help="windows or rows (default: 128)")
+    add_text_options(parser)
     add_pattern(parser)
     add_device(parser)
 
@@ -47,18 +38,13 @@ def run(options: argparse.Namespace) -> int:
 
         samples = Samples(options.calibration_file, options.encoding) if calibrated else None
         model, tokenizer = load_pretrained(options.model, dtype=options.dtype)
-        batches = samples and samples.batches(
-            tokenizer, model.config, options.num_samples, options.max_seq_length
-        )
+        sizes = options.num_samples, options.max_seq_length
+        batches = samples.batches(tokenizer, model.config, *sizes) if samples else None
         settings = ASPConfig.parse(**(given := with_defaults_from(model_metadata(model), given)))
         dense = SparseModel(model, settings).dense_weights()
-        outcome = (
-            f"Pruned by {method}"
-            if dense
-            else f"The weights were {settings.pattern} already: left as they were"
-        )
         report = prune_model(model, calibration=batches, **given)
         save_pretrained(model, tokenizer, folder)
         copy_chat_files(options.model, folder, generation=model.can_generate())
+    outcome = f"Pruned by {method}" if dense else f"Left unchanged, being {settings.pattern} already"
     print(f"{report}\n{outcome}, and saved in {options.output_dir}.")
     return 0

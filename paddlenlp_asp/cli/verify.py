@@ -7,8 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..errors import ASPError, first_few, printable
-from ..export.verify import KERNEL_MULTIPLE, Verdict, verify
+from ..export.verify import KERNEL_MULTIPLE, Verdict, WeightCheck, verify
 from ..files import user_path
+from ..masks import Pattern
 from ..models.source import find_folder
 from ..pruning.report import table
 from .common import add_pattern, given_pattern
@@ -17,13 +18,9 @@ from .common import add_pattern, given_pattern
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, one weights file, or a Hugging Face name")
     add_pattern(parser)
-    parser.add_argument(
-        "--layout", choices=("paddle", "hf"), help="how Linear weights are stored (default: as the files say)"
-    )
+    parser.add_argument("--layout", choices=("paddle", "hf"), help="of Linear weights (default: detected)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--plot", metavar="FILE", help="draw the layers and a patch of a mask: .png, .svg or .pdf"
-    )
+    parser.add_argument("--plot", metavar="FILE", help="draw the layers and a mask, as .png, .svg or .pdf")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -53,65 +50,50 @@ def _as_json(verdict: Verdict) -> dict[str, object]:
         "skipped": len(verdict.weights) - len(verdict.checked),
         "failed": len(verdict.failures),
         "first_problem": first and f"{first.name} {first.problem}",
-        "weights": [asdict(one) for one in verdict.weights],
+        "weights": [asdict(weight) for weight in verdict.weights],
     }
 
 
 def _as_text(verdict: Verdict) -> str:
     pattern, checked, failures = verdict.pattern, verdict.checked, verdict.failures
-    rows = [("weight", "shape", "dtype", "density", "pattern", "kernel sizes", "status")]
-    for one in verdict.weights:
-        rows.append(
-            (
-                printable(one.name),
-                "x".join(map(str, one.shape)),
-                one.dtype,
-                f"{one.density:.3f}",
-                str(pattern) if one.holds else "dense" if one.density > 0.99 else f"not {pattern}",
-                "yes" if one.kernel_sizes else "no",
-                "FAILED" if one.failed else printable(f"skipped: {one.skipped}") if one.skipped else "ok",
-            )
-        )
-    lines = [table(rows), "", *_remarks(verdict)]
-    scope = (
-        f"They hold {_checked_share(verdict):.0%} of the matrices' values, in the {verdict.layout} layout."
-    )
+    header = ("weight", "shape", "dtype", "density", "pattern", "kernel sizes", "status")
+    lines = [table([header, *(_row(weight, pattern) for weight in verdict.weights)]), "", *_remarks(verdict)]
+    share = _checked_share(verdict)
+    scope = f"They hold {share:.0%} of the matrices' values, in the {verdict.layout} layout."
     if not failures:
         return "\n".join([*lines, f"OK: all {len(checked)} checked weights are {pattern}. {scope}"])
-    if unsound := sum(one.failed for one in checked):
-        lines.append(f"FAILED: {unsound} of {len(checked)} checked weights fail {pattern}. {scope}")
-    return "\n".join(
-        [*lines, printable(f"{'First' if unsound else 'FAILED'}: {failures[0].name} {failures[0].problem}")]
-    )
+    if failed := sum(weight.failed for weight in checked):
+        lines.append(f"FAILED: {failed} of {len(checked)} checked weights fail {pattern}. {scope}")
+    lines.append(printable(f"{'First' if failed else 'FAILED'}: {failures[0].name} {failures[0].problem}"))
+    return "\n".join(lines)
+
+
+def _row(weight: WeightCheck, pattern: Pattern) -> tuple[str, ...]:
+    shape, sizes = "x".join(map(str, weight.shape)), "yes" if weight.kernel_sizes else "no"
+    found = str(pattern) if weight.holds else "dense" if weight.density > 0.99 else f"not {pattern}"
+    status = "FAILED" if weight.failed else f"skipped: {weight.skipped}" if weight.skipped else "ok"
+    cells = weight.name, shape, weight.dtype, f"{weight.density:.3f}", found, sizes, status
+    return tuple(map(printable, cells))
 
 
 def _checked_share(verdict: Verdict) -> float:
-    return sum(math.prod(one.shape) for one in verdict.checked) / sum(
-        math.prod(one.shape) for one in verdict.weights
-    )
+    checked = sum(math.prod(weight.shape) for weight in verdict.checked)
+    return checked / sum(math.prod(weight.shape) for weight in verdict.weights)
 
 
 def _remarks(verdict: Verdict) -> list[str]:
-    checked, pattern = verdict.checked, verdict.pattern
-    counted = {
-        f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": [
-            one for one in checked if not one.kernel_sizes
-        ],
-        f"Left dense, because {pattern.m} does not divide their size": [
-            one for one in verdict.weights if "not a multiple" in (one.skipped or "")
-        ],
-        "All zeros": [one for one in checked if not one.density],
-        "LoRA factors, which are not checked": [one for one in verdict.weights if "lora_" in one.name],
+    checked, weights, pattern = verdict.checked, verdict.weights, verdict.pattern
+    unfit = [weight.name for weight in checked if not weight.kernel_sizes]
+    indivisible = [weight.name for weight in weights if "not a multiple" in (weight.skipped or "")]
+    named = {
+        f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": unfit,
+        f"Left dense, because {pattern.m} does not divide their size": indivisible,
+        "All zeros": [weight.name for weight in checked if not weight.density],
+        "LoRA factors, which are not checked": [weight.name for weight in weights if "lora_" in weight.name],
     }
-    remarks = [
-        printable(f"{what}: {first_few((one.name for one in found), 1)}.")
-        for what, found in counted.items()
-        if found
-    ]
+    remarks = [printable(f"{what}: {first_few(names, 1)}.") for what, names in named.items() if names]
     if (pattern.n, pattern.m) != (2, 4):
         remarks.append("Sparse tensor cores take 2:4 weights.")
     if verdict.latent:
-        remarks.append(
-            "These are the latent weights of an unfinished sr_ste run: `paddlenlp-asp prune` ends it."
-        )
+        remarks.append("These are latent weights of an unfinished sr_ste run: `paddlenlp-asp prune` ends it.")
     return remarks

@@ -18,8 +18,6 @@ from ..models.config import is_encoder
 from ..patches.outputs import main_output
 
 _INPUTS = ("input_ids", "token_type_ids", "attention_mask")
-# The first with LayerNormalization.
-_OPSET = 17
 _ERRORS_ONLY = 3
 _LARGEST_ONNX_BYTES = 2**31
 
@@ -41,12 +39,11 @@ def require_onnx(dtype: str) -> None:
 
 
 def write_inference(model: PretrainedModel, folder: Path, dtype: str) -> None:
-    """`dtype` is that of the stored weights. The predictor's precision_mode decides how they are computed."""
+    """Write the graph with weights in `dtype`. The predictor's precision_mode decides how it computes."""
+    kind = type(model).__name__
     takes_inputs = set(_INPUTS) <= inspect.signature(model.forward).parameters.keys()
-    if not (is_encoder(model.config) and takes_inputs) or "MultipleChoice" in type(model).__name__:
-        raise ASPError(
-            f"Only BERT-like models export as a graph, not a {type(model).__name__}: use --format hf."
-        )
+    if not (is_encoder(model.config) and takes_inputs) or "MultipleChoice" in kind:
+        raise ASPError(f"Only BERT-like models export as a graph, not a {kind}: use --format hf.")
     model.config.use_cache = False
     model.config.to_json_file(str(folder / "model_config.json"))
     graph = _Graph(model)
@@ -73,17 +70,16 @@ def write_onnx(model: PretrainedModel, folder: Path, dtype: str) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    if 4 * sum(int(one.size) for one in model.parameters()) >= _LARGEST_ONNX_BYTES:
+    if 4 * sum(int(weight.size) for weight in model.parameters()) >= _LARGEST_ONNX_BYTES:
         raise ASPError("The model is over 2 GiB, which one ONNX file cannot hold: use --format hf.")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         write_inference(model, Path(scratch), "float32")
         Path(scratch, "model_config.json").rename(folder / "model_config.json")
         try:
-            data = paddle2onnx.export(
-                f"{scratch}/model.json", f"{scratch}/model.pdiparams", opset_version=_OPSET
-            )
+            # Opset 17 is the first with LayerNormalization.
+            data = paddle2onnx.export(f"{scratch}/model.json", f"{scratch}/model.pdiparams", opset_version=17)
         except UnboundLocalError:
-            # It logs the cause, swallows it, and then stumbles.
+            # It logs the real error, swallows it, and then fails with this one.
             raise ASPError(f"paddle2onnx cannot convert this {type(model).__name__}.") from None
     graph = onnx.load_from_string(data)
     _weights_as_initializers(graph.graph)
@@ -96,8 +92,8 @@ def write_onnx(model: PretrainedModel, folder: Path, dtype: str) -> None:
 
 
 def _weights_as_initializers(graph: Any) -> None:
-    """paddle2onnx writes them as Constant nodes, where tools that look for sparse weights do not look."""
-    for node in [one for one in graph.node if one.op_type == "Constant" and len(one.attribute[0].t.dims) > 1]:
+    """Turn paddle2onnx's Constant nodes into initializers, where tools look for sparse weights."""
+    for node in [n for n in graph.node if n.op_type == "Constant" and len(n.attribute[0].t.dims) > 1]:
         node.attribute[0].t.name = node.output[0]
         graph.initializer.append(node.attribute[0].t)
         graph.node.remove(node)
@@ -106,12 +102,10 @@ def _weights_as_initializers(graph: Any) -> None:
 def _name_outputs(graph: Any, model: PretrainedModel) -> None:
     if model.base_model is model:
         names = ["last_hidden_state", "pooler_output"]
+    elif "QuestionAnswering" in type(model).__name__:
+        names = ["start_logits", "end_logits"]
     else:
-        names = (
-            ["start_logits", "end_logits"]
-            if "QuestionAnswering" in type(model).__name__
-            else ["logits", "next_sentence_logits"]
-        )
+        names = ["logits", "next_sentence_logits"]
     new = {output.name: name for output, name in zip(graph.output, names, strict=False)}
     for output in graph.output:
         output.name = new.get(output.name, output.name)
@@ -120,7 +114,7 @@ def _name_outputs(graph: Any, model: PretrainedModel) -> None:
 
 
 def _check_onnx(path: Path, model: PretrainedModel, tolerance: float) -> None:
-    """Two converters stand between the model and the file, and neither checks what it computes."""
+    """Compare the graph's output with the model's, because neither of the two converters does."""
     import onnxruntime
 
     ids = np.arange(1, 9).reshape(2, 4) % model.config.vocab_size
@@ -128,7 +122,7 @@ def _check_onnx(path: Path, model: PretrainedModel, tolerance: float) -> None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ERRORS_ONLY
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    found = session.run(None, {one.name: feed[one.name] for one in session.get_inputs()})[0]
+    found = session.run(None, {arg.name: feed[arg.name] for arg in session.get_inputs()})[0]
     output: Any = main_output(model(**{name: paddle.to_tensor(value) for name, value in feed.items()}))
     expected = to_host(output)
     if not (gap := abs(found - expected).max()) <= tolerance * max(abs(expected).max(), 1):

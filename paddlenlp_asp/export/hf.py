@@ -40,9 +40,7 @@ def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseMod
     if sparse:
         config[KEY] = _metadata(sparse, sources).to_dict()
     _write_json(folder / "config.json", config)
-    _write_weights(
-        model, family, sources, np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype), folder
-    )
+    _write_weights(model, family, sources, dtype, folder)
 
 
 def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
@@ -57,10 +55,11 @@ def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
 
 
 def _write_weights(
-    model: PretrainedModel, family: ModelFamily, sources: Sources, dtype: np.dtype, folder: Path
+    model: PretrainedModel, family: ModelFamily, sources: Sources, dtype_name: str, folder: Path
 ) -> None:
     """Convert and write one file at a time, so that no more than one file's arrays are in memory."""
     weights = dict(model.named_parameters())
+    dtype = np.dtype(ml_dtypes.bfloat16 if dtype_name == "bfloat16" else dtype_name)
 
     def converted(new: str) -> np.ndarray:
         array = np.concatenate([to_host(weights[name]) for name in sources[new]], -1)
@@ -86,7 +85,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def _metadata(sparse: SparseModel, sources: Sources) -> Metadata:
-    """List by their new names the weights that globs decided, since the globs themselves would match nothing."""
+    """List the weights that globs decided by their new names, which the globs themselves would not match."""
     reasons = {candidate.name: candidate.reason for candidate in sparse.candidates}
     by_default = SparseModel(sparse.model, replace(sparse.settings, include=(), exclude=())).report.pruned
     matrices = {escape(new): names for new, names in sources.items() if names[0] in reasons}

@@ -17,46 +17,35 @@ from ..metadata import model_metadata, set_metadata, with_defaults_from
 from ..models.chat_files import copy_chat_files
 from ..models.config import load_config
 from ..models.pretrained import load_pretrained
+from ..patches.kernels import GPU_KERNELS
 from ..pruning.names import first_match
 from ..pruning.sparse_model import SparseModel
 from .graph import require_onnx, write_inference, write_onnx
 from .hf import write_hf
 from .tokenizer import write_tokenizer
 
-# How a model trained, which changes its weights' layout or needs a GPU, but not what it computes.
-_TRAINING_SWITCHES = (
-    "fuse_attention_qkv",
-    "fuse_attention_ffn",
-    "use_flash_attention",
-    "use_fused_rms_norm",
-    "use_fused_rope",
-    "use_fused_linear",
-    "use_fused_dropout_add",
-    "use_fast_layer_norm",
-    "sequence_parallel",
-    "recompute",
-)
 _FUSIONS = {
     "fuse_attention_qkv": (r"\b[qkv]_proj\b", "qkv_proj"),
     "fuse_attention_ffn": (r"\b(gate|up)_proj\b", "gate_up_fused_proj"),
 }
+# These change a model's layout or need a GPU, but do not change what it computes.
+_TRAINING_SWITCHES = (*_FUSIONS, *GPU_KERNELS, "use_fast_layer_norm", "sequence_parallel", "recompute")
 
 
 def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, Any], allow_dense: bool) -> str:
-    """Returns a few words on what was exported."""
+    """Export the model `name` into `folder`, and return a few words on what was exported."""
     if format == "onnx":
         require_onnx(dtype)
     config = load_config(name)
-    model, tokenizer = load_pretrained(
-        name, None, **{one: False for one in _TRAINING_SWITCHES if getattr(config, one, False)}
-    )
+    switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
+    model, tokenizer = load_pretrained(name, None, **switches)
     settings = ASPConfig.parse(**with_defaults_from(model_metadata(model), given))
     sparse = SparseModel(model, _for_unfused_weights(settings, config, list(model.state_dict())))
     dense = sparse.dense_weights()
     if dense and not allow_dense:
         raise ASPError(
-            f"{name} is not {sparse.pattern} sparse: {first_few(dense)}. Prune it first, give its --pattern or "
-            "--exclude, or pass --allow_dense."
+            f"{name} is not {sparse.pattern} sparse: {first_few(dense)}. Prune it first, give its --pattern "
+            "or --exclude, or pass --allow_dense."
         )
     _check_range(model, dtype)
     set_metadata(model, None if dense else sparse.metadata())

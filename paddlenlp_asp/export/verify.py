@@ -1,10 +1,10 @@
 """Checking saved weights one at a time, without Paddle and without building the model."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from ..checkpoint.weights import open_weights
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
-from ..files import read_json
+from ..files import read_optional_json
 from ..masks import Pattern
 from ..masks.arrays import widen
 from ..masks.weights import count_nonzero, first_bad_group, has_pattern, is_finite
@@ -42,7 +42,7 @@ class WeightCheck:
     """Whether it has the pattern."""
     kernel_sizes: bool
     skipped: str | None
-    """Why it need not have the pattern. None if it must."""
+    """Why it need not have the pattern, or None if it must."""
     problem: str | None
 
     @property
@@ -61,18 +61,18 @@ class Verdict:
 
     @property
     def checked(self) -> list[WeightCheck]:
-        return [one for one in self.weights if one.skipped is None]
+        return [weight for weight in self.weights if weight.skipped is None]
 
     @property
     def failures(self) -> list[WeightCheck]:
-        return [one for one in self.weights if one.failed]
+        return [weight for weight in self.weights if weight.failed]
 
 
 def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verdict:
-    """`path` is a folder or a weights file. Settings not `given` come from the config, else the defaults."""
+    """Check a folder or a weights file. Settings that are not `given` come from its metadata."""
     saved = open_weights(path)
     folder = path if path.is_dir() else path.parent
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config = read_optional_json(folder / "config.json")
     metadata = folder_metadata(folder)
     settings = ASPConfig.parse(**with_defaults_from(metadata, given))
     names = sorted(saved.tensors, key=_in_layer_order)
@@ -86,7 +86,7 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
     for name in names:
         array = saved.tensors[name]()
         if array.ndim >= 2 and array.size:
-            # The metadata gives axes in Paddle's layout. A weight that it does not list is judged by its name.
+            # The metadata's axes are for Paddle's layout. A weight that it omits is judged by its name.
             recorded = metadata.of_weight(name) if metadata and layout == "paddle" else None
             axis = recorded if isinstance(recorded, int) else _guess_axis(name, array.shape, layout, config)
             skipped = _why_skipped(name, backbone, settings, recorded)
@@ -95,13 +95,12 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
             if not skipped and check.failed not in patches:
                 patches[check.failed] = name, _corner(array, axis)
         elif array.size and not is_finite(array):
-            weights.append(
-                WeightCheck(name, array.shape, array.dtype.name, 1.0, False, False, "no matrix", _NOT_FINITE)
-            )
-        # Or two tensors would be in memory while the next is read.
+            dtype = array.dtype.name
+            weights.append(WeightCheck(name, array.shape, dtype, 1.0, False, False, "no matrix", _NOT_FINITE))
+        # Free it, so that two tensors are never in memory at once.
         del array
     if not patches:
-        reasons = first_few(f"{one.name} ({one.skipped})" for one in weights)
+        reasons = first_few(f"{weight.name} ({weight.skipped})" for weight in weights)
         raise ASPError(f"{path} has no weight to check" + (f": skipped {reasons}." if reasons else "."))
     latent = metadata is not None and metadata.latent
     return Verdict(settings.pattern, layout, weights, latent, patches[max(patches)])
@@ -118,16 +117,11 @@ def _check(name: str, array: np.ndarray, axis: int, pattern: Pattern, skipped: s
 def _problems(array: np.ndarray, axis: int, pattern: Pattern, holds: bool) -> Iterator[str]:
     if not holds:
         index = first_bad_group(array, pattern, axis)
-        place = ", ".join(f"{one.start}:{one.stop}" if isinstance(one, slice) else str(one) for one in index)
+        place = ", ".join(f"{at.start}:{at.stop}" if isinstance(at, slice) else str(at) for at in index)
         values = ", ".join(f"{value:.4g}" for value in widen(array[index]))
-        other_way = not pattern.transposable and has_pattern(
-            array, replace(pattern, algo="mask_1d"), 1 - axis
-        )
-        hint = (
-            f" It is {pattern} along the outputs instead, which sparse kernels cannot use."
-            if other_way
-            else ""
-        )
+        hint = ""
+        if not pattern.transposable and has_pattern(array, pattern, 1 - axis):
+            hint = f" It is {pattern} along the outputs instead, which sparse kernels cannot use."
         yield f"[{place}] has {np.count_nonzero(widen(array[index]))} non-zero values: {values}.{hint}"
     if not is_finite(array):
         yield _NOT_FINITE
@@ -151,13 +145,11 @@ def _why_skipped(name: str, backbone: str, settings: ASPConfig, recorded: int | 
 
 
 def _backbone(names: list[str]) -> str:
-    """The prefix of a task model's embedding and most of its weights. Empty if it has none."""
-    for prefix, _ in Counter(name.partition(".")[0] + "." for name in names).most_common(1):
-        outside = [name for name in names if not name.startswith(prefix) and name.endswith(".weight")]
-        embedded = any(map(_EMBEDDING.search, names)) and not any(map(_EMBEDDING.search, outside))
-        if embedded and len(outside) <= _MOST_HEAD_WEIGHTS:
-            return prefix
-    return ""
+    """Return the prefix of a task model's embedding and of most of its weights, or "" if it has none."""
+    prefix = mode([name.partition(".")[0] + "." for name in names] or [""])
+    outside = [name for name in names if not name.startswith(prefix) and name.endswith(".weight")]
+    embedded = any(map(_EMBEDDING.search, names)) and not any(map(_EMBEDDING.search, outside))
+    return prefix if embedded and len(outside) <= _MOST_HEAD_WEIGHTS else ""
 
 
 def _guess_axis(name: str, shape: tuple[int, ...], layout: str, config: dict[str, Any]) -> int:
@@ -175,5 +167,5 @@ def _corner(array: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _in_layer_order(name: str) -> list[Any]:
-    """Layer 2 comes before layer 10."""
+    """Return a sort key by which layer 2 comes before layer 10."""
     return [(len(part), part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,4 +1,4 @@
-"""N:M arithmetic on NumPy arrays and Paddle tensors. Knows no model, and does not import Paddle."""
+"""N:M arithmetic on NumPy arrays and Paddle tensors. It knows no model, and does not import Paddle."""
 
 from .pattern import Pattern
 from .weights import check_sparsity, create_mask

@@ -21,14 +21,14 @@ _SCORE_BITS = 42
 
 
 def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps) -> Array:
-    """The mask that `pattern.algo` gives when each of `values` is ranked by `score`."""
+    """Return the mask that `pattern.algo` gives when each of `values` is ranked by `score`."""
     n, m = pattern.n, pattern.m
     rows, columns = values.shape
     if not pattern.transposable:
         # Scoring lane by lane leaves each one contiguous, which makes the comparisons three times as quick.
         groups = values.reshape([rows // m, m, columns])
         ranks = _ranks([score(groups[:, i], ops) for i in range(m)], ops)
-        return ops.stack([rank < n for rank in ranks], 1).reshape([rows, columns])
+        return ops.xp.stack([rank < n for rank in ranks], 1).reshape([rows, columns])
     scores = score(values, ops)
     # With the blocks on the last axis, every operation runs over long contiguous vectors.
     blocks = ops.permute(scores.reshape([rows // m, m, columns // m, m]), [1, 3, 0, 2]).reshape([m, m, -1])
@@ -37,7 +37,7 @@ def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps) -> Arra
 
 
 def _ranks(lanes: list[Array], ops: NumpyOps) -> list[Array]:
-    """For each lane, how many of the others beat it. The earlier lane wins a tie."""
+    """Count for each lane how many of the others beat it. The earlier lane wins a tie."""
     ranks: list[Array] = [len(lanes) - 1 - i for i in range(len(lanes))]
     for earlier, later in combinations(range(len(lanes)), 2):
         wins = ops.counter(lanes[earlier] >= lanes[later])
@@ -53,8 +53,8 @@ def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
     walk would take, so each round takes all such entries at once.
     """
     m = blocks.shape[0]
-    column_rank = ops.stack(_ranks([blocks[i] for i in range(m)], ops), 0)
-    row_rank = ops.stack(_ranks([blocks[:, i] for i in range(m)], ops), 1)
+    column_rank = ops.xp.stack(_ranks([blocks[i] for i in range(m)], ops), 0)
+    row_rank = ops.xp.stack(_ranks([blocks[:, i] for i in range(m)], ops), 1)
     kept = row_rank < 0
     available = ~kept
     # A round takes at least one entry of each unfinished block.
@@ -70,9 +70,9 @@ def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
 
 
 def _best(blocks: Array, n: int, ops: NumpyOps) -> Array:
-    """The valid block with the highest sum. Of equal ones, that which keeps the earliest entries.
+    """Choose the valid block with the highest sum. Among equals, the one that keeps the earliest entries.
 
-    Dynamic programming over the rows, where a state is how many entries each column has taken. Each entry
+    This is dynamic programming over the rows, and a state is how many entries each column has. Each entry
     is an integer with its score in the high bits and one low bit of its own, so a sum is exact, breaks
     ties, and spells out its own mask.
     """
@@ -92,7 +92,6 @@ def _best(blocks: Array, n: int, ops: NumpyOps) -> Array:
             for taken, total in previous.items():
                 state = tuple(count + (column in way) for column, count in enumerate(taken))
                 if max(state) <= n <= min(state) + m - 1 - row:
-                    totals[state] = (
-                        ops.larger(totals[state], gain + total) if state in totals else gain + total
-                    )
+                    value = gain + total
+                    totals[state] = ops.xp.maximum(totals[state], value) if state in totals else value
     return (totals[(n,) * m].astype("int32") & own_bits.astype("int32")) > 0

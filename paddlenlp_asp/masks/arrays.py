@@ -34,10 +34,10 @@ def host_dtype(tensor: Array) -> np.dtype:
 
 
 def to_host(array: Array, copy: bool = False) -> np.ndarray:
-    """The values as a NumPy array, which shares the memory of a CPU tensor unless `copy` is set.
+    """Return the values as a NumPy array, which shares the memory of a CPU tensor unless `copy` is set.
 
     Nothing else in the package brings a tensor to the host. On a device, `Tensor.numpy()` copies and keeps
-    the whole allocation behind a view, and under sharding every weight is a view of a large buffer.
+    the full allocation behind a view, and under sharding every weight is a view of a large buffer.
     """
     if not is_tensor(array):
         return array
@@ -49,7 +49,7 @@ def to_host(array: Array, copy: bool = False) -> np.ndarray:
 
 
 def host_view(tensor: Array) -> np.ndarray | None:
-    """A CPU tensor's own memory as a writable array. None for a tensor on another device."""
+    """Return a CPU tensor's own memory as a writable array, or None for a tensor on another device."""
     if tensor.is_dist() or not tensor.place.is_cpu_place() or not tensor.is_contiguous() or 0 in tensor.shape:
         return None
     interface = {
@@ -62,7 +62,7 @@ def host_view(tensor: Array) -> np.ndarray | None:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    """The same values in float32 or float64."""
+    """Return the same values in float32 or float64."""
     if array.dtype == np.uint16:
         return (array.astype(np.uint32) << 16).view(np.float32)
     if array.dtype in (np.float32, np.float64):
@@ -72,7 +72,7 @@ def widen(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
 
 
-def _in_turn(work: Callable[[Any], None], tiles: Sequence[Any]) -> None:
+def _sequentially(work: Callable[[Any], None], tiles: Sequence[Any]) -> None:
     for tile in tiles:
         work(tile)
 
@@ -81,12 +81,14 @@ class NumpyOps:
     # Small enough to stay in the cache, large enough that threads seldom wait for the interpreter.
     tile_size = 1 << 20
 
+    xp: Any = np
+    """The array library, for the functions that NumPy and Paddle spell alike."""
     widen = staticmethod(widen)
 
     def for_each(self, work: Callable[[Any], None], tiles: Sequence[Any]) -> None:
         threads = min(len(tiles), os.cpu_count() or 1, _MOST_THREADS)
         if threads <= 1:
-            return _in_turn(work, tiles)
+            return _sequentially(work, tiles)
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(work, tiles))
 
@@ -94,7 +96,7 @@ class NumpyOps:
         return bool(np.isfinite(magnitudes.max()))
 
     def known_empty(self, flags: Array) -> bool:
-        """Whether no flag is set, if that can be told without waiting for a device."""
+        """Return whether no flag is set, if that can be told without waiting for a device."""
         return not flags.any()
 
     def nonzero(self, values: Array) -> Array:
@@ -107,7 +109,7 @@ class NumpyOps:
         return np.signbit(values)
 
     def counter(self, flags: Array) -> Array:
-        """Booleans as the smallest integers that can be added."""
+        """Return booleans as the smallest integers that can be added."""
         return flags.view(np.int8)
 
     def count(self, flags: Array, axis: int) -> Array:
@@ -116,14 +118,8 @@ class NumpyOps:
     def smallest(self, array: Array, axis: int) -> Array:
         return array.min(axis, keepdims=True)
 
-    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
-        return np.stack(arrays, axis)
-
     def permute(self, array: Array, order: Sequence[int]) -> Array:
         return np.ascontiguousarray(array.transpose(order))
-
-    def larger(self, first: Array, second: Array) -> Array:
-        return np.maximum(first, second)
 
     def constant(self, array: np.ndarray) -> Array:
         return array
@@ -138,10 +134,10 @@ class PaddleOps(NumpyOps):
     # A tile costs some forty calls, whatever its size, and its temporaries about 300 MB.
     tile_size = 1 << 24
 
-    for_each = staticmethod(_in_turn)
+    for_each = staticmethod(_sequentially)
 
     def __init__(self, place: Any) -> None:
-        self._paddle = sys.modules["paddle"]
+        self.xp = sys.modules["paddle"]
         self._place = place
 
     @staticmethod
@@ -174,24 +170,18 @@ class PaddleOps(NumpyOps):
     def smallest(self, array: Array, axis: int) -> Array:
         return array.min(axis, keepdim=True)
 
-    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
-        return self._paddle.stack(list(arrays), axis)
-
     def permute(self, array: Array, order: Sequence[int]) -> Array:
         return array.transpose(list(order)).contiguous()
 
-    def larger(self, first: Array, second: Array) -> Array:
-        return self._paddle.maximum(first, second)
-
     def constant(self, array: np.ndarray) -> Array:
-        return self._paddle.to_tensor(array, place=self._place)
+        return self.xp.to_tensor(array, place=self._place)
 
     def empty_mask(self, weight: Array) -> Array:
-        return self._paddle.zeros_like(weight, dtype="bool")
+        return self.xp.zeros_like(weight, dtype="bool")
 
 
 def operands(weight: Array) -> tuple[Array, NumpyOps]:
-    """`weight` in the form that is quickest to work on where it lies, and the operations for that form."""
+    """Return `weight` in the form that is fastest on its device, and the operations for that form."""
     if not is_tensor(weight):
         return np.asarray(weight), NumpyOps()
     view = host_view(weight)

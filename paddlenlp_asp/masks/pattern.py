@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import ASPError, nearest
+from ..errors import ASPError, parse_choice
 
 # mask_2d_best is an exact search, whose states grow as (N + 1) ** M.
 _LARGEST_M = {"mask_1d": 32, "mask_2d_greedy": 32, "mask_2d_best": 4}
@@ -12,7 +12,7 @@ _LARGEST_M = {"mask_1d": 32, "mask_2d_greedy": 32, "mask_2d_best": 4}
 
 @dataclass(frozen=True)
 class Pattern:
-    """`n` weights kept of every `m`, chosen by `algo`."""
+    """Keeps `n` weights of every `m`, which `algo` chooses."""
 
     n: int
     m: int
@@ -23,11 +23,7 @@ class Pattern:
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", str(text))
         if not match or not 0 < int(match[1]) < int(match[2]):
             raise ASPError(f"Unknown pattern {text!r}: write N:M with 0 < N < M, such as '2:4'.")
-        algo = str(algo).strip()
-        if algo not in _LARGEST_M:
-            raise ASPError(
-                f"Unknown mask_algo {algo!r}: choose from {', '.join(_LARGEST_M)}.{nearest(algo, _LARGEST_M)}"
-            )
+        algo = parse_choice(_LARGEST_M, "mask_algo", algo)
         pattern = cls(int(match[1]), int(match[2]), algo)
         if pattern.m > _LARGEST_M[algo]:
             remedy = " Use mask_2d_greedy." if pattern.m <= _LARGEST_M["mask_2d_greedy"] else ""
@@ -42,8 +38,8 @@ class Pattern:
         return self.algo != "mask_1d"
 
     def shape_problem(self, shape: Sequence[int], axis: int) -> str | None:
-        """Why a weight whose reduction axis is `axis` cannot have the pattern, or None if it can."""
-        if len(shape) < 1 + self.transposable:
+        """Return why a weight with this reduction axis cannot have the pattern, or None if it can."""
+        if len(shape) < (2 if self.transposable else 1):
             return f"{self.algo} needs more dimensions than {list(shape)}"
         if shape[axis] % self.m:
             return f"input size {shape[axis]} is not a multiple of {self.m}"

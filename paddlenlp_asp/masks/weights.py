@@ -1,4 +1,4 @@
-"""Masks of whole weights, worked out a tile at a time so that memory stays bounded."""
+"""Masks of full weights, computed one tile at a time so that memory stays bounded."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ def create_mask(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d")
 
 
 def check_sparsity(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> bool:
-    """Whether every group of M has at most N non-zero values; both ways for the 2-D algorithms.
+    """Return whether every group of M has at most N non-zero values, along both axes for 2-D masks.
 
     A weight whose size M does not divide cannot have the pattern, and gives False.
     """
@@ -49,12 +49,12 @@ def magnitude_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
 
 
 def unchecked_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
-    """`magnitude_mask` without its look for NaN, for which the host would wait on a GPU."""
+    """Return `magnitude_mask` without its check for NaN, which would make the host wait for a GPU."""
     return _mask(weight, pattern, axis, lambda values, _: abs(values))
 
 
 def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
-    """The mask of a weight that has the pattern already.
+    """Return the mask of a weight that has the pattern already.
 
     Every non-zero value is kept. Where that leaves room, -0.0 goes before 0.0: it is how a checkpoint
     tells a kept weight that happens to be zero from a pruned one.
@@ -90,7 +90,7 @@ def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
 
 
 def first_bad_group(weight: np.ndarray, pattern: Pattern, axis: int) -> tuple[Any, ...]:
-    """The index of a group with too many non-zero values, in a weight that lacks the pattern."""
+    """Return the index of a group with too many non-zero values, in a weight that lacks the pattern."""
     for along in (axis, 1 - axis) if pattern.transposable else (axis,):
         for start in range(0, weight.shape[along], pattern.m):
             group = slice(start, start + pattern.m)
@@ -106,16 +106,16 @@ def is_finite(weight: Array) -> bool:
 
 
 def count_nonzero(weight: Array) -> Array:
-    """A number, or for a weight on a GPU a scalar tensor, so that callers can add up before they wait."""
+    """Count the non-zero values. On a GPU the result is a tensor, so callers can add up before they wait."""
     return sum(ops.total(ops.nonzero(values)) for values, ops in _chunks(weight))
 
 
 def _as_array(weight: Array) -> Array:
-    """Of a distributed tensor, this rank's block."""
+    """Return `weight` as an array or a tensor. A distributed tensor gives this rank's shard."""
     if not is_tensor(weight):
         return np.asarray(weight)
     if weight.is_dist() and not weight._is_initialized():
-        raise ASPError("This rank holds no part of the distributed tensor.")
+        raise ASPError("This rank holds no shard of the distributed tensor.")
     return weight._local_value() if weight.is_dist() else weight
 
 
@@ -141,13 +141,13 @@ def _mask(weight: Array, pattern: Pattern, axis: int, score: Score) -> Array:
 
 
 def _matrix(tile: Array, axis: int, ops: NumpyOps) -> Array:
-    """A tile as `[inputs, outputs]` in full precision."""
+    """Return a tile as `[inputs, outputs]` in full precision."""
     values = ops.widen(tile)
     return ops.permute(values, [1, 0]) if axis else values.reshape([values.shape[0], -1])
 
 
 def _tiles(shape: Sequence[int], m: int, size: int) -> Iterator[tuple[Any, ...]]:
-    """Indices of pieces of about `size` values that cut no group. Each kernel position stands alone."""
+    """Yield the indices of tiles of about `size` values that cut no group, for each kernel position."""
     if 0 in shape:
         return
     width = min(shape[1], max(size // m // m, 1) * m) if len(shape) > 1 else 1

@@ -1,7 +1,6 @@
 """A checkpoint's model config, and the class that it calls for."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,42 +9,33 @@ from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
 
 from ..config import DTYPES
 from ..errors import ASPError, nearest
-from ..files import read_json
+from ..files import read_optional_json
 from ..metadata import set_metadata
 from ..patches.kernels import fix_kernel_switches
 from .families import family_to_import, hf_config_in
-from .source import find_folder
+from .families.base import SIZES
+from .source import Name, find_folder
 
-_IDENTITY = (
-    "model_type",
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rope_theta",
-    "hidden_act",
-    "id2label",
-)
+# Two configs that differ in one of these describe different models or tasks.
+_SHAPES = ("vocab_size", *SIZES, "num_key_value_heads")
+_IDENTITY = ("model_type", *_SHAPES, "rope_theta", "hidden_act", "id2label")
 
 
-def load_config(name_or_path: str | os.PathLike[str]) -> PretrainedConfig:
-    """The config of a PaddleNLP or Hugging Face model. No weights are downloaded."""
+def load_config(name_or_path: Name) -> PretrainedConfig:
+    """Return the config of a PaddleNLP or Hugging Face model, without downloading its weights."""
     folder = find_folder(name_or_path, weights=False)
     return override(saved_config(name_or_path, folder, None), {})
 
 
-def saved_config(
-    name: str | os.PathLike[str], folder: Path | None, from_torch: bool | None
-) -> PretrainedConfig:
+def saved_config(name: Name, folder: Path | None, from_torch: bool | None) -> PretrainedConfig:
     if folder and not any((folder / file).is_file() for file in ("config.json", "model_config.json")):
         raise ASPError(f"{name} has no config.json.")
     if saved := hf_config_in(folder, from_torch):
         family = family_to_import(saved)
         return family.config_class.from_dict(family.import_config(saved))
-    if folder and (folder / "config.json").is_file():
-        read_json(folder / "config.json")
+    if folder:
+        # PaddleNLP's error for a damaged file would not name the cause.
+        read_optional_json(folder / "config.json")
     try:
         config = AutoConfig.from_pretrained(str(folder or name))
     except (OSError, ValueError, AssertionError) as error:
@@ -60,19 +50,17 @@ def is_encoder(config: PretrainedConfig) -> bool:
 
 
 def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | None:
-    """The first setting that makes `saved` another model or task, as in `hidden_size 64, not 128`."""
+    """Describe the first setting that makes `saved` another model, as in `hidden_size 64, not 128`."""
     wanted = json.loads(config.to_json_string(use_diff=False))
-    differing = (
-        name for name in _IDENTITY if name in saved and name in wanted and saved[name] != wanted[name]
-    )
+    differing = (key for key in _IDENTITY if key in saved and key in wanted and saved[key] != wanted[key])
     return next((f"{name} {saved[name]}, not {wanted[name]}" for name in differing), None)
 
 
 def new_model(config: PretrainedConfig, model_class: type) -> PretrainedModel:
-    """A model with random weights. `model_class` may be an `AutoModel...` class."""
+    """Build a model with random weights. `model_class` may be an `AutoModel...` class."""
     fix_kernel_switches(config)
     model = resolve_class(config, model_class).from_config(config)
-    # A record in the config describes saved weights, not these.
+    # The metadata in the config describes saved weights, and not these.
     set_metadata(model, None)
     return model
 
@@ -89,7 +77,7 @@ def override(config: PretrainedConfig, overrides: dict[str, Any]) -> PretrainedC
 
 
 def resolve_class(config: PretrainedConfig, wanted: Any) -> type[PretrainedModel]:
-    """`wanted` itself, what an `AutoModel...` class stands for, or for None the class that was saved."""
+    """Return `wanted`, or the class that an `AutoModel...` stands for, or for None the saved class."""
     family = type(config).__name__.removesuffix("Config")
     if wanted is None:
         names = [name.removesuffix("Pipe") for name in config.architectures or ()] or [f"{family}Model"]

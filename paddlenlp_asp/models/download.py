@@ -1,7 +1,7 @@
 """Downloading a model from Hugging Face, and telling its failures apart.
 
-`snapshot_download` alone will not do: it hides why the hub refused, and returns a cached folder however much
-of the model that lacks.
+`snapshot_download` alone is not enough. It hides why the hub rejected a request, and it returns a cached
+folder however much of the model is missing there.
 """
 
 import logging
@@ -30,7 +30,7 @@ class Unavailable(Exception):
 
 
 def download(name: str, weights: bool) -> Path:
-    """The model's folder in Hugging Face's cache, with all its small files, and its weights if asked for."""
+    """Return the model's folder in Hugging Face's cache, with its small files and perhaps its weights."""
     waits = iter(_WAITS)
     while True:
         try:
@@ -75,9 +75,8 @@ def _fetch(name: str, weights: bool) -> Path:
         list(pool.map(fetch, small))
         # Repositories hold the same weights in several formats: take the first.
         if weights and (first := next((file for file in WEIGHT_FILES if file in files), None)):
-            list(
-                pool.map(fetch, [shard.name for shard in shard_files(folder / first) if shard.name in files])
-            )
+            shards = [shard.name for shard in shard_files(folder / first) if shard.name in files]
+            list(pool.map(fetch, shards))
     return folder
 
 

@@ -1,6 +1,5 @@
-"""Putting saved tensors into a model, all of them or none."""
+"""Putting saved tensors into a model, with an error for any weight that is missing or has no place."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from paddlenlp.utils.log import logger
 from ..checkpoint.weights import Reader
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
+from ..pruning.selection import names_by_id
 
 
 def load_state_dict(
@@ -23,12 +23,9 @@ def load_state_dict(
 
     With `keeps_head` the head, too, must come from the checkpoint.
     """
-    prefix = f"{model.base_model_prefix}."
+    prefix, kind = f"{model.base_model_prefix}.", type(model).__name__
     tensors = _match_fusion(model, {name.removeprefix(prefix): read for name, read in tensors.items()})
     state = model.state_dict()
-    aliases = defaultdict(list)
-    for name, tensor in state.items():
-        aliases[id(tensor)].append(name)
     has_head = any(name.startswith(prefix) for name in state)
     # Masked-LM checkpoints come without a pooler, which only a classifier trains.
     optional = () if any(name.startswith("pooler.") for name in tensors) else ("pooler.",)
@@ -37,12 +34,11 @@ def load_state_dict(
 
     fresh: list[str] = []
     missing: list[str] = []
-    for name, *others in aliases.values():
+    for name, *others in names_by_id(model).values():
         target = state[name]
         short_names = [alias.removeprefix(prefix) for alias in (name, *others)]
-        may_be_new = (has_head and not name.startswith(prefix) and not keeps_head) or (
-            short_names[0].startswith(optional)
-        )
+        is_head = has_head and not name.startswith(prefix)
+        may_be_new = (is_head and not keeps_head) or short_names[0].startswith(optional)
         found = [tensors.pop(short) for short in short_names if short in tensors]
         if not found:
             if id(target) in parameters:
@@ -58,17 +54,14 @@ def load_state_dict(
             raise ASPError(f"{source} has {name} as {list(array.shape)}, but the model needs {target.shape}.")
 
     if missing:
-        raise ASPError(f"{source} lacks weights that {type(model).__name__} needs: {first_few(missing)}.")
-    # Such as attention biases that PaddleNLP's layers do not have: dropping them would change the result.
-    layers = {
-        name.removeprefix(prefix).rpartition(".")[0] for name in state if name.startswith(prefix) >= has_head
-    }
+        raise ASPError(f"{source} lacks weights that {kind} needs: {first_few(missing)}.")
+    # Dropping a weight of a backbone layer, such as a bias that PaddleNLP lacks, would change the result.
+    backbone = [name for name in state if name.startswith(prefix) or not has_head]
+    layers = {name.removeprefix(prefix).rpartition(".")[0] for name in backbone}
     stray = [name for name in tensors if name.rpartition(".")[0] in layers]
     # LoRA's restore_original_model gives each layer a bias of zeros.
     if stray := [name for name in stray if not name.endswith(".bias") or tensors[name]().any()]:
-        raise ASPError(
-            f"{source} has weights that {type(model).__name__} has no place for: {first_few(stray)}."
-        )
+        raise ASPError(f"{source} has weights that {kind} has no place for: {first_few(stray)}.")
     if fresh:
         logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
     return [name for name in tensors if name.endswith(".weight") and not name.startswith(("cls.", "pooler."))]
@@ -98,7 +91,7 @@ def _split(action: Callable[..., Any], read: Reader, index: int) -> np.ndarray:
 
 
 def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[str, Callable[..., Any]]:
-    # A distributed tensor takes the whole value, and keeps its own block.
+    # A distributed tensor takes the full value, and keeps its own shard.
     if model.config.tensor_parallel_degree <= 1 or any(weight.is_dist() for weight in model.parameters()):
         return {}
     return model.get_tensor_parallel_convert_actions(model.config, names, ignore_error=True)

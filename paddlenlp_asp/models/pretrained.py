@@ -1,7 +1,6 @@
-"""Loading a PaddleNLP or Hugging Face model, whole or not at all."""
+"""Loading a PaddleNLP or Hugging Face model. It is never loaded in part."""
 
 import copy
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.weights import open_weights
-from ..errors import ASPError, first_few, naming_write_errors
+from ..errors import ASPError, first_few, naming_write_errors, summary
 from ..files import read_json
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
@@ -19,12 +18,12 @@ from ..pruning.sparse_model import SparseModel
 from .config import override, resolve_class, saved_config
 from .families import family_to_import, hf_config_in
 from .load_state_dict import load_state_dict
-from .source import find_folder
+from .source import Name, find_folder
 from .tokenizer import load_tokenizer, tokenizer_in
 
 
 def load_pretrained(
-    name_or_path: str | os.PathLike[str], model_class: type | None = None, **config: Any
+    name_or_path: Name, model_class: type | None = None, **config: Any
 ) -> tuple[PretrainedModel, Any]:
     """Return `(model, tokenizer)` from a folder or a hub name. The source is never written to.
 
@@ -52,7 +51,7 @@ def load_pretrained(
     try:
         model = built.from_config(settings)
     except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
-        cause = " ".join(str(error).split())[:200] or "its sizes do not fit together"
+        cause = summary(error) or "its sizes do not fit together"
         raise ASPError(f"The config of {name_or_path} makes no {built.__name__}: {cause}") from error
     same_head = built.__name__.removesuffix("Pipe") == saved_class and settings.num_labels == saved_labels
     unused = load_state_dict(model, tensors, str(name_or_path), keeps_head=same_head)

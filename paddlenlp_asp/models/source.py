@@ -7,14 +7,15 @@ from pathlib import Path
 from ..errors import ASPError, warn_once
 from ..files import user_path
 
+Name = str | os.PathLike[str]
+"""A model's folder, or its name on a hub."""
 
-def find_folder(
-    name_or_path: str | os.PathLike[str], weights: bool = True, paddle_hub: bool = True
-) -> Path | None:
-    """A local folder, or a Hugging Face repository downloaded to its cache.
 
-    None for a name that only PaddleNLP's own hub knows, whose files only its loaders can fetch. The hubs'
-    clients are imported only for a name, because they take seconds.
+def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = True) -> Path | None:
+    """Return a local folder, or a Hugging Face repository after downloading it to the cache.
+
+    A name that only PaddleNLP's hub knows gives None, because only its loaders can fetch those files. The
+    hubs' clients are imported only for a name, because importing them takes seconds.
     """
     name = os.fspath(name_or_path)
     path = user_path(name)
@@ -30,7 +31,7 @@ def find_folder(
         return download(name, weights)
     except Unavailable as error:
         cause = str(error)
-    # Such as checkpoints/typo: a mistyped path, which no hub need be asked about twice.
+    # A name such as checkpoints/typo is a mistyped path, and not worth asking a second hub about.
     if paddle_hub and ("/" not in name or not path.parent.is_dir()):
         from ..patches import hub
 

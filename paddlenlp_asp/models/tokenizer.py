@@ -1,6 +1,5 @@
 """Tokenizers that PaddleNLP's `AutoTokenizer` cannot load, in classes that it can load again once saved."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +7,15 @@ from paddlenlp import transformers
 from paddlenlp.transformers.bert.tokenizer_fast import BertTokenizerFast
 
 from ..errors import ASPError
-from ..files import read_json
-from .source import find_folder
+from ..files import read_optional_json
+from .source import Name, find_folder
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tokenizer_config.json")
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
-def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
-    """The tokenizer of a PaddleNLP or Hugging Face model, by hub name or folder."""
+def load_tokenizer(name_or_path: Name) -> Any:
+    """Return the tokenizer of a PaddleNLP or Hugging Face model, by hub name or folder."""
     folder = find_folder(name_or_path, weights=False)
     tokenizer = tokenizer_in(folder) if folder else transformers.AutoTokenizer.from_pretrained(name_or_path)
     if tokenizer is None:
@@ -25,7 +24,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str]) -> Any:
 
 
 def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
-    """The checkpoint's tokenizer or None, kept in `folder`: it needs its files, and checkpoints go."""
+    """Copy the checkpoint's tokenizer, if any, to `folder` and return it. The checkpoint may be deleted."""
     tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None
     if tokenizer is None:
         return None
@@ -34,10 +33,10 @@ def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
 
 
 def tokenizer_in(folder: Path) -> Any:
-    """None if the folder has no tokenizer."""
+    """Return the folder's tokenizer, or None if it has none."""
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         return None
-    config = _settings(folder, "config.json")
+    config = read_optional_json(folder / "config.json")
     try:
         tokenizer = _load(folder, config)
     except ASPError:
@@ -52,7 +51,7 @@ def tokenizer_in(folder: Path) -> Any:
 
 
 def _load(folder: Path, config: dict[str, Any]) -> Any:
-    settings = _settings(folder, "tokenizer_config.json")
+    settings = read_optional_json(folder / "tokenizer_config.json")
     model_type = config.get("model_type")
     saved_by_paddlenlp = "paddlenlp_version" in config and "tokenizer_class" in settings
     if not saved_by_paddlenlp and model_type == "bert" and (folder / "vocab.txt").is_file():
@@ -61,7 +60,7 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         return transformers.AutoTokenizer.from_pretrained(str(folder))
     if model_type == "bert":
         return BertTokenizerFast.from_pretrained(str(folder))
-    # tokenizer.json describes itself whole, whatever class Hugging Face names for it.
+    # tokenizer.json describes itself completely, whatever class Hugging Face names for it.
     tokenizer = transformers.PretrainedTokenizerFast.from_pretrained(
         str(folder), model_input_names=["input_ids", "attention_mask"]
     )
@@ -70,7 +69,3 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         if getattr(tokenizer, f"{name}_id") is None and isinstance(index, int):
             setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(index))
     return tokenizer
-
-
-def _settings(folder: Path, name: str) -> dict[str, Any]:
-    return read_json(folder / name) if (folder / name).is_file() else {}

@@ -1,1 +1,1 @@
-"""Where this rank's part of a weight lives, and how ranks agree."""
+"""Which shard of a weight this rank holds under each parallel mode, and the collectives on shards."""

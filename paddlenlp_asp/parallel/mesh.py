@@ -15,7 +15,7 @@ def is_on_this_rank(tensor: paddle.Tensor) -> bool:
 
 
 def shard_bounds(tensor: paddle.Tensor, rank: int | None = None) -> Bounds:
-    """Empty for an ordinary tensor."""
+    """Return the bounds of a rank's shard of a distributed tensor. An ordinary tensor has none."""
     if not tensor.is_dist():
         return ()
     mesh = tensor.process_mesh
@@ -25,14 +25,14 @@ def shard_bounds(tensor: paddle.Tensor, rank: int | None = None) -> Bounds:
     for placement, place, count in zip(tensor.placements, places, mesh.shape, strict=True):
         if placement.is_shard():
             start, stop = bounds[placement.get_dim()]
-            share = math.ceil((stop - start) / count)
-            first = min(start + int(place) * share, stop)
-            bounds[placement.get_dim()] = first, min(first + share, stop)
+            size = math.ceil((stop - start) / count)
+            first = min(start + int(place) * size, stop)
+            bounds[placement.get_dim()] = first, min(first + size, stop)
     return tuple(bounds)
 
 
 def slice_mask(keep: paddle.Tensor, bounds: Bounds, inner: Bounds) -> paddle.Tensor:
-    """The flat mask of `inner`, from the flat mask of `bounds`, which holds it."""
+    """Cut the flat mask of `inner` out of the flat mask of the larger `bounds`."""
     if inner == bounds:
         return keep
     spans = [(start - base, stop - base) for (start, stop), (base, _) in zip(inner, bounds, strict=True)]

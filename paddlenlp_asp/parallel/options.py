@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..errors import ASPError, nearest
+from ..errors import ASPError, nearest, parse_choice
 
 _STAGES = ("stage1", "stage2", "stage3", "offload")
 
 
 def option_words(flag: str, value: Any) -> list[str]:
-    """The words of a `*_config` flag. Spaces, commas, a list and a JSON list all mean the same."""
+    """Return the words of a `*_config` flag. Spaces, commas, a list and a JSON list all mean the same."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
             value = json.loads(value)
@@ -24,16 +24,12 @@ def option_words(flag: str, value: Any) -> list[str]:
 
 
 def parse_stages(value: Any) -> list[str]:
-    """The words of `sharding`, which PaddleNLP also takes as a boolean or a list of its own constants."""
+    """Return the words of `sharding`, which PaddleNLP also takes as a boolean or a list of constants."""
     if isinstance(value, bool):
-        return ["stage1"] * value
+        return ["stage1"] if value else []
     if isinstance(value, list):
         value = [getattr(entry, "value", entry) for entry in value]
-    words = option_words("sharding", value)
-    for word in words:
-        if word not in _STAGES:
-            raise ASPError(f"Unknown sharding {word!r}: choose from {', '.join(_STAGES)}.")
-    return words
+    return [parse_choice(_STAGES, "sharding", word) for word in option_words("sharding", value)]
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class ShardingOptions:
         return stage1 or self.enable_stage2_overlap
 
     def check(self, stages: list[str], logging_steps: float, master_grad: bool) -> None:
-        """Refuse what cannot run, or would be ignored. `master_grad` is false without half precision."""
+        """Reject options that cannot run or would be ignored. `master_grad` is false in full precision."""
         chosen = str(self).split()
         for option in chosen:
             stage = "stage2" if "stage2" in option else "stage1"
@@ -86,6 +82,4 @@ class ShardingOptions:
         if self.split_param and not master_grad:
             raise ASPError("split_param needs --amp_master_grad true, with --bf16 true or --fp16 true.")
         if self.overlaps_forward and logging_steps <= 1:
-            raise ASPError(
-                "Overlap needs --logging_steps 2 or more, because a log line waits for the device."
-            )
+            raise ASPError("Overlap needs --logging_steps 2 or more, since a log line waits for the device.")

@@ -44,19 +44,19 @@ def fix_sharded_optimizer(optimizer: Any) -> None:
 
 
 def layout_in(model: nn.Layer) -> Layout:
-    """For a model whose optimizer is not known. Only stage 3 changes where the weights themselves are."""
+    """Return the layout of a model whose optimizer is unknown. Only stage 3 moves the weights themselves."""
     wrapper = stage3.wrapper_around(model)
     return layout_of(wrapper._optim) if wrapper else Layout()
 
 
 def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamShard:
-    """A slice of a padded weight, without the padding."""
+    """Return a slice of a padded weight, without the padding."""
     size = min(end, size_of(weight)) - begin
     return ParamShard(begin, size, holder) if size > 0 else EMPTY_SHARD
 
 
 class Owned(Layout):
-    """Stages 1 and 2: one rank updates the whole of a weight, and broadcasts it."""
+    """In stages 1 and 2, one rank updates a full weight and broadcasts it."""
 
     def __init__(self, optimizer: Any, sharder: Any, group: Any) -> None:
         super().__init__(optimizer)
@@ -124,7 +124,7 @@ class SplitParam(Layout):
 
 
 class Stage3(Layout):
-    """Between uses, a rank holds only its flat slice of a large weight. Small weights stay whole."""
+    """Between uses, a rank holds only its flat slice of a large weight. Small weights stay unsharded."""
 
     def __init__(self, optimizer: Any, wrapper: Any) -> None:
         super().__init__(optimizer)

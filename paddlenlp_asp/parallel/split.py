@@ -1,6 +1,7 @@
-"""A model cut up by tensor or pipeline parallelism: its whole shapes, and what its ranks agree on."""
+"""A model split by tensor or pipeline parallelism: its full shapes, and what its ranks agree on."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import paddle
@@ -19,7 +20,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class ModelSplit:
-    """The groups whose ranks hold different pieces of one model. None where it is not cut that way."""
+    """The groups whose ranks hold different shards of one model. A group that splits nothing is None."""
 
     tensor: Any = None
     pipeline: Any = None
@@ -47,16 +48,14 @@ class ModelSplit:
 
     def full_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
         axis = self.split_axis(weight)
-        return tuple(
-            size * self.tensor.nranks if at == axis else size for at, size in enumerate(weight.shape)
-        )
+        return tuple(size * self.tensor.nranks if i == axis else size for i, size in enumerate(weight.shape))
 
     def split_axis(self, weight: paddle.Tensor) -> int | None:
         split = self.tensor is not None and getattr(weight, "is_distributed", False)
         return getattr(weight, "split_axis", None) if split else None
 
     def conflict(self, name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
-        """Why the ranks could not give this weight the mask that one process would."""
+        """Return why the ranks could not give this weight the mask that one process would, or None."""
         if id(weight) in self.tied:
             return f"{name} is tied across pipeline stages, and cannot be pruned: do not include it."
         if weight.is_dist():
@@ -64,19 +63,19 @@ class ModelSplit:
         cut = self.split_axis(weight)
         if cut is None or (cut != axis and not pattern.transposable):
             return None
-        # A fused MLP weight holds this rank's piece of the gate and of the up projection side by side.
+        # A fused MLP weight holds this rank's shards of the gate and of the up projection side by side.
         shards = 2 if cut != axis and "gate_up_fused_proj" in name else 1
-        share, degree = weight.shape[cut] // shards, self.tensor.nranks
-        if not share % pattern.m:
+        size, degree = weight.shape[cut] // shards, self.tensor.nranks
+        if not size % pattern.m:
             return None
         return (
-            f"Tensor parallel degree {degree} would cut a {pattern} group of {name}: its {share * degree} "
-            f"{'inputs' if cut == axis else 'outputs'} make {share} a rank, which is not a multiple of "
+            f"Tensor parallel degree {degree} would cut a {pattern} group of {name}: its {size * degree} "
+            f"{'inputs' if cut == axis else 'outputs'} make {size} a rank, which is not a multiple of "
             f"{pattern.m}. Use another degree, or exclude the weight."
         )
 
     def gathered(self, shard: paddle.Tensor, axis: int | None) -> paddle.Tensor:
-        """The tensor-parallel ranks' pieces along `axis`. With None, a tensor that each has whole."""
+        """Join the tensor-parallel ranks' shards along `axis`. None says that the tensor is unsharded."""
         if axis is None or self.tensor is None:
             return shard
         shards: list[paddle.Tensor] = []
@@ -89,7 +88,7 @@ class ModelSplit:
         return paddle.split(full, self.tensor.nranks, axis)[self.tensor.rank]
 
     def full_input(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
-        """What `linear` would read on one process."""
+        """Return the input that `linear` would read on one process."""
         if isinstance(linear, ColumnSequenceParallelLinear):
             return self.gathered(values, 0)
         return self._full_features(linear, values, 0)
@@ -98,28 +97,24 @@ class ModelSplit:
         return self._full_features(linear, values, 1)
 
     def _full_features(self, linear: nn.Layer, values: paddle.Tensor, axis: int) -> paddle.Tensor:
-        weight = next(one for one in linear.parameters(include_sublayers=False) if one.ndim == 2)
+        weight = next(param for param in linear.parameters(include_sublayers=False) if param.ndim == 2)
         cut = self.split_axis(weight) == axis and values.shape[-1] == weight.shape[axis]
         return self.gathered(values, -1 if cut else None)
 
     def of_logits(self, model: nn.Layer, logits: paddle.Tensor) -> "ModelSplit":
-        """How the last axis of `logits` is split: like the model, or not at all."""
+        """Return how the last axis of `logits` is split: like the model, or not at all."""
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-        cut = (
-            self.tensor is not None
-            and logits.ndim > 1
-            and logits.shape[-1] * self.tensor.nranks == vocabulary
-        )
+        cut = self.tensor and logits.ndim > 1 and logits.shape[-1] * self.tensor.nranks == vocabulary
         return self if cut else ModelSplit()
 
     def gather_from_stages(self, values: list[Value]) -> list[Value]:
-        """The lists of all pipeline stages, joined. Every rank must ask."""
+        """Join the lists of all pipeline stages. It is collective."""
         return _gather_lists(values, self.pipeline)
 
     def gather_from_all(self, values: list[Value]) -> list[Value]:
-        """The lists of all ranks that hold a piece of the model, joined. Every rank must ask."""
+        """Join the lists of all ranks that hold a shard of the model. It is collective."""
         if self.meshes:
-            return [value for one in all_gather_objects(values) for value in one]
+            return list(chain(*all_gather_objects(values)))
         return self.gather_from_stages(_gather_lists(values, self.tensor))
 
 
@@ -136,4 +131,4 @@ def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pat
 
 
 def _gather_lists(values: list[Value], group: Any) -> list[Value]:
-    return values if group is None else [value for one in all_gather_objects(values, group) for value in one]
+    return values if group is None else list(chain(*all_gather_objects(values, group)))

@@ -14,13 +14,14 @@ def on_distributed_load(notice: Callable[[Any], None]) -> None:
 
     def tell(state: Any) -> None:
         for value in state.values():
-            tell(value) if isinstance(value, dict) else notice(getattr(value, "local_tensor", value))
+            visit = tell if isinstance(value, dict) else notice
+            visit(getattr(value, "local_tensor", value))
 
     def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tell(kwargs["state_dict"] if "state_dict" in kwargs else args[0])
         return original(*args, **kwargs)
 
-    # Its two ways of loading, so that it does not matter how the user has imported it.
+    # Wrap its two inner loaders, so that it does not matter how the user has imported it.
     module = import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
     for name in ("local_load_state_dict", "load_state_dict_impl"):
         wrap(module, name, around)

@@ -1,4 +1,4 @@
-"""Mends what keeps the Trainer from resuming as if it had never stopped.
+"""Fixes that let the Trainer resume as if it had never stopped.
 
 - On one process the shuffle draws on NumPy's global generator, so every resumed run repeats the order of
   the first epoch.
@@ -50,7 +50,7 @@ def restore_data_order(trainer: Trainer, checkpoint: str) -> None:
 
 
 def only_spare_batches_remain(trainer: Trainer) -> bool:
-    """Whether the step just taken was the epoch's last, with batches left that make no further step."""
+    """Return whether the last step was the epoch's last, with batches left that make no further step."""
     loader = trainer.callback_handler.train_dataloader
     steps = _steps_per_epoch(trainer, loader)
     spare = steps and len(loader) % _batches_per_step(trainer)

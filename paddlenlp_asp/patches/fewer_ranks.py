@@ -1,4 +1,4 @@
-"""Mends resuming on one process from a checkpoint of several ranks.
+"""Fixes resuming on one process from a checkpoint of several ranks.
 
 - It reads only the first shard of the weights, the optimizer and the master weights.
 - It shuffles by another rule than several ranks do, so the rest of the epoch repeats and skips examples.
@@ -28,9 +28,8 @@ def loading_all_shards(args: TrainingArguments, checkpoint: str | None) -> ExitS
     if args.world_size > 1 or not checkpoint:
         return stack
     folder = Path(checkpoint)
-    stack.enter_context(
-        replaced(single_card, "load_state_dict", _loader_of_all_shards(single_card.load_state_dict))
-    )
+    load = partial(_load_all_shards, single_card.load_state_dict)
+    stack.enter_context(replaced(single_card, "load_state_dict", load))
     if not (folder / single_card.SAFE_MASTER_WEIGHTS_INDEX_NAME).is_file():
         # With skip_save_model_weight, the master weights are saved as the model's.
         load = partial(_with_the_models_index, unified_checkpoint.load_single_card_optimizer)
@@ -48,27 +47,21 @@ def mark_shuffled_by_ranks(folder: Path) -> None:
 
 
 def sampler_of_ranks(args: TrainingArguments, data: Any) -> DistributedBatchSampler:
-    return DistributedBatchSampler(
-        data, args.per_device_train_batch_size, 1, 0, True, args.dataloader_drop_last
-    )
+    size, drop_last = args.per_device_train_batch_size, args.dataloader_drop_last
+    return DistributedBatchSampler(data, size, num_replicas=1, rank=0, shuffle=True, drop_last=drop_last)
 
 
 def _with_the_models_index(load: Callable[..., Any], *args: Any) -> Any:
-    # For the load alone: saving goes by the same name.
+    # Change it only during the load, because saving uses the same constant.
     with replaced(single_card, "SAFE_MASTER_WEIGHTS_INDEX_NAME", single_card.SAFE_WEIGHTS_INDEX_NAME):
         return load(*args)
 
 
-def _loader_of_all_shards(load: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    def load_all_shards(first: str, *args: Any) -> dict[str, Any]:
-        folder, name = Path(first).parent, Path(first).name
-        indexes = (read_json(path) for path in folder.glob("*.safetensors.index.json"))
-        index = next(index for index in indexes if name in index.get("weight_map", {}).values())
-        state = {}
-        for shard in sorted(set(index["weight_map"].values())):
-            state.update(
-                load(str(folder / shard), *args, ckpt_quant_stage=index.get("ckpt_quant_stage", "O0"))
-            )
-        return state
-
-    return load_all_shards
+def _load_all_shards(load: Callable[..., dict[str, Any]], first: str, *args: Any) -> dict[str, Any]:
+    folder, name = Path(first).parent, Path(first).name
+    indexes = (read_json(path) for path in folder.glob("*.safetensors.index.json"))
+    index = next(index for index in indexes if name in index.get("weight_map", {}).values())
+    state = {}
+    for shard in sorted(set(index["weight_map"].values())):
+        state.update(load(str(folder / shard), *args, ckpt_quant_stage=index.get("ckpt_quant_stage", "O0")))
+    return state

@@ -1,10 +1,10 @@
-"""PaddleNLP's own model hub, whose only public door also builds the model."""
+"""PaddleNLP's own model hub, whose only public entry point also builds the model."""
 
 from pathlib import Path
 
 from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
 
-from ..errors import ASPError
+from ..errors import ASPError, summary
 
 
 def knows(name: str) -> bool:
@@ -21,6 +21,4 @@ def weights_folder(model_class: type[PretrainedModel], name: str, config: Pretra
     try:
         return Path(model_class._resolve_model_file_path(name, config=config)[0]).parent
     except OSError as error:
-        raise ASPError(
-            f"Cannot download {name!r} from PaddleNLP's hub: {str(error).splitlines()[0]}"
-        ) from None
+        raise ASPError(f"Cannot download {name!r} from PaddleNLP's hub: {summary(error)}") from None

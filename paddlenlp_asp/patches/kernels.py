@@ -1,4 +1,4 @@
-"""Mends the switches with which PaddleNLP's models choose a GPU's kernels.
+"""Fixes the switches with which PaddleNLP's models choose a GPU's kernels.
 
 - `use_fused_rms_norm` and `use_fast_layer_norm` import extensions that no wheel has, at the first step.
 - With `use_flash_attention`, Llama and Qwen2 pass a mask together with `is_causal`. Paddle then drops the
@@ -19,6 +19,15 @@ from paddlenlp.utils.tools import get_env_device
 
 from .patching import Overlay, patch
 
+# The switches that choose a GPU's kernels, and do not change what a model computes.
+GPU_KERNELS = (
+    "use_flash_attention",
+    "use_fused_rms_norm",
+    "use_fused_rope",
+    "use_fused_linear",
+    "use_fused_dropout_add",
+)
+
 
 def fix_kernel_switches(config: Any) -> None:
     """Make the switches in a model's `config` safe. Call it before the model is built, if you can."""
@@ -37,21 +46,17 @@ def fix_kernel_switches(config: Any) -> None:
 
 def _turn_off_without(config: Any, switch: str, extension: str) -> None:
     if getattr(config, switch, False) and find_spec(extension) is None:
-        logger.warning(
-            f"Turning {switch} off: it needs PaddleNLP's {extension} extension, built from source."
-        )
+        logger.warning(f"Turning {switch} off: it needs PaddleNLP's {extension} extension built from source.")
         setattr(config, switch, False)
 
 
 @functools.cache
 def _keep_attention_masks() -> None:
-    """For the rest of the process, because a recompute runs the attention long after the forward pass."""
+    """Patch the attention for good, because a recompute runs it long after the forward pass."""
     patch(fusion_ops, "F", Overlay(functional, scaled_dot_product_attention=_attention))
 
 
-def _attention(
-    *inputs: paddle.Tensor, attn_mask: paddle.Tensor | None = None, **options: Any
-) -> paddle.Tensor:
+def _attention(*inputs: paddle.Tensor, attn_mask: Any = None, **options: Any) -> paddle.Tensor:
     if attn_mask is None:
         return functional.scaled_dot_product_attention(*inputs, **options)
     if options.get("is_causal"):

@@ -16,7 +16,7 @@ _Provide = Callable[[paddle.Tensor], paddle.Tensor]
 
 
 class _Lookup(OrderedDict[str, Any]):
-    """`layer.weight` reads an item. `layer.parameters()` iterates, and still finds the real ones."""
+    """A layer's parameters, where `layer.weight` gives a substitute and `layer.parameters()` the original."""
 
     def __init__(self, parameters: dict[str, Any], provide: _Provide) -> None:
         super().__init__(dict.items(parameters))
@@ -40,7 +40,7 @@ class _Lookup(OrderedDict[str, Any]):
 
 @contextmanager
 def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]:
-    """Wherever one of `layers` reads a parameter of its own, it gets `provide(parameter)`."""
+    """Give `provide(parameter)` to each of `layers` wherever it reads one of its own parameters."""
     before = [(vars(layer), layer._parameters) for layer in layers if layer._parameters]
     for attributes, parameters in before:
         attributes["_parameters"] = _Lookup(parameters, provide)
@@ -53,34 +53,27 @@ def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]
 
 @contextmanager
 def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
-    """`model` in evaluation mode, on the weights that `provide` gives."""
+    """Put `model` in evaluation mode, on the weights that `provide` gives."""
     layers = model.sublayers(include_self=True)
     with substituted(layers, provide), ExitStack() as stack:
         for layer in layers:
             attributes = vars(layer)
             # A cache would differ from block to block, and a recompute would run each hook twice.
-            for owner, name in [
-                (layer, "training"),
-                (layer, "enable_recompute"),
-                (attributes.get("config"), "use_cache"),
-            ]:
+            config = attributes.get("config")
+            for owner, name in (layer, "training"), (layer, "enable_recompute"), (config, "use_cache"):
                 if getattr(owner, "__dict__", {}).get(name):
                     stack.enter_context(replaced(owner, name, False))
-            # Stage 3 prefetches in the order of a whole training pass, which must not learn of this one.
+            # Stage 3 prefetches in the order of a complete training pass, which must not learn of this one.
             for name in ("_forward_pre_hooks", "_forward_post_hooks"):
                 if any(map(is_gathering_hook, attributes[name].values())):
-                    others = (
-                        (key, one) for key, one in attributes[name].items() if not is_gathering_hook(one)
-                    )
+                    others = (item for item in attributes[name].items() if not is_gathering_hook(item[1]))
                     stack.enter_context(replaced(layer, name, OrderedDict(others)))
         yield
 
 
 @contextmanager
-def hooked(
-    layers: list[nn.Layer], hook: Callable[[nn.Layer, tuple[Any, ...], dict[str, Any], Any], Any]
-) -> Iterator[None]:
-    """`hook(layer, args, kwargs, output)` follows each call of one of `layers`."""
+def hooked(layers: list[nn.Layer], hook: Callable[..., Any]) -> Iterator[None]:
+    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`."""
     handles = [layer.register_forward_post_hook(hook, with_kwargs=True) for layer in layers]
     try:
         yield
@@ -90,5 +83,5 @@ def hooked(
 
 
 def has_gradient_when_evaluating(model: nn.Layer) -> bool:
-    """Paddle's recurrent layers keep nothing for a backward pass in evaluation mode."""
+    """Return False for recurrent layers, which keep nothing for a backward pass in evaluation mode."""
     return not any(isinstance(layer, RNNBase) for layer in model.sublayers(include_self=True))

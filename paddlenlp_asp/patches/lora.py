@@ -22,16 +22,14 @@ LINEAR_ADAPTERS = (
 ADAPTERS = (*LINEAR_ADAPTERS, lora_layers.LoRAConv2D)
 
 
-def wrap_lora_classes(
-    forward: Around, merge: Around, convolution: Around, init: Around, load: Around
-) -> None:
+def wrap_lora_classes(forward: Around, merge: Around, conv: Around, init: Around, load: Around) -> None:
     """Wrap the classes and not their instances, because adapters may be added after pruning."""
     for cls in LINEAR_ADAPTERS:
         wrap(cls, "forward", forward)
         wrap(cls, "merge", partial(merge, merged=True))
         wrap(cls, "unmerge", partial(merge, merged=False))
     for name in ("forward", "merge"):
-        wrap(lora_layers.LoRAConv2D, name, convolution)
+        wrap(lora_layers.LoRAConv2D, name, conv)
     wrap(LoRAModel, "__init__", init)
     wrap(LoRAModel, "from_pretrained", load)
 
@@ -40,19 +38,10 @@ def delta_weight(layer: Any) -> paddle.Tensor:
     """Return the update that an adapter makes to this rank's shard of the weight."""
     if isinstance(layer, lora_layers.LoRALinear):
         return layer.get_delta_weight()
-    return (
-        _with_summed_gradient(layer.lora_A, layer)
-        @ _with_summed_gradient(layer.lora_B, layer)
-        * layer.scaling
-    )
+    return _with_summed_grad(layer.lora_A, layer) @ _with_summed_grad(layer.lora_B, layer) * layer.scaling
 
 
-def _with_summed_gradient(factor: paddle.Tensor, layer: Any) -> paddle.Tensor:
-    """Sum the gradient of a factor that all tensor-parallel ranks hold, since each sees only its share."""
-    if (
-        not layer.is_mp
-        or getattr(factor, "is_distributed", False)
-        or getattr(factor, "sequence_parallel", False)
-    ):
-        return factor
-    return mp_ops._c_identity(factor, layer.model_parallel_group)
+def _with_summed_grad(factor: paddle.Tensor, layer: Any) -> paddle.Tensor:
+    """Sum the gradient of a factor that all tensor-parallel ranks hold, since each sees only its shard."""
+    handled = getattr(factor, "is_distributed", False) or getattr(factor, "sequence_parallel", False)
+    return mp_ops._c_identity(factor, layer.model_parallel_group) if layer.is_mp and not handled else factor

@@ -1,4 +1,4 @@
-"""Mends the loss scalers that mishandle an overflow.
+"""Fixes the loss scalers that mishandle an overflow.
 
 - Outside the hybrid modes, the Trainer's scaler neither unscales nor checks master gradients.
 - `shard_scaler` looks only at meshes that hold this rank, so ranks of other meshes step on regardless.
@@ -32,17 +32,17 @@ def fix_trainer_scaler(trainer: Trainer) -> None:
     args = trainer.args
     blind = args.amp_master_grad and not args.use_hybrid_parallel
     if trainer.do_grad_scaling and (blind or args.enable_auto_parallel):
-        _replace_unscale(trainer.scaler)
+        patch(trainer.scaler, "_unscale", MethodType(_unscale, trainer.scaler))
 
 
 @functools.cache
 def fix_user_scalers() -> None:
-    """For a user's own loop. It changes a scaler only when that steps a decorated optimizer."""
+    """Fix the scaler in a user's own loop. A scaler changes only when it steps a decorated optimizer."""
 
     def around(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if optimizers.is_decorated(optimizer):
             if scaler._unscale.__qualname__.startswith("shard_scaler"):
-                _replace_unscale(scaler)
+                patch(scaler, "_unscale", MethodType(_unscale, scaler))
             elif "_unscale" not in vars(scaler) and isinstance(optimizer, HybridParallelOptimizer):
                 wrap(scaler, "_unscale", functools.partial(_telling_all_ranks, scaler))
         return original(scaler, optimizer, *args, **kwargs)
@@ -77,10 +77,6 @@ def _clear_buckets(sharder: Any, clear: Callable[..., None], *args: Any, **kwarg
                 bucket.grad_storage.zero_()
 
 
-def _replace_unscale(scaler: GradScaler) -> None:
-    patch(scaler, "_unscale", MethodType(_unscale, scaler))
-
-
 def _unscale(scaler: GradScaler, optimizer: Any) -> None:
     if not scaler._enable:
         return
@@ -95,8 +91,7 @@ def _unscale(scaler: GradScaler, optimizer: Any) -> None:
             by_dtype[gradient.dtype].append(local(gradient))
     overflows = paddle.zeros([1], "int32")
     for gradients in by_dtype.values():
-        overflows += paddle._C_ops.check_finite_and_unscale_(gradients, local(scaler._scale))[1].astype(
-            "int32"
-        )
+        _, overflow = paddle._C_ops.check_finite_and_unscale_(gradients, local(scaler._scale))
+        overflows += overflow.astype("int32")
     _agree(scaler, overflows)
     state["state"] = OptimizerState.UNSCALED

@@ -1,6 +1,6 @@
 """Takes over the three places where PaddleNLP merges tensor-parallel weights.
 
-Each gathers a whole tensor on one device. Its remedy for large ones starts at a fixed 5 GiB, always takes
+Each gathers a full tensor on one device. Its remedy for large ones starts at a fixed 5 GiB, always takes
 four chunks, fails on 1-D tensors, and needs three times the tensor on the host.
 """
 
@@ -20,15 +20,17 @@ from paddlenlp.transformers import PretrainedModel, conversion_utils
 from .patching import replaced
 from .tensors import host_copy, size_of, snapshot
 
+State = dict[str, Any]
 Action = Callable[[list[Any]], Any]
+Actions = dict[str, Action]
 Merge = Callable[[paddle.Tensor, Action, Any, int], np.ndarray | None]
-"""Takes a tensor, its action, the group and the destination's rank in it."""
+"""A merge takes a tensor, its action, the group and the destination's rank in it."""
 
 _STOCK_ACTION = conversion_utils.get_tensor_parallel_merge_func(1, 0).__code__
 
 
 def concatenation_of(action: Action) -> tuple[int, int] | None:
-    """For an action known to do no more than join: the axis, and how many weights are fused along it."""
+    """If `action` only concatenates, return the axis and how many weights are fused along it."""
     options: dict[str, Any] = {}
     if isinstance(action, functools.partial) and not action.args:
         options, action = action.keywords, action.func
@@ -42,10 +44,10 @@ def concatenation_of(action: Action) -> tuple[int, int] | None:
 
 @contextmanager
 def merging_with(merge: Merge, model: nn.Layer) -> Iterator[None]:
-    """For the length of one save, so that other Trainers and models keep PaddleNLP's own."""
+    """Use `merge` for the length of one save, so that other Trainers and models keep PaddleNLP's own."""
     with ExitStack() as stack:
         for name in ("merge_tensor_parallel_with_shard", "merge_tensor_parallel_for_optimizer"):
-            stack.enter_context(replaced(unified_checkpoint, name, functools.partial(_merge_shards, merge)))
+            stack.enter_context(replaced(unified_checkpoint, name, functools.partial(_merge_unified, merge)))
         for layer in model.sublayers(include_self=True):
             if isinstance(layer, PretrainedModel) and _has_stock_merge(layer):
                 vars(layer)["merge_tensor_parallel"] = functools.partial(_merge_on_rank_0, merge, layer)
@@ -58,10 +60,8 @@ def _has_stock_merge(model: PretrainedModel) -> bool:
     return getattr(model.merge_tensor_parallel, "__func__", None) is stock
 
 
-def _merge_shards(
-    merge: Merge, state: dict[str, paddle.Tensor], actions: dict[str, Action], keys_by_rank: list[list[str]]
-) -> dict[str, paddle.Tensor]:
-    """For a unified checkpoint, in which each rank saves a share. An optimizer's keys are `weight/state`."""
+def _merge_unified(merge: Merge, state: State, actions: Actions, keys_by_rank: list[list[str]]) -> State:
+    """Merge for a unified checkpoint, where each rank saves some keys. An optimizer's are `weight/state`."""
     group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
     merged = {}
     for turn in itertools.zip_longest(*keys_by_rank):
@@ -76,13 +76,11 @@ def _merge_shards(
 
 
 def on_tensors(action: Action) -> Action:
-    """Unified checkpoints hand an action tensors, not arrays. To one that computes in bf16, that matters."""
+    """Give `action` tensors and not arrays, as unified checkpoints do. It matters for work in bf16."""
     return action if concatenation_of(action) else lambda tp_shards: action(list(map(snapshot, tp_shards)))
 
 
-def _merge_on_rank_0(
-    merge: Merge, model: PretrainedModel, state: dict[str, paddle.Tensor], config: Any
-) -> dict[str, paddle.Tensor | None]:
+def _merge_on_rank_0(merge: Merge, model: PretrainedModel, state: State, config: Any) -> State:
     group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
     actions = model.get_tensor_parallel_convert_actions(config, state.keys(), is_split=False)
     return {key: _on_host(merge, tensor, actions.get(key), group, 0) for key, tensor in state.items()}

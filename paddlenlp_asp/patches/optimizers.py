@@ -18,7 +18,7 @@ _PARAMETER_LISTS = ("_origin_parameter_list", "_ori_parameter_list", "_local_par
 
 
 def chain(optimizer: Any) -> Iterator[Any]:
-    """`optimizer` and those that it wraps, outermost first."""
+    """Yield `optimizer` and those that it wraps, outermost first."""
     while optimizer is not None:
         yield optimizer
         # Wrappers forward unknown attributes inwards, and stage 3 makes an optimizer its own `_optim`.
@@ -27,7 +27,7 @@ def chain(optimizer: Any) -> Iterator[Any]:
 
 
 def outermost(optimizer: Any) -> Any:
-    """From within a step, the wrapper that Fleet has put around `optimizer`, which knows nothing of it."""
+    """From within a step, return the wrapper that Fleet has put around `optimizer` without telling it."""
     for caller in calling_objects():
         wraps = type(caller).__module__.startswith("paddle.") and not isinstance(caller, paddle.nn.Layer)
         if wraps and any(link is optimizer for link in chain(caller)):
@@ -36,13 +36,13 @@ def outermost(optimizer: Any) -> Any:
 
 
 def stage3_wrapper(optimizer: Any) -> Any:
-    """The `GroupShardedStage3` that has patched `optimizer`, if any."""
+    """Return the `GroupShardedStage3` that has patched `optimizer`, if any."""
     methods = (vars(link).get("update_slice") for link in chain(optimizer))
     return next((method.__self__ for method in methods if method), None)
 
 
 def updaters(optimizer: Any) -> list[paddle.optimizer.Optimizer]:
-    """The links of the chain that write to weights."""
+    """Return the links of the chain that write to weights."""
     links = (link for link in chain(optimizer) if isinstance(link, paddle.optimizer.Optimizer))
     return [link for link in links if not isinstance(link, (GroupShardedOptimizerStage2, _ShardOptimizer))]
 
@@ -52,12 +52,12 @@ def is_decorated(optimizer: Any) -> bool:
 
 
 def fleet_strategy() -> Any:
-    """What `fleet.init` was given, or None before it."""
+    """Return the strategy that `fleet.init` was given, or None before that call."""
     return getattr(fleet.fleet, "_user_defined_strategy", None) if fleet.fleet._role_maker else None
 
 
 def parameters(optimizer: Any) -> Iterator[paddle.Tensor]:
-    """All that the chain knows of, other ranks' shares included. One may come twice."""
+    """Yield every parameter that the chain knows, those of other ranks too. One may come twice."""
     wrapper = stage3_wrapper(optimizer)
     for link in [*chain(optimizer), *([wrapper] if wrapper else [])]:
         for name in _PARAMETER_LISTS:

@@ -36,7 +36,7 @@ def run_before(owner: Any, name: str, action: Callable[[], None]) -> None:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """`patch`, for the length of a `with` block."""
+    """Put `value` in the place of `owner.name` for the length of a `with` block."""
     original = _existing(owner, name)
     setattr(owner, name, value)
     try:
@@ -46,7 +46,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Overlay:
-    """`base` with some attributes changed, to hand to one module while all others see the real thing."""
+    """A view of `base` with some attributes changed, for one module while all others see the original."""
 
     def __init__(self, base: Any, **changed: Any) -> None:
         for name in changed:
@@ -68,8 +68,9 @@ def _existing(owner: Any, name: str) -> Any:
 
 
 def add_mixin(instance: Any, mixin: type) -> None:
-    """Change the class of `instance` so that the methods of `mixin` come first. Other instances keep theirs."""
-    cls, methods = type(instance), [name for name in vars(mixin) if not name.startswith("__")]
+    """Change the class of `instance` alone, so that the methods of `mixin` come first."""
+    cls: Any = type(instance)
+    methods = [name for name in vars(mixin) if not name.startswith("__")]
     if any(inspect.getattr_static(cls, name, mixin) is not vars(mixin)[name] for name in methods):
         instance.__class__ = _with_mixin_first(cls, mixin)
 
@@ -85,7 +86,7 @@ def _with_mixin_first(cls: type, mixin: type) -> type:
 
 
 def overrides_attribute(method: Callable[..., Any]) -> Any:
-    """Make a method override a function that the base class stores on the instance, and get it as argument."""
+    """Make a method override a function that the base class stores on the instance, and receive it."""
     name = method.__name__
     return property(
         lambda self: functools.partial(method, self, vars(self)[name]),

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 
 def shared_weights(model: nn.Layer) -> Iterator[tuple[paddle.Tensor, list[int]]]:
-    """Each with the ranks that hold it."""
+    """Yield each weight that stages share, with the ranks that hold it."""
     for layer in model.sublayers(include_self=True):
         for sharing in layer.shared_comm.values() if isinstance(layer, PipelineLayer) else ():
             for name in sharing["weight_attr"]:

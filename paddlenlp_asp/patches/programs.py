@@ -39,7 +39,7 @@ def after_each_update(updater: Any, append: Callable[[Any, Any], None]) -> None:
 
 
 def leave_out_of_checkpoints(suffix: str) -> None:
-    """`static.save` and `static.load` pass over variables whose names end so."""
+    """Make `static.save` and `static.load` skip the variables whose names end in `suffix`."""
 
     def listed(original: Callable[..., Any], program: Any) -> tuple[list[Any], list[Any]]:
         parameters, others = original(program)
@@ -64,9 +64,7 @@ def after_load(action: Callable[[Any], None]) -> None:
 def before_first_run(action: Callable[[Any], None]) -> None:
     """Call `action(program)` when an Executor first runs a Program."""
 
-    def run(
-        original: Callable[..., Any], executor: Any, program: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def run(original: Any, executor: Any, program: Any = None, *args: Any, **kwargs: Any) -> Any:
         running = paddle.static.default_main_program() if program is None else program
         if isinstance(running, paddle.pir.Program) and not hasattr(running, "asp_has_run"):
             running.asp_has_run = True
@@ -77,7 +75,7 @@ def before_first_run(action: Callable[[Any], None]) -> None:
 
 
 def _uses(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Each operation that reads `value`, or a copy or cast of it, with what it reads."""
+    """Yield each operation that reads `value`, or a copy or cast of it, together with what it reads."""
     for operation in value.all_used_ops():
         if operation.name() in ("pd_op.assign", "pd_op.cast", "pd_op.unsqueeze"):
             yield from _uses(operation.result(0))
@@ -86,7 +84,7 @@ def _uses(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def reduction_axis(weight: Any) -> int | None:
-    """None unless the weight is that of a matrix product or a convolution."""
+    """Return the reduction axis of the weight of a matrix product or a convolution, and otherwise None."""
     for operation, value in _uses(weight):
         name = operation.name()
         products = _MATMULS + _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS
@@ -103,8 +101,8 @@ def is_embedding(weight: Any) -> bool:
 
 
 def is_updated(weight: Any) -> bool:
-    """Optimizers' operations work in place, which their names mark with an underscore."""
-    operations = [operation for one in weight.all_used_ops() for operation in (one, *_after_combine(one))]
+    """Return whether an optimizer writes to `weight`. Such operations' names end in an underscore."""
+    operations = [operation for user in weight.all_used_ops() for operation in (user, *_after_combine(user))]
     return any(operation.name().endswith("_") for operation in operations)
 
 
@@ -123,13 +121,13 @@ def persistent_ones(name: str, shape: list[int]) -> Any:
 
 
 def stored(name: str) -> Any:
-    """A variable's tensor in the current scope, or None if it has no value."""
+    """Return a variable's tensor in the current scope, or None if it has no value."""
     variable = paddle.static.global_scope().find_var(name)
     return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
 
 
 def store(name: str, values: np.ndarray) -> None:
-    """On the GPU that the variable is on, else the host."""
+    """Set a variable's values, on its GPU if it is on one and otherwise on the host."""
     tensor = paddle.static.global_scope().var(name).get_tensor() if stored(name) is None else stored(name)
     if not tensor._is_initialized():
         return tensor.set(values, paddle.CPUPlace())

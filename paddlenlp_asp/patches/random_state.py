@@ -20,9 +20,7 @@ from .patching import Overlay, replaced
 @contextmanager
 def restoring_on_any_devices(args: TrainingArguments, checkpoint: str | None) -> Iterator[None]:
     """Hide the devices from the Trainer's `_load_rng_state` inside, and restore their states afterwards."""
-    core = Overlay(
-        trainer_module.core, is_compiled_with_cuda=lambda: False, is_compiled_with_xpu=lambda: False
-    )
+    core = Overlay(paddle.base.core, is_compiled_with_cuda=lambda: False, is_compiled_with_xpu=lambda: False)
     no_plugins = Overlay(paddle, device=Overlay(paddle.device, get_all_custom_device_type=lambda: []))
     restore = partial(_restore_devices, paddle.set_rng_state, args.process_index)
     with (
@@ -37,7 +35,7 @@ def restoring_on_any_devices(args: TrainingArguments, checkpoint: str | None) ->
 
 
 def _saved_device_states(args: TrainingArguments, checkpoint: str) -> list[Any]:
-    """This rank's state for each device that it saw. There are none if the number of ranks has changed."""
+    """Return this rank's state for each device that it saw, or none if the number of ranks has changed."""
     path = Path(checkpoint, f"rng_state_{args.world_size}.pth" if args.world_size > 1 else "rng_state.pth")
     by_rank: list[list[Any]] = [[]] * args.world_size
     if args.process_index == 0 and path.is_file():

@@ -10,10 +10,11 @@ from paddle import distributed
 from ..errors import ASPError
 
 Value = TypeVar("Value")
+_PASSED_ON = (ASPError, OSError, MemoryError)
 
 
 def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
-    """Each rank's `value`, in the order of `group`, or of all ranks. Every one of them must ask."""
+    """Return each rank's `value`, in the order of `group` or of all ranks. It is collective."""
     if distributed.get_world_size() == 1:
         return [value]
     gathered: list[Value] = []
@@ -23,17 +24,16 @@ def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
 
 @contextmanager
 def fail_together(group: Any = None) -> Iterator[None]:
-    """If the block raises on one rank it raises on all, and none is left waiting. It ends in a barrier."""
+    """Raise on all ranks if the block raises on one, so that none is left waiting. It ends in a barrier."""
     try:
         yield
     except Exception as error:
-        kind = next(
-            (kind for kind in (ASPError, OSError, MemoryError) if isinstance(error, kind)), RuntimeError
-        )
+        kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError)
         _failures((kind, f"On rank {distributed.get_rank()}: {error}"), group)
         raise
-    for theirs, message in _failures(None, group):
-        raise theirs(message)
+    if failures := _failures(None, group):
+        their_kind, message = failures[0]
+        raise their_kind(message)
 
 
 def _failures(own: tuple[type[Exception], str] | None, group: Any) -> list[tuple[type[Exception], str]]:

@@ -1,4 +1,4 @@
-"""Mends PaddleNLP's `AutoTrainer` on Paddle 3.3.
+"""Fixes PaddleNLP's `AutoTrainer` on Paddle 3.3.
 
 - It imports `paddle.distributed.checkpoint`, which has moved.
 - It hands a nested state to a loader that takes a flat one.
@@ -23,9 +23,7 @@ from .patching import Overlay, replaced
 
 def auto_trainer_class() -> Any:
     old, new = "paddle.distributed.checkpoint", "paddle.distributed.flex_checkpoint.dcp"
-    moved = {
-        old + part: import_module(new + part) for part in ("", ".load_state_dict", ".metadata", ".utils")
-    }
+    moved = {old + sub: import_module(new + sub) for sub in ("", ".load_state_dict", ".metadata", ".utils")}
     missing = moved.keys() - sys.modules.keys()
     sys.modules.update({name: moved[name] for name in missing})
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer
-from paddlenlp.trainer.unified_checkpoint import async_handler
+from paddlenlp.trainer.unified_checkpoint.async_handler import quant_unified_optimizer
 from safetensors.numpy import save_file
 
 from ..masks.arrays import to_host
@@ -21,7 +21,7 @@ Work = Callable[[], None]
 
 
 def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], None], settle: Work) -> None:
-    """Hand `submit` each write, its path and whether to wait for it. Call `settle` when training has ended."""
+    """Give `submit` each write, its path and whether to wait for it. Call `settle` when training ends."""
     if not trainer.args.unified_checkpoint:
         return
     handler = trainer.unified_checkpoint_handler
@@ -35,16 +35,12 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], N
         ckpt_quant_stage: str = "O0",
     ) -> None:
         # Training goes on during an asynchronous write, and must not change what is being written.
-        arrays = {
-            key: to_host(tensor if is_sync else host_copy(tensor)) for key, tensor in state_dict.items()
-        }
+        arrays = {key: to_host(value if is_sync else host_copy(value)) for key, value in state_dict.items()}
 
         def write() -> None:
             ready = arrays
             if state_dict_type == "optimizer_weight" and ckpt_quant_stage != "O0":
-                ready = async_handler.quant_unified_optimizer(
-                    arrays, state_dict_type, ckpt_quant_stage, async_save=not is_sync
-                )
+                ready = quant_unified_optimizer(arrays, state_dict_type, ckpt_quant_stage, not is_sync)
             save_file(ready, path, metadata={"format": "np"})
             if not is_sync:
                 rank = handler.async_handler.global_rank
@@ -57,6 +53,6 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], N
 
 
 def pending_optimizer_write(trainer: Trainer) -> Work | None:
-    """With `use_async_save`, what waits for the write that has just begun."""
+    """With `use_async_save`, return a function that waits for the write that has just begun."""
     result = trainer.args.use_async_save and trainer._async_optimizer_saver.result
     return result.get if result else None

@@ -1,7 +1,7 @@
 """Takes over how a `split_param` optimizer's state is gathered for a unified checkpoint.
 
 - PaddleNLP joins the slices of every weight on the device, and holds them all there until the write.
-- A rank whose slice of a padded weight happens to be as long as the weight takes it for the whole. It then
+- A rank whose slice of a padded weight happens to be as long as the weight takes it for all of it. It then
   saves shifted values, and the rank that waits for its slice hangs.
 """
 
@@ -22,7 +22,7 @@ from .tensors import size_of
 
 @dataclass(frozen=True)
 class Slice:
-    """`size` elements of a flattened weight from `begin`, on one rank of the sharding group."""
+    """The `size` elements from `begin` of a flattened weight, on one rank of the sharding group."""
 
     sharding_rank: int
     begin: int
@@ -36,22 +36,20 @@ class SlicedWeight:
 
 
 def parallel_groups() -> tuple[Any, Any]:
-    """This rank's sharding group and its tensor-parallel group."""
+    """Return this rank's sharding group and its tensor-parallel group."""
     topology = fleet.get_hybrid_communicate_group()
     return topology.get_sharding_parallel_group(), topology.get_model_parallel_group()
 
 
 def sliced_weights(optimizer: Any) -> dict[str, SlicedWeight]:
-    """Where the slices of each weight are, without padding, by the parameter's name. It is collective."""
+    """Return each parameter's slices without their padding, by its name. It is collective."""
     sharding = parallel_groups()[0]
     shapes, own = {}, {}
     for bucket in optimizer._inner_opt._comm_buffer_list:
         for name, view in bucket._sharding_param_grad_view.items():
             shapes[name] = tuple(view._param.shape)
-            begin, end = (
-                view._param_begin - view._index,
-                min(view._param_end - view._index, size_of(view._param)),
-            )
+            begin = view._param_begin - view._index
+            end = min(view._param_end - view._index, size_of(view._param))
             if begin < end:
                 own[name] = Slice(sharding.rank, begin, end - begin)
     by_rank = all_gather_objects(own, sharding)
@@ -62,13 +60,13 @@ def sliced_weights(optimizer: Any) -> dict[str, SlicedWeight]:
 
 
 def weight_name(state_key: str) -> str:
-    """The name of the parameter to which an entry of an optimizer's `state_dict` belongs."""
+    """Return the name of the parameter to which an entry of an optimizer's `state_dict` belongs."""
     return generate_base_static_name(state_key)[0]
 
 
 @contextmanager
 def gathering_with(gather: Callable[..., Any], around_merge: Callable[..., Any]) -> Iterator[None]:
-    """For one save. `around_merge` wraps the tensor-parallel merge that follows `gather`."""
+    """Use `gather` for one save. `around_merge` wraps the tensor-parallel merge that follows it."""
     merge = partial(around_merge, unified_checkpoint.merge_tensor_parallel_for_optimizer)
     with (
         replaced(unified_checkpoint, "gather_splited_param_for_optimizer", gather),

@@ -1,6 +1,6 @@
-"""Mends sharding stage 1 when it fuses weights into buffers, for tensor fusion or to overlap reductions.
+"""Fixes sharding stage 1 when it fuses weights into buffers, for tensor fusion or to overlap reductions.
 
-- With `enable_stage1_overlap` alone it updates weight by weight, but decays only the buffers: so nothing.
+- With `enable_stage1_overlap` alone it updates weight by weight but decays only buffers, so nothing decays.
 - With `enable_stage1_tensor_fusion` its optimizer state belongs to the buffers, which no checkpoint can load.
 """
 
@@ -15,7 +15,7 @@ from .patching import patch
 
 
 def update_weight_by_weight(optimizer: Any) -> None:
-    """Call before the first step. Communication stays fused."""
+    """Update each weight by itself, while communication stays fused. Call it before the first step."""
     for link in optimizers.chain(optimizer):
         if isinstance(link, DygraphShardingOptimizer) and (link.tensor_fusion or link.comm_overlap):
             patch(link, "fuse_optimizer", False)

@@ -1,12 +1,13 @@
-"""Mends sharding stage 3.
+"""Fixes sharding stage 3.
 
 - It renames each sliced weight `slice@name`, so a rule that chooses weights by name decays none of them.
 - `load_best_model_at_end` writes to weights that hold no data, and leaves the slices as they were.
-- For a checkpoint every rank copies the whole model to its host, though only one writes it.
+- For a checkpoint every rank copies the full model to its host, though only one writes it.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
@@ -26,7 +27,7 @@ def is_gathering_hook(hook: Any) -> bool:
 
 
 def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
-    """The wrapper that has sliced `model`. Only its forward hooks lead back to it."""
+    """Return the wrapper that has sliced `model`, if any. Only its forward hooks lead back to it."""
     for layer in model.sublayers(include_self=True):
         for hook in layer._forward_pre_hooks.values():
             if is_gathering_hook(hook):
@@ -38,16 +39,12 @@ def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
 def restore_weight_decay(optimizer: Any) -> None:
     for updater in optimizers.updaters(optimizer):
         decays = getattr(updater, "_apply_decay_param_fun", None)
-        if decays and optimizers.stage3_wrapper(optimizer) and not isinstance(decays, _ByUnslicedName):
-            updater._apply_decay_param_fun = _ByUnslicedName(decays)
+        if decays and optimizers.stage3_wrapper(optimizer) and getattr(decays, "func", None) is not _decays:
+            updater._apply_decay_param_fun = partial(_decays, decays)
 
 
-class _ByUnslicedName:
-    def __init__(self, decays: Callable[[str], bool]) -> None:
-        self._decays = decays
-
-    def __call__(self, name: str) -> bool:
-        return self._decays(name.removeprefix(SLICE_PREFIX))
+def _decays(rule: Callable[[str], bool], name: str) -> bool:
+    return rule(name.removeprefix(SLICE_PREFIX))
 
 
 def copying_only_what_is_saved(trainer: Trainer) -> AbstractContextManager[None]:
@@ -65,7 +62,7 @@ def copying_only_what_is_saved(trainer: Trainer) -> AbstractContextManager[None]
 
 
 def gathered(wrapper: GroupShardedStage3, weight: paddle.Tensor) -> paddle.Tensor:
-    """A sliced weight, joined in a new tensor. It is collective."""
+    """Join the slices of a weight in a new tensor. It is collective."""
     padded = paddle.empty([wrapper._param2buffer_size[weight.name]], weight.dtype)
     wrapper._group.process_group.all_gather(weight.fw_storage, padded).wait()
     return shaped_view(padded, weight.shape)

@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,21 @@ import paddle
 
 from ..masks.arrays import to_host
 
+HALF = (paddle.float16, paddle.bfloat16)
+
 
 def size_of(tensor: paddle.Tensor) -> int:
-    """The number of elements, without the device round trip of `numel()`."""
+    """Return the number of elements, without the device round trip of `numel()`."""
     return math.prod(tensor.shape)
 
 
 def local(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Of a distributed tensor this rank's block, sharing its memory. Any other tensor itself."""
+    """Return this rank's shard of a distributed tensor, sharing its memory, or any other tensor as it is."""
     return tensor._local_value() if tensor.is_dist() else tensor
 
 
 def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) -> paddle.Tensor:
-    """`size` elements from `begin`, sharing memory with `tensor` and hidden from autograd.
+    """Return `size` elements from `begin`, which share memory with `tensor` and are hidden from autograd.
 
     Ordinary slicing copies when Paddle's stride kernels are off, and a write to it would be lost.
     """
@@ -33,20 +36,28 @@ def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) ->
 
 
 def shaped_view(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
-    """The first elements of `tensor` in `shape`, sharing its memory as `flat_view` does."""
+    """Return the first elements of `tensor` in `shape`, sharing its memory as `flat_view` does."""
     view = flat_view(tensor, 0, math.prod(shape))
     view.get_tensor()._set_dims(list(shape))
     return view
 
 
 def moved_to(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
-    """`tensor` itself if it is on `place`, else a copy there."""
+    """Return `tensor` itself if it is on `place`, and otherwise a copy there."""
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
 
 
-def move_in_place(tensor: paddle.Tensor, place: Any) -> None:
-    """Move the memory of `tensor` to `place`. It stays the same object, under the same name."""
-    moved_to(tensor, place)._share_buffer_to(tensor)
+@contextmanager
+def moved_for_now(tensors: list[paddle.Tensor], place: Any) -> Iterator[None]:
+    """Keep the memory of `tensors` on `place` inside. They stay the same objects, under the same names."""
+    elsewhere = [(tensor, tensor.place) for tensor in tensors if not tensor.place._equals(place)]
+    for tensor, _ in elsewhere:
+        moved_to(tensor, place)._share_buffer_to(tensor)
+    try:
+        yield
+    finally:
+        for tensor, home in elsewhere:
+            moved_to(tensor, home)._share_buffer_to(tensor)
 
 
 def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
@@ -62,14 +73,14 @@ def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
 
 
 def snapshot(array: np.ndarray) -> paddle.Tensor:
-    """A host tensor over the memory of `array`, to which nothing will write again."""
+    """Return a host tensor over the memory of `array`, to which nothing may write again."""
     tensor = paddle.Tensor(np.asarray(array, order="C"), place=paddle.CPUPlace(), zero_copy=True)
     tensor.asp_snapshot = True
     return tensor
 
 
 def host_copy(tensor: paddle.Tensor) -> paddle.Tensor:
-    """A `snapshot` of the values that `tensor` has now."""
+    """Return a `snapshot` of the values that `tensor` has now."""
     return tensor if is_snapshot(tensor) else snapshot(to_host(tensor, copy=True))
 
 
@@ -78,5 +89,5 @@ def is_snapshot(value: Any) -> bool:
 
 
 def as_tensor(array: Any) -> paddle.Tensor:
-    """Of a result that was worked out in NumPy on the host, or in Paddle on a device."""
+    """Return a tensor for a result that was computed in NumPy on the host, or in Paddle on a device."""
     return array if isinstance(array, paddle.Tensor) else paddle.to_tensor(np.ascontiguousarray(array))

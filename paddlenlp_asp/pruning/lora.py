@@ -5,7 +5,6 @@ computes as it always did.
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +13,23 @@ from paddle import nn
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
-from ..files import read_json
+from ..files import read_optional_json
 from ..masks import Pattern
 from ..masks.weights import has_pattern
 from ..metadata import KEY, config_of, model_metadata, set_metadata
 from ..patches.layers import substituted
-from ..patches.lora import ADAPTERS, delta_weight, wrap_lora_classes
+from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes
 from ..patches.patching import replaced
 from ..patches.tensors import as_tensor
 from . import mask_state
 from .selection import reduction_axis
 
-# In the record of a model whose adapters are masked, and so in the config.json that is saved with them.
+# This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
 _MASKED = "masked_adapters"
 
 
-def _adapters(model: nn.Layer) -> list[nn.Layer]:
+def adapters_of(model: nn.Layer) -> list[nn.Layer]:
     return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, ADAPTERS)]
-
-
-def has_adapters(model: nn.Layer) -> bool:
-    return bool(_adapters(model))
 
 
 @functools.cache
@@ -43,15 +38,15 @@ def enable_adapter_masks() -> None:
 
 
 def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
-    """Mark the adapters of weights that hold a mask or have `pattern`, and say so in the model's record.
+    """Mark the adapters of weights that hold a mask or have `pattern`, and say so in the model's metadata.
 
     The mark is on the layer, because a copy of a parameter loses its mask.
     """
-    for layer in _adapters(model):
+    for layer in adapters_of(model):
         axis = reduction_axis(layer)
         if mask_state.mask_of(layer.weight) or (pattern and has_pattern(layer.weight, pattern, axis)):
             layer.asp_masked = True
-    if any(map(_is_pruned, _adapters(model))):
+    if any(map(_is_pruned, adapters_of(model))):
         getattr(config_of(model), KEY, {})[_MASKED] = True
 
 
@@ -59,41 +54,35 @@ def check_lora_config(model: nn.Layer, config: Any = None) -> None:
     config = config or getattr(model, "lora_config", None)
     for name in ("pissa", "loraga"):
         if getattr(config, name, False):
-            raise ASPError(
-                f"LoRA with {name} rewrites the pruned weights, which makes them dense: turn it off."
-            )
+            raise ASPError(f"LoRA with {name} rewrites the pruned weights and makes them dense: turn it off.")
 
 
-def _add_adapters(init: Callable[..., None], self: Any, model: nn.Layer, lora_config: Any) -> None:
-    record = model_metadata(model)
-    if record or any(map(mask_state.mask_of, model.parameters())):
+def _add_adapters(init: Around, self: Any, model: nn.Layer, lora_config: Any) -> None:
+    metadata = model_metadata(model)
+    if metadata or any(map(mask_state.mask_of, model.parameters())):
         check_lora_config(model, lora_config)
     init(self, model, lora_config)
-    mark_masked_adapters(self, record.settings.pattern if record else None)
+    mark_masked_adapters(self, metadata.settings.pattern if metadata else None)
 
 
-def _load_adapters(
-    load: Callable[..., Any], cls: type, model: nn.Layer, lora_path: str, **kwargs: Any
-) -> Any:
-    """They must compute as they were trained: masked, or not."""
+def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
+    """Load adapters so that they compute as they were trained, with or without masks."""
     path = Path(lora_path, "config.json")
-    record = read_json(path).get(KEY) if path.is_file() else None
-    was_masked = isinstance(record, dict) and bool(record.get(_MASKED))
+    metadata = read_optional_json(path).get(KEY)
+    was_masked = isinstance(metadata, dict) and bool(metadata.get(_MASKED))
     if was_masked and not model_metadata(model):
         raise ASPError(f"{lora_path} was trained on a pruned model, and this one is dense. Load that model.")
     loaded = load(cls, model, lora_path, **kwargs)
-    if path.is_file() and not was_masked and any(map(_is_pruned, _adapters(loaded))):
-        logger.warning(
-            f"{lora_path} was trained without masks, so merging it makes the pruned weights dense."
-        )
-        for layer in _adapters(loaded):
+    if path.is_file() and not was_masked and any(map(_is_pruned, adapters_of(loaded))):
+        logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
+        for layer in adapters_of(loaded):
             layer.asp_masked = False
             mask_state.attach_mask(layer.weight, None)
         set_metadata(loaded, None)
     return loaded
 
 
-def _reject_convolution(original: Callable[..., Any], layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+def _reject_convolution(original: Around, layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
     if _is_pruned(layer):
         raise ASPError("A LoRA adapter on a pruned convolution cannot be masked: exclude that weight.")
     return original(layer, *args, **kwargs)
@@ -103,9 +92,7 @@ def _is_pruned(layer: nn.Layer) -> bool:
     return getattr(layer, "asp_masked", False) or mask_state.mask_of(layer.weight) is not None
 
 
-def _forward(
-    original: Callable[..., Any], layer: Any, inputs: paddle.Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def _forward(original: Around, layer: Any, inputs: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
     if layer.merged or layer.disable_lora or not _is_pruned(layer):
         return original(layer, inputs, *args, **kwargs)
     weight, update = layer.weight, _masked_update(layer)
@@ -122,7 +109,7 @@ def _forward(
     return linear(inputs, weight + update, True)
 
 
-def _merge(original: Callable[..., None], layer: Any, merged: bool) -> None:
+def _merge(original: Around, layer: Any, merged: bool) -> None:
     if layer.merged == merged or not _is_pruned(layer):
         return original(layer)
     with paddle.no_grad():
@@ -135,7 +122,7 @@ def _merge(original: Callable[..., None], layer: Any, merged: bool) -> None:
 
 
 def _mask(weight: paddle.Tensor) -> paddle.Tensor:
-    """Read from the weight, which is frozen and whole even where an optimizer has sharded the held mask."""
+    """Read the mask from the weight, which is frozen and unsharded even if the attached mask is a shard."""
     return as_tensor(mask_state.present(weight)).reshape(weight.shape)
 
 

@@ -50,7 +50,7 @@ def attach_mask(weight: paddle.Tensor, mask: MaskState | None) -> None:
 
 
 class _InvalidatingSetValue:
-    """A weight's `set_value`, which `set_state_dict` calls. New values may come with another mask."""
+    """A weight's `set_value`, which invalidates its mask because loaded values may have another."""
 
     def __init__(self, weight: paddle.Tensor) -> None:
         self._weight = weakref.ref(weight)
@@ -68,7 +68,7 @@ def invalidate_mask(weight: paddle.Tensor) -> None:
 
 
 def layout_for(weight: paddle.Tensor) -> Layout | None:
-    """The layout of the decorated optimizer that trains `weight`, if one is alive."""
+    """Return the layout of the decorated optimizer that trains `weight`, if one is alive."""
     reference = getattr(weight, "asp_layout", None)
     return reference and reference()
 
@@ -114,7 +114,7 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
 
 
 def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
-    """In place, so that a view of a fused buffer stays one."""
+    """Write `values` into `target` in place, so that a view of a fused buffer stays a view."""
     operands(flat_view(target))[0][:] = operands(values.astype(target.dtype).flatten().contiguous())[0]
 
 
@@ -148,6 +148,6 @@ def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
 
 
 def present(tensor: paddle.Tensor) -> Any:
-    """Flat flags: whatever is not 0.0, the value of a pruned weight."""
+    """Return flat flags for the elements that are not 0.0, which is the value of a pruned weight."""
     values, ops = operands(flat_view(tensor))
     return ops.nonzero(values) | ops.negative(values)

@@ -14,9 +14,7 @@ _DENSE_BY_NAME = {
 
 
 def dense_by_name(name: str) -> str | None:
-    return next(
-        (_DENSE_BY_NAME[component] for component in name.split(".") if component in _DENSE_BY_NAME), None
-    )
+    return next(filter(None, map(_DENSE_BY_NAME.get, name.split("."))), None)
 
 
 def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:

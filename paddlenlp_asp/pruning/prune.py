@@ -51,15 +51,13 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
     check_lora_config(model)
     if parsed.calibrated:
         check_calibration_layout(sparse)
-        prune_calibrated(sparse, lambda: calibration)
+        prune_calibrated(sparse, lambda: calibration, nullcontext)
     sparse.apply_masks()
     _warn_if_trained_undecorated(sparse)
     return sparse.report
 
 
-def prune_calibrated(
-    sparse: SparseModel, draw: Callable[[], Any], precision: Precision = nullcontext
-) -> None:
+def prune_calibrated(sparse: SparseModel, draw: Callable[[], Any], precision: Precision) -> None:
     """Give sparse values to the chosen weights that lack the pattern. `apply_masks` must follow."""
     sparse.check_finite()
     if dense := set(sparse.dense_weights()):

@@ -12,7 +12,7 @@ class WeightReport:
     name: str
     shape: tuple[int, ...]
     reason: str | None = None
-    """Why the weight stays dense. None if it is pruned."""
+    """Why the weight stays dense, or None if it is pruned."""
     axis: int = 0
     """The reduction axis, along which the groups of M run."""
 
@@ -23,7 +23,7 @@ class WeightReport:
 
 @dataclass(frozen=True)
 class PruneReport:
-    """One entry for each parameter of two or more dimensions. Prints as a table."""
+    """One entry for each parameter of two or more dimensions. It prints as a table."""
 
     pattern: str
     weights: tuple[WeightReport, ...]

@@ -1,6 +1,7 @@
 """Which weights of a model are pruned, and along which axis."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
@@ -13,6 +14,7 @@ from paddlenlp.transformers import PretrainedModel
 
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
+from ..masks import Pattern
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
 from .names import check_globs, dense_by_name, first_match
@@ -41,7 +43,7 @@ class Candidate:
     axis: int
     reason: str | None
     layers: tuple[nn.Layer, ...]
-    """Those that own it: several if it is tied."""
+    """The layers that own it, which are several if it is tied."""
 
     @property
     def is_linear(self) -> bool:
@@ -51,42 +53,37 @@ class Candidate:
 
 def select(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> tuple[list[Candidate], PruneReport]:
     """Return the weights on this rank, and the report of the full model. Raise if the settings do not fit."""
-    names, owners = _names(model), _owners(model)
+    names, owners = names_by_id(model), _owners(model)
     heads = _head_parameters(model)
-    candidates = []
+    candidates, findings = [], []
     for weight in model.parameters():
         aliases = names.get(id(weight))
         if not aliases or weight.ndim < 2:
             continue
         layers = owners[id(weight)]
-        axis = reduction_axis(layers[0])
+        axis, shape = reduction_axis(layers[0]), split.full_shape(weight)
         if glob := first_match(settings.exclude, aliases):
             reason = f"excluded by {glob}"
         elif first_match(settings.include, aliases):
             reason = None
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
-        reason = reason or _unsupported_shape(weight, split.full_shape(weight), axis, settings)
+        reason = reason or _unsupported(weight, shape, axis, settings.pattern)
         candidates.append(Candidate(aliases[0], weight, axis, reason, tuple(layers)))
+        entry = WeightReport(aliases[0], shape, reason, axis)
+        conflict = None if reason else split.conflict(aliases[0], weight, axis, settings.pattern)
+        findings.append((entry, aliases, conflict))
 
-    findings = split.gather_from_stages(
-        [
-            (
-                WeightReport(one.name, split.full_shape(one.weight), one.reason, one.axis),
-                names[id(one.weight)],
-                None if one.reason else split.conflict(one.name, one.weight, one.axis, settings.pattern),
-            )
-            for one in candidates
-        ]
-    )
+    findings = split.gather_from_stages(findings)
     report = PruneReport(str(settings.pattern), tuple(entry for entry, _, _ in findings))
     check_report(report, [name for _, aliases, _ in findings for name in aliases], settings)
     if conflict := next((conflict for _, _, conflict in findings if conflict), None):
         raise ASPError(conflict)
-    return [one for one in candidates if is_on_this_rank(one.weight)], report
+    return [found for found in candidates if is_on_this_rank(found.weight)], report
 
 
-def _names(model: nn.Layer) -> dict[int, list[str]]:
+def names_by_id(model: nn.Layer) -> dict[int, list[str]]:
+    """Return the `state_dict` names of each tensor, which are several if it is tied."""
     names = defaultdict(list)
     for name, tensor in model.state_dict().items():
         names[id(tensor)].append(name)
@@ -102,7 +99,7 @@ def _owners(model: nn.Layer) -> dict[int, list[nn.Layer]]:
 
 
 def _head_parameters(model: nn.Layer) -> set[int]:
-    """What a PaddleNLP task model adds to its backbone."""
+    """Return the ids of the parameters that a PaddleNLP task model adds to its backbone."""
     return {
         head
         for layer in model.sublayers(include_self=True)
@@ -129,20 +126,12 @@ def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], 
     if head:
         return "task head"
     layer = layers[0]
-    if (
-        not isinstance(layer, (*_LINEAR, *_CONVOLUTION, *_TRANSPOSED_CONVOLUTION))
-        or weight is not layer.weight
-    ):
-        return "not a Linear or convolution weight"
-    return None
+    is_standard = isinstance(layer, (*_LINEAR, *_CONVOLUTION, *_TRANSPOSED_CONVOLUTION))
+    return None if is_standard and weight is layer.weight else "not a Linear or convolution weight"
 
 
-def _unsupported_shape(
-    weight: paddle.Tensor, shape: tuple[int, ...], axis: int, settings: ASPConfig
-) -> str | None:
-    if not weight.is_floating_point():
-        return "not floating point"
-    return settings.pattern.shape_problem(shape, axis)
+def _unsupported(weight: paddle.Tensor, shape: Sequence[int], axis: int, pattern: Pattern) -> str | None:
+    return pattern.shape_problem(shape, axis) if weight.is_floating_point() else "not floating point"
 
 
 def check_report(report: PruneReport, names: list[str], settings: ASPConfig) -> None:

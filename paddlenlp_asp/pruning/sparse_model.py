@@ -80,14 +80,12 @@ class SparseModel:
         weights = [candidate.weight for candidate in self.candidates]
         masked = [(weight, mask) for weight in weights if (mask := mask_state.mask_of(weight))]
         for weight, mask in masked:
-            with layout.writing(weight, mask.shard, mask.keep) as copies:
-                for copy, keep in copies:
-                    mask_state.mark_kept_zeros(copy, keep)
+            layout.update(weight, mask.shard, mask.keep, mask_state.mark_kept_zeros)
         if masked:
             layout.broadcast_shards([weight for weight, _ in masked])
 
     def density(self) -> dict[str, float]:
-        """Measure the share of non-zero values, over the complete groups in this rank's shards."""
+        """Measure the fraction of non-zero values, over the complete groups in this rank's shards."""
         nonzero, total = 0, 0
         for candidate in self.chosen:
             layout = mask_state.layout_for(candidate.weight) or Layout()

@@ -22,12 +22,12 @@ from .report import PruneReport, WeightReport
 from .selection import check_report
 
 _SUFFIX = "_asp_mask"
-# Beside a mask in the scope: how the weight was pruned.
+# This variable, beside a mask in the scope, says how the weight was pruned.
 _NOTE = "_asp_pattern"
 
 
 def append_masking(weight: Any, master: Any) -> None:
-    """To the Program that is being built, after the update of `weight`."""
+    """Append the masking of `weight` to the Program that is being built, after its update."""
     if programs.reduction_axis(weight) is None:
         return
     keep = programs.persistent_ones(weight.name + _SUFFIX, weight.shape)
@@ -39,25 +39,24 @@ def prune_program(program: Any, settings: ASPConfig) -> PruneReport:
     programs.require_default_ir()
     weights = [weight for weight in program.global_block().all_parameters() if len(weight.shape) > 1]
     axes = {weight.name: programs.reduction_axis(weight) or 0 for weight in weights}
-    entries = tuple(
-        WeightReport(one.name, tuple(one.shape), _reason(one, settings), axes[one.name]) for one in weights
-    )
-    report = PruneReport(str(settings.pattern), entries)
-    check_report(report, [one.name for one in weights], settings)
-    chosen = [one for one in weights if one.name in report.pruned]
+    entries = (WeightReport(w.name, tuple(w.shape), _reason(w, settings), axes[w.name]) for w in weights)
+    report = PruneReport(str(settings.pattern), tuple(entries))
+    check_report(report, list(axes), settings)
+    chosen = report.pruned
+    updated = [weight.name for weight in weights if weight.name in chosen and programs.is_updated(weight)]
     masks = programs.variable_names(program)
-    if bare := [one.name for one in chosen if programs.is_updated(one) and one.name + _SUFFIX not in masks]:
+    if bare := [name for name in updated if name + _SUFFIX not in masks]:
         raise ASPError(
             f"The Program would train {first_few(bare)} dense again: build it with "
             "decorate(optimizer).minimize(loss)."
         )
-    needed = [name for one in chosen for name in (one.name, one.name + _SUFFIX) if name in masks]
+    needed = [name for weight in chosen for name in (weight, weight + _SUFFIX) if name in masks]
     if absent := [name for name in needed if programs.stored(name) is None]:
         raise ASPError(f"{absent[0]} has no value yet: run the start-up program before prune_model.")
-    if broken := [one.name for one in chosen if not is_finite(np.array(programs.stored(one.name)))]:
+    if broken := [name for name in chosen if not is_finite(np.array(programs.stored(name)))]:
         raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
-    for weight in chosen:
-        _prune(weight.name, settings.pattern, axes[weight.name])
+    for name in chosen:
+        _prune(name, settings.pattern, axes[name])
     logger.info(str(report))
     return report
 
@@ -66,7 +65,7 @@ def _prune(name: str, pattern: Pattern, axis: int) -> None:
     values = np.array(programs.stored(name))
     keep = pruning_mask(values, pattern, axis)
     programs.store(name, np.where(keep, values, values.dtype.type(0)))
-    # By the scope and not the Program, which may be a clone for testing.
+    # Ask the scope and not the Program, which may be a clone for testing.
     if programs.stored(name + _SUFFIX) is not None:
         programs.store(name + _SUFFIX, keep)
         note = json.dumps([pattern.n, pattern.m, pattern.algo, axis]).encode()
@@ -75,7 +74,7 @@ def _prune(name: str, pattern: Pattern, axis: int) -> None:
 
 @functools.cache
 def watch_programs() -> None:
-    """As in dynamic mode: no masks in checkpoints, loaded weights bring their own, dense gets a warning."""
+    """Keep masks out of checkpoints, read them from loaded weights, and warn of a dense Program."""
     programs.leave_out_of_checkpoints(_SUFFIX)
     programs.after_load(_prune_again)
     programs.before_first_run(_warn_if_dense)

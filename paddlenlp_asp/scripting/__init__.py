@@ -1,4 +1,4 @@
-"""What the example scripts are built from, for those who copy them. Everything else below is internal."""
+"""The parts of the example scripts, for those who copy them. Only the names listed here are public."""
 
 from ..errors import require_paddle, short_errors
 

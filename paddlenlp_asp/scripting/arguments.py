@@ -1,4 +1,4 @@
-"""A config file plus overriding flags, into dataclasses. Stricter and plainer than `PdArgumentParser`."""
+"""Parsing a config file and flags into dataclasses, with more checks than `PdArgumentParser` makes."""
 
 import dataclasses
 import json
@@ -36,7 +36,7 @@ def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: st
 
 
 def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
-    """Whether a boolean setting is true, for a script that chooses its argument classes by it."""
+    """Return whether a boolean setting is true, for a script that chooses its argument classes by it."""
     words = list(sys.argv[1:] if argv is None else argv)
     given = {} if {"-h", "--help"} & set(words) else _given(words, {name: bool})
     return _convert(name, given.get(name, False), bool)
@@ -92,13 +92,10 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
         (item,) = typing.get_args(hint)
         if isinstance(value, str) and item is not str:
             value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
-        return [_as_type(one, item, name) for one in (value if isinstance(value, list) else [value])]
-    if (
-        isinstance(value, list)
-        and hint is str
-        and (name.endswith("_config") or name in ("sharding", "split"))
-    ):
-        return " ".join(_as_type(one, str, name) for one in value)
+        return [_as_type(entry, item, name) for entry in (value if isinstance(value, list) else [value])]
+    takes_words = name.endswith("_config") or name in ("sharding", "split")
+    if isinstance(value, list) and hint is str and takes_words:
+        return " ".join(_as_type(entry, str, name) for entry in value)
     if isinstance(value, (list, dict)) or value is None:
         raise TypeError
     text = (json.dumps(value) if isinstance(value, bool) else str(value)).strip()
@@ -120,7 +117,7 @@ def _describe(hint: Any) -> str:
         return f"a list, each item {_describe(typing.get_args(hint)[0])}"
     if isinstance(hint, type) and issubclass(hint, Enum):
         return "one of " + ", ".join(option.value for option in hint)
-    return {bool: "true or false", int: "a whole number", float: "a number"}.get(hint, "one piece of text")
+    return {bool: "true or false", int: "an integer", float: "a number"}.get(hint, "one piece of text")
 
 
 def _build(cls: type, values: dict[str, Any]) -> Any:
@@ -130,23 +127,18 @@ def _build(cls: type, values: dict[str, Any]) -> Any:
     try:
         return cls(**{name: values[name] for name in _hints(cls) if name in values})
     except (ValueError, AssertionError) as error:
-        # How PaddleNLP's arguments refuse a combination.
+        # This is how PaddleNLP's arguments reject a combination.
         raise ASPError(str(error)) from None
 
 
 def _help(classes: Sequence[type], about: str | None) -> str:
-    lines = [
-        f"usage: {Path(sys.argv[0]).name} [CONFIG.json | CONFIG.yaml] [--name value ...]",
-        "",
-        about or "",
-    ]
+    usage = f"usage: {Path(sys.argv[0]).name} [CONFIG.json | CONFIG.yaml] [--name value ...]"
+    lines = [usage, "", about or ""]
     for cls in classes:
         # A subclass's own flags come last in a dataclass, and matter most.
         for field in reversed(dataclasses.fields(cls)) if len(cls.__mro__) > 2 else dataclasses.fields(cls):
             default = "required" if field.default is field.default_factory else f"default: {field.default}"
             text = " ".join(field.metadata.get("help", "").split())
-            lines += [
-                f"--{field.name} ({default})",
-                *textwrap.wrap(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 4),
-            ]
+            lines.append(f"--{field.name} ({default})")
+            lines += textwrap.wrap(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
     return "\n".join(lines)

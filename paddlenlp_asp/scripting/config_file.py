@@ -32,7 +32,7 @@ _TextLoader.yaml_constructors = {
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a file, less comments (keys that start with `_`) and nulls."""
+    """Return the settings in a file, without nulls and without keys that start with `_`."""
     with open_text(path) as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
@@ -49,7 +49,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _without_conflicts(path: Path, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON and YAML readers let the last of two values win without a word."""
+    """Build a dict, and reject a key with two values. JSON and YAML readers silently take the last."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) is not value and found[key] != value and not key.startswith("_"):
@@ -63,7 +63,7 @@ def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
         root = yaml.compose(text, _TextLoader)
         if not isinstance(root, yaml.MappingNode):
             raise ASPError(f"{path} must hold `name: value` lines.")
-        scalars = (pair for pair in root.value if all(isinstance(one, yaml.ScalarNode) for one in pair))
+        scalars = (pair for pair in root.value if all(isinstance(node, yaml.ScalarNode) for node in pair))
         _without_conflicts(path, ((key.value, value.value) for key, value in scalars))
         return _TextLoader("").construct_document(root)
     except ASPError:
@@ -91,14 +91,16 @@ def _check_expansion(text: str, path: Path) -> None:
 
 
 def _check_limits(settings: dict[str, Any], path: Path) -> None:
-    """A level at a time. Aliases can repeat a long text, and nest deeper than the file does."""
+    """Check the size level by level. Aliases can repeat a long text, and nest deeper than the file does."""
     level: list[Any] = [settings]
     depth = values = characters = 0
-    while containers := [one for one in level if isinstance(one, (dict, list))]:
-        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+    while containers := [value for value in level if isinstance(value, (dict, list))]:
+        level = [
+            item for value in containers for item in (value.values() if isinstance(value, dict) else value)
+        ]
         depth += 1
         values += len(level)
-        characters += sum(len(one) for one in level if isinstance(one, str))
+        characters += sum(len(value) for value in level if isinstance(value, str))
         _check_bounds(path, depth, values, characters)
 
 

@@ -14,7 +14,6 @@ from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 
 _CHECKED_TOKENS = 1 << 20
-_READ_TOKENS = 1 << 14
 
 
 def sources_at(name: str, encoding: str | None) -> Sequence[RawText | TokenFile]:
@@ -43,7 +42,7 @@ class Corpus:
     def split(
         self, shares: str, length: int, tokenizer: Any, vocab_size: int, cache: Path
     ) -> tuple[Windows, Windows, Windows]:
-        """Training, validation and test windows of `length` tokens. Each source is cut in that order."""
+        """Cut each source into training, validation and test windows of `length` tokens, in that order."""
         if length < 1:
             raise ASPError(f"max_seq_length must be at least 1, not {length}.")
         fractions = _fractions(shares)
@@ -54,7 +53,7 @@ class Corpus:
             _check_ids(tokens, name, vocab_size)
             cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
         weights = [weight for weight, _ in self._sources]
-        train, validation, test = (Windows(_spans(cuts, weights, part), length) for part in range(3))
+        train, validation, test = (Windows(_spans(cuts, weights, split), length) for split in range(3))
         return train, validation, test
 
 
@@ -68,7 +67,7 @@ def _weighted(input_dir: str) -> list[tuple[float | None, str]]:
         return [(None, input_dir)]
     if not all(0 < weight < math.inf for weight in weights):
         raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
-    # Scaled so that no sum overflows and no weight rounds to zero.
+    # Scale them so that no sum overflows and no weight rounds to zero.
     scaled = [max(weight / max(weights), 1e-12) for weight in weights]
     return list(zip(scaled, words[1::2], strict=True))
 
@@ -86,17 +85,14 @@ def _fractions(shares: str) -> list[float]:
 def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
     if not tokens.length:
         raise ASPError(f"The corpus is empty: {name} has no text.")
-    end = min(tokens.length, _CHECKED_TOKENS)
-    for start in range(0, end, _READ_TOKENS):
-        ids = tokens.read(start, min(end - start, _READ_TOKENS))
-        if ids.min() < 0 or ids.max() >= vocab_size:
-            raise ASPError(
-                f"{name} has token ids {ids.min()} to {ids.max()}, but vocab_size is {vocab_size}."
-            )
+    for ids in tokens.chunks(_CHECKED_TOKENS):
+        low, high = ids.min(), ids.max()
+        if low < 0 or high >= vocab_size:
+            raise ASPError(f"{name} has token ids {low} to {high}, but vocab_size is {vocab_size}.")
 
 
 def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list[int]:
-    """Windows for each part. A part with any share gets at least one."""
+    """Return the number of windows in each split. A split with any fraction gets at least one."""
     windows = (tokens - 1) // length
     counts = [max(round(windows * fraction), 1) if fraction else 0 for fraction in fractions]
     counts[fractions.index(max(fractions))] -= sum(counts) - windows
@@ -108,16 +104,14 @@ def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list
     return counts
 
 
-def _spans(cuts: Sequence[tuple[TokenFile, list[int]]], weights: list[float | None], part: int) -> list[Span]:
+def _spans(
+    cuts: Sequence[tuple[TokenFile, list[int]]], weights: list[float | None], split: int
+) -> list[Span]:
     # Weights mix the training data. Evaluation reads each window once.
-    per_weight = sum(counts[part] for _, counts in cuts) / sum(weight or 1 for weight in weights)
-    return [
-        Span(
-            tokens,
-            sum(counts[:part]),
-            count,
-            max(round(weight * per_weight), 1) if weight and not part else count,
-        )
-        for (tokens, counts), weight in zip(cuts, weights, strict=True)
-        if (count := counts[part])
-    ]
+    per_weight = sum(counts[split] for _, counts in cuts) / sum(weight or 1 for weight in weights)
+    spans = []
+    for (tokens, counts), weight in zip(cuts, weights, strict=True):
+        if count := counts[split]:
+            drawn = max(round(weight * per_weight), 1) if weight and not split else count
+            spans.append(Span(tokens, sum(counts[:split]), count, drawn))
+    return spans

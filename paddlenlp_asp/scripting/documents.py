@@ -1,4 +1,4 @@
-"""Raw text, a piece at a time."""
+"""Reading raw text in chunks."""
 
 import io
 from collections.abc import Iterator
@@ -13,20 +13,20 @@ BUILT_IN = "builtin:pydoc"
 """Python's own help topics: real text that every machine has."""
 
 _TEXT, _JSON_LINES = (".txt", ".md", ".rst", ".text"), (".jsonl", ".json", ".ndjson")
-_PIECE_CHARACTERS = 1 << 14
-# A JSON line is parsed whole.
+_CHUNK_CHARACTERS = 1 << 14
+# A JSON line is parsed all at once.
 _LINE_CHARACTERS = 100_000_000
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     text: str
     ends_document: bool
 
 
 @dataclass(frozen=True)
 class RawText:
-    """A text file is one document, and so is each line of a JSON Lines file. No files: the built-in text."""
+    """Text files. Each is one document, as is each line of JSON Lines. The built-in text has no files."""
 
     name: str
     files: tuple[Path, ...]
@@ -49,49 +49,47 @@ class RawText:
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
         if not files:
-            raise ASPError(
-                f"The corpus is empty: {name} has no .txt, .md, .jsonl, .bin/.idx or _ids.npy file."
-            )
+            raise ASPError(f"The corpus is empty: {name} has no .txt, .md, .jsonl, .bin or _ids.npy file.")
         return cls(name, tuple(files), encoding)
 
     def fingerprint(self) -> list[Any]:
-        """Changes when the text does."""
+        """Return a value that changes when the text does."""
         if not self.files:
-            return [piece.text for piece in self.pieces()]
+            return [chunk.text for chunk in self.chunks()]
         files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
         # Unicode is left out, so that the caches of releases without `encoding` keep their names.
         encodings = (encoding_of(file, self.encoding) for file in self.files)
         return [*files, *(name for name in encodings if not name.startswith("utf"))]
 
-    def pieces(self) -> Iterator[Piece]:
+    def chunks(self) -> Iterator[Chunk]:
         if not self.files:
             from pydoc_data.topics import topics
 
-            yield from (Piece(text, True) for text in dict.fromkeys(topics[name] for name in sorted(topics)))
+            yield from (Chunk(text, True) for text in dict.fromkeys(topics[name] for name in sorted(topics)))
         for path in self.files:
             with open_text(path, self.encoding) as file:
                 yield from _records(file, path) if path.suffix.lower() in _JSON_LINES else _stream(file)
 
 
-def _stream(file: TextIO) -> Iterator[Piece]:
+def _stream(file: TextIO) -> Iterator[Chunk]:
     pending, has_text = "", False
-    while more := file.read(_PIECE_CHARACTERS):
+    while more := file.read(_CHUNK_CHARACTERS):
         pending += more
         has_text = has_text or not more.isspace()
         if not has_text:
-            # Blank space is held back, as it may be all there is, but never more than a piece of it.
+            # Blank space is held back, as it may be all there is, but never more than one chunk of it.
             pending = more
-        elif len(pending) > _PIECE_CHARACTERS:
+        elif len(pending) > _CHUNK_CHARACTERS:
             cut = _boundary(pending)
-            yield Piece(pending[:cut], False)
+            yield Chunk(pending[:cut], False)
             pending = pending[cut:]
     if has_text:
-        yield Piece(pending, True)
+        yield Chunk(pending, True)
 
 
 def _boundary(text: str) -> int:
-    """A place to cut where tokenizers would anyway: best before a space that stands between two words."""
-    start = len(text) - _PIECE_CHARACTERS // 2
+    """Find a place to cut where tokenizers would cut anyway, best before a space between two words."""
+    start = len(text) - _CHUNK_CHARACTERS // 2
     cut = len(text) - 1
     while (cut := text.rfind(" ", start, cut)) > 0:
         if not text[cut - 1].isspace() and not text[cut + 1].isspace():
@@ -99,14 +97,12 @@ def _boundary(text: str) -> int:
     return text.rfind("\n", start) + 1 or len(text)
 
 
-def _records(file: TextIO, path: Path) -> Iterator[Piece]:
+def _records(file: TextIO, path: Path) -> Iterator[Chunk]:
     for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
-            record = parse_json_object(line, f"Line {number} of {path}")
+            record = parse_json_object(line, where := f"Line {number} of {path}")
             if "text" not in record:
-                raise ASPError(
-                    f'Line {number} of {path} has no "text", only: {first_few(record) or "nothing"}.'
-                )
+                raise ASPError(f'{where} has no "text", only: {first_few(record) or "nothing"}.')
             if not isinstance(text := record["text"] or "", str):
                 raise ASPError(f'"text" on line {number} of {path} is not a string.')
             # JSON can spell half of a surrogate pair, which no tokenizer takes.

@@ -21,6 +21,7 @@ _TEXT_COLUMNS = (
     ("text",),
     ("sentence",),
 )
+_HELD_OUT_SPLITS = ("validation", "validation_matched", "dev", "test")
 _ROW_NUMBER_COLUMNS = ("", "id", "idx", "index", "unnamed:0")
 _HEADINGS = {*_LABEL_COLUMNS, *(name for names in _TEXT_COLUMNS for name in names)}
 # What spreadsheets and pandas write in place of a number.
@@ -48,7 +49,7 @@ def read_labelled_files(
     label_column: str | None,
     encoding: str | None = None,
 ) -> LabelledData:
-    """Columns that are not named are found from the header."""
+    """Read the examples of two tables. Columns that are not named are found from the header."""
     headings = {_plain(label_column)} if label_column else _LABEL_COLUMNS
     train, validation = (
         read_table(user_path(name), lambda cell: _plain(cell) in headings, encoding)
@@ -58,7 +59,7 @@ def read_labelled_files(
 
 
 def read_texts(path: Path, encoding: str | None = None) -> list[tuple[str, ...]]:
-    """The sentences or pairs of a table, which need not have labels."""
+    """Return the sentences or pairs of a table, which need not have labels."""
     table = read_table(path, lambda cell: _plain(cell) in _HEADINGS, encoding)
     label = next((column for column in table.columns if _plain(column) in _LABEL_COLUMNS), "")
     columns = _guess_text_columns(table, label, "Give that column the heading `text`.")
@@ -68,20 +69,16 @@ def read_texts(path: Path, encoding: str | None = None) -> list[tuple[str, ...]]
 def read_labelled_dataset(
     name: str, config: str | None, text_columns: Sequence[str] | None, label_column: str | None
 ) -> LabelledData:
-    """By a name for `datasets.load_dataset`, which must have a train split and a held-out one."""
+    """Read the examples of a `datasets.load_dataset` name, which needs a train and a held-out split."""
     import datasets
 
     try:
         splits = datasets.load_dataset(name, config)
     except Exception as error:  # it raises a dozen unrelated types
         raise ASPError(f"Cannot load the data set {name!r}: {str(error).strip().splitlines()[0]}") from None
-    held_out = next(
-        (one for one in ("validation", "validation_matched", "dev", "test") if one in splits), None
-    )
+    held_out = next((split for split in _HELD_OUT_SPLITS if split in splits), None)
     if "train" not in splits or not held_out:
-        raise ASPError(
-            f"{name} needs a train split and a validation or test split, and has {first_few(splits)}."
-        )
+        raise ASPError(f"{name} needs a train split and a held-out one, and has {first_few(splits)}.")
     train, validation = (
         table_of_records(f"the {split} split of {name}", list(enumerate(splits[split], 1)))
         for split in ("train", held_out)
@@ -96,7 +93,8 @@ def _labelled(
     text_columns = text_columns or _guess_text_columns(train, label_column, "Name it with --text_columns.")
     if len(text_columns) > 2:
         raise ASPError(f"text_columns takes one column or a pair, not {len(text_columns)}.")
-    train_rows, validation_rows = (_select(one, [*text_columns, label_column]) for one in (train, validation))
+    columns = [*text_columns, label_column]
+    train_rows, validation_rows = _select(train, columns), _select(validation, columns)
     for table, rows in ((train, train_rows), (validation, validation_rows)):
         if unlabelled := [line for line, cells in rows if not cells[-1]]:
             raise ASPError(f"Line {unlabelled[0]} of {table.name} has no label.")
@@ -124,22 +122,20 @@ def _labelled(
 
 
 def _check_labels(rows: list[tuple[int, list[str]]], name: str) -> None:
-    """Refuse what would silently become a class: a missing number, or a row of totals."""
+    """Reject what would silently become a class: a missing number, or a row of totals."""
     keys = [_label_key(cells[-1]) for _, cells in rows]
     with_text = {key for key, (_, cells) in zip(keys, rows, strict=True) if any(cells[:-1])}
     words = {key for key in keys if isinstance(key, str)}
     missing = words if len(set(keys) - words) > 1 and all(map(_NO_NUMBER.fullmatch, words)) else set()
     for key, (line, cells) in zip(keys, rows, strict=True):
         if key in missing:
-            raise ASPError(
-                f"Line {line} of {name} has the label {cells[-1]!r} among labels that are numbers."
-            )
+            raise ASPError(f"Line {line} of {name} has the label {cells[-1]!r} among numeric labels.")
         if key not in with_text:
             raise ASPError(f"Line {line} of {name} has no text, nor has any with the label {cells[-1]!r}.")
 
 
 def _label_key(text: str) -> float | str:
-    """`1` and `1.0` are one label, and so are `Positive ` and `positive`."""
+    """Return a key by which `1` and `1.0` are one label, and so are `Positive ` and `positive`."""
     try:
         number = float(text)
     except ValueError:

@@ -13,21 +13,16 @@ from paddlenlp.utils.log import logger
 
 from ..checkpoint.discovery import checkpoints_in
 from ..checkpoint.staging import set_aside
-from ..errors import ASPError, first_few
-from ..files import read_json
+from ..errors import ASPError, first_few, parse_choice
+from ..files import read_optional_json
 from ..integrations.paddlenlp.resume import last_checkpoint
 from ..metadata import model_metadata
 from ..models.config import first_difference
+from ..patches.kernels import GPU_KERNELS
 from ..patches.ranks import all_gather_objects, fail_together
 from ..pruning.sparse_model import SparseModel
 
-_GPU_KERNELS = (
-    "use_flash_attention",
-    "use_fused_rms_norm",
-    "use_fused_rope",
-    "use_fused_linear",
-    "use_fused_dropout_add",
-)
+_START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -40,7 +35,7 @@ def set_up(args: TrainingArguments) -> None:
         logger.info("There is no GPU: running on the CPU.")
         args.device = "cpu"
     if args.device == "cpu":
-        for switch in _GPU_KERNELS:
+        for switch in GPU_KERNELS:
             if getattr(args, switch, False):
                 logger.info(f"Turning {switch} off: it has no CPU kernel.")
                 setattr(args, switch, False)
@@ -53,21 +48,18 @@ def set_up(args: TrainingArguments) -> None:
 
 
 def _check_ranges(args: TrainingArguments) -> None:
-    """What PaddleNLP accepts, and fails on later."""
-    least = dict.fromkeys(("learning_rate", "weight_decay"), 0) | dict.fromkeys(
-        ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"), 1
-    )
+    """Reject values that PaddleNLP accepts at first and fails on later."""
+    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+    least = {"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)
     for name, bound in least.items():
         if getattr(args, name) < bound:
             raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
-    if unknown := min(set(args.report_to) - set(INTEGRATION_TO_CALLBACK), default=None):
-        raise ASPError(
-            f"Unknown report_to {unknown!r}: choose from none, {', '.join(INTEGRATION_TO_CALLBACK)}."
-        )
+    for reporter in args.report_to:
+        parse_choice(["none", *INTEGRATION_TO_CALLBACK], "report_to", reporter)
 
 
 def checkpoint_to_resume(args: TrainingArguments) -> str | None:
-    """`resume_from_checkpoint`, else the last whole one in `output_dir`, unless `overwrite_output_dir`."""
+    """Return `resume_from_checkpoint`, or the last complete checkpoint unless `overwrite_output_dir`."""
     if given := args.resume_from_checkpoint:
         if not any(all_gather_objects(os.path.isdir(given))):
             raise ASPError(f"resume_from_checkpoint is not a folder: {given}")
@@ -78,15 +70,13 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
         _set_checkpoints_aside(args)
         return None
     if last := last_checkpoint(args):
-        logger.info(
-            f"Resuming from {last}. To start again, pass --overwrite_output_dir or another --output_dir."
-        )
+        logger.info(f"Resuming from {last}. {_START_AGAIN}")
     return last
 
 
 def _set_checkpoints_aside(args: TrainingArguments) -> None:
-    """Or the next start would resume the old run, if that had got further than this one."""
-    # In turn, because machines may or may not share the disk.
+    """Move the old run's checkpoints away, so that the next start cannot resume one of those."""
+    # Ranks take turns, because machines may or may not share the disk.
     for my_turn in (args.process_index == 0, args.local_process_index == 0):
         with fail_together():
             if my_turn and args.do_train:
@@ -94,20 +84,16 @@ def _set_checkpoints_aside(args: TrainingArguments) -> None:
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:
-    """For a run without `do_train`: `resume_from_checkpoint`, else what was last saved in `output_dir`."""
+    """Return the model for a run without `do_train`: `resume_from_checkpoint`, or the last one saved."""
     final = Path(args.output_dir, "config.json").is_file() and not args.resume_from_checkpoint
     return args.output_dir if final else checkpoint_to_resume(args)
 
 
 def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
-    """Refuse to resume from a checkpoint of another model or task."""
-    if not checkpoint or not Path(checkpoint, "config.json").is_file():
-        return
-    if difference := first_difference(read_json(Path(checkpoint, "config.json")), config):
-        raise ASPError(
-            f"{checkpoint} has {difference}. To start again, pass --overwrite_output_dir or another "
-            "--output_dir."
-        )
+    """Reject a checkpoint of another model or task."""
+    saved = read_optional_json(Path(checkpoint, "config.json")) if checkpoint else {}
+    if difference := first_difference(saved, config):
+        raise ASPError(f"{checkpoint} has {difference}. {_START_AGAIN}")
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:
@@ -115,9 +101,7 @@ def report_sparsity(trainer: Trainer) -> dict[str, Any]:
     metadata = model_metadata(trainer.model)
     if metadata is None:
         if getattr(trainer.args, "asp", False):
-            raise ASPError(
-                "asp is true, but the model was never pruned: it needs do_train or asp_start_step 0."
-            )
+            raise ASPError("asp is true, but the model was never pruned: set do_train or asp_start_step 0.")
         print("No sparsity check: asp is off.")
         return {}
     sparse = SparseModel(trainer.model, metadata.settings)

@@ -10,17 +10,16 @@ from ..errors import ASPError
 from ..files import user_path
 from ..models.config import is_encoder
 from .corpus import sources_at
-from .documents import Piece
+from .documents import Chunk
 from .labelled import read_texts
 from .tokens import TokenFile, encode
 
 _DEFAULT_LENGTH = 512
 _TABLE_ROWS = 16
-_READ_TOKENS = 1 << 14
 
 
 class Samples:
-    """A CSV or TSV file gives a sample a row. Anything else is one run of text, cut into windows."""
+    """Each row of a CSV or TSV file is a sample. Anything else is one run of text, cut into windows."""
 
     def __init__(self, name: str, encoding: str | None = None) -> None:
         self._name, path = name, user_path(name)
@@ -33,22 +32,21 @@ class Samples:
         if not self._rows:
             added = tokenizer.num_special_tokens_to_add() if is_encoder(config) else 0
             windows = self.windows(tokenizer, config, count, length - added)
-            rows = [tokenizer.build_inputs_with_special_tokens(one) if added else one for one in windows]
+            rows = [tokenizer.build_inputs_with_special_tokens(ids) if added else ids for ids in windows]
             return [{"input_ids": [row], "attention_mask": [[1] * len(row)]} for row in rows]
         encoded = [
             tokenizer(*texts, max_length=length, truncation=True, return_attention_mask=True)
-            # From all through it, since a table may be sorted by label.
+            # Take rows from all through the table, since it may be sorted by label.
             for texts in self._rows[:: max(len(self._rows) // count, 1)][:count]
         ]
-        _check_ids([one for row in encoded for one in row["input_ids"]], config)
-        return [
-            dict(tokenizer.pad(encoded[at : at + _TABLE_ROWS])) for at in range(0, len(encoded), _TABLE_ROWS)
-        ]
+        _check_ids([token for row in encoded for token in row["input_ids"]], config)
+        starts = range(0, len(encoded), _TABLE_ROWS)
+        return [dict(tokenizer.pad(encoded[start : start + _TABLE_ROWS])) for start in starts]
 
     def windows(
         self, tokenizer: Any, config: Any, count: int | None, length: int | None
     ) -> Iterator[list[int]]:
-        """Whole windows from the start, without special tokens. A shorter text gives what it has."""
+        """Yield full windows from the start, without special tokens. A shorter text gives what it has."""
         length = _checked_length(tokenizer, config, length)
         ids, made = self._ids(tokenizer), 0
         while made != count and len(window := list(islice(ids, length))) >= (length if made else 2):
@@ -61,19 +59,19 @@ class Samples:
             logger.warning(f"{self._name} fills only {made} of the {count} windows of {length} tokens.")
 
     def _ids(self, tokenizer: Any) -> Iterator[int]:
-        pieces: Iterable[Piece] = (Piece(" ".join(texts), True) for texts in self._rows)
+        chunks: Iterable[Chunk] = (Chunk(" ".join(texts), True) for texts in self._rows)
         for source in self._sources:
             if isinstance(source, TokenFile):
-                for start in range(0, source.length, _READ_TOKENS):
-                    yield from source.read(start, min(_READ_TOKENS, source.length - start)).tolist()
+                for ids in source.chunks():
+                    yield from ids.tolist()
             else:
-                pieces = source.pieces()
+                chunks = source.chunks()
         between = False
-        for piece in pieces:
+        for chunk in chunks:
             if between and tokenizer.eos_token_id is not None:
                 yield tokenizer.eos_token_id
-            yield from encode(tokenizer, piece.text)
-            between = piece.ends_document
+            yield from encode(tokenizer, chunk.text)
+            between = chunk.ends_document
 
 
 def _checked_length(tokenizer: Any, config: Any, length: int | None) -> int:
@@ -86,7 +84,6 @@ def _checked_length(tokenizer: Any, config: Any, length: int | None) -> int:
 
 
 def _check_ids(ids: list[int], config: Any) -> None:
-    if wrong := [index for index in ids if not 0 <= index < config.vocab_size]:
-        raise ASPError(
-            f"The tokenizer gives the id {max(wrong)}, but the model has {config.vocab_size} tokens."
-        )
+    most = config.vocab_size
+    if wrong := [index for index in ids if not 0 <= index < most]:
+        raise ASPError(f"The tokenizer gives the id {max(wrong)}, but the model has {most} tokens.")

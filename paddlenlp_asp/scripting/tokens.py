@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import math
 import os
 import tempfile
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +21,14 @@ from .documents import RawText
 
 _INDEX_SUFFIXES = (".idx", "_idx.npz")
 _DATA_SUFFIXES = (".bin", "_ids.npy")
-# In the name of each cached file, so that a change of the format or of the tokenising never meets an old one.
+# It is in each cached file's name, so that a change of format or tokenising never reads an old file.
 _CACHE_VERSION = 2
+_CHUNK_TOKENS = 1 << 14
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Read a window at a time: a memory map would count towards the process's memory."""
+    """Token ids on disk. They are read a window at a time, since a memory map counts as process memory."""
 
     path: Path
     dtype: np.dtype
@@ -36,9 +39,14 @@ class TokenFile:
         position = self.offset + start * self.dtype.itemsize
         return np.fromfile(self.path, self.dtype, count, offset=position).astype(np.int64)
 
+    def chunks(self, most: float = math.inf) -> Iterator[np.ndarray]:
+        """Yield the ids from the start, a few thousand at a time, and no more than `most` in all."""
+        end = int(min(self.length, most))
+        return (self.read(start, min(_CHUNK_TOKENS, end - start)) for start in range(0, end, _CHUNK_TOKENS))
+
 
 def indexed_prefixes(name: str) -> list[str]:
-    """PaddleNLP's preprocessed data sets that `name` stands for, as a folder, a file or a prefix."""
+    """Return PaddleNLP's preprocessed data sets that `name` stands for, as a folder, file or prefix."""
     path = user_path(name)
     suffixes = _INDEX_SUFFIXES + _DATA_SUFFIXES
     if name and path.is_dir():
@@ -46,9 +54,7 @@ def indexed_prefixes(name: str) -> list[str]:
     else:
         files = [file for file in (f"{path}{suffix}" for suffix in ("", *suffixes)) if os.path.isfile(file)]
         files = files[:1]
-    return sorted(
-        {file.removesuffix(suffix) for file in files for suffix in suffixes if file.endswith(suffix)}
-    )
+    return sorted({file.removesuffix(end) for file in files for end in suffixes if file.endswith(end)})
 
 
 def open_indexed(prefix: str) -> TokenFile:
@@ -99,10 +105,10 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
         progress = tqdm(desc="Tokenizing", unit=" chars", unit_scale=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=cache) as scratch, progress:
             with open(partial := Path(scratch, "tokens"), "wb") as file:
-                for piece in text.pieces():
-                    ids = encode(tokenizer, piece.text) + (end if piece.ends_document else [])
+                for chunk in text.chunks():
+                    ids = encode(tokenizer, chunk.text) + (end if chunk.ends_document else [])
                     file.write(np.array(ids, dtype).tobytes())
-                    progress.update(len(piece.text))
+                    progress.update(len(chunk.text))
             partial.replace(path)
     return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)
 

@@ -44,9 +44,7 @@ def build_tokenizer(texts: Sequence[RawText], vocab_size: int, folder: Path) -> 
     except RuntimeError as error:
         if "required_chars" not in str(error):
             raise
-        raise ASPError(
-            f"vocab_size {vocab_size} is too small for the corpus's characters. Raise it."
-        ) from None
+        raise ASPError(f"vocab_size {vocab_size} is too small for the corpus's characters.") from None
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "sentencepiece.bpe.model")
         path.write_bytes(model.getvalue())
@@ -55,14 +53,14 @@ def build_tokenizer(texts: Sequence[RawText], vocab_size: int, folder: Path) -> 
 
 
 def _sample(text: RawText, budget: int) -> Iterator[str]:
-    """The start of each file, an equal share of `budget` from each."""
-    parts = [RawText(text.name, (file,), text.encoding) for file in text.files] or [text]
-    parts = parts[:: max(len(parts) * _SENTENCE_CHARACTERS // budget, 1)]
-    for part in parts:
-        left = budget // len(parts)
-        for piece in part.pieces():
-            for line in filter(str.strip, piece.text[:left].splitlines()):
+    """Yield lines from the start of each file, with an equal amount of `budget` from each."""
+    singles = [RawText(text.name, (file,), text.encoding) for file in text.files] or [text]
+    singles = singles[:: max(len(singles) * _SENTENCE_CHARACTERS // budget, 1)]
+    for single in singles:
+        left = budget // len(singles)
+        for chunk in single.chunks():
+            for line in filter(str.strip, chunk.text[:left].splitlines()):
                 starts = range(0, len(line), _SENTENCE_CHARACTERS)
                 yield from (line[start : start + _SENTENCE_CHARACTERS] for start in starts)
-            if (left := left - len(piece.text)) <= 0:
+            if (left := left - len(chunk.text)) <= 0:
                 break

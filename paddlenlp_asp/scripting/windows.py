@@ -14,12 +14,12 @@ from .tokens import TokenFile
 
 @dataclass(frozen=True)
 class Span:
-    """`count` windows from window `first` of a file. An epoch draws `share` of them, repeating if need be."""
+    """`count` windows from window `first` of a file. An epoch draws `drawn` of them, repeating if need be."""
 
     tokens: TokenFile
     first: int
     count: int
-    share: int
+    drawn: int
 
 
 class Windows(paddle.io.Dataset):
@@ -27,7 +27,7 @@ class Windows(paddle.io.Dataset):
 
     def __init__(self, spans: Sequence[Span], length: int) -> None:
         self._spans = spans
-        self._ends = list(accumulate(span.share for span in spans))
+        self._ends = list(accumulate(span.drawn for span in spans))
         self._length = length
 
     def __len__(self) -> int:
@@ -39,13 +39,13 @@ class Windows(paddle.io.Dataset):
     def window(self, index: int, epoch: int) -> dict[str, np.ndarray]:
         which = bisect_right(self._ends, index)
         span = self._spans[which]
-        # A source with a small share carries on where the last epoch left it.
-        drawn = epoch * span.share + index - (self._ends[which] - span.share)
-        ids = span.tokens.read((span.first + drawn % span.count) * self._length, self._length + 1)
+        # A source with a small weight carries on where the last epoch left it.
+        position = epoch * span.drawn + index - (self._ends[which] - span.drawn)
+        ids = span.tokens.read((span.first + position % span.count) * self._length, self._length + 1)
         return {"input_ids": ids[:-1], "labels": ids[1:]}
 
     def shuffled(self, samples: int, seed: int) -> "Shuffled":
-        """`samples` windows, epoch after epoch, each epoch in an order of its own."""
+        """Return `samples` windows, epoch after epoch, each epoch in an order of its own."""
         return Shuffled(self, samples, seed)
 
 
@@ -68,7 +68,7 @@ class Shuffled(paddle.io.Dataset):
 
 
 def _permuted(index: int, size: int, key: str) -> int:
-    """A permutation of `range(size)` with no table: a Feistel network, repeated until it lands in range."""
+    """Permute `range(size)` without a table, by a Feistel network that repeats until it lands in range."""
     bits = ((size - 1).bit_length() + 1) // 2
     while True:
         left, right = divmod(index, 1 << bits)

@@ -43,10 +43,8 @@ class Teacher:
 
     @classmethod
     def copy_of(cls, sparse: SparseModel) -> "Teacher":
-        layout = sparse.layout()
-        values = {
-            name: layout.full(weight).detach().clone() for name, weight in _parameters(sparse.model).items()
-        }
+        layout, weights = sparse.layout(), _parameters(sparse.model)
+        values = {name: layout.full(weight).detach().clone() for name, weight in weights.items()}
         return cls(sparse, values, named=False)
 
     @classmethod
@@ -64,13 +62,11 @@ class Teacher:
         if config_metadata(vars(saved)):
             logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
         loaded = _parameters(load_pretrained(name, type(student), config=student.config)[0])
-        # What it lacks are the student's adapters.
-        values = {
-            key: loaded[key].detach().astype(one.dtype)
-            if key in loaded
-            else paddle.zeros(one.shape, one.dtype)
-            for key, one in _parameters(student).items()
-        }
+        values = {}
+        for key, weight in _parameters(student).items():
+            # The teacher lacks only the student's adapters.
+            value = loaded[key].detach() if key in loaded else paddle.zeros(weight.shape)
+            values[key] = value.astype(weight.dtype)
         return cls(sparse, values, named=True)
 
     @classmethod
@@ -88,10 +84,7 @@ class Teacher:
                     raise ASPError(f"{path} has format {version}, and this release reads {_FORMAT_VERSION}.")
                 if missing := own.keys() - set(file.keys()):
                     raise ASPError(f"{path} lacks {first_few(sorted(missing))}. {_NAME_IT}")
-                values = {
-                    name: paddle.to_tensor(file.get_tensor(name)).astype(one.dtype)
-                    for name, one in own.items()
-                }
+                values = {key: paddle.to_tensor(file.get_tensor(key)).astype(own[key].dtype) for key in own}
         except safetensors.SafetensorError as error:
             raise ASPError(f"Cannot read {path}: {error}. {_NAME_IT}") from None
         return cls(sparse, values, named=False)
@@ -134,13 +127,12 @@ class Teacher:
         with paddle.amp.auto_cast(False):
             problem = getattr(config, "problem_type", None)
             split = self._split.of_logits(self._model, logits[0])
-            return sum(
-                divergence(*pair, counted, problem, split) for pair in zip(logits, wanted, strict=True)
-            ) / len(logits)
+            pairs = zip(logits, wanted, strict=True)
+            return sum(divergence(*pair, counted, problem, split) for pair in pairs) / len(logits)
 
 
 def logits_in(output: Any) -> list[paddle.Tensor]:
-    if found := [one for one in predictions(output) if one.ndim > 1]:
+    if found := [logits for logits in predictions(output) if logits.ndim > 1]:
         return found
     raise ASPError("Distillation needs a model that returns its logits, and this one returns none.")
 

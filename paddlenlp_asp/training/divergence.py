@@ -15,13 +15,13 @@ def divergence(
     problem_type: str | None = None,
     split: ModelSplit = ModelSplit(),  # noqa: B008
 ) -> paddle.Tensor:
-    """The mean KL divergence from `wanted` at the `counted` positions, or a regression's squared error.
+    """Return the mean KL divergence from `wanted` at the `counted` positions, or the squared error.
 
     `split` has the tensor-parallel group over which the last axis is cut, if it is.
     """
     if problem_type == "multi_label_classification":
         # Each label is a choice of two.
-        logits, wanted = (paddle.stack([one, paddle.zeros_like(one)], -1) for one in (logits, wanted))
+        logits, wanted = (paddle.stack([x, paddle.zeros_like(x)], -1) for x in (logits, wanted))
     if logits.shape[-1] == 1 or problem_type == "regression":
         terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
     else:
@@ -36,9 +36,7 @@ class _KLDivergence(paddle.autograd.PyLayer):
     """The divergence at each position. Autograd would keep every temporary, and this keeps none."""
 
     @staticmethod
-    def forward(
-        context: Any, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit
-    ) -> paddle.Tensor:
+    def forward(context: Any, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit) -> Any:
         context.save_for_backward(logits, wanted)
         context.split = split
         students, teachers = _as_rows(logits), _as_rows(wanted)
@@ -66,6 +64,6 @@ def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
 
 
 def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
-    """Over the whole vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
+    """Compute it over the full vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
     values = split.gathered(rows, -1).astype("float32")
     return values - values.logsumexp(-1, keepdim=True)

@@ -10,26 +10,14 @@ from ..patches.optimizers import fleet_strategy
 from .optimizer_hook import decorate
 
 # Fleet would rewrite the Program for each of these, and under the default IR does so for some only.
-_STATIC_REWRITES = (
-    "amp",
-    "sharding",
-    "pipeline",
-    "tensor_parallel",
-    "recompute",
-    "gradient_merge",
-    "lamb",
-    "lars",
-    "dgc",
-    "localsgd",
-    "adaptive_localsgd",
-    "qat",
-)
+_PARALLEL_REWRITES = ("sharding", "pipeline", "tensor_parallel", "dgc", "localsgd", "adaptive_localsgd")
+_STATIC_REWRITES = ("amp", *_PARALLEL_REWRITES, "recompute", "gradient_merge", "lamb", "lars", "qat")
 
 
 def distributed_optimizer(optimizer: Any, strategy: Any = None) -> Any:
-    """`fleet.distributed_optimizer`, which with `strategy.asp` keeps what `prune_model` prunes N:M.
+    """Call `fleet.distributed_optimizer`. With `strategy.asp`, the result keeps pruned weights N:M.
 
-    Without `strategy`, that of `fleet.init` counts.
+    Without `strategy`, the one that was given to `fleet.init` is used.
     """
     at_init = fleet_strategy()
     if at_init is None:

@@ -26,7 +26,7 @@ def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tenso
 
 
 class MaskedForward:
-    """A layer's `forward` on masked weights. Unlike a hook, it runs after the hooks that gather the weight."""
+    """A layer's `forward` on masked weights. Unlike a hook, it runs after the hooks that gather them."""
 
     def __init__(self, layer: nn.Layer, inner: Callable[..., Any], pattern: Pattern, axis: int) -> None:
         self.layer, self.inner, self.pattern, self.axis = layer, inner, pattern, axis

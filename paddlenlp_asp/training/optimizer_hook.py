@@ -1,4 +1,4 @@
-"""Keeping the pattern: the mask goes on where the optimizer updates its own part of a weight."""
+"""Keeping the pattern: the mask goes on where the optimizer updates its own shard of a weight."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -45,9 +45,7 @@ def _innermost(optimizer: Any) -> Any:
 def _decorate_static(updater: Any) -> None:
     programs.require_default_ir()
     if paddle.distributed.get_world_size() > 1:
-        raise ASPError(
-            "Sparse training of a static graph on several ranks is not supported: use dynamic mode."
-        )
+        raise ASPError("Sparse training of a static graph on several ranks is unsupported: use dynamic mode.")
     if "asp_static" not in vars(updater):
         updater.asp_static = True
         programs.after_each_update(updater, append_masking)
@@ -119,9 +117,7 @@ class OptimizerMaskHook:
         rank, moved to another device or sharded.
         """
         if not paddle.in_dynamic_mode():
-            raise ASPError(
-                "An optimizer decorated in dynamic mode cannot go into a graph, as by dist.to_static."
-            )
+            raise ASPError("An optimizer decorated in dynamic mode cannot go into dist.to_static's graph.")
         if self._recipe and not self._checked:
             self._recipe.before_update()
         if not self._outdated and (self._checked or all(mask.in_use for _, mask in self._masked())):
@@ -149,30 +145,26 @@ class OptimizerMaskHook:
         self._outdated = False
 
     def _check_for_lost_masks(self) -> None:
-        """`shard_tensor` makes a new weight, which has the zeros but not the mask."""
+        """Raise if a weight is sparse and has no mask, as the new weights that `shard_tensor` makes are."""
         for weight in self._weights.values():
             unmasked = weight.ndim == 2 and not weight.stop_gradient and not mask_state.mask_of(weight)
             if not (unmasked and weight.is_dist() and is_on_this_rank(weight)):
                 continue
             if count_nonzero(local(weight)) and check_sparsity(weight):
-                raise ASPError(
-                    f"{weight.name} is sparse but has no mask: call prune_model after shard_tensor."
-                )
+                raise ASPError(f"{weight.name} has lost its mask: call prune_model after shard_tensor.")
 
     def _mask(self, holders: Iterable[str]) -> None:
         self._updated = True
         for holder in holders:
             for weight in self._by_holder.get(holder, ()):
                 if mask := mask_state.mask_of(weight):
-                    with self.layout.writing(weight, mask.shard, mask.keep) as copies:
-                        for copy, keep in copies:
-                            mask_state.zero_pruned(copy, keep)
+                    self.layout.update(weight, mask.shard, mask.keep, mask_state.zero_pruned)
                 elif self._recipe:
                     rate = _innermost(self._optimizer).get_lr()
                     self._recipe.after_update(weight, self.layout, self._latent_shards[id(weight)], rate)
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For optimizers that write to weights by a way of their own, as L-BFGS does."""
+        """Mask around `step` too, for optimizers that write to weights in their own way, as L-BFGS does."""
         self._refresh_masks()
         self._updated = False
         if closure := kwargs.pop("closure", args[0] if args and callable(args[0]) else None):
@@ -184,7 +176,7 @@ class OptimizerMaskHook:
         return result
 
     def _evaluate_masked(self, closure: Callable[[], Any]) -> Any:
-        """A line search must see the sparse model, and find no slope along pruned weights."""
+        """Run a line search's closure on the sparse model, and zero the gradients of the pruned weights."""
         self._mask(self._by_holder)
         loss = closure()
         for weight, mask in self._masked():

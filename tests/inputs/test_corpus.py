@@ -54,11 +54,11 @@ def test_json_lines_are_documents_and_the_cache_follows_the_file(tokenizer, tmp_
 
 def test_a_long_record_and_blank_space_come_in_pieces(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT}))
-    pieces = list(RawText.at(str(tmp_path / "a.jsonl")).pieces())
+    pieces = list(RawText.at(str(tmp_path / "a.jsonl")).chunks())
     assert "".join(piece.text for piece in pieces) == TEXT
     assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     (tmp_path / "a.txt").write_text("\n" * 10**6 + "a")
-    assert max(len(piece.text) for piece in RawText.at(str(tmp_path)).pieces()) <= 1 << 15
+    assert max(len(piece.text) for piece in RawText.at(str(tmp_path)).chunks()) <= 1 << 15
 
 
 @pytest.mark.parametrize("kind", ["mmap", "lazy", "npy"])

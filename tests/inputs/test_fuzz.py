@@ -72,7 +72,7 @@ def read_labelled(path):
 
 
 def read_documents(path):
-    for piece in RawText.at(str(path)).pieces():
+    for piece in RawText.at(str(path)).chunks():
         piece.text.encode()
 
 

@@ -66,8 +66,9 @@ class KeptWeightsUnderflow(TrainerCallback):
                 layout = weight.asp_layout()
                 layout.finish_gathers()
                 overwrite(flat_view(weight), paddle.zeros(weight.shape))
-                for master, keep in layout.copies(weight, mask.shard, mask.keep)[1:]:
-                    overwrite(master, keep.astype("float32") * 1e-9)
+                with layout.writing(weight, mask.shard, mask.keep) as copies:
+                    for master, keep in copies[1:]:
+                        overwrite(master, keep.astype("float32") * 1e-9)
 
 
 @pytest.mark.parametrize(

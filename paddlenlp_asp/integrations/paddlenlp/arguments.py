@@ -1,4 +1,4 @@
-"""The flags."""
+"""The Trainer's flags."""
 
 import math
 import warnings
@@ -21,20 +21,12 @@ from .checks import keeps_pattern
 
 # PdArgumentParser understands Optional[X], but not X | None.
 _FLAG_TYPES: dict[Any, Any] = {Pattern: str, tuple[str, ...]: Optional[list[str]], str | None: Optional[str]}
-_SparsityFlags: Any = make_dataclass(
-    "SparsityFlags",
-    [("asp", bool, flag(False, "Train with N:M sparse weights."))]
-    + [
-        (
-            f"asp_{setting.name}",
-            _FLAG_TYPES.get(setting.type, setting.type),
-            flag(setting.default, setting.metadata["help"]),
-        )
-        for setting in fields(ASPConfig)
-    ],
-    bases=(TrainingArguments,),
-    namespace={"__module__": __name__},
-)
+_FLAGS = [("asp", bool, flag(False, "Train with N:M sparse weights."))]
+for _field in fields(ASPConfig):
+    _type = _FLAG_TYPES.get(_field.type, _field.type)
+    _FLAGS.append((f"asp_{_field.name}", _type, flag(_field.default, _field.metadata["help"])))
+_SparsityFlags: Any = make_dataclass("SparsityFlags", _FLAGS, bases=(TrainingArguments,))
+_SparsityFlags.__module__ = __name__
 
 
 @dataclass
@@ -60,7 +52,7 @@ class ASPTrainingArguments(_SparsityFlags):
         super().__post_init__()
 
     def _parse_parallel_options(self) -> None:
-        """PaddleNLP splits these at spaces in one place and searches them as text in another."""
+        """Normalise the option lists, which PaddleNLP splits in one place and searches as text in another."""
         for name in ("tensor_parallel_config", "pipeline_parallel_config", "unified_checkpoint_config"):
             setattr(self, name, " ".join(option_words(name, getattr(self, name))))
         flags: dict[str, Any] = self.__dict__
@@ -69,9 +61,8 @@ class ASPTrainingArguments(_SparsityFlags):
         self.sharding_options = ShardingOptions.parse([] if self.enable_auto_parallel else words)
         stages = parse_stages(flags["sharding"])
         flags.update(sharding_parallel_config=" ".join(words), sharding=" ".join(stages))
-        self.sharding_options.check(
-            stages, self.logging_steps, self.amp_master_grad and (self.fp16 or self.bf16)
-        )
+        master_grad = self.amp_master_grad and (self.fp16 or self.bf16)
+        self.sharding_options.check(stages, self.logging_steps, master_grad)
 
     @property
     def train_batch_size(self) -> int:
@@ -80,9 +71,7 @@ class ASPTrainingArguments(_SparsityFlags):
         trainer = trainer_in_train() if self.asp or self.use_casual_mask else None
         if trainer and trainer.args is self:
             if self.asp and not keeps_pattern(trainer):
-                raise ASPError(
-                    "asp is true, but this Trainer ignores it: use ASPTrainer, or add ASPCallback."
-                )
+                raise ASPError("asp is true, but this Trainer ignores it: use ASPTrainer or add ASPCallback.")
             if self.use_casual_mask and not hasattr(trainer, "asp_checkpointer"):
                 warnings.warn("This Trainer ignores use_casual_mask: use ASPTrainer.", stacklevel=1)
         return super().train_batch_size

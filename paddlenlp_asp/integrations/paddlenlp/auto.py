@@ -22,9 +22,7 @@ class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
 
     def __post_init__(self) -> None:
         if not self.enable_auto_parallel:
-            raise ASPError(
-                "ASPAutoTrainingArguments needs enable_auto_parallel: else use ASPTrainingArguments."
-            )
+            raise ASPError("This class needs enable_auto_parallel. Without it, use ASPTrainingArguments.")
         super().__post_init__()
         if self.pipeline_parallel_degree > 1 and paddle.get_device() == "cpu":
             raise ASPError("Paddle's semi-auto pipeline crashes on a CPU: set pipeline_parallel_degree to 1.")

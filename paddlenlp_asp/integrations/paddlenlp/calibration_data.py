@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import distributed
+from paddle.io.dataloader.collate import default_collate_fn
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer_utils import has_length
 
@@ -19,7 +20,7 @@ from ...patches.ranks import fail_together
 
 
 def draw_batches(trainer: Trainer, count: int) -> list[Any]:
-    """Every rank must ask, and all get the first rank's batches: their own data may differ, or be absent."""
+    """Return the first rank's batches on all ranks, whose data may differ or be absent. It is collective."""
     batches: list[Any] = [None]
     if (loader := trainer.callback_handler.train_dataloader) is None:
         if trainer.train_dataset is None and trainer.args.should_load_dataset:
@@ -31,16 +32,9 @@ def draw_batches(trainer: Trainer, count: int) -> list[Any]:
             data = getattr(loader, "dataset", None)
             samples = _samples(data if has_length(data) else trainer.train_dataset, count, trainer.args.seed)
             size = trainer.args.per_device_train_batch_size
-            collate = (
-                getattr(loader, "collate_fn", trainer.data_collator)
-                or paddle.io.dataloader.collate.default_collate_fn
-            )
-            batches = [
-                [
-                    _model_inputs(trainer, collate(samples[at : at + size]))
-                    for at in range(0, len(samples), size)
-                ]
-            ]
+            collate = getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn
+            collated = (collate(samples[at : at + size]) for at in range(0, len(samples), size))
+            batches = [[_model_inputs(trainer, batch) for batch in collated]]
     if distributed.get_world_size() > 1:
         distributed.broadcast_object_list(batches, 0)
     return batches[0]
@@ -60,27 +54,20 @@ def _samples(data: Any, count: int, seed: int) -> list[Any]:
 
 
 def _model_inputs(trainer: Trainer, batch: Any) -> Any:
-    """On the host, and without what is there for a criterion or for the user's compute_loss."""
+    """Return the batch on the host, without the entries that only a criterion or `compute_loss` reads."""
     if not isinstance(batch, Mapping):
-        return [to_host(one) for one in batch] if isinstance(batch, (list, tuple)) else to_host(batch)
+        return list(map(to_host, batch)) if isinstance(batch, (list, tuple)) else to_host(batch)
     parameters = inspect.signature(trainer.model.forward).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    return {
-        name: to_host(value)
-        for name, value in batch.items()
-        if name in parameters or (takes_any and name not in trainer.label_names)
-    }
+    takes_any = any(param.kind is param.VAR_KEYWORD for param in parameters.values())
+    names = [name for name in batch if name in parameters or (takes_any and name not in trainer.label_names)]
+    return {name: to_host(batch[name]) for name in names}
 
 
 @contextmanager
 def _own_random_state(seed: int) -> Iterator[None]:
-    """A data set or a collator may draw random numbers, as for masked tokens."""
-    devices = {"cpu", paddle.get_device()}
-    python, numpy, paddles = (
-        random.getstate(),
-        np.random.get_state(),
-        {one: paddle.get_rng_state(one) for one in devices},
-    )
+    """Use a separate random state inside, because a data set or a collator may draw random numbers."""
+    python, numpy = random.getstate(), np.random.get_state()
+    paddles = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
     random.seed(seed)
     np.random.seed(seed)
     try:

@@ -56,9 +56,7 @@ class ASPCallback(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._running_controller().before_step()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._running_controller()
         if exact_resume.only_spare_batches_remain(self._trainer):
             control.should_epoch_stop = True

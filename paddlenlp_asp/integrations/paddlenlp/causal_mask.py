@@ -4,7 +4,6 @@ PaddleNLP's switch is an environment variable that makes a model discard whateve
 is set for one forward pass at a time, and only when the batch needs no more than causal attention.
 """
 
-import inspect
 import os
 from typing import Any
 
@@ -13,6 +12,7 @@ from paddlenlp.transformers import LlamaModel, Qwen2Model
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
+from ...patches.outputs import inputs_by_name
 
 _SWITCH = "USE_CASUAL_MASK"
 _SUPPORTED = (LlamaModel, Qwen2Model)
@@ -48,16 +48,14 @@ class _Switch:
         backbone.register_forward_post_hook(self._restore, always_call=True)
 
     def _note_labels(self, model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._labels = _by_name(model, args, kwargs).get("labels")
+        self._labels = inputs_by_name(model, args, kwargs).get("labels")
 
     def _set(self, backbone: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._outside = os.environ.get(_SWITCH)
-        inputs = _by_name(backbone, args, kwargs)
+        inputs = inputs_by_name(backbone, args, kwargs)
         packed = inputs.get("attn_mask_startend_row_indices") is not None
         if packed and not self._config.use_flash_attention:
-            raise ASPError(
-                "attn_mask_startend_row_indices needs use_flash_attention; without it, pass a mask."
-            )
+            raise ASPError("attn_mask_startend_row_indices needs use_flash_attention. Else pass a mask.")
         os.environ[_SWITCH] = str(not packed and self._causal_is_enough(inputs))
 
     def _restore(self, *_: Any) -> None:
@@ -80,8 +78,3 @@ class _Switch:
         if self._labels is not None and self._labels.shape == mask.shape:
             wrong = wrong | (~real & (self._labels != getattr(self._config, "ignore_index", -100))).any()
         return not wrong
-
-
-def _by_name(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = [name for name in inspect.signature(layer.forward).parameters if name != "self"]
-    return dict(zip(names, args, strict=False)) | kwargs

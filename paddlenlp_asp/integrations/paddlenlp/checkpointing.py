@@ -80,7 +80,7 @@ class Checkpointer:
             self.wait()
 
     def set_aside_stale_weights(self, folder: str) -> None:
-        """Move away files that a loader would prefer: safetensors to pickles, and a merged model to shards."""
+        """Move away older files that a loader would prefer to the pickles that this save will write."""
         args = self._trainer.args
         unified = args.unified_checkpoint and not args.enable_auto_parallel
         if not unified and args.process_index == 0 and isinstance(self._trainer.model, PretrainedModel):
@@ -88,10 +88,8 @@ class Checkpointer:
             globs += ["model_state.pdparams"] if args.weight_name_suffix else []
             set_aside(folder, [path.name for glob in globs for path in Path(folder).glob(glob)])
 
-    def write_state(
-        self, save: Callable[..., None], state: Any, path: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """Write a state dict by the Trainer's `save`, or without its extra copy if it was merged on the host."""
+    def write_state(self, save: Any, state: Any, path: str, *args: Any, **kwargs: Any) -> None:
+        """Write a state dict with the Trainer's `save`, or without its extra copy if it is on the host."""
         if self._trainer.args.ordered_save_group_size or self._trainer.args.enable_auto_parallel:
             return save(state, path, *args, **kwargs)
         merged = isinstance(state, dict) and state and all(map(is_snapshot, state.values()))

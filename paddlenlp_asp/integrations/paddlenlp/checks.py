@@ -7,7 +7,7 @@ from ...errors import ASPError
 from ...metadata import folder_metadata, model_metadata, set_metadata
 from ...patches.optimizers import is_decorated
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
-from ...pruning.lora import check_lora_config, has_adapters
+from ...pruning.lora import adapters_of, check_lora_config
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import recipe_class
 
@@ -21,7 +21,7 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
         "pipeline parallel": args.pipeline_parallel_degree > 1,
     }
     mode = next((name for name, applies in modes.items() if applies), None)
-    settings, adapters = sparse.settings, has_adapters(sparse.model)
+    settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
         raise ASPError(f"Distillation does not support {mode}: turn asp_distill and asp_teacher off.")
     check_lora_config(sparse.model)
@@ -46,7 +46,7 @@ def keeps_pattern(trainer: Trainer) -> bool:
 def warn_if_turning_dense(trainer: Trainer, checkpoint: str | None) -> None:
     """Warn if a sparse model is about to train without masks, and remove its metadata."""
     # Under LoRA the weights are frozen, and their adapters are masked.
-    if keeps_pattern(trainer) or has_adapters(trainer.model):
+    if keeps_pattern(trainer) or adapters_of(trainer.model):
         return
     if metadata := folder_metadata(checkpoint) if checkpoint else model_metadata(trainer.model):
         logger.warning(

@@ -1,10 +1,10 @@
 """All that this package changes in a Trainer, as ordinary overrides: a run, a step, a save and a resume."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddlenlp.trainer import Trainer
@@ -19,7 +19,7 @@ from ...patches.loss_scaling import fix_trainer_scaler
 from ...patches.patching import add_mixin, overrides_attribute
 from ...patches.pipeline import count_shared_weights_once
 from ...patches.random_state import restoring_on_any_devices
-from ...patches.split_param_load import loading_slices_in_turn
+from ...patches.split_param_load import loading_slices_lazily
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller, Host
 from .calibration_data import draw_batches
@@ -61,10 +61,7 @@ class ASPTrainerMixin(_Trainer):
         """Return the controller with the settings of this Trainer's `ASPCallback`, or None without one."""
         callbacks = [found for found in self.callback_handler.callbacks if hasattr(found, "asp_settings")]
         if len(callbacks) > 1:
-            raise ASPError(
-                "This Trainer has two ASPCallbacks. ASPTrainer adds one when asp is true, unless `callbacks` "
-                "has one already."
-            )
+            raise ASPError("This Trainer has two ASPCallbacks. Note that ASPTrainer adds one if asp is true.")
         if not callbacks:
             return None
         if self._asp_controller is None:
@@ -90,7 +87,7 @@ class ASPTrainerMixin(_Trainer):
         self.asp_resumed_from, self._asp_shuffles_as_ranks = checkpoint, False
         warn_if_turning_dense(self, checkpoint)
         try:
-            with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_in_turn():
+            with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
                 return super().train(*args, **kwargs)
         finally:
             if self._asp_controller:
@@ -112,9 +109,8 @@ class ASPTrainerMixin(_Trainer):
 
     @overrides_attribute
     def _load_ckpt_func(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (partial(semi_auto.load_nested, load) if self.args.enable_auto_parallel else load)(
-            *args, **kwargs
-        )
+        load = partial(semi_auto.load_nested, load) if self.args.enable_auto_parallel else load
+        return load(*args, **kwargs)
 
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
         with stage3.loading_into_slices(self.optimizer):
@@ -147,9 +143,8 @@ class ASPTrainerMixin(_Trainer):
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss = partial(super().compute_loss, model, inputs, *args, **kwargs)
         if self.model.training and (controller := self.asp_controller()):
-            return controller.compute_loss(
-                loss, inputs.get("labels") if isinstance(inputs, Mapping) else None
-            )
+            labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+            return controller.compute_loss(loss, labels)
         return loss()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -196,10 +191,8 @@ class ASPTrainerMixin(_Trainer):
         if controller := self.asp_controller():
             controller.before_save()
         # A checkpoint keeps a recipe's latent weights, so that a resume is exact.
-        with (
-            nullcontext() if in_checkpoint else self._sparse_weights(),
-            self.asp_checkpointer.merging_on_host(),
-        ):
+        weights = nullcontext() if in_checkpoint else self._sparse_weights()
+        with weights, self.asp_checkpointer.merging_on_host():
             with semi_auto.one_writer(self, is_first), semi_auto.without_fleet_sharding(self.args):
                 result = super().save_model(output_dir, *args, **kwargs)
             if self.args.enable_auto_parallel and not self.args.to_static:
@@ -208,7 +201,7 @@ class ASPTrainerMixin(_Trainer):
                 self._save_metadata_file(folder, latent=False)
         return result
 
-    def _save_metadata_file(self, folder: str | os.PathLike[str], latent: bool) -> None:
+    def _save_metadata_file(self, folder: str | Path, latent: bool) -> None:
         controller = self.asp_controller()
         metadata = controller.metadata() if controller and config_of(self.model) is None else None
         save_metadata_file(folder, metadata and replace(metadata, latent=metadata.latent and latent))

@@ -9,7 +9,7 @@ from paddlenlp.trainer.trainer_utils import ShardingOption
 
 from ...checkpoint.discovery import TEACHER, check_resumable, last_complete_checkpoint
 from ...errors import ASPError
-from ...files import read_json
+from ...files import read_optional_json
 from ...patches.ranks import all_gather_objects, fail_together
 
 
@@ -43,14 +43,14 @@ def _folder(args: TrainingArguments, given: Any) -> str | None:
 
 
 def _check_format(args: TrainingArguments, folder: Path) -> None:
-    """Say why a whole checkpoint does not suit this run, where PaddleNLP would only miss a file."""
+    """Say why a complete checkpoint does not suit this run, where PaddleNLP would only miss a file."""
     names = {name for listing in all_gather_objects(os.listdir(folder)) for name in listing}
     with fail_together():
         if args.enable_auto_parallel:
             if "dist_ckpt" not in names and not args.auto_parallel_resume_form_hybrid_parallel:
-                raise ASPError(f"{folder} is not of a semi-auto parallel run: load it as a new model.")
+                raise ASPError(f"{folder} is not from a semi-auto parallel run: load it as a new model.")
         elif "dist_ckpt" in names:
-            raise ASPError(f"{folder} is of a semi-auto parallel run: resume with enable_auto_parallel true.")
+            raise ASPError(f"{folder} is from a semi-auto parallel run: resume with enable_auto_parallel.")
         elif any(name.endswith(".safetensors") and not name.startswith(TEACHER) for name in names):
             _check_unified(args, folder)
         elif not (args.ignore_load_lr_and_optim or args.load_sharded_model):
@@ -69,7 +69,7 @@ def _check_unified(args: TrainingArguments, folder: Path) -> None:
         raise ASPError(f"{folder} is a unified checkpoint: resume with unified_checkpoint true.")
     index = folder / "optimizer.safetensors.index.json"
     needs_masters = (args.fp16 or args.bf16) and args.fp16_opt_level == "O2"
-    if needs_masters and index.is_file() and read_json(index).get("master_weights") is False:
+    if needs_masters and read_optional_json(index).get("master_weights") is False:
         lenient = {"master_weight_compatible", "remove_master_weight"} & set(args.unified_checkpoint_config)
         if not (lenient and args.world_size > 1):
             raise ASPError(

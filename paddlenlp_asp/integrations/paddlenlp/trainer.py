@@ -30,5 +30,5 @@ class ASPTrainer(ASPTrainerMixin, Trainer):
 
 
 def _is_given(args: Any, flag: str) -> bool:
-    """Against the defaults of its own class, which a script may have changed."""
+    """Compare a flag with the default of its own class, which a script may have changed."""
     return getattr(args, flag) != getattr(type(args), flag)

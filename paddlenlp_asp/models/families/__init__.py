@@ -41,6 +41,4 @@ def family_to_export(class_name: str) -> ModelFamily:
     for family in FAMILIES.values():
         if class_name in family.classes.values():
             return family
-    raise ASPError(
-        f"A {class_name} cannot be exported as hf, only models of the types {', '.join(FAMILIES)}."
-    )
+    raise ASPError(f"A {class_name} cannot be exported as hf, only the types {', '.join(FAMILIES)}.")

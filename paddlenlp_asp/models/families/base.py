@@ -1,4 +1,4 @@
-"""What a model family must provide. Each table maps Hugging Face's term to PaddleNLP's, and serves both ways."""
+"""What a model family must provide. Each table maps Hugging Face's terms to PaddleNLP's, for both ways."""
 
 import re
 from collections.abc import Mapping
@@ -12,13 +12,7 @@ from ...checkpoint.weights import Reader
 from ...errors import ASPError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "max_position_embeddings",
-)
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # Buffers that older releases saved, and that a model computes for itself.
 _DERIVED = re.compile(r"(position_ids|inv_freq|\battn\.(masked_)?bias)$")
 _TORCH_ONLY = ("transformers_version", "torch_dtype", "dtype", "_name_or_path", "auto_map", "tokenizer_class")
@@ -55,11 +49,9 @@ class ModelFamily:
         for name, value in {**self.hf_only, "quantization_config": None}.items():
             if hf_config.get(name, value) != value:
                 raise ASPError(f"PaddleNLP's {paddle_type} model cannot compute {name}={hf_config[name]!r}.")
-        kept = {
-            name: value for name, value in hf_config.items() if name not in _TORCH_ONLY and value is not None
-        }
+        kept = [name for name, value in hf_config.items() if name not in _TORCH_ONLY and value is not None]
         classes = [self.classes.get(name, name) for name in hf_config.get("architectures") or ()]
-        config = {self.settings.get(name, name): value for name, value in kept.items()}
+        config = {self.settings.get(name, name): hf_config[name] for name in kept}
         return config | {"model_type": paddle_type, "architectures": classes}
 
     def export_config(self, config: PretrainedConfig) -> dict[str, Any]:
@@ -67,7 +59,7 @@ class ModelFamily:
             if (found := getattr(config, name, value)) != value:
                 raise ASPError(f"The {self.hf_type} model of transformers cannot compute {name}={found!r}.")
         settings = {**same("vocab_size", *TOKEN_IDS, "initializer_range"), **self.settings}
-        result = {hf_name: getattr(config, name, None) for hf_name, name in settings.items()}
+        result: dict[str, Any] = {hf_name: getattr(config, name, None) for hf_name, name in settings.items()}
         for name in TOKEN_IDS:
             # Qwen2's default ids lie outside a small vocabulary, which PyTorch's embedding rejects.
             if isinstance(result[name], int) and not 0 <= result[name] < config.vocab_size:

@@ -13,8 +13,8 @@ _WITHOUT_POOLER = ("BertForTokenClassification", "BertForQuestionAnswering", "Be
 class Bert(ModelFamily):
     hf_type, config_class, prefix = "bert", BertConfig, "bert"
     classes = same(*_WITH_POOLER, *_WITHOUT_POOLER) | {"BertForPreTraining": "BertForPretraining"}
-    settings = same(*SIZES, "hidden_act", "type_vocab_size", "layer_norm_eps", "classifier_dropout")
-    settings |= same("hidden_dropout_prob", "attention_probs_dropout_prob")
+    settings = same(*SIZES, "max_position_embeddings", "hidden_act", "type_vocab_size", "layer_norm_eps")
+    settings |= same("classifier_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob")
     names = {
         "embeddings.LayerNorm": "embeddings.layer_norm",
         "encoder.layer": "encoder.layers",

@@ -5,15 +5,7 @@ import os
 
 import paddle
 
-from . import (
-    collectives,
-    device_guards,
-    half_precision,
-    point_to_point,
-    resharding,
-    subgroups,
-    tensor_parallel,
-)
+from . import collectives, device_guards, half_precision, resharding, send_recv, subgroups, tensor_parallel
 
 
 def enable_cpu_parallel() -> None:
@@ -28,6 +20,5 @@ def enable_cpu_parallel() -> None:
 @functools.cache
 def _install() -> None:
     os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
-    communication = (subgroups, collectives, point_to_point, tensor_parallel, resharding)
-    for subject in (*communication, device_guards, half_precision):
-        subject.install()
+    for fix in subgroups, collectives, send_recv, tensor_parallel, resharding, device_guards, half_precision:
+        fix.install()

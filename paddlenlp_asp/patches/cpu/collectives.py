@@ -11,10 +11,10 @@ import paddle
 from paddle.base import core
 
 from ..patching import patch, wrap
-from ..tensors import flat_view, overwrite, size_of
+from ..tensors import HALF, flat_view, overwrite, size_of
 
 Gloo = core.ProcessGroupGloo
-_HALF = (paddle.float16, paddle.bfloat16)
+_SUM = core.ReduceOp.SUM
 
 
 class Done:
@@ -27,7 +27,7 @@ class Done:
 
 
 def install() -> None:
-    # Asked before every average. An old version makes Paddle scale and sum by itself.
+    # Paddle asks for it before every average. An old version makes it scale and sum by itself.
     vars(core).setdefault("nccl_version", lambda: 0)
     wrap(Gloo, "all_reduce", _all_reduce)
     wrap(Gloo, "reduce", _reduce)
@@ -44,8 +44,8 @@ def install() -> None:
         patch(Gloo, f"{name}_on_calc_stream", _synchronous(name))
 
 
-def share_of(tensor: paddle.Tensor, count: int, index: int) -> paddle.Tensor:
-    """A view of one of `count` equal pieces of the flattened tensor."""
+def chunk_of(tensor: paddle.Tensor, count: int, index: int) -> paddle.Tensor:
+    """Return a view of one of `count` equal chunks of the flattened tensor."""
     size = size_of(tensor) // count
     return flat_view(tensor, index * size, size)
 
@@ -56,11 +56,11 @@ def _synchronous(name: str) -> Callable[..., Any]:
 
 def _reduced(group: Any, tensor: paddle.Tensor, op: Any, run: Callable[[paddle.Tensor, Any], Any]) -> Any:
     average = op == core.ReduceOp.AVG
-    if not average and tensor.dtype not in _HALF and tensor.is_contiguous():
+    if not average and tensor.dtype not in HALF and tensor.is_contiguous():
         return run(tensor, op)
     with paddle.no_grad():
-        total = tensor.contiguous().astype("float32" if tensor.dtype in _HALF else tensor.dtype)
-        run(total, core.ReduceOp.SUM if average else op)
+        total = tensor.contiguous().astype("float32" if tensor.dtype in HALF else tensor.dtype)
+        run(total, _SUM if average else op)
         overwrite(tensor, total / group.size() if average else total)
     return Done()
 
@@ -69,21 +69,14 @@ def _all_reduce(original: Callable[..., Any], group: Any, tensor: Any, op: Any, 
     return _reduced(group, tensor, op, lambda values, how: original(group, values, how, True))
 
 
-def _reduce(
-    original: Callable[..., Any],
-    group: Any,
-    tensor: paddle.Tensor,
-    dst: int,
-    op: Any = core.ReduceOp.SUM,
-    sync_op: bool = True,
-) -> Any:
+def _reduce(original: Any, group: Any, tensor: Any, dst: int, op: Any = _SUM, sync_op: bool = True) -> Any:
     return _reduced(group, tensor, op, lambda values, how: original(group, values, dst, how, True))
 
 
 def _reduce_scatter_tensor(group: Any, out: Any, source: Any, op: Any, sync_op: bool = True) -> Done:
     total = source.detach().contiguous().clone()
     group.all_reduce(total, op, True)
-    overwrite(out, share_of(total, group.size(), group.rank()))
+    overwrite(out, chunk_of(total, group.size(), group.rank()))
     return Done()
 
 
@@ -96,8 +89,8 @@ def _all_to_all_tensor(group: Any, out: Any, source: Any, sync_op: bool = True) 
     everyones = paddle.empty([count * size_of(source)], source.dtype)
     group.all_gather_into_tensor(everyones, flat_view(source.contiguous()), True)
     for sender in range(count):
-        mine = share_of(everyones, count * count, sender * count + group.rank())
-        overwrite(share_of(out, count, sender), mine)
+        mine = chunk_of(everyones, count * count, sender * count + group.rank())
+        overwrite(chunk_of(out, count, sender), mine)
     return Done()
 
 
@@ -105,16 +98,16 @@ def _all_to_all(group: Any, outs: list[Any], sources: list[Any], sync_op: bool =
     received = _joined(sources)
     _all_to_all_tensor(group, received, received)
     for sender, out in enumerate(outs):
-        overwrite(out, share_of(received, len(outs), sender))
+        overwrite(out, chunk_of(received, len(outs), sender))
     return Done()
 
 
 def _all_gather_partial(group: Any, out: Any, source: Any, count: int, index: int) -> Any:
-    return group.all_gather_into_tensor(flat_view(out), share_of(source, count, index).clone(), True)
+    return group.all_gather_into_tensor(flat_view(out), chunk_of(source, count, index).clone(), True)
 
 
 def _joined(tensors: list[paddle.Tensor]) -> paddle.Tensor:
     joined = paddle.empty([sum(map(size_of, tensors))], tensors[0].dtype)
     for index, tensor in enumerate(tensors):
-        overwrite(share_of(joined, len(tensors), index), tensor)
+        overwrite(chunk_of(joined, len(tensors), index), tensor)
     return joined

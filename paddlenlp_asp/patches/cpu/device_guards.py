@@ -1,4 +1,4 @@
-"""Where Fleet takes for granted that it runs on a numbered accelerator."""
+"""Fixes for the places where Fleet assumes that it runs on a numbered accelerator."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -24,7 +24,7 @@ def install() -> None:
         patch(module, "synchronize", lambda *_, **__: None)
     for module in (hybrid_parallel_util, tensor_parallel):
         patch(module, "broadcast_input_data", _broadcast_input_data)
-    # A GPU's alignment, so that a rehearsal slices weights where the cluster will.
+    # Use a GPU's alignment, so that a dry run slices weights where the cluster will.
     tensor_fusion_helper.alignment["cpu"] = tensor_fusion_helper.alignment["gpu"]
     patch(tensor_fusion_helper, "get_current_device_type", lambda: "cpu")
     _admit_group_sharding()
@@ -37,7 +37,7 @@ def _broadcast_input_data(topology: Any, *inputs: Any, **named: Any) -> tuple[An
 
 
 def _admit_group_sharding() -> None:
-    """Stages 2 and 3 accept a custom device, so to their modules alone the CPU is custom device 0."""
+    """Show the CPU as custom device 0 to the modules of stages 2 and 3, which accept such a device."""
     cpu_is_custom = Overlay(paddle.device, get_all_custom_device_type=lambda: ["cpu"])
     patch(group_sharded, "paddle", Overlay(paddle, device=cpu_is_custom))
     for module in (group_sharded_optimizer_stage2, group_sharded_stage3):
@@ -53,7 +53,7 @@ def _admit_group_sharding() -> None:
 
 
 def _with_copying_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """These free a tensor after `.cpu()`, which on a CPU returns that very tensor."""
+    """Make `.cpu()` copy. `original` frees a tensor after that call, which on a CPU returns the same one."""
     with replaced(paddle.Tensor, "cpu", lambda tensor: tensor._copy_to(paddle.CPUPlace(), True)):
         return original(*args, **kwargs)
 

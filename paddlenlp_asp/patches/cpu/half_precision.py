@@ -18,9 +18,8 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
 
 from ..patching import Overlay, patch, wrap
-from ..tensors import local, overwrite
+from ..tensors import HALF, local, overwrite
 
-_HALF = (paddle.float16, paddle.bfloat16)
 # Positions in the arguments of _C_ops.adamw_.
 _MASTER, _MULTI_PRECISION = 8, 18
 
@@ -34,7 +33,7 @@ def install() -> None:
     patch(auto_cast, "_update_list", lambda *_: (set(), operations))
     wrap(_C_ops, "adamw_", _adamw)
     wrap(_C_ops, "check_finite_and_unscale_", _unscale)
-    wrap(_legacy_C_ops, "check_finite_and_unscale", _unscale_legacy)
+    wrap(_legacy_C_ops, "check_finite_and_unscale", _legacy_unscale)
     wrap(paddle.DataParallel, "forward", _data_parallel_forward)
     for clip in (paddle.nn.ClipGradByGlobalNorm, HybridParallelClipGrad, GroupShardedClipGrad):
         wrap(clip, "_dygraph_clip", _clip)
@@ -42,15 +41,14 @@ def install() -> None:
 
 def _tracer_of_a_custom_device() -> Any:
     tracer = framework._dygraph_tracer()
-    return tracer and Overlay(
-        tracer, _expected_place=Overlay(tracer._expected_place, is_custom_place=lambda: True)
-    )
+    place = tracer and Overlay(tracer._expected_place, is_custom_place=lambda: True)
+    return tracer and Overlay(tracer, _expected_place=place)
 
 
 def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
-    """The fp32 kernel on the master weight, then the cast back."""
+    """Run the fp32 kernel on the master weight, then cast the result back."""
     weight, gradient, master = args[0], args[1], args[_MASTER]
-    if weight.dtype not in _HALF or master is None:
+    if weight.dtype not in HALF or master is None:
         return adamw(*args)
     wide = list(args)
     wide[0], wide[1], wide[_MASTER], wide[_MULTI_PRECISION] = master, gradient.astype("float32"), None, False
@@ -62,7 +60,7 @@ def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
 
 
 def _widened(tensor: Any) -> Any:
-    return tensor.astype("float32") if tensor is not None and tensor.dtype in _HALF else tensor
+    return tensor.astype("float32") if tensor is not None and tensor.dtype in HALF else tensor
 
 
 def _clip(clip: Callable[..., Any], rule: Any, params_grads: list[tuple[Any, Any]]) -> Any:
@@ -78,17 +76,15 @@ def _unscale(unscale: Callable[..., Any], gradients: list[Any], scale: Any) -> t
     return gradients, overflow
 
 
-def _unscale_legacy(
-    unscale: Callable[..., Any], gradients: list[Any], scale: Any, out: Any, flag: Any
-) -> Any:
-    if not any(gradient.dtype in _HALF for gradient in gradients):
+def _legacy_unscale(unscale: Any, gradients: list[Any], scale: Any, out: Any, flag: Any) -> Any:
+    if not any(gradient.dtype in HALF for gradient in gradients):
         return unscale(gradients, scale, out, flag)
     overwrite(flag, _C_ops.check_finite_and_unscale_(gradients, scale)[1])
     return out, flag
 
 
 def _data_parallel_forward(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Its reducer calls gloo from C++, where a sum in fp16 comes back as inf."""
+    """Average fp16 gradients in Python, because the reducer calls gloo from C++, where they sum to inf."""
     weights = model.parameters()
     syncing = getattr(model, "grad_need_sync", False) and paddle.is_grad_enabled()
     if not syncing or all(weight.dtype != paddle.float16 for weight in weights):

@@ -1,4 +1,4 @@
-"""Semi-auto parallel reshards in C++, which has no CPU kernels for reduce-scatter or half precision."""
+"""Fixes for semi-auto resharding, whose C++ has no CPU kernels for reduce-scatter or half precision."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,7 @@ from paddle import _C_ops, distributed
 from paddle.base import core
 
 from ..patching import replaced, wrap
-
-_HALF = (paddle.float16, paddle.bfloat16)
+from ..tensors import HALF
 
 
 def install() -> None:
@@ -20,21 +19,21 @@ def install() -> None:
 
 def _reshard(reshard: Callable[..., Any], tensor: paddle.Tensor, target: Any) -> paddle.Tensor:
     placements = tensor.placements or []
-    if any(one.is_partial() and axis in target.dims_mapping for axis, one in enumerate(placements)):
-        summed = [distributed.Replicate() if one.is_partial() else one for one in placements]
+    if any(place.is_partial() and axis in target.dims_mapping for axis, place in enumerate(placements)):
+        summed = [distributed.Replicate() if place.is_partial() else place for place in placements]
         tensor = distributed.reshard(tensor, tensor.process_mesh, summed)
-    if tensor.dtype in _HALF:
+    if tensor.dtype in HALF:
         return reshard(tensor.astype("float32"), target).astype(tensor.dtype)
     return reshard(tensor, target)
 
 
 def _embedding(embed: Callable[..., Any], ids: Any, weight: Any, *args: Any) -> Any:
-    """With this, no activation of a distributed model is in half precision."""
-    distributed_half = isinstance(weight, paddle.Tensor) and weight.is_dist() and weight.dtype in _HALF
+    """Embed in fp32, so that no activation of a distributed model is in half precision."""
+    distributed_half = isinstance(weight, paddle.Tensor) and weight.is_dist() and weight.dtype in HALF
     return embed(ids, weight.astype("float32") if distributed_half else weight, *args)
 
 
 def _without_a_gpu(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """It moves to a GPU whatever it passes between ranks."""
+    """Keep the tensors on the CPU, because `load` moves whatever it passes between ranks to a GPU."""
     with replaced(paddle.Tensor, "cuda", lambda tensor, *_: tensor):
         load(*args, **kwargs)

@@ -1,8 +1,9 @@
-"""Gloo groups that share a store read each other's rendezvous keys and hang, so each gets its own."""
+"""Gives each gloo group its own store. Groups that share one read each other's rendezvous keys and hang."""
 
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from paddle.base import core
@@ -21,7 +22,7 @@ def install() -> None:
 
 
 def pair_with(group: Any, peer: int) -> Any:
-    """A group of this rank and `peer` alone. The first call waits for the peer to make it too."""
+    """Return a group of this rank and `peer` alone. The first call waits for the peer to make it too."""
     state = _state[group]
     if peer not in state.pairs:
         low, high = sorted((group.rank(), peer))
@@ -30,12 +31,12 @@ def pair_with(group: Any, peer: int) -> Any:
     return state.pairs[peer]
 
 
+@dataclass
 class _State:
-    def __init__(self, store: Any, group_id: int) -> None:
-        self.store = store
-        self.id = group_id
-        self.barriers = 0
-        self.pairs: dict[int, Any] = {}
+    store: Any
+    id: int
+    barriers: int = 0
+    pairs: dict[int, Any] = field(default_factory=dict)
 
 
 # Paddle's group objects take no attributes.
@@ -50,7 +51,7 @@ def _create(create: Callable[..., Any], store: Any, rank: int, size: int, group_
 
 
 def _patient_barrier(barrier: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-    """Gloo gives up after 30 seconds, while the first rank may be tokenizing. The store waits longer."""
+    """Wait in the store first. Gloo gives up after 30 seconds, while the first rank may be tokenizing."""
     if state := _state.get(group):
         state.barriers += 1
         key = f"barrier-{state.barriers}"

@@ -23,9 +23,9 @@ class _Concat(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, tensor: paddle.Tensor, group: Any) -> paddle.Tensor:
         context.group = group
-        pieces: list[paddle.Tensor] = []
-        distributed.all_gather(pieces, tensor.contiguous(), group)
-        return paddle.concat(pieces, axis=-1)
+        shards: list[paddle.Tensor] = []
+        distributed.all_gather(shards, tensor.contiguous(), group)
+        return paddle.concat(shards, axis=-1)
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> paddle.Tensor:
@@ -39,6 +39,6 @@ def _concat(tensor: paddle.Tensor, rank: int, count: int, group_id: int, *_: Any
 def _cross_entropy(
     logits: paddle.Tensor, labels: paddle.Tensor, ignored: int, group_id: int, rank: int, count: int
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    whole = _concat(logits, rank, count, group_id)
-    loss = paddle.nn.functional.cross_entropy(whole, labels, ignore_index=ignored, reduction="none")
-    return _columns(paddle.nn.functional.softmax(whole.detach()), rank, count), loss
+    full = _concat(logits, rank, count, group_id)
+    loss = paddle.nn.functional.cross_entropy(full, labels, ignore_index=ignored, reduction="none")
+    return _columns(paddle.nn.functional.softmax(full.detach()), rank, count), loss

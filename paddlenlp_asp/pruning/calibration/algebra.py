@@ -1,4 +1,4 @@
-"""Matrices where they are quickest to work on: in NumPy on the host, in Paddle on a device."""
+"""Matrix operations that run in NumPy on the host and in Paddle on a device, whichever is faster there."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from ...masks.arrays import Array, is_tensor, operands
 
 
 def as_array(tensor: paddle.Tensor) -> Array:
-    """In float32. It may share the tensor's memory."""
+    """Return a tensor's values in float32, in the form that is fastest. It may share the tensor's memory."""
     return operands(tensor.detach().astype("float32").contiguous())[0]
 
 
 def library(array: Array) -> Any:
-    """The module whose functions take `array`. The two spell alike all that is used here."""
+    """Return the module whose functions take `array`. Both spell alike all that the solvers use."""
     return paddle if is_tensor(array) else np
 
 
@@ -22,21 +22,12 @@ def copy_of(array: Array) -> Array:
     return array.clone() if is_tensor(array) else array.copy()
 
 
-def cast_like(array: Array, other: Array) -> Array:
-    return array.astype(other.dtype)
-
-
 def identity_like(matrix: Array) -> Array:
     return library(matrix).eye(matrix.shape[0], dtype=matrix.dtype)
 
 
-def in_float64(matrix: Array) -> Array:
-    """For a factorisation. NumPy would widen a float32 matrix by itself, but Paddle does not."""
-    return matrix.astype("float64")
-
-
 def inverse_of_upper(matrix: Array) -> Array:
-    """The inverse of an upper triangular matrix.
+    """Invert an upper triangular matrix.
 
     On a GPU, `paddle.linalg.inv` is cuBLAS's batched routine, which is meant for small matrices.
     """
@@ -46,10 +37,10 @@ def inverse_of_upper(matrix: Array) -> Array:
 
 
 def typical(energies: Array) -> float:
-    """The mean of a diagonal, or 1 if no input was ever other than zero."""
+    """Return the mean of a diagonal, or 1 if every input was always zero."""
     return float(energies.mean()) or 1.0
 
 
 def kept(values: Array, keep: Array) -> Array:
-    """With 0.0 for the pruned. A product would leave -0.0, which stands for a kept zero."""
-    return values * cast_like(keep, values) + 0.0
+    """Set the pruned values to 0.0. A plain product would leave -0.0, which stands for a kept zero."""
+    return values * keep.astype(values.dtype) + 0.0

@@ -1,17 +1,19 @@
 """Calibration data in whatever form it is given, as calls of the model."""
 
-import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.io import Dataset, IterableDataset
 
 from ...errors import ASPError
 from ...metadata import config_of
+from ...patches.outputs import forward_parameters, inputs_by_name
 
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
 _FEATURE_ROWS = 64
@@ -22,14 +24,14 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     real: paddle.Tensor | None
-    """For each token, flattened: 0.0 for padding, else 1.0."""
+    """A flat tensor with 0.0 for each token that is padding, and 1.0 for each other."""
 
     @property
     def is_padding(self) -> bool:
         return self.real is not None and not self.real.sum() > 0
 
     def real_rows(self, count: int) -> paddle.Tensor | None:
-        """As a column for `count` rows. None if they are no tokens, as in a pooler."""
+        """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
         return self.real.unsqueeze(1) if self.real is not None and self.real.shape[0] == count else None
 
 
@@ -41,73 +43,67 @@ def read_batches(model: nn.Layer, calibration: Any) -> list[Batch]:
         calibration = [rows[start : start + size] for start in range(0, rows.shape[0], size)]
     elif isinstance(calibration, (Mapping, str)):
         calibration = [calibration]
-    elif isinstance(calibration, paddle.io.Dataset) and not isinstance(
-        calibration, paddle.io.IterableDataset
-    ):
+    elif isinstance(calibration, Dataset) and not isinstance(calibration, IterableDataset):
         calibration = [calibration[index] for index in range(len(calibration))]
     if not isinstance(calibration, Iterable):
         raise ASPError(f"calibration takes batches of the model's inputs, not {type(calibration).__name__}.")
     batches = (_batch(model, inputs) for inputs in calibration)
-    if found := [one for one in batches if not one.is_padding]:
+    if found := [batch for batch in batches if not batch.is_padding]:
         return found
     raise ASPError("The calibration data is empty, or all padding.")
 
 
 def split_batches(batches: list[Batch], wanted: int) -> list[Batch]:
-    """The same samples in about `wanted` batches, if there are fewer."""
-    if (parts := math.ceil(wanted / len(batches))) == 1:
+    """Return the same samples in about `wanted` batches, if there are fewer batches than that."""
+    if (count := math.ceil(wanted / len(batches))) == 1:
         return batches
-    return [piece for batch in batches for piece in _pieces(batch, parts) if not piece.is_padding]
+    return [small for batch in batches for small in _split(batch, count) if not small.is_padding]
 
 
-def _pieces(batch: Batch, parts: int) -> Iterator[Batch]:
-    rows = next(one for one in (*batch.args, *batch.kwargs.values()) if isinstance(one, paddle.Tensor)).shape[
-        0
-    ]
-    size = math.ceil(rows / parts)
+def _split(batch: Batch, count: int) -> Iterator[Batch]:
+    inputs = (*batch.args, *batch.kwargs.values())
+    rows = next(value.shape[0] for value in inputs if isinstance(value, paddle.Tensor))
+    size = math.ceil(rows / count)
 
-    def cut(value: Any, start: int) -> Any:
-        by_sample = isinstance(value, paddle.Tensor) and value.shape[:1] == [rows]
-        return value[start : start + size].contiguous() if by_sample else value
+    def cut(start: int, tensor: paddle.Tensor) -> paddle.Tensor:
+        return tensor[start : start + size].contiguous() if tensor.shape[:1] == [rows] else tensor
 
     for start in range(0, rows, size):
-        yield Batch(
-            tuple(cut(one, start) for one in batch.args),
-            {name: cut(one, start) for name, one in batch.kwargs.items()},
-            None if batch.real is None else cut(batch.real.reshape([rows, -1]), start).flatten(),
-        )
+        real = None if batch.real is None else cut(start, batch.real.reshape([rows, -1])).flatten()
+        yield Batch(*_map_tensors(partial(cut, start), batch.args, batch.kwargs), real)
+
+
+def _map_tensors(change: Callable[[paddle.Tensor], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def changed(value: Any) -> Any:
+        return change(value) if isinstance(value, paddle.Tensor) else value
+
+    return tuple(map(changed, args)), {name: changed(value) for name, value in kwargs.items()}
 
 
 def _batch(model: nn.Layer, inputs: Any) -> Batch:
-    parameters = [one for one in inspect.signature(model.forward).parameters.values() if one.name != "self"]
+    parameters = forward_parameters(model)
     if isinstance(inputs, Mapping):
-        required = [one.name for one in parameters if one.default is one.empty]
-        given = {name: one for name, one in inputs.items() if name not in _LABELS or name in required}
-        args, kwargs = [], {name: _tensor(one) for name, one in given.items()}
+        required = [param.name for param in parameters if param.default is param.empty]
+        given = {name: value for name, value in inputs.items() if name not in _LABELS or name in required}
+        args, kwargs = [], {name: _tensor(value) for name, value in given.items()}
     else:
-        several = isinstance(inputs, (list, tuple)) and all(
-            hasattr(one, "shape") and one.shape for one in inputs[:1]
-        )
-        args, kwargs = [_tensor(one) for one in (inputs if several else [inputs])], {}
-        if not any(one.kind is one.VAR_POSITIONAL for one in parameters):
-            # A loader's (features, label).
+        several = isinstance(inputs, (list, tuple)) and all(getattr(item, "shape", ()) for item in inputs[:1])
+        args, kwargs = [_tensor(value) for value in (inputs if several else [inputs])], {}
+        if not any(param.kind is param.VAR_POSITIONAL for param in parameters):
+            # A loader may give (features, label).
             args = args[: len(parameters)]
     first = kwargs.get("input_ids", next(iter([*args, *kwargs.values()]), None))
     if not isinstance(first, paddle.Tensor) or 0 in first.shape:
         raise ASPError("Each calibration batch must hold the model's inputs. Tokenize text first.")
     if first.ndim == 1:
-        args, kwargs = (
-            [_as_batch(one) for one in args],
-            {name: _as_batch(one) for name, one in kwargs.items()},
-        )
+        args, kwargs = _map_tensors(lambda tensor: tensor.unsqueeze(0), args, kwargs)
     if model.parameters()[0].dtype == paddle.float64:
-        args, kwargs = [_doubled(one) for one in args], {name: _doubled(one) for name, one in kwargs.items()}
-    named = dict(zip((one.name for one in parameters), args, strict=False)) | kwargs
-    return Batch(tuple(args), kwargs, _real_tokens(named, config_of(model)))
+        args, kwargs = _map_tensors(_in_float64, args, kwargs)
+    return Batch(tuple(args), kwargs, _real_tokens(inputs_by_name(model, args, kwargs), config_of(model)))
 
 
 def _tensor(value: Any) -> Any:
-    """On the current device. What is no array of numbers stays as it is."""
+    """Return an array of numbers as a tensor on the current device, and any other value as it is."""
     if isinstance(value, paddle.Tensor):
         return value.detach().to(paddle.get_device())
     if not isinstance(value, (np.ndarray, list, tuple)):
@@ -121,14 +117,8 @@ def _tensor(value: Any) -> Any:
     return paddle.to_tensor(array.astype(paddle.get_default_dtype()) if array.dtype == np.float64 else array)
 
 
-def _doubled(value: Any) -> Any:
-    return (
-        value.astype("float64") if isinstance(value, paddle.Tensor) and value.is_floating_point() else value
-    )
-
-
-def _as_batch(value: Any) -> Any:
-    return value.unsqueeze(0) if isinstance(value, paddle.Tensor) else value
+def _in_float64(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor.astype("float64") if tensor.is_floating_point() else tensor
 
 
 def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:

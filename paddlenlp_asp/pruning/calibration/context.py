@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import distributed, nn
 
-from ...errors import ASPError
+from ...errors import ASPError, summary
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...metadata import config_of
@@ -25,12 +25,12 @@ Precision = Callable[[], AbstractContextManager[Any]]
 
 
 class CalibrationContext:
-    """Its layers compute on detached weights, so no optimizer, reducer or sharding hook notices."""
+    """Runs the model on detached weights, so that no optimizer, reducer or sharding hook notices."""
 
     def __init__(self, sparse: SparseModel, precision: Precision = nullcontext) -> None:
         self.model, self.split = sparse.model, sparse.split
         self.in_use: dict[int, paddle.Tensor] = {}
-        """By the id of a parameter, what its layer computes with for now."""
+        """The tensor that stands in for a parameter at present, by the parameter's id."""
         fix_kernel_switches(config_of(self.model))
         self._layout = sparse.layout()
         self._precision = precision
@@ -45,7 +45,7 @@ class CalibrationContext:
 
     @contextmanager
     def holding(self, block: nn.Layer) -> Iterator[None]:
-        """Stage 3 would otherwise gather the block's weights at each use."""
+        """Keep the block's full weights inside, which stage 3 would otherwise gather at each use."""
         self.in_use = {id(weight): self._value(weight) for weight in block.parameters()}
         try:
             yield
@@ -60,21 +60,18 @@ class CalibrationContext:
         try:
             return self.call(self.model, batch.args, batch.kwargs)
         except (TypeError, ValueError, IndexError) as error:
-            cause = " ".join(str(error).split())[:300]
-            raise ASPError(f"The model cannot run on a calibration batch: {cause}") from error
+            raise ASPError(f"The model cannot run on a calibration batch: {summary(error)}") from error
 
     def matrix(self, candidate: Candidate) -> Array:
-        """The weight of all tensor-parallel ranks, as `[inputs, outputs]`."""
+        """Return the weight, joined from all tensor-parallel ranks, as `[inputs, outputs]`."""
         full = self.split.gathered(self._value(candidate.weight), self.split.split_axis(candidate.weight))
         return as_array(full.T if candidate.axis else full)
 
     def shard(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:
-        """This rank's piece of what `matrix` returns, in float32."""
-        # Checked here, once, because a check inside a solver's loop makes the host wait for the device.
+        """Return this rank's shard of what `matrix` returns, in float32."""
+        # Check once, here, because a check inside a solver's loop makes the host wait for the device.
         if not is_finite(matrix):
-            raise ASPError(
-                f"Pruning {candidate.name} gave NaN or infinite values, and stopped before writing it."
-            )
+            raise ASPError(f"Pruning {candidate.name} gave NaN or infinite values, which were not written.")
         full = as_tensor(matrix.T if candidate.axis else matrix)
         return self.split.local_shard(full, self.split.split_axis(candidate.weight)).contiguous()
 

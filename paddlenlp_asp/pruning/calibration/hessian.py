@@ -1,4 +1,4 @@
-"""The Gram matrices of what layers read, summed batch by batch."""
+"""The Hessian `X.T @ X` of each layer's inputs, summed batch by batch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from .tracing import Group
 
 
 class HessianAccumulator:
-    """One for each group of layers. With `diagonal`, only each input's sum of squares."""
+    """Sums one Hessian for each group of layers. With `diagonal`, it sums only the diagonals."""
 
     def __init__(self, context: CalibrationContext, groups: list[Group], diagonal: bool) -> None:
         self.groups = groups
@@ -33,29 +33,26 @@ class HessianAccumulator:
         def add(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
             leader = self._leaders[id(layer)]
             with paddle.no_grad(), paddle.amp.auto_cast(False):
-                rows = as_array(
-                    real_rows(self._context.split.full_input(layer, first_input(args, kwargs)), batch)
-                )
+                inputs = self._context.split.full_input(layer, first_input(args, kwargs))
+                rows = as_array(real_rows(inputs, batch))
                 term = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
                 self._sums[leader.name] = self._sums.get(leader.name, 0) + term
 
-        with hooked([one.layers[0] for one in self._leaders.values()], add):
+        with hooked([leader.layers[0] for leader in self._leaders.values()], add):
             yield
 
     def take(self) -> Iterator[tuple[Group, Array]]:
-        """Each group that has run, with its sum, which is freed after use."""
+        """Yield each group that has run together with its Hessian, which is freed after use."""
         for name, hessian in self._sums.items():
             if not is_finite(hessian):
-                raise ASPError(
-                    f"Calibration gave NaN or infinite inputs to {name}, and stopped before its block."
-                )
+                raise ASPError(f"Calibration gave NaN or infinite inputs to {name}. Its block is unchanged.")
         for group in self.groups:
             if group[0].name in self._sums:
                 yield group, self._sums.pop(group[0].name)
 
 
 def real_rows(values: paddle.Tensor, batch: Batch) -> paddle.Tensor:
-    """A row for each token that is no padding."""
+    """Return one row for each token that is not padding."""
     rows = values.detach().reshape([-1, values.shape[-1]])
     real = batch.real_rows(rows.shape[0])
     return rows if real is None else paddle.gather(rows, paddle.nonzero(real.flatten()).flatten())

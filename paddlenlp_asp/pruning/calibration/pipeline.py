@@ -24,14 +24,12 @@ _LOOSE_VALUES = 1 << 26
 def check_calibration_layout(sparse: SparseModel) -> None:
     """Raise if the model is split in a way that lets no rank run its blocks one by one."""
     config, method = getattr(sparse.model, "config", None), _method_class(sparse.settings)
+    degrees = [getattr(config, f"{name}_parallel_degree", 1) for name in ("context", "sep")]
     obstacles = {
         "pipeline parallel": sparse.split.pipeline is not None,
         "semi-auto parallel": sparse.split.meshes,
-        "context or sep parallel": any(
-            getattr(config, f"{name}_parallel_degree", 1) > 1 for name in ("context", "sep")
-        ),
-        "sequence parallel": getattr(config, "sequence_parallel", 0)
-        and not method.supports_sequence_parallel,
+        "context or sep parallel": any(degree > 1 for degree in degrees),
+        "sequence parallel": getattr(config, "sequence_parallel", 0) and not method.sequence_parallel,
     }
     for name, applies in obstacles.items():
         if applies:
@@ -79,8 +77,8 @@ def _prune_in_order(
             inside.pop()
         if inside:
             yield from method.prune_chain(chain, inside, *enter_chain(context, chain, batches))
-    for share in _within_budget(context, groups):
-        hessians = HessianAccumulator(context, share, method.diagonal_hessian)
+    for together in _within_budget(context, groups):
+        hessians = HessianAccumulator(context, together, method.diagonal_hessian)
         for batch in batches:
             with hessians.watching(batch):
                 context.run(batch)
@@ -97,14 +95,14 @@ def _take_groups(groups: list[Group], block: nn.Layer) -> list[Group]:
 
 
 def _within_budget(context: CalibrationContext, groups: list[Group]) -> Iterator[list[Group]]:
-    share: list[Group] = []
+    together: list[Group] = []
     values = 0
     for group in groups:
         size = context.split.full_shape(group[0].weight)[group[0].axis] ** 2
-        if share and values + size > _LOOSE_VALUES:
-            yield share
-            share, values = [], 0
-        share.append(group)
+        if together and values + size > _LOOSE_VALUES:
+            yield together
+            together, values = [], 0
+        together.append(group)
         values += size
-    if share:
-        yield share
+    if together:
+        yield together

@@ -21,7 +21,7 @@ Group = list[Candidate]
 
 @dataclass(frozen=True)
 class Call:
-    """What a block gets for one batch, beside the hidden states."""
+    """The arguments that a block gets for one batch, besides the hidden states."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -34,8 +34,8 @@ class Call:
 def trace(
     context: CalibrationContext, batch: Batch, linears: list[Candidate]
 ) -> tuple[list[list[nn.Layer]], list[Group]]:
-    """The chains of blocks, and the groups of `linears` that ran, both in the order of their first use."""
-    lists = [list(one.children()) for one in context.model.sublayers(include_self=True) if _is_list(one)]
+    """Return the chains of blocks and the groups of `linears`, both in the order of their first use."""
+    lists = [list(layer.children()) for layer in context.model.sublayers(True) if _is_list(layer)]
     watchers = [_ChainWatcher(blocks) for blocks in lists]
     reads: dict[int, list[int]] = defaultdict(list)
     serial, last = count(), (None, -1)
@@ -47,20 +47,18 @@ def trace(
         reads[id(layer)].append(last[1])
 
     with ExitStack() as stack:
-        stack.enter_context(hooked([one.layers[0] for one in linears], note_input))
+        stack.enter_context(hooked([linear.layers[0] for linear in linears], note_input))
         for watcher in watchers:
             stack.enter_context(hooked(watcher.blocks, watcher.note))
         context.run(batch)
 
     groups: dict[tuple[int, ...], Group] = defaultdict(list)
-    for one in sorted(linears, key=lambda one: reads[id(one.layers[0])] or [next(serial)]):
+    for linear in sorted(linears, key=lambda linear: reads[id(linear.layers[0])] or [next(serial)]):
         # A layer that did not run, such as an expert, may yet run on another batch.
-        groups[tuple(reads[id(one.layers[0])] or [next(serial)])].append(one)
+        groups[tuple(reads[id(linear.layers[0])] or [next(serial)])].append(linear)
     chains: list[list[nn.Layer]] = []
     for watcher in watchers:
-        inside = {
-            id(layer) for chain in chains for block in chain for layer in block.sublayers(include_self=True)
-        }
+        inside = {id(layer) for chain in chains for block in chain for layer in block.sublayers(True)}
         if watcher.is_chain and id(watcher.blocks[0]) not in inside:
             chains.append(watcher.blocks)
     return chains, list(groups.values())
@@ -69,7 +67,7 @@ def trace(
 def enter_chain(
     context: CalibrationContext, chain: list[nn.Layer], batches: list[Batch]
 ) -> tuple[list[paddle.Tensor], list[Call]]:
-    """For each batch, what the model gives to the first block."""
+    """Return the hidden states and the other arguments that the first block gets, for each batch."""
     hidden: list[paddle.Tensor] = []
     calls: list[Call] = []
 
@@ -99,7 +97,7 @@ def advance(
 
 
 class _Reached(Exception):
-    pass
+    """Ends a forward pass at the first block."""
 
 
 def _is_list(layer: nn.Layer) -> bool:
@@ -107,7 +105,7 @@ def _is_list(layer: nn.Layer) -> bool:
 
 
 class _ChainWatcher:
-    """Whether each block runs once, on the output of the one before and on the same other arguments."""
+    """Checks that each block runs once, on the output of the one before and the same other arguments."""
 
     def __init__(self, blocks: list[nn.Layer]) -> None:
         self.blocks = blocks

@@ -21,7 +21,8 @@ class Method(ABC):
     """Whether `solver` needs only the Hessian's diagonal, which is each input's sum of squares."""
     min_batches = 1
     """Fewer batches than these are split into smaller ones."""
-    supports_sequence_parallel = True
+    sequence_parallel = True
+    """Whether the method can run under sequence parallel."""
 
     def __init__(self, context: CalibrationContext, pattern: Pattern) -> None:
         self.context, self.pattern = context, pattern

@@ -8,19 +8,10 @@ from ...errors import ASPError
 from ...masks import Pattern
 from ...masks.arrays import Array
 from ...masks.weights import is_finite, unchecked_mask
-from ..calibration.algebra import (
-    cast_like,
-    copy_of,
-    identity_like,
-    in_float64,
-    inverse_of_upper,
-    kept,
-    library,
-    typical,
-)
+from ..calibration.algebra import copy_of, identity_like, inverse_of_upper, kept, library, typical
 from .base import Method
 
-# Rounding can leave a Gram matrix indefinite, and then the next is tried.
+# Rounding can leave a Hessian indefinite, and then the next damping is tried.
 _DAMPINGS = (0.01, 0.1, 1.0)
 # Inputs whose corrections reach the rest of the weight in one matrix product.
 _PANEL = 64
@@ -32,23 +23,23 @@ class SparseGPT(Method):
 
 
 def inverse_factor(hessian: Array) -> Array:
-    """The upper triangular U for which `U.T @ U` is the inverse of the damped `hessian`."""
+    """Return the upper triangular U for which `U.T @ U` is the inverse of the damped `hessian`."""
     xp = library(hessian)
     # Factoring in reverse order gives the inverse of U, which spares inverting the matrix itself first.
     backwards = xp.flip(hessian / typical(xp.diag(hessian)), (0, 1))
     for damping in _DAMPINGS:
         # A failure is a ValueError in NumPy and on a CPU, and a RuntimeError or NaN on a GPU.
         with suppress(ValueError, RuntimeError):
-            lower = xp.linalg.cholesky(in_float64(backwards + damping * identity_like(hessian)))
+            lower = xp.linalg.cholesky((backwards + damping * identity_like(hessian)).astype("float64"))
             if is_finite(lower):
                 break
     else:
-        raise ASPError("sparsegpt cannot factorise the Gram matrix of a layer's inputs. Try another method.")
-    return cast_like(inverse_of_upper(xp.flip(lower, (0, 1))), hessian)
+        raise ASPError("sparsegpt cannot factorise the Hessian of a layer's inputs. Try another method.")
+    return inverse_of_upper(xp.flip(lower, (0, 1))).astype(hessian.dtype)
 
 
 def sparsegpt(weight: Array, factor: Array, pattern: Pattern) -> Array:
-    """`weight` is `[inputs, outputs]`, and `factor` the `inverse_factor` of its inputs' Gram matrix."""
+    """Prune a `weight` of shape `[inputs, outputs]`, given the `inverse_factor` of its Hessian."""
     xp, m = library(weight), pattern.m
     weight, pivots, inputs = copy_of(weight), xp.diag(factor), weight.shape[0]
     panel = max(_PANEL // m, 1) * m

@@ -21,6 +21,6 @@ class Wanda(Method):
 
 
 def wanda(weight: Array, energies: Array, pattern: Pattern) -> Array:
-    """`weight` is `[inputs, outputs]`, and `energies` holds each input's sum of squares."""
+    """Prune a `weight` of shape `[inputs, outputs]`. `energies` holds each input's sum of squares."""
     norms = (energies / typical(energies) + _FLOOR) ** 0.5
     return kept(weight, magnitude_mask(weight * norms[:, None], pattern, 0))

@@ -60,9 +60,7 @@ class SRSTE(Recipe):
             return
         factor = 0.0 if self._frozen else 1 - min(self.sparse.settings.decay * rate, 1.0)
         mask = flat_view(self._masks[id(weight)], shard.begin, shard.size)
-        with layout.writing(weight, shard, mask) as copies:
-            for copy, keep in copies:
-                mask_state.shrink_pruned(copy, keep, factor)
+        layout.update(weight, shard, mask, partial(mask_state.shrink_pruned, factor=factor))
 
     @contextmanager
     def sparse_weights(self) -> Iterator[None]:
@@ -88,7 +86,7 @@ class SRSTE(Recipe):
                 mask_state.write(stored, moved_to(values, stored.place))
 
     def metrics(self) -> dict[str, float]:
-        """Measure the share of the mask that the last update changed, and of the weights that were used."""
+        """Measure the fraction of the mask that the last update changed, and the density of the mask."""
         layout = self.sparse.layout()
         flips, used, size = 0, 0, 0
         for key, before in self._masks.items():

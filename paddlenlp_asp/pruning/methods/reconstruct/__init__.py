@@ -1,5 +1,6 @@
 """`reconstruct` on a chain of blocks: ADMM for each layer, then a fit of each block to the dense model."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ _GRADIENT_BYTES = 4 << 30
 class Reconstruct(Method):
     # The fit takes one step for each batch, and needs a few dozen steps.
     min_batches = 32
-    supports_sequence_parallel = False
+    sequence_parallel = False
 
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
         return partial(admm, hessian=Spectrum.of(hessian), fisher=None, pattern=self.pattern)
@@ -67,15 +68,11 @@ def _dense_pass(
     calls: list[Call],
     gradients: dict[int, paddle.Tensor],
 ) -> tuple[FisherAccumulator, dict[str, FisherAccumulator]]:
-    """Move `dense` through the block. Return the metric at its output, and those at its layers' outputs."""
+    """Move `dense` through the block, and return the Fisher sums at its output and at its layers' outputs."""
     at_output, fishers = FisherAccumulator(), defaultdict[str, FisherAccumulator](FisherAccumulator)
-    # The metric of a wider output has too few samples to help.
-    narrow = [
-        one
-        for group in hessians.groups
-        for one in group
-        if context.split.full_shape(one.weight)[1 - one.axis] <= dense[0].shape[-1]
-    ]
+    # The Fisher matrix of a wider output has too few samples to help.
+    candidates, width = itertools.chain(*hessians.groups), dense[0].shape[-1]
+    narrow = [c for c in candidates if context.split.full_shape(c.weight)[1 - c.axis] <= width]
     for at, call in enumerate(calls):
         with hessians.watching(call.batch):
             if at not in gradients:
@@ -99,12 +96,10 @@ def _one_shot(
     weights = []
     for group, hessian in hessians.take():
         spectrum = Spectrum.of(hessian)
-        for one in group:
-            matrix, fisher = context.matrix(one), fishers.pop(one.name, FisherAccumulator()).matrix()
-            pruned = admm(
-                matrix, spectrum, None if fisher is None else Spectrum.of(fisher, damping=0), pattern
-            )
-            weights.append(
-                FittedWeight(one, context.shard(one, pruned), float((matrix * matrix).mean()) ** 0.5)
-            )
+        for candidate in group:
+            matrix = context.matrix(candidate)
+            fisher = fishers.pop(candidate.name, FisherAccumulator()).matrix()
+            pruned = admm(matrix, spectrum, None if fisher is None else Spectrum.of(fisher, 0), pattern)
+            scale = float((matrix * matrix).mean()) ** 0.5
+            weights.append(FittedWeight(candidate, context.shard(candidate, pruned), scale))
     return weights

@@ -1,7 +1,7 @@
 """The mask and the kept weights chosen together, by ADMM with a rising penalty.
 
-It minimises `trace(D.T @ hessian @ D @ fisher)` over N:M weights, where D is the change of the weight: the error
-of the layer's output on the calibration data, with each direction counted by how much the model minds it.
+It minimises `trace(D.T @ hessian @ D @ fisher)` over N:M weights, where D is the change of the weight. That
+is the error of the layer's output on the calibration data, weighted by its effect on the model's output.
 """
 
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ import numpy as np
 from ....masks import Pattern
 from ....masks.arrays import Array
 from ....masks.weights import unchecked_mask
-from ...calibration.algebra import cast_like, in_float64, kept, library, typical
+from ...calibration.algebra import kept, library, typical
 
 _PENALTIES = np.geomspace(0.15, 4.0, 24).tolist()
-# High, because it keeps the solution from fitting the calibration data alone.
+# The damping is high, because that keeps the solution from fitting the calibration data alone.
 _DAMPING = 0.2
-# Against the median energy, which unlike the mean ignores a few huge activations.
+# This is relative to the median energy, which unlike the mean ignores a few huge activations.
 _FLOOR = 1e-3
 
 
@@ -33,12 +33,12 @@ class Spectrum:
         xp = library(matrix)
         energies = xp.diag(matrix)
         scales = (energies + _FLOOR * (float(xp.median(energies)) or typical(energies))) ** 0.5
-        values, vectors = xp.linalg.eigh(in_float64(matrix / scales / scales[:, None]))
-        return cls(scales, abs(cast_like(values, matrix)) + damping, cast_like(vectors, matrix))
+        values, vectors = xp.linalg.eigh((matrix / scales / scales[:, None]).astype("float64"))
+        return cls(scales, abs(values.astype(matrix.dtype)) + damping, vectors.astype(matrix.dtype))
 
 
 def admm(weight: Array, hessian: Spectrum, fisher: Spectrum | None, pattern: Pattern) -> Array:
-    """`weight` is `[inputs, outputs]`. Without `fisher`, all outputs count alike."""
+    """Prune a `weight` of shape `[inputs, outputs]`. Without `fisher`, all outputs count alike."""
     scales, curvature = hessian.scales[:, None], hessian.values[:, None]
     if fisher:
         scales, curvature = scales * fisher.scales, curvature * fisher.values

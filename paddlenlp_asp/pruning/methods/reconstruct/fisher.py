@@ -1,4 +1,4 @@
-"""Which errors the model's output minds: Fisher information, estimated from random gradients."""
+"""The Fisher information, which says how much each error changes the model's output. It is estimated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,13 +36,13 @@ class FisherAccumulator:
     def add(self, gradient: paddle.Tensor, batch: Batch) -> None:
         rows = as_array(real_rows(gradient, batch))
         lengths = (rows * rows).sum(1)[:, None]
-        # A few tokens have gradients so large that they would be the whole estimate.
+        # A few tokens have gradients so large that they would dominate the estimate.
         rows = rows / (lengths + 1e-30) ** 0.25
         self._sum = self._sum + rows.T @ rows
         self._rows += int((lengths > 0).sum())
 
     def matrix(self) -> Array | None:
-        """With a mean diagonal of one. The fewer the rows, the nearer it is drawn to its diagonal."""
+        """Return the estimate with a mean diagonal of one. With few rows it shrinks towards its diagonal."""
         if not self._rows or not is_finite(self._sum):
             return None
         xp = library(self._sum)
@@ -54,7 +54,7 @@ class FisherAccumulator:
 def block_gradients(
     context: CalibrationContext, chain: list[nn.Layer], call: Call, random: np.random.Generator
 ) -> list[paddle.Tensor] | None:
-    """For one batch, a random gradient at the output of each block, on the host. None if there is none.
+    """Return a random gradient at each block's output for one batch, on the host, or None without one.
 
     It goes back one block at a time, so that no more than one block's activations are held.
     """
@@ -72,13 +72,12 @@ def block_gradients(
     with paddle.enable_grad():
         with hooked(chain, cut):
             found = predictions(context.run(call.batch))
-        # All at once: Paddle crashes on an operation of which only some outputs get a gradient.
-        outputs = [one for one in found if not one.stop_gradient]
+        # Go back from all at once, because Paddle crashes on an operation if only some outputs get a gradient.
+        outputs = [output for output in found if not output.stop_gradient]
         if not outputs:
             return None
-        paddle.autograd.backward(
-            outputs, [_random_direction(context, one, call.batch, random) for one in outputs]
-        )
+        directions = [_random_direction(context, output, call.batch, random) for output in outputs]
+        paddle.autograd.backward(outputs, directions)
         gradients = [inputs.pop().grad]
         for block in reversed(chain[1:]):
             hidden = as_leaf(inputs.pop())
@@ -92,17 +91,17 @@ def block_gradients(
 def measuring(
     context: CalibrationContext, fishers: dict[str, FisherAccumulator], linears: list[Candidate], batch: Batch
 ) -> Iterator[None]:
-    """A backward pass through what runs inside adds the gradient at each layer's output to its metric."""
-    by_layer = {id(one.layers[0]): one for one in linears}
+    """Add the gradient at each layer's output to `fishers`, in a backward pass through what runs inside."""
+    by_layer = {id(linear.layers[0]): linear for linear in linears}
 
-    def add(one: Candidate, gradient: paddle.Tensor) -> None:
-        fishers[one.name].add(context.split.full_output(one.layers[0], gradient), batch)
+    def add(linear: Candidate, gradient: paddle.Tensor) -> None:
+        fishers[linear.name].add(context.split.full_output(linear.layers[0], gradient), batch)
 
     def watch(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: paddle.Tensor) -> None:
         if not output.stop_gradient:
             output.register_hook(partial(add, by_layer[id(layer)]))
 
-    with hooked([one.layers[0] for one in linears], watch):
+    with hooked([linear.layers[0] for linear in linears], watch):
         yield
 
 
@@ -116,11 +115,9 @@ def as_leaf(tensor: paddle.Tensor) -> paddle.Tensor:
 def _random_direction(
     context: CalibrationContext, output: paddle.Tensor, batch: Batch, random: np.random.Generator
 ) -> paddle.Tensor:
-    """Its covariance is the curvature of the KL divergence for logits, and of the squared error otherwise."""
-    has_head = any(
-        isinstance(one, PretrainedModel) and one.base_model is not one
-        for one in context.model.sublayers(True)
-    )
+    """Draw a gradient whose covariance is the curvature of the KL divergence, or of the squared error."""
+    layers = context.model.sublayers(include_self=True)
+    has_head = any(isinstance(layer, PretrainedModel) and layer.base_model is not layer for layer in layers)
     split = context.split.of_logits(context.model, output)
     values = output.detach().reshape([-1, output.shape[-1] if output.ndim else 1])
     direction, real = paddle.empty(values.shape, values.dtype), batch.real_rows(values.shape[0])
@@ -132,7 +129,7 @@ def _random_direction(
 
 
 def _signs_like(rows: Array, are_logits: bool, random: np.random.Generator) -> Array:
-    """Random signs, which for logits are shaped by the softmax's Fisher matrix."""
+    """Draw random signs. For logits, shape them by the softmax's Fisher matrix."""
     signs = as_array(paddle.to_tensor(random.integers(0, 2, rows.shape, np.int8) * 2 - 1))
     if not are_logits or rows.shape[1] == 1:
         return signs

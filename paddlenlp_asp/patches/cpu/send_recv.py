@@ -1,7 +1,7 @@
 """Sends and receives, as a pipeline needs them.
 
-Gloo tags each message with a count of the group's operations, which only two ranks can keep in step: so each
-pair of ranks talks in a group of its own. Its sends block: so a batch runs in an order that all ranks share.
+Gloo tags each message with a count of the group's operations, which only two ranks can keep in step, so each
+pair of ranks talks in a group of its own. Its sends block, so a batch runs in an order that all ranks share.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from ..patching import patch
-from .collectives import Done, Gloo, share_of
+from .collectives import Done, Gloo, chunk_of
 from .subgroups import pair_with
 
 _batches: dict[Any, list[tuple[tuple[int, int], Callable[[], None]]]] = {}
@@ -19,10 +19,10 @@ _batches: dict[Any, list[tuple[tuple[int, int], Callable[[], None]]]] = {}
 
 def install() -> None:
     for name in ("send", "recv"):
-        whole, partly = _operations(getattr(Gloo, name), sending=name == "send")
+        full, chunked = _operations(getattr(Gloo, name), sending=name == "send")
         for suffix in ("", "_on_calc_stream"):
-            patch(Gloo, f"{name}{suffix}", whole)
-            patch(Gloo, f"{name}_partial{suffix}", partly)
+            patch(Gloo, f"{name}{suffix}", full)
+            patch(Gloo, f"{name}_partial{suffix}", chunked)
     patch(Gloo, "_start_coalescing", _start_batch)
     patch(Gloo, "_end_coalescing", _run_batch)
 
@@ -31,7 +31,7 @@ def _operations(original: Callable[..., Any], sending: bool) -> tuple[Callable[.
     def transfer(group: Any, tensor: paddle.Tensor, peer: int) -> None:
         original(pair_with(group, peer), tensor, int(peer > group.rank()), True)
 
-    def whole(group: Any, tensor: paddle.Tensor, peer: int, sync_op: bool = True) -> Done:
+    def full(group: Any, tensor: paddle.Tensor, peer: int, sync_op: bool = True) -> Done:
         work = partial(transfer, group, tensor.contiguous() if sending else tensor, peer)
         if group in _batches:
             _batches[group].append(((group.rank(), peer) if sending else (peer, group.rank()), work))
@@ -39,10 +39,10 @@ def _operations(original: Callable[..., Any], sending: bool) -> tuple[Callable[.
             work()
         return Done()
 
-    def partly(group: Any, tensor: Any, peer: int, count: int, index: int, sync_op: bool = True) -> Done:
-        return whole(group, share_of(tensor.contiguous(), count, index), peer)
+    def chunked(group: Any, tensor: Any, peer: int, count: int, index: int, sync_op: bool = True) -> Done:
+        return full(group, chunk_of(tensor.contiguous(), count, index), peer)
 
-    return whole, partly
+    return full, chunked
 
 
 def _start_batch(group: Any) -> None:
