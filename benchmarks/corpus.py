@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=2, help="size of the smaller corpus")
     size = int(parser.parse_args().megabytes * 1e6)
-    prose = "".join(piece.text for piece in RawText.at(BUILT_IN).chunks())
+    prose = "".join(chunk.text for chunk in RawText.at(BUILT_IN).chunks())
     prose = (prose * (size // len(prose) + 1))[:size]
     chinese = "".join(random.Random(0).choices([chr(0x4E00 + at) for at in range(500)], k=size // 3))
     corpora = {

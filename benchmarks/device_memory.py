@@ -16,9 +16,9 @@ from harness import report
 from tests.device import costs
 
 
-def measure(count: int, door: str, flags: dict[str, Any]) -> SimpleNamespace:
+def measure(count: int, entry: str, flags: dict[str, Any]) -> SimpleNamespace:
     with tempfile.TemporaryDirectory() as folder:
-        return costs.measure(count, Path(folder), door, **flags)
+        return costs.measure(count, Path(folder), entry, **flags)
 
 
 def compare(mode: str) -> None:

@@ -1,4 +1,4 @@
-"""The chunked merge beside PaddleNLP's merge_large_tensor_parallel, on two ranks, and a whole save_model.
+"""The chunked merge beside PaddleNLP's merge_large_tensor_parallel, on two ranks, and a complete save_model.
 
 Memory is the rise of the destination's peak resident size. Staging is the most that a rank hands to one
 communication call, beyond views of its own weight: on a GPU, that is the device memory that a merge needs.
@@ -51,8 +51,8 @@ def staging_of(work: Callable[[], object], weight: paddle.Tensor) -> int:
 
     def spy(real: Callable[..., Any], tensor: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
         tensors = [tensor, *(args[0] if args and isinstance(args[0], list) else ())]
-        staged = [one for one in tensors if not one._is_shared_buffer_with(weight)]
-        sizes.append(sum(int(one.size) * one.element_size() for one in staged))
+        staged = [tensor for tensor in tensors if not tensor._is_shared_buffer_with(weight)]
+        sizes.append(sum(int(tensor.size) * tensor.element_size() for tensor in staged))
         return real(tensor, *args, **kwargs)
 
     with ExitStack() as stack:

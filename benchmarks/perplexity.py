@@ -50,7 +50,7 @@ def draw(perplexities: dict[str, float], seconds: dict[str, float], path: Path) 
         textcoords="offset points",
         color="grey",
     )
-    for method in (one for one in perplexities if one != "dense"):
+    for method in (name for name in perplexities if name != "dense"):
         point = seconds[method] / seconds["dense"], perplexities[method]
         axes.plot(*point, "o", color="#2b6cb0")
         axes.annotate(f"{method}: {point[1]:,.1f}", point, (7, 3), textcoords="offset points")

@@ -1,7 +1,7 @@
 """The shipped 8-GPU configs on eight simulated devices, at 1/256 of their size. Figures are scaled back up.
 
 `llama` and `qwen2` run the split_param configs through pruning, a checkpoint and a resume, on devices that
-refuse more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have no limit.
+reject more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have no limit.
 Name runs to make only those.
 """
 

@@ -1,4 +1,4 @@
-"""What keeping the pattern costs MiniLM: against the AdamW update, against a whole step, and in memory."""
+"""What keeping the pattern costs MiniLM: against the AdamW update, against a complete step, and in memory."""
 
 import statistics
 

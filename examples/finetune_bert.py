@@ -83,7 +83,7 @@ def encode(examples: list[Example], tokenizer: Any, length: int) -> MapDataset:
 
 
 def has_head(name: str) -> bool:
-    return any("SequenceClassification" in one for one in scripting.load_config(name).architectures or ())
+    return any("SequenceClassification" in cls for cls in scripting.load_config(name).architectures or ())
 
 
 def accuracy(prediction: Any) -> dict[str, float]:

@@ -124,7 +124,7 @@ class PretrainingTrainer(ASPTrainer):
 
 class AutoPretrainingTrainer(PretrainingTrainer, ASPAutoTrainer):
     def _get_train_sampler(self) -> BatchSampler:
-        # A batch is a whole step's, and AutoTrainer deals it out.
+        # One batch holds a complete step, and AutoTrainer splits it.
         return BatchSampler(self.train_dataset, batch_size=global_batch_size(self.args))
 
 

@@ -1,9 +1,15 @@
 import ast
+import re
 import subprocess
 import sys
 
 import paddlenlp_asp
 from tests.support import ROOT
+
+PACKAGE = ROOT / "paddlenlp_asp"
+# A module imports only from its own layer and from earlier ones.
+LAYERS = ["errors", "files", "masks", "config", "metadata", "patches", "parallel", "pruning", "checkpoint"]
+LAYERS += ["models", "export", "training", "integrations", "scripting", "cli"]
 
 
 def python(script):
@@ -16,26 +22,57 @@ def test_every_public_name_loads():
     assert all(callable(getattr(paddlenlp_asp, name)) for name in paddlenlp_asp.__all__)
 
 
+def nodes(*kinds):
+    """Yield each syntax node of one of these kinds in the package, with its module's dotted path."""
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+        yield from (
+            (module, node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)
+        )
+
+
+def top_level(module):
+    return module.partition(".")[0]
+
+
 def test_imports_point_one_way():
-    layers = [
-        "errors",
-        "files",
-        "masks",
-        "upstream",
-        "parallel",
-        "pruning",
-        "inputs",
-        "checkpoint",
-        "training",
-        "scripting",
-        "cli",
-    ]
-    package = ROOT / "paddlenlp_asp"
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())) if parts[0] in layers else ():
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                assert layers.index(node.module.partition(".")[0]) <= layers.index(parts[0]), path
+    for module, node in nodes(ast.ImportFrom):
+        if node.level == module.count(".") + 1 and not module.startswith("__"):
+            assert LAYERS.index(top_level(node.module)) <= LAYERS.index(top_level(module)), module
+
+
+def test_only_some_packages_patch_upstream():
+    """Others may use `replaced`, which changes an attribute of one object for the length of a block."""
+    users = {
+        top_level(module)
+        for module, node in nodes(ast.ImportFrom)
+        if (node.module or "").endswith("patching") and {name.name for name in node.names} != {"replaced"}
+    }
+    assert users == {"patches", "integrations"}
+
+
+def test_only_some_packages_use_private_upstream_names():
+    users = {
+        top_level(module)
+        for module, node in nodes(ast.Attribute, ast.alias)
+        if re.fullmatch(r"_[^_].*", node.attr if isinstance(node, ast.Attribute) else node.name)
+        and getattr(getattr(node, "value", None), "id", "") not in ("self", "cls", "pickle")
+    }
+    assert users == {"patches", "parallel", "integrations"}
+
+
+def test_one_module_inspects_the_call_stack():
+    names = {"currentframe", "_getframe", "f_back", "f_locals", "tb_frame", "__traceback__", "extract_stack"}
+    assert {module for module, node in nodes(ast.Attribute) if node.attr in names} == {"patches.call_stack"}
+
+
+def test_the_core_imports_no_trainer():
+    users = {
+        top_level(module)
+        for module, node in nodes(ast.ImportFrom)
+        if (node.module or "").startswith("paddlenlp.trainer")
+    }
+    assert users == {"patches", "integrations", "scripting"}
 
 
 def test_without_paddle_masks_work_and_the_error_says_what_to_install():
@@ -61,3 +98,20 @@ import paddlenlp_asp.scripting
 print(before == [dict(vars(owner)) for owner in owners])
 """)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_a_dense_model_leaves_the_lora_classes_alone(tmp_path):
+    done = python(f"""
+import inspect
+from paddlenlp.peft import LoRALinear, LoRAModel
+from paddlenlp_asp import load_pretrained, prune_model
+from tests.support import llama
+llama().save_pretrained({str(tmp_path)!r})
+def classes(): return dict(vars(LoRAModel)), dict(vars(LoRALinear))
+before = classes()
+model = load_pretrained({str(tmp_path)!r})[0]
+print(classes() == before)
+prune_model(model)
+print(classes() == before, type(inspect.getattr_static(LoRAModel, "from_pretrained")).__name__)
+""")
+    assert done.stdout == "True\nFalse classmethod\n", done.stderr

@@ -114,9 +114,14 @@ def _as_array(weight: Array) -> Array:
     """Return `weight` as an array or a tensor. A distributed tensor gives this rank's shard."""
     if not is_tensor(weight):
         return np.asarray(weight)
-    if weight.is_dist() and not weight._is_initialized():
+    if not weight.is_dist():
+        return weight
+    from paddle.distributed import get_rank
+    from paddle.distributed.auto_parallel.api import dtensor_to_local
+
+    if get_rank() not in weight.process_mesh.process_ids:
         raise ASPError("This rank holds no shard of the distributed tensor.")
-    return weight._local_value() if weight.is_dist() else weight
+    return dtensor_to_local(weight, weight.process_mesh, weight.placements)
 
 
 def _reduction_axis(weight: Array) -> int:

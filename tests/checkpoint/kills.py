@@ -60,7 +60,7 @@ def kill_and_resume(seed, folder):
         assert not (folder / "checkpoint-8").exists()
     else:
         raise AssertionError("No rank was killed.")
-    # Whatever has a checkpoint's name is whole, so PaddleNLP's own search is safe too.
+    # Whatever has a checkpoint's name is complete, so PaddleNLP's own search is safe too.
     for checkpoint in folder.glob("checkpoint-*"):
         assert names(checkpoint) == names(folder.parent / "count/checkpoint-8"), checkpoint
     last = get_last_checkpoint(str(folder))

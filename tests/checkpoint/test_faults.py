@@ -21,7 +21,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_killed_run_goes_on_from_the_last_whole_checkpoint(seed, tmp_path):
+def test_a_killed_run_goes_on_from_the_last_complete_checkpoint(seed, tmp_path):
     assert kill_and_resume(seed, tmp_path) in (0, 2, 4, 6)
 
 
@@ -75,11 +75,11 @@ def run(request, tmp_path):
 def test_any_truncated_file_is_named(run, tmp_path):
     files = [path for path in (tmp_path / "checkpoint-6").iterdir() if path.stat().st_size > 1]
     for path in (path for path in files if path.name not in ("training_args.bin", "generation_config.json")):
-        whole = path.read_bytes()
-        path.write_bytes(whole[: len(whole) // 2])
+        full = path.read_bytes()
+        path.write_bytes(full[: len(full) // 2])
         with pytest.raises(ASPError, match=path.name):
             run[0]().train(resume_from_checkpoint=True)
-        path.write_bytes(whole)
+        path.write_bytes(full)
     assert len(files) > 5
 
 

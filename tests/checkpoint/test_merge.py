@@ -24,8 +24,8 @@ from tests.support import weights
 STOCK = get_tensor_parallel_merge_func(2, 0, num_attention_heads=2)
 
 
-def interleave(pieces):
-    return np.stack(pieces, -1)
+def interleave(tp_shards):
+    return np.stack(tp_shards, -1)
 
 
 ACTIONS = {
@@ -56,13 +56,13 @@ def random_cases(seeds):
         # The sign of zero carries the mask.
         tensor = paddle.to_tensor(np.where(values < 0, -0.0, values).astype("float32")).astype(dtype)
         before, case = tensor.numpy(), (seed, name, shape, dtype, budget)
-        pieces = distributed_gather(tensor.clone(), dst, group, offload=True)
+        tp_shards = distributed_gather(tensor.clone(), dst, group, offload=True)
         merged = merge.merge_tensor(tensor, ACTIONS[name], group, dst, int(budget))
         assert tensor.numpy().tobytes() == before.tobytes(), case
         if group.rank != dst:
             assert merged is None
             continue
-        expected = ACTIONS[name](pieces)
+        expected = ACTIONS[name](tp_shards)
         assert (merged.shape, merged.dtype) == (expected.shape, expected.dtype), case
         assert merged.tobytes() == expected.tobytes(), case
     return len(seeds)
@@ -75,19 +75,19 @@ def test_any_layout_shape_dtype_and_budget_gives_paddlenlps_bits(count):
 
 
 def random_grids(seeds):
-    """Two tensor-parallel pieces, each cut at a random place between two sharding ranks."""
+    """Two tensor-parallel shards, each cut at a random place between two sharding ranks."""
     enable_cpu_parallel()
     group, rank = distributed.init_parallel_env(), distributed.get_rank()
     for seed in seeds:
         rng = np.random.default_rng(seed)
         action = list(ACTIONS.values())[seed % len(ACTIONS)]
-        pieces = np.float32(rng.normal(size=(2, *6 * rng.integers(1, 4, 2))))
-        size = pieces[0].size
+        tp_shards = np.float32(rng.normal(size=(2, *6 * rng.integers(1, 4, 2))))
+        size = tp_shards[0].size
         cut, dst, budget = (int(rng.integers(*span)) for span in [(1, size), (0, 4), (16, 4 * size)])
         shards = [merge.FlatShard(at, at // 2, *[(0, cut), (cut, size - cut)][at % 2]) for at in range(4)]
-        own = paddle.to_tensor(pieces[rank // 2].ravel()[shards[rank].begin :][: shards[rank].size])
-        merged = merge.merge_shards(own, pieces.shape[1:], shards, action, dst, [group], budget)
-        assert np.array_equal(merged, action(list(pieces))) if rank == dst else merged is None, seed
+        own = paddle.to_tensor(tp_shards[rank // 2].ravel()[shards[rank].begin :][: shards[rank].size])
+        merged = merge.merge_shards(own, tp_shards.shape[1:], shards, action, dst, [group], budget)
+        assert np.array_equal(merged, action(list(tp_shards))) if rank == dst else merged is None, seed
     return len(seeds)
 
 
@@ -116,7 +116,7 @@ def save_both_ways(folder, flags):
 
 O2 = {"fp16_opt_level": "O2", "amp_master_grad": True}
 GROUPED = {"config": FUSED["config"] | {"intermediate_size": 96, "hidden_size": 64, "num_attention_heads": 8}}
-PIECES_KEPT = {"unified_checkpoint_config": "ignore_merge_optimizer"}
+SHARDS_KEPT = {"unified_checkpoint_config": "ignore_merge_optimizer"}
 SAVES = {
     "llama": (2, TENSOR),
     "qwen2 with biases": (2, TENSOR | {"config": {"family": "Qwen2", "num_key_value_heads": 2}}),
@@ -132,7 +132,7 @@ SAVES = {
     "pipeline": (4, TENSOR | PIPELINE),
     "split_param": (4, TENSOR | split_param() | O2 | GROUPED),
     "split_param, four ranks": (4, split_param() | O2 | GROUPED),
-    "split_param, pieces kept": (4, TENSOR | split_param() | O2 | GROUPED | PIECES_KEPT),
+    "split_param, shards kept": (4, TENSOR | split_param() | O2 | GROUPED | SHARDS_KEPT),
 }
 
 
@@ -179,7 +179,7 @@ def save_without_host_memory(folder, flags):
 
 @pytest.mark.parametrize(
     ("count", "flags"),
-    [(2, TENSOR | {"door": "callback"}), (2, TENSOR | {"asp": False}), (4, split_param())],
+    [(2, TENSOR | {"entry": "callback"}), (2, TENSOR | {"asp": False}), (4, split_param())],
     ids=str,
 )
 def test_a_failed_host_allocation_ends_every_rank(count, flags, tmp_path):

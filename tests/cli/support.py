@@ -62,7 +62,7 @@ def run(capsys, *words):
     return SimpleNamespace(status=status, out=out, err=err, json=lambda: json.loads(out))
 
 
-def assert_refused(result, message):
+def assert_rejected(result, message):
     assert (result.status, result.out) == (2, "")
     assert message in result.err.splitlines()[-1] and "Traceback" not in result.err
 

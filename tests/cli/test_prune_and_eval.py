@@ -4,7 +4,7 @@ import pytest
 
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.scripting.samples import Samples
-from tests.cli.support import TEXT, assert_refused, build, contents, run, save
+from tests.cli.support import TEXT, assert_rejected, build, contents, run, save
 from tests.support import assert_same, is_2_4, linears, weights
 
 
@@ -100,7 +100,7 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
         in run(capsys, "prune", folder, "--output_dir", tmp_path / "out", "--calibration_file", path).out
     )
     assert all(map(is_2_4, linears(weights(load_pretrained(tmp_path / "out")[0])).values()))
-    assert_refused(run(capsys, "eval", folder, "--text_file", path), "only a causal language model")
+    assert_rejected(run(capsys, "eval", folder, "--text_file", path), "only a causal language model")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
         (["--calibration_file", "empty.txt"], "has no text"),
         (["--calibration_file", "builtin:pydoc", "--max_seq_length", 99], "from 2 to the model's 16"),
         (["--calibration", "x"], "Did you mean '--calibration_file'"),
-        (["--num_samples", 0], "whole number above 0"),
+        (["--num_samples", 0], "an integer above 0"),
         (["--pattern", "4:2"], "Unknown pattern"),
         (["--exclude", "mlp"], "matches no weight"),
         (["--dtype", "float16", "--device", "cpu"], "on a CPU"),
@@ -122,7 +122,7 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
 def test_a_mistake_prints_one_line_and_leaves_nothing(words, message, llama, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").write_text(" \n")
-    assert_refused(run(capsys, "prune", llama, "--output_dir", "new/out", *words), message)
+    assert_rejected(run(capsys, "prune", llama, "--output_dir", "new/out", *words), message)
     assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
 
 
@@ -153,7 +153,7 @@ def test_nothing_is_overwritten(llama, tmp_path, capsys):
         (tmp_path / "link", "model's own folder"),
         (llama.parent, "not an empty folder"),
     ]:
-        assert_refused(run(capsys, "prune", llama, "--output_dir", output), message)
+        assert_rejected(run(capsys, "prune", llama, "--output_dir", output), message)
     assert contents(llama.parent) == before
     (tmp_path / "empty").mkdir()
     assert run(capsys, "prune", llama, "--output_dir", tmp_path / "empty").status == 0
@@ -170,3 +170,20 @@ def test_a_failure_while_saving_leaves_no_folder(failure, status, llama, tmp_pat
     monkeypatch.setattr("paddlenlp.transformers.LlamaTokenizer.save_pretrained", fail)
     assert run(capsys, "prune", llama, "--output_dir", tmp_path / "out").status == status
     assert not list(tmp_path.iterdir())
+
+
+def test_the_encoding_option_reads_what_cannot_be_detected(llama, text, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text(TEXT, "utf-7")
+    clean = run(capsys, "eval", llama, "--text_file", text, "--json").json()
+    assert run(capsys, "eval", llama, "--text_file", tmp_path, "--json").json() != clean
+    assert (
+        run(capsys, "eval", llama, "--text_file", tmp_path, "--json", "--encoding", "utf-7").json() == clean
+    )
+
+
+def test_prune_calibrates_on_token_ids_as_on_their_text(llama, text, tmp_path, capsys):
+    np.save(tmp_path / "corpus_ids.npy", np.int32(windows(llama, 5).ravel()))
+    for name, data in ("ids", tmp_path / "corpus_ids.npy"), ("text", text):
+        options = ["--method", "wanda", "--calibration_file", data, "--num_samples", 5]
+        assert run(capsys, "prune", llama, "--output_dir", tmp_path / name, *options).status == 0
+    assert_same(*(weights(load_pretrained(tmp_path / name)[0]) for name in ("ids", "text")))

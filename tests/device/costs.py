@@ -27,16 +27,16 @@ MODES = {
     "split_param": (2, SPLIT_PARAM),
     "split_param, async save": (2, SPLIT_PARAM | {"unified_checkpoint_config": "async_save"}),
     "split_param, not unified": (2, SPLIT_PARAM | {"unified_checkpoint": False}),
-    "split_param, pieces kept": (4, SPLIT_PARAM | {"unified_checkpoint_config": "ignore_merge_optimizer"}),
+    "split_param, shards kept": (4, SPLIT_PARAM | {"unified_checkpoint_config": "ignore_merge_optimizer"}),
     "stage2": (2, HALF | {"sharding": "stage2"}),
     "stage3": (4, STAGE3),
     "tensor x split_param": (4, SPLIT_PARAM | TENSOR),
 }
 
 
-def measure(count, folder, door="flags", config=LLAMA, resumes=True, **flags):
+def measure(count, folder, entry="flags", config=LLAMA, resumes=True, **flags):
     """Train for three steps on `count` devices, with a checkpoint after two. Then resume from that."""
-    first = on_devices(count, _train, folder, door, config, flags)
+    first = on_devices(count, _train, folder, entry, config, flags)
     checkpoint = folder / "checkpoint-2"
     size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
     result = SimpleNamespace(
@@ -47,7 +47,7 @@ def measure(count, folder, door="flags", config=LLAMA, resumes=True, **flags):
         copies_in_log=max(rank.costs["log"][0].host_copies for rank in first),
     )
     if resumes:
-        result.resumed = on_devices(count, _train, folder, door, config, flags, str(checkpoint))
+        result.resumed = on_devices(count, _train, folder, entry, config, flags, str(checkpoint))
         result.resume_against_fresh_run = max(
             _peak_outside_saves(again) / _peak_outside_saves(rank)
             for rank, again in zip(first, result.resumed, strict=True)
@@ -59,11 +59,11 @@ def _peak_outside_saves(rank):
     return max(cost.peak for cost in rank.costs["start"] + rank.costs["step"])
 
 
-def _train(folder, door, config, flags, resume=None):
+def _train(folder, entry, config, flags, resume=None):
     meter = Meter()
-    budget = {"tp_merge_chunk_mb": 256 / SCALE} if door == "flags" else {}
+    budget = {"tp_merge_chunk_mb": 256 / SCALE} if entry == "flags" else {}
     flags = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2} | budget | flags
-    trainer = job.make_trainer(folder, door, config, [meter], flags, watching=False)[0]
+    trainer = job.make_trainer(folder, entry, config, [meter], flags, watching=False)[0]
     with scaled_budgets():
         trainer.train(resume)
     if wrapper := optimizers.stage3_wrapper(trainer.optimizer):

@@ -40,6 +40,11 @@ def test_a_save_and_a_resume_fit_where_a_step_does(mode, tmp_path):
         assert all(map(is_2_4, linears(first.weights).values())) == flags.get("asp", True)
 
 
+def test_master_weights_that_are_not_saved_are_not_copied(tmp_path):
+    flags = SPLIT_PARAM | {"unified_checkpoint_config": "remove_master_weight"}
+    assert measure(2, tmp_path, resumes=False, **flags).copied_against_size <= 1.05
+
+
 def test_the_stock_trainer_needs_far_more_to_save_under_split_param(tmp_path):
     assert measure(2, tmp_path, "stock", resumes=False, **SPLIT_PARAM).save_against_step > 1.4
 

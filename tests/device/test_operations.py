@@ -17,10 +17,10 @@ from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.training.divergence import divergence
 from tests.device.meter import cost_of
 from tests.device.ranks import on_devices
+from tests.integrations import test_causal_mask as causal
 from tests.pruning.test_methods import problem
 from tests.ranks import on_ranks
 from tests.support import ROOT, llama, trainer_for
-from tests.training import test_causal_mask as causal
 
 pytestmark = pytest.mark.device
 
@@ -41,7 +41,7 @@ def copy_views():
     return cost_of(buffer[:1].numpy).host_bytes
 
 
-def test_to_host_copies_a_view_where_numpy_copies_its_whole_buffer():
+def test_to_host_copies_a_view_where_numpy_copies_its_full_buffer():
     assert on_a_device(copy_views) == 64 * 64 * 4
 
 
@@ -82,14 +82,14 @@ def test_a_large_weight_takes_few_tiles_since_each_costs_python_time():
 
 
 def sparsegpt_costs(inputs):
-    def refuse(*_):
+    def reject(*_):
         raise AssertionError("On a GPU this is cuBLAS's routine for small matrices.")
 
     def in_float64(cholesky, matrix):
         assert matrix.dtype == paddle.float64
         return cholesky(matrix)
 
-    wrap(paddle.linalg, "inv", refuse)
+    wrap(paddle.linalg, "inv", reject)
     wrap(paddle.linalg, "cholesky", in_float64)
     weight, data = map(paddle.to_tensor, problem(0, inputs))
     return cost_of(lambda: sparsegpt(weight, inverse_factor(data.T @ data), Pattern(2, 4))).host_copies
@@ -149,6 +149,18 @@ def flash_logits(build, kind, folder):
 def test_flash_attention_keeps_a_mask(build, kind, tmp_path):
     """The fast kernels need CUDA. This checks what they would be asked, and the plain kernel's result."""
     assert on_a_device(flash_logits, build, kind, tmp_path)
+
+
+def logits_with_a_mask_that_is_not_causal(folder):
+    """The stock attention adds the causal triangle to a 3-D mask only in the flash kernel."""
+    ids, documents = paddle.to_tensor(causal.IDS.numpy()), causal.DOCUMENT[:, None] == causal.DOCUMENT
+    model = trainer_for(llama(use_flash_attention=True), folder, classes=causal.ASP).model
+    found = model(ids, attention_mask=paddle.to_tensor(np.stack([documents] * 2)))[0]
+    return to_host(found), to_host(llama()(ids, attention_mask=paddle.to_tensor(causal.MASKS["packed"]))[0])
+
+
+def test_flash_attention_stays_causal_under_any_mask(tmp_path):
+    np.testing.assert_allclose(*on_a_device(logits_with_a_mask_that_is_not_causal, tmp_path), atol=1e-5)
 
 
 def stock_flash_error():

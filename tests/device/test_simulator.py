@@ -22,7 +22,7 @@ def allocate_and_copy():
 
 
 @pytest.mark.device
-def test_it_counts_and_refuses_past_its_capacity():
+def test_it_counts_and_rejects_past_its_capacity():
     assert on_devices(1, allocate_and_copy) == [(Cost(peak=4096, host_copies=1, host_bytes=4096), True)]
 
 

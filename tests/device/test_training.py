@@ -40,7 +40,7 @@ MODES = {
 
 def run_and_resume(count, folder, flags):
     runs = [flags | SAVING, flags | {"resume": folder / "0/checkpoint-2"}]
-    first, resumed = zip(*on_devices(count, job.in_turn, job.train, folder, runs), strict=True)
+    first, resumed = zip(*on_devices(count, job.run_each, job.train, folder, runs), strict=True)
     for again, result in zip(resumed, first, strict=True):
         assert again.losses == result.losses[1:]
         assert_same(again.weights, result.weights)
@@ -134,6 +134,12 @@ def next_random_numbers(folder, saved_devices):
 def test_each_rank_gets_its_own_random_state_back(saved_devices, tmp_path):
     first, second = on_devices(2, next_random_numbers, tmp_path, saved_devices)
     assert first[0] == first[1] != second[0] == second[1]
+
+
+def test_tensor_parallel_cpu_ranks_resume_on_machines_with_eight_devices(tmp_path):
+    on_ranks(2, job.train, tmp_path, **TENSOR | SAVING)
+    results = on_devices(2, job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **TENSOR)
+    assert_equals_one_process(results, one_process(), TENSOR)
 
 
 class WritesOnlyOnTheDevice(TrainerCallback):

@@ -221,7 +221,7 @@ def test_distillation_by_one_flag(tmp_path):
         return run_example("run_pretrain", QUICKSTART, **TINY | flags, output_dir=tmp_path / name)
 
     with pytest.raises(ASPError, match="random weights"):
-        run("refused", asp_distill=True)
+        run("rejected", asp_distill=True)
     run("dense", asp=False)
     dense = {"model_name_or_path": tmp_path / "dense", "continue_training": True}
     plain, distilled = run("plain", **dense), run("distilled", asp_distill=True, **dense)

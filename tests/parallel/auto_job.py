@@ -18,20 +18,20 @@ from tests.support import Logs, Tokens, fresh_names
 
 
 def block(tensor):
-    """This rank's values, and where they lie in the whole."""
+    """This rank's values, and where they lie in the full tensor."""
     return job.values(local(tensor)), tuple(slice(*span) for span in shard_bounds(tensor))
 
 
-def train(folder, door="flags", config=None, resume=None, callbacks=(), shuffled=False, size=8, **flags):
+def train(folder, entry="flags", config=None, resume=None, callbacks=(), shuffled=False, size=8, **flags):
     sizes, extra = job.SIZES | (config or {}), [cls() for cls in callbacks]
-    if door == "flags":
+    if entry == "flags":
         args, cls, own = (
             job.arguments(folder, ASPAutoTrainingArguments, **{"asp": True} | flags),
             ASPAutoTrainer,
             [],
         )
     else:
-        own = [ASPCallback(start_step=flags.pop("asp_start_step", 0))] * (door == "callback")
+        own = [ASPCallback(start_step=flags.pop("asp_start_step", 0))] * (entry == "callback")
         args, cls = (
             job.arguments(folder, AutoTrainingArguments, enable_auto_parallel=True, **flags),
             AutoTrainer,
@@ -67,11 +67,11 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), shuffled
     )
 
 
-def assert_blocks_close(blocks, whole, tolerance=1e-4):
+def assert_blocks_close(blocks, full, tolerance=1e-4):
     assert blocks
     for name, (values, where) in blocks.items():
-        np.testing.assert_array_equal(values != 0, whole[name][where] != 0, err_msg=f"the mask of {name}")
-        np.testing.assert_allclose(values, whole[name][where], atol=tolerance, rtol=0, err_msg=name)
+        np.testing.assert_array_equal(values != 0, full[name][where] != 0, err_msg=f"the mask of {name}")
+        np.testing.assert_allclose(values, full[name][where], atol=tolerance, rtol=0, err_msg=name)
 
 
 def mesh_of(*ranks):

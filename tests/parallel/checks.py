@@ -41,19 +41,19 @@ def _one_process(flags):
         return on_ranks(1, job.train, folder, **json.loads(flags))[0]
 
 
-def in_turn(count, folder, runs, function=job.train):
+def run_each(count, folder, runs, function=job.train):
     """For each of `runs`, the ranks' results."""
-    return list(zip(*on_ranks(count, job.in_turn, function, folder, runs), strict=True))
+    return list(zip(*on_ranks(count, job.run_each, function, folder, runs), strict=True))
 
 
-def pieces_for(result, whole, flags):
-    """What of the weights `whole` the rank that gave `result` should hold."""
+def shards_for(result, full, flags):
+    """What of the weights `full` the rank that gave `result` should hold."""
     config = job.SIZES | flags.get("config", {})
     family = config.pop("family", "Llama")
     config["tensor_parallel_degree"] = flags.get("tensor_parallel_degree", 1)
     config["tensor_parallel_rank"] = result.tensor_rank
     cls = getattr(transformers, f"{family}ForCausalLM")
-    return job.tensor_pieces(cls, job.config_for(family, config), whole)
+    return job.tensor_shards(cls, job.config_for(family, config), full)
 
 
 def assert_close(got, expected, tolerance=1e-4):
@@ -66,7 +66,7 @@ def assert_close(got, expected, tolerance=1e-4):
 def assert_equals_one_process(results, reference, flags):
     for result in results:
         np.testing.assert_allclose(result.losses, reference.losses[-len(result.losses) :], atol=1e-5, rtol=0)
-        assert_close(result.weights, pieces_for(result, reference.weights, flags))
+        assert_close(result.weights, shards_for(result, reference.weights, flags))
     assert {name for result in results for name in result.weights} == set(reference.weights)
 
 

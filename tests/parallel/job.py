@@ -69,16 +69,16 @@ def config_for(family, settings):
 def initial_weights(family, config):
     """The same for every layout."""
     fresh_names(0)
-    whole = getattr(transformers, f"{family}ForCausalLM")(config_for(family, config))
+    full = getattr(transformers, f"{family}ForCausalLM")(config_for(family, config))
     return {
         name: np.float32(
             np.random.default_rng(zlib.crc32(tensor.name.encode())).normal("norm" in name, 0.1, tensor.shape)
         )
-        for name, tensor in whole.state_dict().items()
+        for name, tensor in full.state_dict().items()
     }
 
 
-def tensor_pieces(cls, config, state):
+def tensor_shards(cls, config, state):
     if config.tensor_parallel_degree <= 1:
         return state
     split = cls.get_tensor_parallel_convert_actions(config, list(state), ignore_error=True)
@@ -97,9 +97,9 @@ def build(args, family="Llama", **config):
     fresh_names(0)
     cls = getattr(transformers, f"{family}ForCausalLM{'Pipe' * (args.pipeline_parallel_degree > 1)}")
     model = cls(config_for(family, config | parallel))
-    pieces = tensor_pieces(cls, model.config, state)
+    shards = tensor_shards(cls, model.config, state)
     for name, tensor in model.state_dict().items():
-        tensor.set_value(np.ascontiguousarray(pieces[name]))
+        tensor.set_value(np.ascontiguousarray(shards[name]))
     return model
 
 
@@ -108,10 +108,10 @@ def with_adapters(model, args):
     model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4))
     for name, factor in model.model.named_parameters():
         if name.endswith(("lora_A", "lora_B")):
-            axis, pieces = name.endswith("B"), args.tensor_parallel_degree if factor.is_distributed else 1
-            shape = [size * (pieces if at == axis else 1) for at, size in enumerate(factor.shape)]
-            whole = np.float32(np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.1, shape))
-            factor.set_value(np.split(whole, pieces, int(axis))[args.tensor_parallel_rank % pieces].copy())
+            axis, shards = name.endswith("B"), args.tensor_parallel_degree if factor.is_distributed else 1
+            shape = [size * (shards if at == axis else 1) for at, size in enumerate(factor.shape)]
+            full = np.float32(np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.1, shape))
+            factor.set_value(np.split(full, shards, int(axis))[args.tensor_parallel_rank % shards].copy())
     return model
 
 
@@ -148,21 +148,23 @@ class Watch(TrainerCallback):
         self.in_steps = self.collectives
 
 
-def make_trainer(folder, door, config, callbacks, flags, watching=True):
+def make_trainer(folder, entry, config, callbacks, flags, watching=True):
     shuffled, adapters = flags.pop("shuffled", False), flags.pop("adapters", False)
-    if door == "flags":
+    if entry == "flags":
         args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
     else:
         settings = {name[4:]: flags.pop(name) for name in list(flags) if name.startswith("asp_")}
-        own = [ASPCallback(**settings)] if door == "callback" else []
+        own = [ASPCallback(**settings)] if entry in ("callback", "added") else []
         args, cls = arguments(folder, TrainingArguments, **flags), Trainer
     model = build(args, **config or {})
     if adapters:
         model = with_adapters(model, args)
     logs, watch = Logs(), Watch(model) if watching else TrainerCallback()
     data = Tokens(BATCH * 8)
-    callbacks = [*own, logs, watch, *callbacks]
+    callbacks = [*([] if entry == "added" else own), logs, watch, *callbacks]
     trainer = cls(model=model, args=args, train_dataset=data, eval_dataset=Tokens(BATCH), callbacks=callbacks)
+    if entry == "added":
+        trainer.add_callback(*own)
     if not shuffled:
         trainer._get_train_sampler = lambda: DistributedBatchSampler(
             data, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
@@ -170,7 +172,7 @@ def make_trainer(folder, door, config, callbacks, flags, watching=True):
     return trainer, logs, watch
 
 
-def small_pieces():
+def small_shards():
     """Buckets and slices of a size that suits a tiny model."""
     helper = fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer
     by_size = helper.assign_group_by_size
@@ -181,11 +183,11 @@ def small_pieces():
     return stack
 
 
-def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags):
-    """`door` is flags (ASPTrainer), callback (the stock Trainer with ASPCallback) or stock."""
+def train(folder, entry="flags", config=None, resume=None, callbacks=(), **flags):
+    """`entry` is flags (ASPTrainer), stock, or the stock Trainer with ASPCallback as callback or added."""
     extra = [cls() for cls in callbacks]
-    trainer, logs, watch = make_trainer(folder, door, config, extra, flags)
-    with small_pieces() as stack:
+    trainer, logs, watch = make_trainer(folder, entry, config, extra, flags)
+    with small_shards() as stack:
         stack.enter_context(late_gathers())
         for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"):
             stack.enter_context(watch.counting(name))
@@ -215,13 +217,13 @@ def train(folder, door="flags", config=None, resume=None, callbacks=(), **flags)
     )
 
 
-def in_turn(function, folder, runs):
+def run_each(function, folder, runs):
     """Several runs of one mode in one launch, which takes longer than they do. Run 0 saves in `folder/0`."""
     return [function(folder / str(index), **flags) for index, flags in enumerate(runs)]
 
 
-def refusal(function, *args, **kwargs):
-    """The message with which this rank refuses."""
+def rejection(function, *args, **kwargs):
+    """The message with which this rank rejects."""
     try:
         function(*args, **kwargs)
     except ASPError as error:

@@ -44,9 +44,9 @@ from tests.support import linears
         ),
     ],
 )
-def test_every_rank_refuses(flags, message, tmp_path):
-    for refusal in on_ranks(2, job.refusal, job.train, tmp_path, **flags):
-        assert message in refusal
+def test_every_rank_rejects(flags, message, tmp_path):
+    for rejection in on_ranks(2, job.rejection, job.train, tmp_path, **flags):
+        assert message in rejection
 
 
 @pytest.mark.parametrize(
@@ -67,13 +67,13 @@ def prune_with_nan_on_rank_1(folder, flags):
     model = job.build(job.arguments(folder, **flags))
     if paddle.distributed.get_rank() == 1:
         overwrite(flat_view(next(iter(linears(model.state_dict()).values())), 0, 1), paddle.full([1], np.nan))
-    return job.refusal(prune_model, model), all(job.values(w).all() for w in model.parameters())
+    return job.rejection(prune_model, model), all(job.values(w).all() for w in model.parameters())
 
 
 @pytest.mark.parametrize("flags", [TENSOR, PIPELINE], ids=str)
 def test_nan_on_one_rank_stops_all_before_any_weight_changes(flags, tmp_path):
-    for refusal, untouched in on_ranks(2, prune_with_nan_on_rank_1, tmp_path, flags):
-        assert "NaN" in refusal
+    for rejection, untouched in on_ranks(2, prune_with_nan_on_rank_1, tmp_path, flags):
+        assert "NaN" in rejection
         assert untouched
 
 

@@ -13,7 +13,7 @@ from paddlenlp_asp.masks.arrays import widen
 from paddlenlp_asp.patches.tensors import flat_view, overwrite
 from paddlenlp_asp.pruning.mask_state import mask_of
 from tests.parallel import job
-from tests.parallel.checks import OVERLAP, TENSOR, assert_close, assert_sparse_from, one_process, pieces_for
+from tests.parallel.checks import OVERLAP, TENSOR, assert_close, assert_sparse_from, one_process, shards_for
 from tests.ranks import on_ranks
 from tests.support import Tokens, is_2_4, linears
 
@@ -45,7 +45,7 @@ def test_weights_and_masters_keep_the_pattern(mode, dtype, level, master_grad, t
         assert result.losses == pytest.approx(one_process(**amp(dtype, level)).losses, abs=1e-3)
         assert (result.dtypes == {"paddle.float32"}) == (level == "O1") == (not result.masters)
         for name, weight in linears(result.weights).items():
-            moved = abs(weight - pieces_for(result, start, flags)[name])[weight != 0] > 1e-3
+            moved = abs(weight - shards_for(result, start, flags)[name])[weight != 0] > 1e-3
             assert moved.mean() > 0.3, name
             begin, size = result.parts[name]
             if name in result.masters:
@@ -78,9 +78,9 @@ class KeptWeightsUnderflow(TrainerCallback):
 def test_a_resume_keeps_weights_that_rounded_to_zero(mode, options, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp("fp16") | SAVING | {"unified_checkpoint_config": options}
-    whole = on_ranks(count, job.train, tmp_path, callbacks=[KeptWeightsUnderflow], **run)
+    full = on_ranks(count, job.train, tmp_path, callbacks=[KeptWeightsUnderflow], **run)
     resumed = on_ranks(count, job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **run)
-    for first, again in zip(whole, resumed, strict=True):
+    for first, again in zip(full, resumed, strict=True):
         assert again.masks.keys() == first.masks.keys()
         assert_close(again.masks, first.masks, tolerance=0)
         assert_close(again.weights, first.weights, tolerance=0)

@@ -89,7 +89,7 @@ def test_pruned_at_the_start_by_flags(mode, tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
-    run = flags | {"door": "callback", "asp_start_step": 3, "max_steps": 6}
+    run = flags | {"entry": "callback", "asp_start_step": 3, "max_steps": 6}
     reference = reference_for(flags, asp_start_step=3, max_steps=6)
     results = on_ranks(count, job.train, tmp_path, **run, save_strategy="steps", save_steps=2)
     assert_equals_one_process(results, reference, flags)

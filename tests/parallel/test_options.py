@@ -43,7 +43,7 @@ def test_every_spelling_means_the_same(seed):
         ("enable_stage1_broadcast_overlap", HALF | {"logging_steps": 1}, "--logging_steps 2"),
     ],
 )
-def test_refused_even_on_one_process(options, flags, message, tmp_path):
+def test_rejected_even_on_one_process(options, flags, message, tmp_path):
     with pytest.raises(ASPError, match=message):
         ASPTrainingArguments(str(tmp_path), sharding_parallel_config=options, **flags)
 

@@ -39,7 +39,7 @@ def loop(folder, order, flags):
     args = job.arguments(folder, **flags)
     model = bare = job.build(args)
     optimizer = paddle.optimizer.AdamW(1e-3, epsilon=1e-6, parameters=model.parameters())
-    with job.small_pieces():
+    with job.small_shards():
         for action in order.split():
             if action == "prune":
                 prune_model(bare)

@@ -12,9 +12,9 @@ from tests.parallel.checks import (
     TENSOR,
     assert_close,
     assert_equals_one_process,
-    in_turn,
     one_process,
-    pieces_for,
+    run_each,
+    shards_for,
 )
 from tests.ranks import on_ranks
 from tests.support import assert_same, is_2_4, linears
@@ -55,7 +55,7 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     runs = [RECIPES[name] | flags | SAVING for name in names]
     resuming = [at for at, name in enumerate(names) if name in ("sparsegpt", "sr_ste")]
     runs += [runs[at] | {"resume": tmp_path / f"{at}/checkpoint-2"} for at in resuming]
-    outcomes = in_turn(count, tmp_path, runs)
+    outcomes = run_each(count, tmp_path, runs)
     for name, results in zip(names, outcomes, strict=False):
         reference = one_process(**RECIPES[name])
         assert all(is_2_4(weight) for one in results for weight in linears(one.weights).values()), name
@@ -80,7 +80,7 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
 def assert_near_and_agreed(results, reference, flags):
     """An iteration amplifies the rounding that differs between layouts. Replicas must agree all the same."""
     for result in results:
-        expected = pieces_for(result, reference.weights, flags)
+        expected = shards_for(result, reference.weights, flags)
         assert (
             np.mean(
                 [((w != 0) == (expected[name] != 0)).mean() for name, w in linears(result.weights).items()]
@@ -97,7 +97,7 @@ def assert_near_and_agreed(results, reference, flags):
 def test_master_weights_follow_in_half_precision(flags, tmp_path):
     half = flags | {"bf16": True, "fp16_opt_level": "O2"}
     runs = [half | RECIPES[name] for name in ("sparsegpt", "reconstruct", "sr_ste")]
-    for run, results in zip(runs, in_turn(2, tmp_path, runs), strict=True):
+    for run, results in zip(runs, run_each(2, tmp_path, runs), strict=True):
         reference = one_process(**{name: value for name, value in run.items() if name not in half})
         assert results[0].dtypes == {"paddle.bfloat16"}
         assert_same(results[0].weights, results[1].weights)
@@ -114,13 +114,13 @@ def test_sr_ste_under_semi_auto_parallel(flags, tmp_path):
         auto_job.assert_blocks_close(result.blocks, one_process(**SR_STE).weights)
 
 
-def refusals(folder, runs):
-    return [job.refusal(job.train, folder, **flags) for flags in runs]
+def rejections(folder, runs):
+    return [job.rejection(job.train, folder, **flags) for flags in runs]
 
 
-def test_a_pipeline_refuses_and_points_to_pruning_first(tmp_path):
+def test_a_pipeline_rejects_and_points_to_pruning_first(tmp_path):
     for calibrating, distilling in on_ranks(
-        2, refusals, tmp_path, [PIPELINE | RECIPES["wanda"], PIPELINE | {"asp_distill": True}]
+        2, rejections, tmp_path, [PIPELINE | RECIPES["wanda"], PIPELINE | {"asp_distill": True}]
     ):
         assert "cannot calibrate under pipeline parallel. Prune first" in calibrating
         assert "Distillation does not support pipeline parallel" in distilling

@@ -1,4 +1,4 @@
-"""`prune_model` with a calibrated method, on whole models."""
+"""`prune_model` with a calibrated method, on full models."""
 
 import weakref
 
@@ -255,6 +255,6 @@ def test_padding_of_multiple_choice_and_of_a_wrapped_model():
         assert read_batches(model, [batch])[0].real.tolist() == np.sign(ids).ravel().tolist()
 
 
-def test_nan_activations_are_refused():
+def test_nan_activations_are_rejected():
     with pytest.raises(ASPError, match="NaN or infinite inputs to a_proj"):
         pruned(Tangle(), "sparsegpt", np.full((4, 12), np.nan))

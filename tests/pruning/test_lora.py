@@ -144,12 +144,12 @@ def test_adapters_of_a_dense_model_are_left_alone():
 @pytest.mark.parametrize(
     ("settings", "message"), [({"method": "wanda"}, "Prune first"), ({"recipe": "sr_ste"}, "LoRA freezes")]
 )
-def test_what_a_lora_checkpoint_could_not_hold_is_refused(settings, message, tmp_path):
+def test_what_a_lora_checkpoint_could_not_hold_is_rejected(settings, message, tmp_path):
     with pytest.raises(ASPError, match=message):
         trainer_for(with_adapters(llama()), tmp_path, [ASPCallback(**settings)])
 
 
-def test_pissa_is_refused_in_either_order():
+def test_pissa_is_rejected_in_either_order():
     with pytest.raises(ASPError, match="pissa rewrites"):
         prune_model(with_adapters(llama(), pissa=True))
     prune_model(model := llama())

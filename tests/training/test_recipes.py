@@ -46,13 +46,13 @@ def run(folder, settings, resume=None, make=bert, callbacks=(), **flags):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_resumes_bit_for_bit_before_at_and_after_pruning(recipe, tmp_path):
     settings = RECIPES[recipe] | {"start_step": 2}
-    whole, logs = run(tmp_path / "whole", settings, **SAVING)
-    assert all(map(is_2_4, linears(weights(whole.model)).values()))
+    full, logs = run(tmp_path / "full", settings, **SAVING)
+    assert all(map(is_2_4, linears(weights(full.model)).values()))
     for step in (1, 2, 4):
-        resumed, later = run(tmp_path / str(step), settings, tmp_path / f"whole/checkpoint-{step}", **SAVING)
+        resumed, later = run(tmp_path / str(step), settings, tmp_path / f"full/checkpoint-{step}", **SAVING)
         assert later.of("loss") == logs.of("loss")[step:]
         assert later.entries[-2].get("asp_flip_rate") == logs.entries[-2].get("asp_flip_rate")
-        assert_same(weights(resumed.model), weights(whole.model))
+        assert_same(weights(resumed.model), weights(full.model))
 
 
 class Noisy(Tokens):
@@ -169,7 +169,7 @@ def test_sr_ste_ends_with_the_best_model_as_it_was_evaluated(tmp_path):
     assert all(map(is_2_4, linears(weights(trainer.model)).values()))
 
 
-def test_sr_ste_refuses_a_weight_that_it_cannot_mask(tmp_path):
+def test_sr_ste_rejects_a_weight_that_it_cannot_mask(tmp_path):
     model = llama()
     mlp = model.llama.layers[0].mlp
     mlp.forward = lambda x: mlp.down_proj(x @ mlp.up_proj.weight)
@@ -230,7 +230,7 @@ def test_a_named_teacher_for_a_model_that_is_pruned_already(tmp_path):
     assert_same(weights(named), weights(run(tmp_path, {"distill": True}, make=llama)[0].model))
 
 
-def test_a_teacher_without_the_trained_head_is_refused(tmp_path):
+def test_a_teacher_without_the_trained_head_is_rejected(tmp_path):
     bert().bert.save_pretrained(tmp_path / "backbone")
     with pytest.raises(ASPError, match="is a BertModel, and must be a trained BertForSequenceClassification"):
         run(tmp_path, {"teacher": tmp_path / "backbone"})
@@ -239,7 +239,7 @@ def test_a_teacher_without_the_trained_head_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "change", [{"num_hidden_layers": 4}, {"num_attention_heads": 4}, {"id2label": {0: "yes", 1: "no"}}]
 )
-def test_a_teacher_of_another_make_is_refused(change, tmp_path):
+def test_a_teacher_of_another_make_is_rejected(change, tmp_path):
     bert(**change).save_pretrained(tmp_path / "other")
     with pytest.raises(ASPError, match=f"has {next(iter(change))}"):
         run(tmp_path, {"teacher": tmp_path / "other"})
@@ -291,10 +291,10 @@ def test_a_plain_layer_with_its_own_loader_and_loss_resumes_exactly(tmp_path):
         "save_strategy": "steps",
         "save_steps": 4,
     }
-    whole, logs = run(tmp_path, settings, **flags)
+    full, logs = run(tmp_path, settings, **flags)
     resumed, later = run(tmp_path / "again", settings, tmp_path / "checkpoint-4", **flags)
-    assert later.of("loss") == logs.of("loss")[4:] and is_2_4(weights(whole.model)["a_proj.weight"])
-    assert_same(weights(resumed.model), weights(whole.model))
+    assert later.of("loss") == logs.of("loss")[4:] and is_2_4(weights(full.model)["a_proj.weight"])
+    assert_same(weights(resumed.model), weights(full.model))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from .admm import Spectrum, admm
 from .fisher import FisherAccumulator, as_leaf, block_gradients, measuring
 from .fitting import FittedWeight, fit_block
 
-# Of the batches, every fourth also goes backwards through the whole model.
+# Of the batches, every fourth also goes backwards through the full model.
 _BACKWARD_EVERY = 4
 # Fewer do if their gradients would take more of a rank's host memory. For Llama 3 8B this is 16,384 tokens.
 _GRADIENT_BYTES = 4 << 30

@@ -54,7 +54,7 @@ class FisherAccumulator:
 def block_gradients(
     context: CalibrationContext, chain: list[nn.Layer], call: Call, random: np.random.Generator
 ) -> list[paddle.Tensor] | None:
-    """Return a random gradient at each block's output for one batch, on the host, or None without one.
+    """Return one batch's random gradient at each block's output, on the host, or None if there is none.
 
     It goes back one block at a time, so that no more than one block's activations are held.
     """
@@ -72,7 +72,7 @@ def block_gradients(
     with paddle.enable_grad():
         with hooked(chain, cut):
             found = predictions(context.run(call.batch))
-        # Go back from all at once, because Paddle crashes on an operation if only some outputs get a gradient.
+        # Use all at once: Paddle crashes if only some of an operation's outputs get a gradient.
         outputs = [output for output in found if not output.stop_gradient]
         if not outputs:
             return None

@@ -142,7 +142,7 @@ def test_a_weight_with_no_place_is_an_error(tmp_path):
         ({}, {"model_class": transformers.AutoModelForMaskedLM}, "no LlamaForMaskedLM"),
     ],
 )
-def test_what_cannot_be_computed_is_refused(config, options, message, tmp_path):
+def test_what_cannot_be_computed_is_rejected(config, options, message, tmp_path):
     with pytest.raises(ASPError, match=message):
         load_pretrained(copy_of("llama3", tmp_path, **config), **options)
 

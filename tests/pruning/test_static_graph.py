@@ -151,11 +151,11 @@ def static_on_ranks():
     ],
 )
 def test_mistakes(kind, message):
-    assert message in on_ranks(1, job.refusal, mistake, kind)[0]
+    assert message in on_ranks(1, job.rejection, mistake, kind)[0]
 
 
-def test_several_ranks_are_refused():
-    assert all("on several ranks" in refusal for refusal in on_ranks(2, job.refusal, static_on_ranks))
+def test_several_ranks_are_rejected():
+    assert all("on several ranks" in rejection for rejection in on_ranks(2, job.rejection, static_on_ranks))
 
 
 def train_to_static(folder):

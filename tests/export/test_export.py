@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.export import hf
 from paddlenlp_asp.patches.outputs import main_output
-from tests.cli.support import assert_refused, build, run, save
+from tests.cli.support import assert_rejected, build, run, save
 from tests.support import ROOT, assert_same, is_2_4, weights
 
 IDS = np.random.default_rng(0).integers(1, 32, (3, 7))
@@ -89,7 +89,7 @@ def compare_in_transformers(cases, tmp_path):
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     command = [
         os.environ["TRANSFORMERS_PYTHON"],
-        ROOT / "tests/cli/in_transformers.py",
+        ROOT / "tests/export/in_transformers.py",
         tmp_path / "cases.json",
     ]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -156,6 +156,13 @@ def test_globs_on_fused_weights_find_their_parts(tmp_path, capsys):
     assert run(capsys, "verify", export(capsys, source, "hf"), "--json").json()["checked"] == 7
 
 
+@pytest.mark.parametrize(("glob", "checked"), [("*[qkv]_proj*", 8), ("*.[!0].mlp*", 11)])
+def test_globs_with_brackets(glob, checked, tmp_path, capsys):
+    source = saved("llama", tmp_path, exclude=glob)[1]
+    result = run(capsys, "verify", export(capsys, source, "hf"), "--json").json()
+    assert result["ok"] and result["checked"] == checked
+
+
 def test_a_chat_model_keeps_its_settings_through_prune_and_export(tmp_path, capsys):
     source, settings = (
         saved("llama", tmp_path, pruned=False)[1],
@@ -189,7 +196,7 @@ def test_an_edited_config_is_named(tmp_path, capsys, log):
     export(capsys, source, "hf")
     assert "Qwen2ForCausalLM without layers.1." in log.text
     (source / "config.json").write_text(json.dumps(config | {"hidden_size": "16"}))
-    assert_refused(
+    assert_rejected(
         run(capsys, "export", source, "--format", "hf", "--output_dir", tmp_path / "out"), "makes no"
     )
 
@@ -241,11 +248,11 @@ def test_inference_runs_in_paddle_inference(dtype, tolerance, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("format", ["hf", "onnx", "inference"])
-def test_a_dense_model_is_refused_whatever_its_config_says(format, tmp_path, capsys):
+def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, capsys):
     prune_model(model := build("BertForSequenceClassification"))
     model.bert.encoder.layers[1].linear2.weight.set_value(np.ones((32, 16), "f4"))
     source = save(model, tmp_path / "model", pruned=False)
-    assert_refused(
+    assert_rejected(
         run(capsys, "export", source, "--format", format, "--output_dir", tmp_path / "out"),
         "not 2:4 sparse: bert.encoder.layers.1.linear2.weight",
     )
@@ -275,7 +282,7 @@ def test_a_dense_model_is_refused_whatever_its_config_says(format, tmp_path, cap
 )
 def test_what_cannot_be_exported_says_why(name, config, words, message, tmp_path, capsys):
     source = save(build(name, **config), tmp_path / "model")
-    assert_refused(
+    assert_rejected(
         run(capsys, "export", source, "--output_dir", tmp_path / "out", "--format", *words), message
     )
     assert list(tmp_path.iterdir()) == [source]

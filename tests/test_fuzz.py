@@ -1,4 +1,4 @@
-"""Damaged copies of good files must be read, or refused with a message. FUZZ_ROUNDS sets how many."""
+"""Damaged copies of good files must be read, or rejected with a message. FUZZ_ROUNDS sets how many."""
 
 import io
 import json
@@ -50,7 +50,7 @@ def mutated(data, rng):
 
 
 @dataclass
-class ASPConfig:
+class Flags:
     asp: bool = False
     name: str = ""
     steps: int = 0
@@ -60,11 +60,11 @@ class ASPConfig:
 
 
 def read_config(path):
-    parse_arguments(ASPConfig, argv=[str(path)])
+    parse_arguments(Flags, argv=[str(path)])
 
 
 def read_flags(path):
-    parse_arguments(ASPConfig, argv=os.fsdecode(path.read_bytes()).split())
+    parse_arguments(Flags, argv=os.fsdecode(path.read_bytes()).split())
 
 
 def read_labelled(path):
@@ -72,8 +72,8 @@ def read_labelled(path):
 
 
 def read_documents(path):
-    for piece in RawText.at(str(path)).chunks():
-        piece.text.encode()
+    for chunk in RawText.at(str(path)).chunks():
+        chunk.text.encode()
 
 
 def read_windows(path, sources="1 {0} 2 {0}", shares="8,1,1"):
@@ -104,7 +104,7 @@ def npy(array):
     return file.getvalue()
 
 
-TORCH = ROOT / "tests/checkpoint/data/gpt2/pytorch_model.bin"
+TORCH = ROOT / "tests/models/data/gpt2/pytorch_model.bin"
 with zipfile.ZipFile(TORCH) as archive:
     TORCH_PICKLE = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
 WEIGHTS = {"fc.weight": np.eye(4, dtype="f2"), "fc.bias": np.ones(4, "u2")}

@@ -36,7 +36,7 @@ def npy(prefix, ids):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
-def test_text_is_tokenized_whole_however_it_was_saved(encoding, tokenizer, tmp_path):
+def test_text_is_tokenized_completely_however_it_was_saved(encoding, tokenizer, tmp_path):
     path = tmp_path / "my corpus.txt"
     path.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     ids = ids_of(path, tokenizer)
@@ -52,13 +52,13 @@ def test_json_lines_are_documents_and_the_cache_follows_the_file(tokenizer, tmp_
         assert ids_of(path, tokenizer) == expected
 
 
-def test_a_long_record_and_blank_space_come_in_pieces(tmp_path):
+def test_a_long_record_and_blank_space_come_in_chunks(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT}))
-    pieces = list(RawText.at(str(tmp_path / "a.jsonl")).chunks())
-    assert "".join(piece.text for piece in pieces) == TEXT
-    assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    chunks = list(RawText.at(str(tmp_path / "a.jsonl")).chunks())
+    assert "".join(chunk.text for chunk in chunks) == TEXT
+    assert [chunk.ends_document for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     (tmp_path / "a.txt").write_text("\n" * 10**6 + "a")
-    assert max(len(piece.text) for piece in RawText.at(str(tmp_path)).chunks()) <= 1 << 15
+    assert max(len(chunk.text) for chunk in RawText.at(str(tmp_path)).chunks()) <= 1 << 15
 
 
 @pytest.mark.parametrize("kind", ["mmap", "lazy", "npy"])

@@ -22,9 +22,9 @@ def run(folder, resume=None, callbacks=None, **flags):
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("flags", [{}, {"gradient_accumulation_steps": 2, "size": 28}])
 def test_bit_exact_from_every_step(unified, flags, tmp_path):
-    final, losses = run(tmp_path / "whole", unified_checkpoint=unified, **flags)
+    final, losses = run(tmp_path / "full", unified_checkpoint=unified, **flags)
     for step in range(1, 8):
-        checkpoint = tmp_path / f"whole/checkpoint-{step}"
+        checkpoint = tmp_path / f"full/checkpoint-{step}"
         resumed, later_losses = run(tmp_path / "resumed", checkpoint, unified_checkpoint=unified, **flags)
         assert later_losses == losses[step:], step
         assert_same(resumed, final)
@@ -33,7 +33,7 @@ def test_bit_exact_from_every_step(unified, flags, tmp_path):
 @pytest.mark.parametrize("unified", [False, True])
 def test_from_a_stock_trainers_dense_checkpoint(unified, tmp_path):
     run(tmp_path / "dense", callbacks=[], unified_checkpoint=unified)
-    final, _ = run(tmp_path / "whole")
+    final, _ = run(tmp_path / "full")
     checkpoint = tmp_path / "dense/checkpoint-4"
     resumed, _ = run(tmp_path / "resumed", checkpoint, [ASPCallback], unified_checkpoint=unified)
     assert_same(resumed, final)
@@ -77,7 +77,7 @@ def test_another_pattern_or_no_asp(tmp_path, log):
     assert "asp" not in json.loads((tmp_path / "checkpoint-8/config.json").read_text())
 
 
-def test_a_newer_record_is_refused(tmp_path):
+def test_a_newer_record_is_rejected(tmp_path):
     run(tmp_path)
     path = tmp_path / "checkpoint-7/config.json"
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))

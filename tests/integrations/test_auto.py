@@ -60,9 +60,9 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
 
 def test_a_resume_in_a_later_epoch_sees_the_same_batches(tmp_path):
     run = SAVING | {"shuffled": True, "size": 3, "max_steps": 8, "gradient_accumulation_steps": 2}
-    whole = on_ranks(2, auto_job.train, tmp_path, **run)[0]
+    full = on_ranks(2, auto_job.train, tmp_path, **run)[0]
     again = on_ranks(2, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-4", **run)[0]
-    assert again.losses == whole.losses[2:]
+    assert again.losses == full.losses[2:]
 
 
 def test_the_best_model_comes_back_and_old_checkpoints_go(tmp_path):
@@ -122,9 +122,9 @@ def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
         ({"to_static": True}, "to_static with enable_auto_parallel"),
     ],
 )
-def test_refused(flags, message, tmp_path):
-    for refusal in on_ranks(2, job.refusal, auto_job.train, tmp_path, **flags):
-        assert message in refusal
+def test_rejected(flags, message, tmp_path):
+    for rejection in on_ranks(2, job.rejection, auto_job.train, tmp_path, **flags):
+        assert message in rejection
 
 
 def two_layers(meshes, placements):
@@ -168,10 +168,10 @@ def plain_loop(order, sharded):
 @pytest.mark.parametrize("sharded", [False, True], ids=["tensor", "stage1"])
 @pytest.mark.parametrize("order", ["prune decorate shard", "shard decorate prune"])
 def test_a_plain_loop(order, sharded):
-    whole = {name: values for name, (values, _) in on_ranks(1, plain_loop, "", False)[0].items()}
-    assert all(map(is_2_4, whole.values()))
+    full = {name: values for name, (values, _) in on_ranks(1, plain_loop, "", False)[0].items()}
+    assert all(map(is_2_4, full.values()))
     for blocks in on_ranks(2, plain_loop, order, sharded):
-        assert_blocks_close(blocks, whole)
+        assert_blocks_close(blocks, full)
 
 
 def overflow_on_another_mesh(decorated):
@@ -241,5 +241,7 @@ def prune_before_sharding():
     step(model, decorate(paddle.optimizer.AdamW(parameters=model.parameters())))
 
 
-def test_pruning_before_shard_tensor_is_refused():
-    assert all("after shard_tensor" in refusal for refusal in on_ranks(2, job.refusal, prune_before_sharding))
+def test_pruning_before_shard_tensor_is_rejected():
+    assert all(
+        "after shard_tensor" in rejection for rejection in on_ranks(2, job.rejection, prune_before_sharding)
+    )

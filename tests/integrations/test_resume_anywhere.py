@@ -47,10 +47,10 @@ def test_goes_on_as_if_uninterrupted(layout, checkpoint, tmp_path):
 @pytest.mark.parametrize("options", ["", "skip_save_model_weight"])
 def test_master_weights_and_the_trainers_own_shuffle_come_to_one_process(options, tmp_path):
     run = RUN | SAVING | {"shuffled": True, "bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
-    whole = on_ranks(2, job.train, tmp_path, **TENSOR | run, unified_checkpoint_config=options)[0]
+    full = on_ranks(2, job.train, tmp_path, **TENSOR | run, unified_checkpoint_config=options)[0]
     for folder, step in [(tmp_path, 2), (tmp_path / "2", 4)]:
         (alone,) = on_ranks(1, job.train, tmp_path / str(step), resume=folder / f"checkpoint-{step}", **run)
-        assert alone.losses == pytest.approx(whole.losses[step // 2 :], abs=1e-3)
+        assert alone.losses == pytest.approx(full.losses[step // 2 :], abs=1e-3)
 
 
 def test_the_stock_trainer_cannot(checkpoint, tmp_path):
@@ -67,25 +67,25 @@ def test_the_stock_trainer_cannot(checkpoint, tmp_path):
         ({"sharding": "stage3"}, "Stage 3 cannot resume"),
     ],
 )
-def test_refused(flags, message, checkpoint, tmp_path):
-    for refusal in on_ranks(2, job.refusal, job.train, tmp_path, resume=checkpoint, **flags | RUN):
-        assert message in refusal
+def test_rejected(flags, message, checkpoint, tmp_path):
+    for rejection in on_ranks(2, job.rejection, job.train, tmp_path, resume=checkpoint, **flags | RUN):
+        assert message in rejection
 
 
 def test_only_a_unified_checkpoint_changes_layout(tmp_path):
     on_ranks(2, job.train, tmp_path, **TENSOR | SAVING, unified_checkpoint=False)
-    assert "another parallel layout" in on_ranks(1, job.refusal, job.train, tmp_path, resume=True)[0]
+    assert "another parallel layout" in on_ranks(1, job.rejection, job.train, tmp_path, resume=True)[0]
 
 
 def train_with_one_bucket(*args, **kwargs):
-    job.small_pieces = contextlib.ExitStack
+    job.small_shards = contextlib.ExitStack
     return job.train(*args, **kwargs)
 
 
-def test_a_slice_as_long_as_its_weight_is_not_taken_for_the_whole(tmp_path):
+def test_a_slice_as_long_as_its_weight_is_not_taken_for_all_of_it(tmp_path):
     flags = TENSOR | OVERLAP | SAVING | {"fp16_opt_level": "O2"}
-    whole = on_ranks(4, train_with_one_bucket, tmp_path, **flags)
+    full = on_ranks(4, train_with_one_bucket, tmp_path, **flags)
     # The rest of this rank's slice is padding, and it is the weight's size in all.
-    assert whole[2].parts["llama.layers.1.self_attn.q_proj.weight"] == (128, 48 * 24 - 128)
+    assert full[2].parts["llama.layers.1.self_attn.q_proj.weight"] == (128, 48 * 24 - 128)
     again = on_ranks(4, train_with_one_bucket, tmp_path / "again", resume=tmp_path / "checkpoint-2", **flags)
-    assert_close(again[0].weights, whole[0].weights, tolerance=0)
+    assert_close(again[0].weights, full[0].weights, tolerance=0)

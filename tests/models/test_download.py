@@ -152,7 +152,7 @@ def test_one_listing_a_call_and_each_file_once(hub, log):
         ((403, {}), "hf_test", "rejected your token"),
     ],
 )
-def test_a_refusal_says_what_to_do(fault, token, message, where, hub, monkeypatch):
+def test_a_rejection_says_what_to_do(fault, token, message, where, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", token)
     hub.fail(fault, where)
     with pytest.raises(ASPError, match=message):
@@ -180,7 +180,7 @@ def test_retry_after_is_honoured_up_to_a_cap(asked, waits, hub):
 
 
 @pytest.mark.parametrize("cached_by", [find_folder, huggingface_hub.snapshot_download])
-def test_a_whole_cached_model_loads_at_once(cached_by, hub, cut_off):
+def test_a_complete_cached_model_loads_at_once(cached_by, hub, cut_off):
     hub.files = MODEL
     cached_by(NAME)
     cut_off()
@@ -188,7 +188,7 @@ def test_a_whole_cached_model_loads_at_once(cached_by, hub, cut_off):
     assert not hub.waits
 
 
-def test_a_model_that_has_no_tokenizer_is_whole(hub, cut_off):
+def test_a_model_that_has_no_tokenizer_is_complete(hub, cut_off):
     hub.files = {"config.json": "{}", "model.safetensors": "all"}
     folder = find_folder(NAME)
     cut_off()
@@ -197,7 +197,7 @@ def test_a_model_that_has_no_tokenizer_is_whole(hub, cut_off):
 
 
 @pytest.mark.parametrize("lost", ["*.safetensors", "2.safetensors"])
-def test_part_of_a_model_is_not_taken_for_the_whole(lost, hub, cut_off):
+def test_part_of_a_model_is_not_taken_for_all_of_it(lost, hub, cut_off):
     for path in find_folder(NAME).glob(lost):
         path.unlink()
     cut_off()

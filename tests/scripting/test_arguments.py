@@ -62,7 +62,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
     ("text", "suffix", "message"),
     [
         ('{"learning": 1}', ".json", "Did you mean 'learning_rate'"),
-        ('{"max_steps": 1.5}', ".json", "max_steps must be a whole number, not 1.5"),
+        ('{"max_steps": 1.5}', ".json", "max_steps must be an integer, not 1.5"),
         ('{"asp": "maybe"}', ".json", "true or false"),
         ('{"save_strategy": "often"}', ".json", "one of no, steps, epoch"),
         ('{"name": {}}', ".json", "name must be"),
@@ -105,7 +105,7 @@ def test_bad_files(text, suffix, message, tmp_path):
         (["~$config.json"], "No such file"),
         ([], "output_dir is required"),
         (["--seed"], "needs a value"),
-        (["--seed", "1", "2"], "whole number"),
+        (["--seed", "1", "2"], "an integer"),
     ],
 )
 def test_bad_command_lines(argv, message):

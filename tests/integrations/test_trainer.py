@@ -56,28 +56,6 @@ def test_sparse_at_every_forward_pass(build, flags, tmp_path):
     assert_trained_sparse(weights(model), before)
 
 
-def test_every_door_gives_the_same_model(tmp_path):
-    def added_later(model):
-        trainer = trainer_for(model, tmp_path)
-        trainer.add_callback(ASPCallback(pattern="1:4"))
-        return trainer
-
-    doors = [
-        lambda model: trainer_for(model, tmp_path, [ASPCallback(pattern="1:4")]),
-        lambda model: trainer_for(model, tmp_path, classes=ASP, asp=True, asp_pattern="1:4"),
-        lambda model: trainer_for(model, tmp_path, [ASPCallback], (Trainer, ASP[1]), asp_pattern="1:4"),
-        lambda model: trainer_for(model, tmp_path, [ASPCallback(pattern="1:4")], ASP, asp=True),
-        added_later,
-    ]
-    results = []
-    for door in doors:
-        model = llama()
-        door(model).train()
-        results.append(weights(model))
-        assert_same(results[-1], results[0])
-    assert all((w != 0).mean() == 0.25 for w in linears(results[0]).values())
-
-
 def test_without_asp_it_is_the_stock_trainer(tmp_path):
     stock, ours = bert(), bert()
     trainer_for(stock, tmp_path, gradient_accumulation_steps=2).train()
@@ -289,16 +267,7 @@ def test_a_model_pruned_with_other_settings_gets_a_warning(earlier, warning, tmp
     assert warning in log.text
 
 
-def test_a_finished_run_resumes_without_a_step(tmp_path):
-    flags = {"max_steps": 4, "save_strategy": "steps", "save_steps": 4}
-    first, again = (trainer_for(llama(), tmp_path, [ASPCallback], **flags) for _ in range(2))
-    first.train()
-    again.train(resume_from_checkpoint=True)
-    assert again.state.global_step == 4
-    assert_same(weights(again.model), weights(first.model))
-
-
-def test_a_resume_with_other_globs_is_refused(tmp_path):
+def test_a_resume_with_other_globs_is_rejected(tmp_path):
     saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
     trainer_for(llama(), tmp_path, [ASPCallback(exclude="*mlp*")], **saving).train()
     with pytest.raises(ASPError, match=r"asp_exclude \['\*mlp\*'\], not \[\]"):

@@ -6,14 +6,21 @@ import sys
 
 import ml_dtypes
 import numpy as np
+import paddle
 import pytest
+from paddlenlp import layers
 from safetensors.numpy import load_file, save_file
 
-from paddlenlp_asp import create_mask, prune_model
-from tests.cli.support import assert_refused, build, run, save
-from tests.support import ROOT
+from paddlenlp_asp import ASPCallback, create_mask, prune_model
+from tests.cli.support import assert_rejected, build, run, save
+from tests.support import ROOT, trainer_for
 
 NAME = "llama.layers.1.mlp.up_proj.weight"
+MOE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+DEEPSEEK = {"n_shared_experts": 1, "n_routed_experts": 4, "first_k_dense_replace": 1, "topk_method": "greedy"}
+DEEPSEEK |= dict.fromkeys(
+    ["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "v_head_dim", "qk_nope_head_dim"], 8
+)
 
 
 def sparse(*shape, seed=0):
@@ -42,6 +49,9 @@ def edit(folder, change):
         ("BertForPretraining", {}, {}),
         ("BertForQuestionAnswering", {}, {}),
         ("ErnieForSequenceClassification", {}, {}),
+        ("ChatGLMv2ForCausalLM", {"ffn_hidden_size": 32, "kv_channels": 8, "max_sequence_length": 16}, {}),
+        ("Qwen2MoeForCausalLM", MOE | {"num_experts": 4, "shared_expert_intermediate_size": 16}, {}),
+        ("DeepseekV2ForCausalLM", MOE | DEEPSEEK, {}),
     ],
 )
 def test_it_checks_what_prune_model_pruned(name, config, settings, tmp_path, capsys):
@@ -79,7 +89,7 @@ def test_every_way_that_paddlenlp_saves(dtype, saving, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", ["qwen2", "llama3", "bert_classifier", "gpt2"])
 def test_dense_hugging_face_models_fail(name, capsys):
-    result = run(capsys, "verify", ROOT / "tests/checkpoint/data" / name, "--json")
+    result = run(capsys, "verify", ROOT / "tests/models/data" / name, "--json")
     assert (result.status, result.json()["layout"]) == (1, "hf")
     assert result.json()["failed"] == result.json()["checked"] > 0
 
@@ -138,7 +148,7 @@ def test_the_wrong_axis_a_convolution_and_nan(tmp_path, capsys):
 )
 def test_unusable_input(damage, message, folder, capsys):
     damage(folder)
-    assert_refused(run(capsys, "verify", folder), message)
+    assert_rejected(run(capsys, "verify", folder), message)
 
 
 @pytest.mark.parametrize("name", ["llama.norm.weight", "lm_head.weight"])
@@ -167,7 +177,7 @@ def test_a_pickle_runs_no_code(tmp_path, capsys):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     (tmp_path / "model_state.pdparams").write_bytes(pickle.dumps({"w": Acts()}))
-    assert_refused(run(capsys, "verify", tmp_path), "not part of a weight")
+    assert_rejected(run(capsys, "verify", tmp_path), "not part of a weight")
     assert not (tmp_path / "ran").exists()
 
 
@@ -176,7 +186,7 @@ def test_a_name_stays_text_in_the_table_and_the_plot(tmp_path, capsys):
     result = run(capsys, "verify", tmp_path, "--plot", tmp_path / "plots/w.svg")
     assert result.status == 1 and "\x1b" not in result.out and "\\x1b[2J" in result.out
     assert "<b>" not in (picture := (tmp_path / "plots/w.svg").read_text()) and "0 of 1 checked" in picture
-    assert_refused(run(capsys, "verify", tmp_path, "--plot", tmp_path / "model.safetensors"), ".png")
+    assert_rejected(run(capsys, "verify", tmp_path, "--plot", tmp_path / "model.safetensors"), ".png")
 
 
 def test_it_streams_without_paddle(tmp_path):
@@ -196,3 +206,22 @@ print(peak() - before, sorted({"paddle", "matplotlib", "huggingface_hub"} & set(
     )
     rise, imported = done.stdout.splitlines()[-1].split(" ", 1)
     assert imported == "[]" and int(rise) < 4 * weight.nbytes
+
+
+class OtherAxes(paddle.nn.Layer):
+    """Layers whose reduction axis is not the one that their weights' shapes suggest."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.out = paddle.nn.Conv2DTranspose(8, 4, 3), layers.Linear(8, 12)
+
+
+def test_the_recorded_axis_is_used_and_the_weights_are_still_judged(tmp_path, capsys):
+    paddle.seed(0)
+    trainer_for(OtherAxes(), tmp_path, [ASPCallback]).save_model()
+    result = run(capsys, "verify", tmp_path, "--json")
+    assert (result.status, result.json()["checked"]) == (0, 2)
+    state = paddle.load(path := str(tmp_path / "model_state.pdparams"), return_numpy=True)
+    paddle.save({name: weight + 1 for name, weight in state.items()}, path)
+    result = run(capsys, "verify", tmp_path, "--json")
+    assert (result.status, result.json()["failed"]) == (1, 2)
