@@ -103,7 +103,7 @@ print(before == [dict(vars(owner)) for owner in owners])
 def test_a_dense_model_leaves_the_lora_classes_alone(tmp_path):
     done = python(f"""
 import inspect
-from paddlenlp.peft import LoRALinear, LoRAModel
+from paddlenlp.peft.lora import LoRALinear, LoRAModel
 from paddlenlp_asp import load_pretrained, prune_model
 from tests.support import llama
 llama().save_pretrained({str(tmp_path)!r})
