@@ -129,7 +129,9 @@ def _check_labels(rows: list[tuple[int, list[str]]], name: str) -> None:
     missing = words if len(set(keys) - words) > 1 and all(map(_NO_NUMBER.fullmatch, words)) else set()
     for key, (line, cells) in zip(keys, rows, strict=True):
         if key in missing:
-            raise ASPError(f"Line {line} of {name} has the label {cells[-1]!r} among numeric labels.")
+            raise ASPError(
+                f"Line {line} of {name} has the label {cells[-1]!r} among labels that are numbers."
+            )
         if key not in with_text:
             raise ASPError(f"Line {line} of {name} has no text, nor has any with the label {cells[-1]!r}.")
 
