@@ -18,7 +18,7 @@ VOCAB_SIZE = 2048
 
 
 def measure(path: Path, tokenizer: Any) -> tuple[float, float]:
-    """Processor seconds, and the peak of resident memory in MB."""
+    """Return the processor seconds, and the peak of resident memory in MB."""
     Path("/proc/self/clear_refs").write_text("5")
     start = time.process_time()
     train, _, _ = Corpus(str(path)).split("949,50,1", 128, tokenizer, VOCAB_SIZE, path.parent / "cache")

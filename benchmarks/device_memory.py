@@ -4,13 +4,12 @@ The model has the matrices of Llama 3 8B at 1/256 of their size, and buckets and
 Name modes to run only those. The figures are counts, and repeat exactly.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from harness import report
+from harness import chosen_names, report
 
 # isort: split
 from tests.device import costs
@@ -36,5 +35,5 @@ def compare(mode: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or costs.MODES:
+    for name in chosen_names(costs.MODES, __doc__):
         compare(name)

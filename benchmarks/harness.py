@@ -1,11 +1,12 @@
 """What the benchmarks share. Import it before Paddle."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 # Without this, MKL takes its slowest matmul on AMD processors.
@@ -18,7 +19,7 @@ sys.path.append(str(ROOT))
 
 
 def run_example(name: str, output: Path, *flags: str, **settings: object) -> dict[str, float]:
-    """The script's eval_results.json. A run that has finished in `output` is not repeated."""
+    """Run an example script, and return its results. A run that has finished in `output` is not repeated."""
     results = output / "eval_results.json"
     if not results.is_file():
         named = (f"--{flag}={value}" for flag, value in (settings | {"output_dir": output}).items())
@@ -27,6 +28,16 @@ def run_example(name: str, output: Path, *flags: str, **settings: object) -> dic
         if done.returncode:
             sys.exit(done.stderr[-2000:])
     return json.loads(results.read_text())
+
+
+def chosen_names(known: Collection[str], description: str | None) -> list[str]:
+    """Return the names that the command line gives, or all `known` ones if it gives none."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(map(repr, known))}")
+    names = parser.parse_args().names
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown name {unknown[0]!r}: choose from {', '.join(map(repr, known))}")
+    return names or list(known)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -38,7 +38,7 @@ def resident(field: str) -> int:
 
 
 def cost(work: Callable[[], object]) -> tuple[float, int]:
-    """Seconds, and the rise of peak memory."""
+    """Return the seconds, and the rise of peak memory."""
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
@@ -81,7 +81,7 @@ def compare_merges(rows: int, column: bool, budget_mb: int) -> None:
 
 
 def compare_saves(args: ASPTrainingArguments) -> None:
-    """A model that is mostly its 1 GiB embedding."""
+    """Compare the peak memory of saving a model that is mostly its 1 GiB embedding."""
     sizes = {"vocab_size": 2**20, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     split = {"tensor_parallel_degree": 2, "tensor_parallel_rank": args.tensor_parallel_rank}
     model = LlamaModel(LlamaConfig(**sizes, **split, num_attention_heads=4))

@@ -7,14 +7,13 @@ Name runs to make only those.
 
 import ctypes
 import re
-import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
-import harness  # noqa: F401
+from harness import chosen_names
 
 # isort: split
 from paddlenlp.trainer import TrainerCallback
@@ -96,7 +95,7 @@ def run(folder: Path, config: str, flags: dict[str, Any], host_phase: str) -> fl
 
 def main() -> None:
     logger.set_level("ERROR")
-    for name in sys.argv[1:] or RUNS:
+    for name in chosen_names(RUNS, __doc__):
         config, flags = RUNS[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)

@@ -60,7 +60,9 @@ def run_snippet(code, folder):
         (args,) = PdArgumentParser(names["PreTrainingArguments"]).parse_args_into_dataclasses(words)
         names["PretrainingTrainer"](model=model, args=args, train_dataset=Tokens()).train()
     if "enable_static" in code:
-        weight = next(one for one in names["main"].global_block().all_parameters() if len(one.shape) == 2)
+        weight = next(
+            tensor for tensor in names["main"].global_block().all_parameters() if len(tensor.shape) == 2
+        )
         return is_2_4(np.array(paddle.static.global_scope().find_var(weight.name).get_tensor()))
     if "num_labels=3" in code:
         return names["model"].classifier.weight.shape == [384, 3]
@@ -108,6 +110,6 @@ def test_links_lead_somewhere():
             assert path.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
             assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ], (page, anchor)
     assert all(f"({page})" in PAGES["README.md"] for page in PAGES if page != "README.md")

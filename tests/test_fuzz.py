@@ -42,7 +42,7 @@ def mutated(data, rng):
                 (start, end, b""),
                 (start, end, data[start:end] * 3),
                 (start, len(data), b""),
-                (*rng.choice([one.span() for one in re.finditer(rb'"[^"]*"|\w+|$', data)]), word),
+                (*rng.choice([match.span() for match in re.finditer(rb'"[^"]*"|\w+|$', data)]), word),
             ]
         )
         data = data[:start] + new + data[end:]

@@ -1,4 +1,8 @@
-"""The rows of a CSV, TSV or JSON Lines file."""
+"""The rows of a CSV, TSV or JSON Lines file.
+
+The `csv` module parses the cells. The separator is the one that reveals a known heading. `csv.Sniffer`
+would be misled by cells of prose: it takes apostrophes for quotes, and commas for the separator.
+"""
 
 import csv
 import io
@@ -29,16 +33,16 @@ class Table:
 
 @dataclass(frozen=True)
 class _Reading:
-    """A file as one separator splits it, from the header on."""
+    """The rows that one separator gives, from the header on."""
 
     rows: _Rows
-    named: bool
-    """Whether the header has a known heading."""
+    has_known_heading: bool
     bad_quote: int
+    """The line of the first quote that does not pair up, or 0."""
 
 
 def read_table(path: Path, is_heading: Callable[[str], bool], encoding: str | None) -> Table:
-    """`is_heading` knows a cell that marks the header, which tells it from a title above."""
+    """Read a table. `is_heading` recognises a cell of the header, so that titles above it are skipped."""
     with open_text(path, encoding) as file:
         text = file.read()
     if not text.strip():
@@ -73,12 +77,12 @@ def _json_records(text: str, path: Path) -> list[tuple[int, dict[str, Any]]]:
 
 def _delimited(text: str, path: Path, is_heading: Callable[[str], bool]) -> Table:
     first, _, rest = text.partition("\n")
-    # Excel's own hint.
+    # Excel lets a first line such as `sep=;` name the separator.
     hinted = len(first) == 5 and first.lower().startswith("sep=") and first[4] not in '" '
     delimiters, text = ((first[4],), "\n" + rest) if hinted else (_DELIMITERS, text)
     readings = (_reading(text, delimiter, is_heading) for delimiter in delimiters)
-    best = max(readings, key=lambda one: (one.named, _regularity(one.rows)))
-    rows = best.rows if best.named else _one_column(text, best.rows, is_heading) or best.rows
+    best = max(readings, key=lambda reading: (reading.has_known_heading, _regularity(reading.rows)))
+    rows = best.rows if best.has_known_heading else _one_column(text, best.rows, is_heading) or best.rows
     if not rows:
         raise ASPError(f"{path} is empty.")
     if best.bad_quote and rows is best.rows:
@@ -114,7 +118,7 @@ def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _R
 
 
 def _one_column(text: str, split: _Rows, is_heading: Callable[[str], bool]) -> _Rows:
-    """Nothing if `split` is the likelier reading. Separators that are not quoted are part of the text."""
+    """Read the file as one column of text, or return no rows if `split` is the likelier reading."""
     rows, bad_quote = _quoted(text, _NO_DELIMITER)
     if bad_quote:
         rows = [(n, [line]) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -126,7 +130,7 @@ def _one_column(text: str, split: _Rows, is_heading: Callable[[str], bool]) -> _
 
 
 def _quoted(text: str, delimiter: str) -> tuple[_Rows, int]:
-    """The rows, and the line of the first whose quotes do not pair up, or 0."""
+    """Return the rows that are not empty, and the line of the first quote that does not pair up, or 0."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     rows, line = [], 1
@@ -145,6 +149,6 @@ def _filled(cells: list[str]) -> int:
 
 
 def _regularity(rows: _Rows) -> float:
-    """The right separator splits the header, and gives every row as many cells."""
+    """Return the fraction of rows that have as many cells as the header, or 0 if it has only one."""
     width = len(rows[0][1]) if rows else 0
     return sum(len(cells) == width for _, cells in rows) / len(rows) if width > 1 else 0

@@ -70,7 +70,7 @@ def test_eval_is_the_mean_loss_of_shifted_tokens(llama, text, capsys):
 def test_a_text_reads_alike_however_it_was_saved(encoding, newline, llama, text, tmp_path, capsys):
     (tmp_path / "text.txt").write_text(TEXT, encoding, newline=newline)
     clean, other = (
-        run(capsys, "eval", llama, "--text_file", one, "--json").json() for one in (text, tmp_path)
+        run(capsys, "eval", llama, "--text_file", path, "--json").json() for path in (text, tmp_path)
     )
     assert clean == other and clean["windows"] > 20
 

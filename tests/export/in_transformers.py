@@ -25,7 +25,9 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     assert not any(loading.values()), (folder, loading)
     assert model.dtype == getattr(torch, case.get("dtype", "float32")), folder
     counts = [(weight != 0).reshape(-1, 4).sum(1) for weight in matrices(model)]
-    assert len(counts) >= 4 and all((one <= 2).all() and one.float().mean() > 1.9 for one in counts), folder
+    assert len(counts) >= 4 and all((kept <= 2).all() and kept.float().mean() > 1.9 for kept in counts), (
+        folder
+    )
     found = model.float()(torch.tensor(case["ids"]))[0][..., :64]
     torch.testing.assert_close(
         found,

@@ -146,7 +146,7 @@ def test_hub_models_go_back_to_transformers_with_their_tokenizers(tmp_path, caps
 def test_the_record_follows_the_names(key, settings, tmp_path, capsys):
     source = saved(key, tmp_path, **settings)[1]
     before, after = (
-        run(capsys, "verify", one, "--json").json() for one in (source, export(capsys, source, "hf"))
+        run(capsys, "verify", folder, "--json").json() for folder in (source, export(capsys, source, "hf"))
     )
     assert before["ok"] and after["ok"] and after["checked"] == {"bert": 12, "gpt": 7}[key]
 
@@ -220,13 +220,13 @@ def test_onnx_runs_in_onnxruntime(key, dtype, tolerance, tmp_path, capsys):
     for feed in (FEED, {name: value[:1, :4] for name, value in FEED.items()}):
         np.testing.assert_allclose(session.run(["logits"], feed)[0], logits(model, **feed), atol=tolerance)
     onnx.checker.check_model(graph := onnx.load(path))
-    arrays = {one.name: onnx.numpy_helper.to_array(one) for one in graph.graph.initializer}
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
     right_sides = [
         arrays[node.input[1]]
         for node in graph.graph.node
         if node.op_type == "MatMul" and node.input[1] in arrays
     ]
-    assert sum(map(is_2_4, right_sides)) == 12 and {one.dtype.name for one in right_sides} == {dtype}
+    assert sum(map(is_2_4, right_sides)) == 12 and {tensor.dtype.name for tensor in right_sides} == {dtype}
     assert (path.parent / "tokenizer.json").is_file() == (key == "bert")
 
 
@@ -240,8 +240,8 @@ def test_inference_runs_in_paddle_inference(dtype, tolerance, tmp_path, capsys):
     for feed in (FEED, {name: value[:1, :4] for name, value in FEED.items()}):
         found = predictor.run([paddle.to_tensor(feed[name]) for name in predictor.get_input_names()])[0]
         np.testing.assert_allclose(found.numpy(), logits(model, **feed), atol=tolerance)
-    stored = [one for one in paddle.jit.load(str(output / "model")).parameters() if one.ndim == 2]
-    assert [str(one.dtype) for one in stored if is_2_4(one.astype("float32").numpy())] == [
+    stored = [tensor for tensor in paddle.jit.load(str(output / "model")).parameters() if tensor.ndim == 2]
+    assert [str(tensor.dtype) for tensor in stored if is_2_4(tensor.astype("float32").numpy())] == [
         f"paddle.{dtype}"
     ] * 12
     assert json.loads((output / "model_config.json").read_text())["id2label"]["2"] == "maybe"
@@ -258,8 +258,8 @@ def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, ca
     )
     assert list(tmp_path.iterdir()) == [source]
     assert all(
-        "asp" not in json.loads(one.read_text())
-        for one in export(capsys, source, format, "--allow_dense").glob("*config.json")
+        "asp" not in json.loads(path.read_text())
+        for path in export(capsys, source, format, "--allow_dense").glob("*config.json")
     )
 
 

@@ -59,7 +59,7 @@ def test_it_checks_what_prune_model_pruned(name, config, settings, tmp_path, cap
     assert run(capsys, "verify", save(model, tmp_path / "dense", pruned=False, safe=False)).status == 1
     report = prune_model(model, **settings)
     result = run(capsys, "verify", save(model, tmp_path / "sparse", pruned=False, safe=False), "--json")
-    checked = {one["name"] for one in result.json()["weights"] if not one["skipped"]}
+    checked = {entry["name"] for entry in result.json()["weights"] if not entry["skipped"]}
     assert result.status == 0 and result.json()["ok"]
     assert checked - {"lm_head.weight"} == set(report.pruned) - {"lm_head.weight"}
     assert "lm_head.weight" in checked or "lm_head.weight" not in report.pruned
@@ -73,7 +73,9 @@ def test_every_way_that_paddlenlp_saves(dtype, saving, tmp_path, capsys):
     prune_model(model := build("LlamaForCausalLM"))
     model.to(dtype=dtype).save_pretrained(str(tmp_path), **saving)
     row = next(
-        one for one in run(capsys, "verify", tmp_path, "--json").json()["weights"] if one["name"] == NAME
+        entry
+        for entry in run(capsys, "verify", tmp_path, "--json").json()["weights"]
+        if entry["name"] == NAME
     )
     assert row == {
         "name": NAME,

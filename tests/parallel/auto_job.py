@@ -63,7 +63,7 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), shuffle
         masters={name: block(masters[w.name]) for name, w in weights.items() if w.name in masters},
         mask_bytes=sum(mask.nbytes for mask in map(mask_of, weights.values()) if mask),
         sparse_at_forward=watch.sparse,
-        notes=[one.notes for one in extra],
+        notes=[callback.notes for callback in extra],
     )
 
 

@@ -213,7 +213,7 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), **flags
         sparse_at_forward=watch.sparse,
         pending=watch.pending,
         collectives=watch.in_steps,
-        notes=[one.notes for one in extra if hasattr(one, "notes")],
+        notes=[callback.notes for callback in extra if hasattr(callback, "notes")],
     )
 
 

@@ -81,7 +81,7 @@ def test_pruned_at_the_start_by_flags(mode, tmp_path):
     assert saved.keys() == reference.weights.keys()
     assert any("fused" in name or "qkv" in name for name in saved) == ("fused" in mode)
     assert_close(saved, reference.weights)
-    assert {entry["asp_density"] for one in results for entry in one.logs if "loss" in entry} == {0.5}
+    assert {entry["asp_density"] for rank in results for entry in rank.logs if "loss" in entry} == {0.5}
     if not mode.startswith("data"):
         assert sum(result.mask_bytes for result in results) <= reference.mask_bytes
 

@@ -58,7 +58,7 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     outcomes = run_each(count, tmp_path, runs)
     for name, results in zip(names, outcomes, strict=False):
         reference = one_process(**RECIPES[name])
-        assert all(is_2_4(weight) for one in results for weight in linears(one.weights).values()), name
+        assert all(is_2_4(weight) for rank in results for weight in linears(rank.weights).values()), name
         if name == "reconstruct":
             assert_near_and_agreed(results, reference, flags)
         else:
@@ -89,7 +89,7 @@ def assert_near_and_agreed(results, reference, flags):
         )
         np.testing.assert_allclose(result.losses, reference.losses, atol=0.02)
         assert_same(
-            result.weights, next(one for one in results if one.tensor_rank == result.tensor_rank).weights
+            result.weights, next(rank for rank in results if rank.tensor_rank == result.tensor_rank).weights
         )
 
 

@@ -93,7 +93,7 @@ def test_one_blocks_statistics_at_a_time_and_one_for_each_input(family, monkeypa
 
     def noting(self):
         alive.add(self)
-        sizes.append(sum(len(one._sums) for one in alive))
+        sizes.append(sum(len(accumulator._sums) for accumulator in alive))
         return take(self)
 
     monkeypatch.setattr(hessian.HessianAccumulator, "take", noting)
@@ -128,7 +128,7 @@ def test_what_stands_in_the_padding_changes_nothing(method, make):
 
 def test_padding_is_known_by_its_id_too():
     padded = np.pad(IDS[:, :8], [(0, 0), (0, 4)])
-    first, second = (pruned(bert(), "sparsegpt", [one]) for one in (padded, IDS[:, :8]))
+    first, second = (pruned(bert(), "sparsegpt", [batch]) for batch in (padded, IDS[:, :8]))
     for name in first:
         np.testing.assert_allclose(first[name], second[name], atol=1e-3, err_msg=name)
 

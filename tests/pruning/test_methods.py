@@ -26,7 +26,7 @@ def problem(seed, inputs=72, outputs=24, rows=400):
 
 
 def solve(method, weight, data, pattern=TWO_FOUR, metric=None):
-    weight, hessian = (as_array(paddle.to_tensor(one)) for one in (weight, data.T @ data))
+    weight, hessian = (as_array(paddle.to_tensor(matrix)) for matrix in (weight, data.T @ data))
     if method == "wanda":
         result = wanda(weight, as_array(paddle.to_tensor((data**2).sum(0))), pattern)
     elif method == "sparsegpt":
@@ -71,7 +71,7 @@ def test_each_method_leaves_less_error_than_the_one_before(seed, code_path):
     weight, data = problem(seed)
     results = [
         weight * create_mask(weight),
-        *(solve(one, weight, data) for one in ("wanda", "sparsegpt", "admm")),
+        *(solve(method, weight, data) for method in ("wanda", "sparsegpt", "admm")),
     ]
     errors = [np.square(data @ (result - weight)).sum() for result in results]
     assert all(later < earlier for earlier, later in combinations(errors, 2))
@@ -81,7 +81,7 @@ def test_admm_moves_error_to_where_the_metric_minds_it_least(code_path):
     weight, data = problem(5)
     directions = np.random.default_rng(0).normal(size=(24, 4))
     metric = np.float32(directions @ directions.T + 0.1 * np.eye(24))
-    plain, guided = (data @ (solve("admm", weight, data, metric=one) - weight) for one in (None, metric))
+    plain, guided = (data @ (solve("admm", weight, data, metric=guide) - weight) for guide in (None, metric))
     assert np.trace(guided @ metric @ guided.T) < 0.6 * np.trace(plain @ metric @ plain.T)
 
 

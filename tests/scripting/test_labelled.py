@@ -39,6 +39,12 @@ def test_tables_as_excel_saves_them(above, delimiter, encoding, tmp_path):
     assert (data.labels, data.train, data.validation) == (["negative", "Positive"], EXPECTED, EXPECTED)
 
 
+def test_commas_and_apostrophes_in_prose_do_not_choose_the_separator(tmp_path):
+    texts = ["it's good, isn't it, 'yes', ok", "no, 'never', it's bad"]
+    data = read(tmp_path, f"text;label\n{texts[0]};1\n{texts[1]};0\n")
+    assert data.train == [Example((texts[0],), 1), Example((texts[1],), 0)]
+
+
 def test_json_lines_pairs_and_numbers(tmp_path):
     rows = [{"premise": "a", "hypothesis": "b", "id": 5, "label": label} for label in (10, "2", 2.0)]
     data = read(tmp_path, "\n".join(map(json.dumps, rows)), ".jsonl")

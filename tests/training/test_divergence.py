@@ -17,7 +17,7 @@ def test_value_and_gradient_are_autograds_for_any_chunks(seed, monkeypatch):
 
     loss = divergence(ours, paddle.to_tensor(wanted), counted)
     student, teacher = (
-        one - one.exp().sum(-1, keepdim=True).log() for one in (plain, paddle.to_tensor(wanted))
+        scores - scores.exp().sum(-1, keepdim=True).log() for scores in (plain, paddle.to_tensor(wanted))
     )
     counts = counted.astype("float32")
     expected = ((teacher.exp() * (teacher - student)).sum(-1) * counts).sum() / counts.sum().clip(min=1)

@@ -202,7 +202,9 @@ def test_the_loss_is_half_the_labels_and_half_the_teachers(tmp_path):
         per_device_train_batch_size=12,
     )
     task = trainer.evaluate()["eval_loss"]
-    student, teacher = (paddle.nn.functional.softmax(logits(one)).numpy() for one in (trainer.model, llama()))
+    student, teacher = (
+        paddle.nn.functional.softmax(logits(model)).numpy() for model in (trainer.model, llama())
+    )
     trainer.train()
     assert logs.of("loss")[0] == pytest.approx(
         (task + (teacher * np.log(teacher / student)).sum(-1).mean()) / 2, abs=1e-5
@@ -326,8 +328,8 @@ def test_a_copy_and_an_interrupted_run_of_sr_ste_follow_their_own_weights(tmp_pa
     model, interrupts = llama(), Interrupts()
     with pytest.raises(KeyboardInterrupt):
         trainer_for(model, tmp_path, [ASPCallback(recipe="sr_ste"), interrupts]).train()
-    for one in (model, interrupts.copy):
-        np.testing.assert_array_equal(logits(one).numpy(), as_pruned(model))
+    for checked in (model, interrupts.copy):
+        np.testing.assert_array_equal(logits(checked).numpy(), as_pruned(model))
     trainer_for(model, tmp_path, [ASPCallback(recipe="sr_ste")]).train()
     np.testing.assert_array_equal(logits(model).numpy(), as_pruned(model))
     assert all(map(is_2_4, linears(weights(model)).values()))
