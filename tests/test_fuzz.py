@@ -113,7 +113,7 @@ RECORD = {"format_version": 1, "pattern": "2:4", "mask_algo": "mask_1d", "includ
 MODEL = {"asp": RECORD | {"latent": True}, "model_type": "gpt2", "vocab_size": 4}
 TABLE = 'Title\nid,text,label\n1,"a, ""b""\nc",1.0\n\n2,很好,0\n'
 RECORDS = b'{"text": "a b", "label": 1}\n\n{"text": "c", "label": 0}\n'
-MMAP = b"MMIDIDX\0\0" + struct.pack("<QBQQ2i", 1, 8, 2, 1, 4, 20)
+MMAP = b"MMIDIDX\0\0" + struct.pack("<QBQQ2i3q", 1, 8, 2, 1, 4, 20, 0, 8, 0)
 LAZY = b"TNTIDX\0\0" + struct.pack("<6Q4q", 1, 8, 2, 1, 1, 1, 0, 1, 0, 24)
 # The reader, the file to damage, and the files beside it.
 CASES = [

@@ -1,10 +1,11 @@
 """A command's output folder, which is written atomically and replaces nothing."""
 
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 from ..errors import ASPError
 from ..files import user_path
@@ -21,18 +22,17 @@ def new_folder(output: str, source: str) -> Iterator[Path]:
     if os.path.ismount(final):
         raise ASPError(f"{output} is a mount point and cannot be replaced. Give a folder inside it.")
     made = [parent for parent in final.parents if not parent.exists()]
-    final.parent.mkdir(parents=True, exist_ok=True)
+    partial = final.with_name(f".{final.name}.partial-{uuid4().hex[:8]}")
+    partial.mkdir(parents=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=f".{final.name}.partial-", dir=final.parent) as scratch:
-            # Use a folder inside it, because only its owner can read a temporary folder.
-            (partial := Path(scratch, "output")).mkdir()
-            yield partial
-            for file in filter(Path.is_file, partial.rglob("*")):
-                # The same holds for a file that safetensors writes, whatever the umask.
-                file.chmod(partial.stat().st_mode & 0o666)
-            flush([*partial.rglob("*"), partial])
-            partial.rename(final)
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            # Only its owner can read a file that safetensors writes, whatever the umask.
+            file.chmod(partial.stat().st_mode & 0o666)
+        flush([*partial.rglob("*"), partial])
+        partial.rename(final)
     except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
         for parent in made:
             with suppress(OSError):
                 parent.rmdir()

@@ -21,7 +21,8 @@ _LARGEST_LOSS = 700
 
 def load_language_model(name: str, dtype: str) -> tuple[PretrainedModel, Any]:
     if is_encoder(config := load_config(name)):
-        raise ASPError(f"{name} is a {config.model_type} model, and not a causal language model.")
+        kind = config.model_type
+        raise ASPError(f"{name} is a {kind} model, and only a causal language model has a perplexity.")
     return load_pretrained(name, AutoModelForCausalLM, dtype=dtype)
 
 

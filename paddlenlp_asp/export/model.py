@@ -40,7 +40,7 @@ def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, An
     switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
     model, tokenizer = load_pretrained(name, None, **switches)
     settings = ASPConfig.parse(**with_defaults_from(model_metadata(model), given))
-    sparse = SparseModel(model, _for_unfused_weights(settings, config, list(model.state_dict())))
+    sparse = SparseModel(model, _for_unfused_weights(settings, list(model.state_dict())))
     dense = sparse.dense_weights()
     if dense and not allow_dense:
         raise ASPError(
@@ -75,12 +75,12 @@ def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, forma
     return True
 
 
-def _for_unfused_weights(settings: ASPConfig, saved_config: Any, names: list[str]) -> ASPConfig:
+def _for_unfused_weights(settings: ASPConfig, names: list[str]) -> ASPConfig:
     """Replace each glob that matched a fused weight with the names of its parts, which the export holds."""
     saved_names = dict(zip(names, names, strict=True))
-    for switch, (parts, fused) in _FUSIONS.items():
-        if getattr(saved_config, switch, False):
-            saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
+    # A saved config does not always say that its weights were fused.
+    for parts, fused in _FUSIONS.values():
+        saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
 
     def resolved(globs: tuple[str, ...]) -> tuple[str, ...]:
         result = []

@@ -152,7 +152,7 @@ class PaddleOps(NumpyOps):
 
     def nonzero(self, values: Array) -> Array:
         # Paddle's == and != take floats within 1e-8 of each other for equal.
-        return ~(abs(values) <= 0)
+        return ~((values <= 0) & (values >= 0))
 
     def total(self, flags: Array) -> Array:
         return flags.sum()

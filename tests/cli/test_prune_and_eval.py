@@ -142,7 +142,7 @@ def test_a_latent_checkpoint_is_pruned_as_its_run_would_have(tmp_path, capsys):
     assert run(capsys, "prune", tmp_path / "latent", "--output_dir", tmp_path / "out").status == 0
     prune_model(model, pattern="1:4", exclude="*q_proj*")
     assert_same(weights(loaded := load_pretrained(tmp_path / "out")[0]), weights(model))
-    assert loaded.config.asp == record
+    assert loaded.config.asp == record | {"weights": model.config.asp["weights"]}
 
 
 def test_nothing_is_overwritten(llama, tmp_path, capsys):

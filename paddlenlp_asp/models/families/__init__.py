@@ -15,7 +15,7 @@ from .gpt2 import GPT2
 from .llama import Llama
 from .qwen2 import Qwen2
 
-FAMILIES: dict[str, ModelFamily] = {family.hf_type: family for family in (Llama(), Qwen2(), Bert(), GPT2())}
+FAMILIES: dict[str, ModelFamily] = {family.hf_type: family for family in (Bert(), Llama(), Qwen2(), GPT2())}
 
 
 def hf_config_in(folder: Path | None, from_torch: bool | None) -> dict[str, Any] | None:
@@ -41,4 +41,5 @@ def family_to_export(class_name: str) -> ModelFamily:
     for family in FAMILIES.values():
         if class_name in family.classes.values():
             return family
-    raise ASPError(f"A {class_name} cannot be exported as hf, only the types {', '.join(FAMILIES)}.")
+    *first, last = (family.title for family in FAMILIES.values())
+    raise ASPError(f"A {class_name} cannot be exported as hf, only {', '.join(first)} and {last} models.")

@@ -25,6 +25,7 @@ def same(*names: str) -> dict[str, str]:
 class ModelFamily:
     """A family sets the attributes, and overrides a method only for what no table can say."""
 
+    title: str
     hf_type: str
     config_class: type[PretrainedConfig]
     prefix: str

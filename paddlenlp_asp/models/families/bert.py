@@ -11,7 +11,7 @@ _WITHOUT_POOLER = ("BertForTokenClassification", "BertForQuestionAnswering", "Be
 
 
 class Bert(ModelFamily):
-    hf_type, config_class, prefix = "bert", BertConfig, "bert"
+    title, hf_type, config_class, prefix = "BERT", "bert", BertConfig, "bert"
     classes = same(*_WITH_POOLER, *_WITHOUT_POOLER) | {"BertForPreTraining": "BertForPretraining"}
     settings = same(*SIZES, "max_position_embeddings", "hidden_act", "type_vocab_size", "layer_norm_eps")
     settings |= same("classifier_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob")

@@ -8,7 +8,7 @@ from .base import ModelFamily
 
 
 class GPT2(ModelFamily):
-    hf_type, config_class, prefix = "gpt2", GPTConfig, "transformer"
+    title, hf_type, config_class, prefix = "GPT", "gpt2", GPTConfig, "transformer"
     classes = {"GPT2Model": "GPTModel", "GPT2LMHeadModel": "GPTForCausalLM"}
     settings = {
         "n_embd": "hidden_size",

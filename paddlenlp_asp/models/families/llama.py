@@ -9,7 +9,7 @@ from .base import SIZES, ModelFamily, same
 
 
 class Llama(ModelFamily):
-    hf_type, config_class, prefix = "llama", LlamaConfig, "model"
+    title, hf_type, config_class, prefix = "Llama", "llama", LlamaConfig, "model"
     classes = same("LlamaModel", "LlamaForCausalLM")
     settings = same(*SIZES, "max_position_embeddings", "num_key_value_heads", "rms_norm_eps", "rope_theta")
     hf_only = {"hidden_act": "silu", "use_sliding_window": False, "partial_rotary_factor": 1.0}

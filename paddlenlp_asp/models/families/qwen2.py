@@ -7,7 +7,7 @@ from .llama import Llama
 
 
 class Qwen2(Llama):
-    hf_type, config_class = "qwen2", Qwen2Config
+    title, hf_type, config_class = "Qwen2", "qwen2", Qwen2Config
     classes = same("Qwen2Model", "Qwen2ForCausalLM", "Qwen2ForSequenceClassification")
     paddle_only = {}
     rope_scalings = ()

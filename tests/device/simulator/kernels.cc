@@ -38,6 +38,7 @@
 #include "paddle/phi/kernels/matmul_kernel.h"
 #include "paddle/phi/kernels/mean_all_grad_kernel.h"
 #include "paddle/phi/kernels/mean_all_kernel.h"
+#include "paddle/phi/kernels/reduce_mean_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_grad_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
@@ -174,6 +175,7 @@ extern "C" void register_kernels(const char* device) {
   IN_FP32(embedding_grad, EmbeddingGrad);
   IN_FP32(gather, Gather);
   IN_FP32(gaussian, Gaussian);
+  IN_FP32(mean, Mean);
   IN_FP32(reciprocal, Reciprocal);
   IN_FP32(square, Square);
   IN_FP32(squared_l2_norm, SquaredL2Norm);
