@@ -74,7 +74,7 @@ def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise OSError(None, str(error), os.fspath(path)) from error
+        raise OSError(f"Cannot write {path}: {error}") from error
     except OSError as error:
         if error.errno and not error.filename:
             error.filename = os.fspath(path)

@@ -6,15 +6,18 @@ keep a rank that has failed from exiting.
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer
+from paddlenlp.trainer.unified_checkpoint import load_save_single_card
 from paddlenlp.trainer.unified_checkpoint.async_handler import quant_unified_optimizer
 from safetensors.numpy import save_file
 
+from ..errors import naming_write_errors
 from ..masks.arrays import to_host
-from .patching import patch, run_before
+from .patching import patch, replaced, run_before
 from .tensors import host_copy
 
 Work = Callable[[], None]
@@ -50,6 +53,17 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], N
 
     patch(handler.async_handler, "_file_save_async_or_sync", save)
     run_before(handler, "unlink_shared_memory", settle)
+
+
+def naming_single_rank_files() -> AbstractContextManager[None]:
+    """Name the file in a failed write of a lone process, which does not go through the handler."""
+    save = load_save_single_card.save_file_sync
+
+    def named(state_dict: dict[str, Any], path: str) -> None:
+        with naming_write_errors(path):
+            save(state_dict, path)
+
+    return replaced(load_save_single_card, "save_file_sync", named)
 
 
 def pending_optimizer_write(trainer: Trainer) -> Work | None:

@@ -24,7 +24,7 @@ from ...patches import stage3
 from ...patches.merge_paths import merging_with
 from ...patches.patching import Overlay, replaced
 from ...patches.ranks import fail_together
-from ...patches.shard_writer import pending_optimizer_write, write_shards_through
+from ...patches.shard_writer import naming_single_rank_files, pending_optimizer_write, write_shards_through
 from ...patches.split_param import gathering_with
 from ...patches.tensors import is_snapshot
 
@@ -45,7 +45,8 @@ class Checkpointer:
     @contextmanager
     def merging_on_host(self) -> Iterator[None]:
         merge = partial(merge_tensor, budget=self._budget())
-        with merging_with(merge, self._trainer.model), naming_write_errors(self._trainer.args.output_dir):
+        model, folder = self._trainer.model, self._trainer.args.output_dir
+        with merging_with(merge, model), naming_write_errors(folder), naming_single_rank_files():
             yield
 
     @contextmanager
