@@ -154,4 +154,4 @@ def _host_buffer(shape: tuple[int, ...], like: paddle.Tensor) -> np.ndarray:
         return np.empty(shape, host_dtype(like))
     except MemoryError:
         size = math.prod(shape) * like.element_size() / 2**20
-        raise MemoryError(f"The host lacks {size:,.1f} MB free to merge a tensor of {list(shape)}.") from None
+        raise MemoryError(f"The host does not have {size:,.1f} MB free to merge a tensor.") from None
