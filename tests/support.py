@@ -99,13 +99,13 @@ def is_2_4(w):
     return bool(np.isfinite(w).all() and ((w != 0).reshape(-1, 4, w.shape[1]).sum(1) == 2).all())
 
 
-def assert_trained_sparse(after, before):
-    """The two largest of each four survive, and every one of them has moved."""
+def assert_trained_sparse(after, before, moved=1.0):
+    """The two largest of each four survive, and at least the fraction `moved` of them has moved."""
     for name, start in linears(before).items():
         groups = abs(start).reshape(-1, 4, start.shape[1])
         kept = (groups >= np.sort(groups, 1)[:, 2:3]).reshape(start.shape)
         np.testing.assert_array_equal(after[name] != 0, kept, err_msg=name)
-        assert (after[name] != start)[kept].all(), name
+        assert (after[name] != start)[kept].mean() >= moved, name
 
 
 def assert_same(first, second):

@@ -103,7 +103,9 @@ def finetune_bert(folder, resume=None, **flags):
 @pytest.mark.parametrize("half", [{}, {"fp16": True, "fp16_opt_level": "O2", "scale_loss": 64}], ids=str)
 def test_bert_with_dropout_resumes_exactly(half, tmp_path):
     ((start, end, loss),) = on_devices(1, finetune_bert, tmp_path, **half)
-    assert_trained_sparse(end, {name: np.float32(np.float16(w)) if half else w for name, w in start.items()})
+    start = {name: np.float32(np.float16(w)) if half else w for name, w in start.items()}
+    # In half precision, a few weights round back to where they began.
+    assert_trained_sparse(end, start, moved=0.95 if half else 1.0)
     ((_, again, same_loss),) = on_devices(1, finetune_bert, tmp_path, tmp_path / "checkpoint-2", **half)
     assert_same(again, end)
     assert same_loss == loss
