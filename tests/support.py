@@ -103,7 +103,7 @@ def assert_trained_sparse(after, before, moved=1.0):
     """The two largest of each four survive, and at least the fraction `moved` of them has moved."""
     for name, start in linears(before).items():
         groups = abs(start).reshape(-1, 4, start.shape[1])
-        kept = (groups >= np.sort(groups, 1)[:, 2:3]).reshape(start.shape)
+        kept = (np.argsort(-groups, 1, kind="stable").argsort(1) < 2).reshape(start.shape)
         np.testing.assert_array_equal(after[name] != 0, kept, err_msg=name)
         assert (after[name] != start)[kept].mean() >= moved, name
 
