@@ -86,7 +86,7 @@ class ASPConfig:
     pattern: Pattern = flag("2:4", "N weights kept of every M.")
     mask_algo: str = flag("mask_1d", "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.")
     method: str = _setting("magnitude", partial(parse_choice, METHODS), f"One of {', '.join(METHODS)}.")
-    recipe: str = _setting("fixed", partial(parse_choice, RECIPES), "fixed, or sr_ste to learn the mask.")
+    recipe: str = _setting("fixed", partial(parse_choice, RECIPES), f"One of {', '.join(RECIPES)}.")
     start_step: float = _setting(0, _step, "Dense steps before pruning. Below 1, a fraction of the run.")
     include: tuple[str, ...] = _setting(None, _globs, "Globs of weights to prune besides the default ones.")
     exclude: tuple[str, ...] = _setting(None, _globs, "Globs of weights to leave dense.")

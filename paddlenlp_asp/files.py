@@ -14,8 +14,8 @@ import chardet
 from .errors import ASPError, warn_once
 
 _SAMPLE_BYTES = 1 << 20
-# A few letters fit several code pages about equally well. These are what Excel and Notepad write most often.
-_PRIORS = {"cp1252": 1.2, "gb18030": 1.2}
+_LEAST_CONFIDENCE = 0.05
+_GB18030_CHARACTER = re.compile(rb"[\x81-\xfe]([\x80-\xfe]|[0-9][\x81-\xfe][0-9])")
 
 
 def user_path(name: str) -> Path:
@@ -55,20 +55,24 @@ def encoding_of(path: Path, given: str | None) -> str:
 def _detect(path: Path) -> str:
     with path.open("rb") as file:
         head = file.read(_SAMPLE_BYTES)
-    # Lines of plain ASCII say nothing about the encoding, and would drown out the few that do.
-    sample = b" ".join(line for line in re.findall(rb"[\0 -\xff]+", head) if not line.isascii() or 0 in line)
-    options: dict[str, Any] = {"max_bytes": _SAMPLE_BYTES, "prefer_superset": True, "compat_names": False}
-    guesses = chardet.detect_all(sample, True, encoding_era=chardet.EncodingEra.MODERN_WEB, **options)
-    best = max(guesses, key=lambda guess: guess["confidence"] * _PRIORS.get(guess["encoding"] or "", 1))
-    if best["encoding"] is None:
+    guess = chardet.detect(head, max_bytes=_SAMPLE_BYTES, prefer_superset=True, compat_names=False)
+    if (name := guess["encoding"]) is None:
         raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if head.isascii():
+        return name if name.startswith(("utf", "iso2022")) else "utf-8"
+    if name.startswith("utf"):
+        return name
     # One bad byte would make all of a UTF-8 file decode as other characters.
     text = head.decode(errors="replace")
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if not best["encoding"].startswith("utf") and non_ascii > 5 * text.count("\ufffd"):
+    if len(text) - len(text.encode("ascii", "ignore")) > 5 * text.count("\ufffd"):
         line = text.partition("\ufffd")[0].count("\n") + 1
         raise ASPError(f"{path} is UTF-8 text, but line {line} has other bytes or is cut short.")
-    return best["encoding"]
+    is_sure = guess["confidence"] >= _LEAST_CONFIDENCE
+    is_multibyte = len(head.decode(name, "replace")) < len(head)
+    # A few words among English ones fit many encodings. These two are what Excel and Notepad write most.
+    if not (is_sure and is_multibyte) and _GB18030_CHARACTER.sub(b"", head).isascii():
+        return "gb18030"
+    return name if is_multibyte or (is_sure and name != "iso8859-15") else "cp1252"
 
 
 def read_json(path: Path) -> dict[str, Any]:

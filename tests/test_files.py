@@ -11,6 +11,9 @@ from paddlenlp_asp.files import open_text
         ("text,label\nnaïve café,1\n", "cp1252"),
         ("text,label\n好,1\n差,0\n", "gb18030"),
         ("文本,標籤\n這部電影很好看,1\n", "gb18030"),
+        ("text\tlabel\n" + "a good film\t正面\na bad film\t负面\n" * 3, "gbk"),
+        ("句子\t类别\n" + "The quick brown fox jumps over the lazy dog.\t1\n" * 3, "gbk"),
+        ("first line\nGIF89a是一种图像格式\n", "utf-8"),
     ],
 )
 def test_a_short_file_in_a_legacy_encoding(text, encoding, tmp_path):
@@ -36,6 +39,8 @@ def test_damaged_utf_8_is_not_taken_for_a_legacy_encoding(tmp_path):
 LEGACY = {
     "cp932": "この映画はとても面白かったです。もう一度見たいと思います。",
     "euc_jp": "この映画はとても面白かったです。もう一度見たいと思います。",
+    "iso2022_jp": "この映画はとても面白かったです。もう一度見たいと思います。",
+    "iso8859-2": "Ten film był naprawdę świetny, chętnie obejrzę go jeszcze raz. Zażółć gęślą jaźń.",
     "cp949": "이 영화는 정말 재미있었습니다. 다시 한번 보고 싶어요.",
     "cp1250": "Ten film był naprawdę świetny, chętnie obejrzę go jeszcze raz. Zażółć gęślą jaźń.",
     "cp1251": "Этот фильм был очень интересным, я хочу посмотреть его ещё раз.",

@@ -71,6 +71,11 @@ def add_mixin(instance: Any, mixin: type) -> None:
     """Change the class of `instance` alone, so that the methods of `mixin` come first."""
     cls: Any = type(instance)
     methods = [name for name in vars(mixin) if not name.startswith("__")]
+    if not issubclass(cls, mixin):
+        # A function that the user has set on the instance would hide the mixin's, so it moves to a class.
+        own = [name for name in methods if name in vars(instance) and inspect.isfunction(vars(mixin)[name])]
+        moved = {name: staticmethod(vars(instance).pop(name)) for name in own}
+        cls = type(cls.__name__, (cls,), moved) if moved else cls
     if any(inspect.getattr_static(cls, name, mixin) is not vars(mixin)[name] for name in methods):
         instance.__class__ = _with_mixin_first(cls, mixin)
 

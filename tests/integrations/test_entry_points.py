@@ -112,3 +112,27 @@ def test_a_callback_put_straight_on_the_handler_trains_but_cannot_resume(tmp_pat
     assert_trained_sparse(weights(first.model), weights(llama()))
     with pytest.raises(ASPError, match="too late to check its checkpoint"):
         trainer().train(str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_false_resumes_nothing(entry, tmp_path):
+    (trainer := ENTRY_POINTS[entry](llama(), tmp_path)).train(resume_from_checkpoint=False)
+    assert trainer.state.global_step == 6
+
+
+def test_a_method_that_was_wrapped_on_the_instance_runs_inside_the_mixin(tmp_path):
+    trainer, seen = trainer_for(llama(), tmp_path, max_steps=1), []
+    log = trainer.log
+    trainer.log = lambda logs, **options: (seen.append(logs), log(logs, **options))
+    trainer.add_callback(ASPCallback)
+    trainer.train()
+    assert seen[0]["asp_density"] == 0.5
+
+
+def test_a_subclass_that_resumes_by_itself_is_told_where_to_ask(tmp_path):
+    class Mine(ASPTrainer):
+        def train(self):
+            return super().train(resume_from_checkpoint=True)
+
+    with pytest.raises(ASPError, match=r"pass that to trainer\.train"):
+        trainer_for(llama(), tmp_path, [ASPCallback], (Mine, ASP[1])).train()

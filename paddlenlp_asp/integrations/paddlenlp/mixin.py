@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,13 +76,13 @@ class ASPTrainerMixin(_Trainer):
 
     # A run and its resume.
 
+    @wraps(Trainer.train, assigned=["__doc__"])
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Train, as `Trainer.train(resume_from_checkpoint=None, ...)` does."""
         checkpoint = checkpoint_to_load(self.args, args[0] if args else kwargs.get("resume_from_checkpoint"))
-        # Pass it on in the way it came, because a subclass may have any signature.
+        # Pass it on in the way it came, because a subclass may take only keywords.
         if args:
             args = (checkpoint, *args[1:])
-        elif checkpoint:
+        elif checkpoint or "resume_from_checkpoint" in kwargs:
             kwargs["resume_from_checkpoint"] = checkpoint
         self.asp_resumed_from, self._asp_shuffles_as_ranks = checkpoint, False
         warn_if_turning_dense(self, checkpoint)
@@ -92,6 +92,11 @@ class ASPTrainerMixin(_Trainer):
         finally:
             if self._asp_controller:
                 self._asp_controller.detach()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
+        if resume_from_checkpoint is True:
+            raise ASPError("A subclass of Trainer cannot resume from True: pass that to trainer.train().")
+        super()._load_from_checkpoint(resume_from_checkpoint)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         call = exact_resume.loop_arguments(args, kwargs)

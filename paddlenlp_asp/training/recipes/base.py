@@ -33,7 +33,7 @@ class Recipe(ABC):
         """Make the model compute with sparse weights. A resumed run calls it again."""
 
     def before_step(self, step: int) -> None:
-        """Prepare for the forward passes of a step."""
+        """Prepare for the forward passes of a step. It may be called more than once for one step."""
 
     def before_update(self) -> None:
         """Check or change the gradients, before the optimizer reads them."""
@@ -50,7 +50,7 @@ class Recipe(ABC):
         return self.sparse.density()
 
     def detach(self) -> None:
-        """Leave the model usable by others when training is interrupted."""
+        """Leave the model usable by others. It is called whenever training is left, by an exception too."""
 
     def finish(self) -> None:
-        """Remove from the model whatever `start` has put on it."""
+        """Undo `start`. It is called before another recipe takes over, as when a latent run ends."""
