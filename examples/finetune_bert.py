@@ -4,29 +4,34 @@
         --train_file train.csv --validation_file dev.csv --output_dir out --asp true
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-# First, because it says what to install if Paddle is missing.
-from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments, load_pretrained, scripting
-from paddlenlp_asp.scripting import Example, flag
+from paddlenlp_asp import scripting
 
-# isort: split
+if __name__ == "__main__":
+    # Before Paddle is imported, so that a mistake is reported at once.
+    scripting.check_command_line(__file__)
+
 import numpy as np
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
-from paddlenlp.transformers import AutoModelForSequenceClassification
+
+from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments
+from paddlenlp_asp.scripting import Example, flag
 
 
 @dataclass
 class TaskArguments:
     model_name_or_path: str = flag("", "A PaddleNLP or Hugging Face model: a folder or a hub name.")
-    train_file: str | None = flag(None, "CSV, TSV or JSON Lines, with a header.")
+    train_file: str | None = flag(None, "CSV, TSV, JSON Lines or Parquet.")
     validation_file: str | None = flag(None, "The same, for measuring accuracy.")
     dataset_name: str | None = flag(None, "Instead of files, a name for datasets.load_dataset.")
     dataset_config_name: str | None = flag(None, "Its subset, such as sst2.")
     text_columns: list[str] | None = flag(None, "One column or a pair. Default: found from the header.")
     label_column: str | None = flag(None, "Numbers or words. Default: found from the header.")
+    new_head: bool = flag(False, "Replace the model's trained head, if it has one, with a random one.")
     max_seq_length: int = flag(128, "Longer inputs are cut.")
     encoding: str | None = flag(None, "The files' encoding, such as gb18030. Default: detected.")
 
@@ -34,6 +39,9 @@ class TaskArguments:
 @dataclass
 class FinetuningArguments(ASPTrainingArguments):
     do_train: bool = flag(True, "If false, only evaluate: the model in output_dir, if there is one.")
+    allow_changed_inputs: bool = flag(
+        False, "Resume even if the base model or the data is not the run's own."
+    )
     asp_start_step: float = flag(0.5, "Dense steps before pruning. A value below 1 is a share of the run.")
     asp_method: str = flag("reconstruct", "Or, quicker and less accurate: sparsegpt, wanda, magnitude.")
     asp_calibration_samples: int = flag(1024, "Training samples that a calibrated method reads.")
@@ -97,25 +105,29 @@ def main() -> None:
     if max(args.tensor_parallel_degree, args.pipeline_parallel_degree) > 1:
         raise ASPError("PaddleNLP's BERT has no tensor or pipeline parallel form: use sharding.")
     scripting.set_up(args)
+    with scripting.claim_output_dir(args) if args.do_train else nullcontext():
+        run(task, args)
+
+
+def run(task: TaskArguments, args: FinetuningArguments) -> None:
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
     trained = None if args.do_train else scripting.model_to_evaluate(args)
-    data = read_data(task)
-    model, tokenizer = load_pretrained(
-        trained or task.model_name_or_path,
-        AutoModelForSequenceClassification,
-        id2label=dict(enumerate(data.labels)),
-        label2id={label: index for index, label in enumerate(data.labels)},
-        problem_type="single_label_classification",
+    new_head = task.new_head and not trained
+    model, tokenizer, data = scripting.load_classifier(
+        trained or task.model_name_or_path, read_data(task), new_head, checkpoint
     )
     if tokenizer is None:
         raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
-    if args.asp_distill and not (
-        args.asp_teacher or args.asp_start_step or has_head(task.model_name_or_path)
-    ):
+    has_trained_head = not new_head and has_head(trained or task.model_name_or_path)
+    if args.asp_distill and not (args.asp_teacher or args.asp_start_step or has_trained_head):
         raise ASPError(
             "asp_distill would learn from a new, random head: set asp_start_step, or give asp_teacher."
         )
     scripting.check_same_model(checkpoint or trained, model.config)
+    if args.do_train:
+        scripting.check_same_inputs(
+            args, checkpoint, task.model_name_or_path, data, args.allow_changed_inputs
+        )
     model.config.use_cache = False
     length = min(task.max_seq_length, model.config.max_position_embeddings)
 

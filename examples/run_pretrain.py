@@ -4,12 +4,25 @@ python examples/run_pretrain.py llm_configs/quickstart.json --max_steps 200
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-# First, because it says what to install if Paddle is missing.
+from paddlenlp_asp import scripting
+
+if __name__ == "__main__":
+    # Before Paddle is imported, so that a mistake is reported at once.
+    scripting.check_command_line(__file__)
+
+from paddle.io import BatchSampler
+from paddlenlp import transformers
+from paddlenlp.data import default_data_collator
+from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler
+from paddlenlp.utils.log import logger
+
 from paddlenlp_asp import (
     ASPAutoTrainer,
     ASPAutoTrainingArguments,
@@ -17,17 +30,8 @@ from paddlenlp_asp import (
     ASPTrainer,
     ASPTrainingArguments,
     load_pretrained,
-    scripting,
 )
 from paddlenlp_asp.scripting import Corpus, flag
-
-# isort: split
-from paddle.io import BatchSampler
-from paddlenlp import transformers
-from paddlenlp.data import default_data_collator
-from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
-from paddlenlp.utils.batch_sampler import DistributedBatchSampler
-from paddlenlp.utils.log import logger
 
 UNUSED = "Accepted so that PaddleNLP's configs run; it changes nothing here."
 SMALL_LLAMA = {
@@ -69,7 +73,7 @@ class ModelArguments:
 @dataclass
 class DataArguments:
     input_dir: str = flag(
-        "", "Text, JSON Lines, .bin/.idx or _ids.npy: a file, a folder, or 'weight path ...'."
+        "", "Text, JSON Lines, CSV, Parquet or token ids: a file, a folder, or 'weight path ...'."
     )
     split: str = flag("949,50,1", "Shares of the corpus for training, validation and test.")
     max_seq_length: int = flag(1024, "Tokens in each sample.")
@@ -86,6 +90,9 @@ class PretrainingArguments(ASPTrainingArguments):
     min_learning_rate: float = flag(1e-5, "Where a linear or cosine schedule ends.")
     decay_steps: int | None = flag(None, "When it gets there. Default: at the last step.")
     eval_iters: int = flag(100, "The most batches that an evaluation reads.")
+    allow_changed_inputs: bool = flag(
+        False, "Resume even if the base model or the data is not the run's own."
+    )
     unified_checkpoint: bool = flag(True, "Save checkpoints that resume under any parallel layout.")
     enable_linear_fused_grad_add: bool = flag(False, UNUSED)
     autotuner_benchmark: bool = flag(False, UNUSED)
@@ -220,6 +227,12 @@ def main() -> None:
             "asp_distill would learn from random weights: set continue_training, or give asp_teacher."
         )
     scripting.set_up(args)
+    with scripting.claim_output_dir(args) if args.do_train else nullcontext():
+        run(model_args, data_args, args)
+
+
+def run(model_args: ModelArguments, data_args: DataArguments, args: PretrainingArguments) -> None:
+    auto = args.enable_auto_parallel
     checkpoint = scripting.checkpoint_to_resume(args) if args.do_train else None
     if not args.do_train and (trained := scripting.model_to_evaluate(args)):
         model_args = ModelArguments(trained, model_args.tokenizer_name_or_path, continue_training=True)
@@ -241,6 +254,9 @@ def main() -> None:
     ]:
         if wanted and not len(part):
             raise ASPError(f"split {data_args.split} leaves no data for {name}.")
+    if args.do_train:
+        base = model_args.model_name_or_path if model_args.continue_training else None
+        scripting.check_same_inputs(args, checkpoint, base, corpus, args.allow_changed_inputs)
     model, models_tokenizer = get_model(model_args, args, config)
 
     batch = global_batch_size(args)

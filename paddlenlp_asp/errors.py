@@ -1,9 +1,11 @@
 """How the package reports a user's mistake."""
 
 import difflib
+import errno
 import functools
 import logging
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -83,9 +85,28 @@ def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Print bad input as one line and exit with status 2, for scripts and commands."""
+    """Print one line and exit: with status 2 for bad input, a full disk or no memory, and 130 for Ctrl-C."""
     try:
         yield
-    except (ASPError, OSError, MemoryError) as error:
-        print("\n".join(map(printable, f"error: {_shortened(str(error))}".split("\n"))), file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        print("\n".join(map(printable, f"error: {_shortened(message)}".split("\n"))), file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _message(error: Exception) -> str | None:
+    if isinstance(error, MemoryError):
+        # Paddle puts pages of advice around this sentence.
+        found = re.search(r"Cannot allocate [^\n]*", str(error))
+        cause = (found[0] if found else summary(error)) or "The host has no more."
+        return (
+            f"Out of memory. {cause.rstrip('.')}. Try a smaller batch, sequence length or number of samples."
+        )
+    # Native writers, such as those of tokenizers, raise a plain Exception.
+    if os.strerror(errno.ENOSPC) in str(error):
+        return f"The disk is full. {summary(error)}"
+    return str(error) if isinstance(error, (ASPError, OSError)) else None

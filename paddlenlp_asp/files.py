@@ -1,9 +1,14 @@
 """Reading users' text and JSON files."""
 
+import bz2
 import codecs
+import gzip
+import io
 import json
+import lzma
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +18,9 @@ import chardet
 
 from .errors import ASPError, warn_once
 
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+LFS_POINTER = b"version https://git-lfs"
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SAMPLE_BYTES = 1 << 20
 _LEAST_CONFIDENCE = 0.05
 _GB18030_CHARACTER = re.compile(rb"[\x81-\xfe]([\x80-\xfe]|[0-9][\x81-\xfe][0-9])")
@@ -28,13 +36,16 @@ def user_path(name: str) -> Path:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a text file without its BOM and with `\\n` line ends. The encoding is detected unless given."""
+    """Open a text file, perhaps compressed, without its BOM and with `\\n` line ends.
+
+    The encoding is detected unless given.
+    """
     name = encoding_of(path, encoding)
     if not (encoding or name.startswith("utf")):
         warn_once(f"Reading {path} as {name}. If that is wrong, set encoding or save the file as UTF-8.")
     try:
-        with path.open(encoding="utf-8-sig" if name == "utf-8" else name) as text:
-            yield text
+        with _open_bytes(path) as file:
+            yield io.TextIOWrapper(file, "utf-8-sig" if name == "utf-8" else name)
     except UnicodeError as error:
         cause = f"not valid {name.removesuffix('-sig').upper()} text ({getattr(error, 'reason', error)})"
         raise ASPError(f"{path} is {cause}. Set encoding, or save the file as UTF-8.") from None
@@ -44,6 +55,8 @@ def encoding_of(path: Path, given: str | None) -> str:
     """Return Python's name for the `given` encoding, or else for the one that the file seems to have."""
     if not path.is_file():
         raise ASPError(f"{path} is a folder, not a file." if path.is_dir() else f"No such file: {path}")
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise ASPError(f"{path} is a spreadsheet, which is not read. Export the sheet as CSV.")
     name = given or _detect(path)
     try:
         "a".encode(name)
@@ -52,14 +65,27 @@ def encoding_of(path: Path, given: str | None) -> str:
     return codecs.lookup(name).name
 
 
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[Any]:
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
+    errors = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) if decompress else ()
+    try:
+        with (decompress or open)(path, "rb") as file:
+            yield file
+    except errors as error:
+        raise ASPError(f"Cannot decompress {path}, which may be cut short: {error}") from None
+
+
 def _detect(path: Path) -> str:
-    with path.open("rb") as file:
+    with _open_bytes(path) as file:
         head = file.read(_SAMPLE_BYTES)
+    if head.startswith(LFS_POINTER):
+        raise ASPError(f"{path} is a Git LFS pointer, and not the file itself: run git lfs pull.")
     guess = chardet.detect(head, max_bytes=_SAMPLE_BYTES, prefer_superset=True, compat_names=False)
     if (name := guess["encoding"]) is None:
         raise ASPError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     if head.isascii():
-        return name if name.startswith(("utf", "iso2022")) else "utf-8"
+        return name if name.startswith(("utf-16", "utf-32", "iso2022")) else "utf-8"
     if name.startswith("utf"):
         return name
     # One bad byte would make all of a UTF-8 file decode as other characters.

@@ -4,6 +4,8 @@ import json
 import re
 import reprlib
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,13 +81,21 @@ def set_metadata(model: Any, metadata: Metadata | None) -> None:
             vars(config)[KEY] = metadata.to_dict()
 
 
-def save_metadata_file(folder: str | Path, metadata: Metadata | None) -> None:
-    """Write the file for a model that has no config. None removes an earlier model's."""
-    path = Path(folder, _OWN_FILE)
-    if metadata is None:
-        return path.unlink(missing_ok=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({KEY: metadata.to_dict()}))
+@contextmanager
+def without_metadata(model: Any) -> Iterator[None]:
+    settings = vars(config) if (config := config_of(model)) is not None else {}
+    stored = settings.pop(KEY, None)
+    try:
+        yield
+    finally:
+        if stored is not None:
+            settings[KEY] = stored
+
+
+def save_metadata_file(model: Any, folder: str | Path, metadata: Metadata | None) -> None:
+    """Write the key to a file of its own, if the model has no config to hold it."""
+    if metadata and config_of(model) is None:
+        Path(folder, _OWN_FILE).write_text(json.dumps({KEY: metadata.to_dict()}))
 
 
 def model_metadata(model: Any) -> Metadata | None:

@@ -1,5 +1,6 @@
 """A command's output folder, which is written atomically and replaces nothing."""
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from uuid import uuid4
 
 from ..errors import ASPError
 from ..files import user_path
+from .lock import LockedError, is_held_here, locked
+
+_LOCK = ".asp-lock"
 
 
 @contextmanager
@@ -22,22 +26,44 @@ def new_folder(output: str, source: str) -> Iterator[Path]:
     if os.path.ismount(final):
         raise ASPError(f"{output} is a mount point and cannot be replaced. Give a folder inside it.")
     made = [parent for parent in final.parents if not parent.exists()]
-    partial = final.with_name(f".{final.name}.partial-{uuid4().hex[:8]}")
-    partial.mkdir(parents=True)
     try:
-        yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            # Only its owner can read a file that safetensors writes, whatever the umask.
-            file.chmod(partial.stat().st_mode & 0o666)
-        flush([*partial.rglob("*"), partial])
-        partial.rename(final)
+        with partial_folder(final) as partial:
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                # Only its owner can read a file that safetensors writes, whatever the umask.
+                file.chmod(partial.stat().st_mode & 0o666)
+            flush([*partial.rglob("*"), partial])
+            partial.rename(final)
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
         for parent in made:
             with suppress(OSError):
                 parent.rmdir()
         raise
     flush([final.parent])
+
+
+@contextmanager
+def partial_folder(final: Path) -> Iterator[Path]:
+    """Yield a hidden folder beside `final`, and remove it afterwards, as well as any that a kill has left.
+
+    A lock beside each folder tells a live one from a dead one.
+    """
+    final.parent.mkdir(parents=True, exist_ok=True)
+    for lock in final.parent.glob(f".*.partial-*{_LOCK}"):
+        if not is_held_here(lock):
+            with suppress(LockedError), locked(lock):
+                shutil.rmtree(str(lock).removesuffix(_LOCK), ignore_errors=True)
+    # Earlier releases left no lock.
+    for old in final.parent.glob(f".{glob.escape(final.name)}.partial-*"):
+        if not os.path.exists(f"{old}{_LOCK}"):
+            shutil.rmtree(old, ignore_errors=True)
+    partial = final.with_name(f".{final.name}.partial-{uuid4().hex[:8]}")
+    with locked(Path(f"{partial}{_LOCK}"), wait=True):
+        try:
+            partial.mkdir()
+            yield partial
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def flush(paths: list[Path]) -> None:

@@ -2,12 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from paddle import distributed
-from paddlenlp.utils.log import logger
 
 from ..patches.ranks import fail_together
 from .output_folder import flush
@@ -32,7 +30,7 @@ class Staging:
             shutil.rmtree(self.root, ignore_errors=True)
         with fail_together():
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._marker.touch()
+            mark_busy(self.folder)
         self.writes_shared_files = is_first_on_its_disk(self.folder)
 
     def finish(self) -> None:
@@ -65,6 +63,10 @@ class Staging:
                     path.unlink()
 
 
+def mark_busy(folder: Path) -> None:
+    (folder / f"{_BUSY}{distributed.get_rank()}").touch()
+
+
 def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:
     """Return whether this rank is the lowest of those that are saving into the staging `folder`.
 
@@ -82,13 +84,3 @@ def discard(folder: str | os.PathLike[str], **_: bool) -> None:
         gone.parent.mkdir(exist_ok=True)
         Path(folder).rename(gone)
     shutil.rmtree(gone, ignore_errors=True)
-
-
-def set_aside(folder: str, names: Iterable[str]) -> None:
-    """Move what an earlier run has left, and a loader would prefer, into `folder/overwritten/`."""
-    aside = Path(folder, "overwritten")
-    for name in names:
-        logger.info(f"Moving {name} to {aside}.")
-        aside.mkdir(exist_ok=True)
-        shutil.rmtree(aside / name, ignore_errors=True)
-        Path(folder, name).replace(aside / name)

@@ -1,22 +1,26 @@
 """Reading saved weights one tensor at a time, without Paddle and without running code from the file."""
 
+import json
+import math
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
-from ..errors import ASPError, first_few, summary
-from ..files import read_json
+from ..errors import ASPError, first_few, summary, warn_once
+from ..files import LFS_POINTER, read_json, read_optional_json
 from .pickles import named_bfloat16, read_pdparams, read_torch
 
 Reader = Callable[[], np.ndarray]
 
-# In order of preference. PaddleNLP's own conversion leaves a .pdparams beside the file that it came from.
+# In order of preference.
 WEIGHT_FILES = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -31,30 +35,64 @@ _HINTS = {
     "model.onnx": "It holds an exported graph: give the model that it came from.",
     "model.pdiparams": "It holds an exported graph: give the model that it came from.",
     "checkpoint-*": "Give one of the checkpoints in it.",
+    "overwritten*": "A new run has moved its model to the folder overwritten.",
 }
+_FLOAT8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 
 
 @dataclass(frozen=True)
 class SavedWeights:
     tensors: dict[str, Reader]
+    shapes: dict[str, tuple[int, ...]]
     from_torch: bool | None
     """Whether PyTorch wrote them, or None if the files do not say."""
 
 
 def open_weights(folder: Path) -> SavedWeights:
     """Open the weights in a folder, in one weights file, or in the shards of an index."""
-    if folder.is_file() and not folder.name.endswith((".safetensors", ".pdparams", ".bin", ".index.json")):
-        raise ASPError(f"{folder} is no .safetensors, .pdparams or .bin file. Give the model's folder.")
-    candidates = [folder, *(folder / name for name in WEIGHT_FILES)]
-    path = next(filter(Path.is_file, candidates), None)
-    if path is None:
-        hint = next((f" {hint}" for glob, hint in _HINTS.items() if any(folder.glob(glob))), "")
-        raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
+    path = weights_file(folder)
     shards = [_open_file(shard) for shard in shard_files(path)]
     tensors = {name: read for shard in shards for name, read in shard.tensors.items()}
     if path.suffix == ".json" and (missing := read_json(path)["weight_map"].keys() - tensors.keys()):
         raise ASPError(f"{path} is incomplete: it lists {first_few(sorted(missing))}, which no shard has.")
-    return SavedWeights(tensors, shards[0].from_torch)
+    shapes = {name: shape for shard in shards for name, shape in shard.shapes.items()}
+    return SavedWeights(tensors, shapes, shards[0].from_torch)
+
+
+def weights_file(folder: Path) -> Path:
+    """Return the file or the index that holds a folder's weights. Of two saves, that is the newer."""
+    if folder.is_file():
+        if not folder.name.endswith((".safetensors", ".pdparams", ".bin", ".index.json")):
+            raise ASPError(f"{folder} is no .safetensors, .pdparams or .bin file. Give the model's folder.")
+        return folder
+    found = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
+    if not found:
+        hint = next((f" {hint}" for glob, hint in _HINTS.items() if any(folder.glob(glob))), "")
+        raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
+    # Hugging Face's repositories hold a pytorch_model.bin as a copy, and an index may list a single file.
+    others = [path for path in found[1:] if "pytorch" not in path.name and path not in shard_files(found[0])]
+    if not others:
+        return found[0]
+    # PaddleNLP's conversion leaves a .pdparams beside Hugging Face's files, but only a save marks the config.
+    was_saved_over = _is_paddles(read_optional_json(folder / "config.json"))
+    chosen = (
+        max([found[0], *others], key=lambda path: path.stat().st_mtime_ns) if was_saved_over else found[0]
+    )
+    ignored = first_few(path.name for path in [found[0], *others] if path != chosen)
+    which = ", which is newer," if was_saved_over else ""
+    warn_once(f"{folder} has two sets of weights. Reading {chosen.name}{which} and not {ignored}.")
+    return chosen
+
+
+def in_hf_layout(config: dict[str, Any], from_torch: bool | None) -> bool:
+    """Return whether Linear weights are `[out, in]`: as their file says, or else as the config suggests."""
+    if from_torch is not None:
+        return from_torch
+    return not _is_paddles(config) and ("model_type" in config or "transformers_version" in config)
+
+
+def _is_paddles(config: dict[str, Any]) -> bool:
+    return "paddlenlp_version" in config or "init_class" in config
 
 
 def shard_files(path: Path) -> list[Path]:
@@ -86,12 +124,16 @@ def _open_file(path: Path) -> SavedWeights:
         if path.suffix == ".safetensors":
             with safe_open(path, "np") as file:
                 names, metadata = file.keys(), file.metadata() or {}
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
             tensors: dict[str, Reader] = {name: partial(_read_safetensor, path, name) for name in names}
-            return SavedWeights(tensors, metadata["format"] == "pt" if "format" in metadata else None)
+            return SavedWeights(tensors, shapes, metadata["format"] == "pt" if "format" in metadata else None)
         arrays = read_torch(path) if path.suffix == ".bin" else read_pdparams(path)
         if not all(isinstance(name, str) for name in arrays):
             raise ValueError("a weight's name is not text")
-        return SavedWeights({name: array.view for name, array in arrays.items()}, path.suffix == ".bin")
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return SavedWeights(
+            {name: array.view for name, array in arrays.items()}, shapes, path.suffix == ".bin"
+        )
 
 
 @contextmanager
@@ -101,6 +143,11 @@ def _naming(path: Path) -> Iterator[None]:
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the readers of pickles and archives raise a dozen unrelated types
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ASPError(
+                    f"{path} is a Git LFS pointer, and not the weights: run git lfs pull."
+                ) from None
         cause = summary(error) or "it ends early"
         raise ASPError(f"Cannot read {path}, which may be cut short or damaged: {cause}") from None
 
@@ -108,4 +155,14 @@ def _naming(path: Path) -> Iterator[None]:
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     # Open it anew each time, so that the pages of tensors already read leave this process's memory.
     with _naming(path), safe_open(path, "np") as file:
+        if dtype := _FLOAT8.get(file.get_slice(name).get_dtype()):
+            return _read_bytes(path, name).view(dtype)
         return named_bfloat16(file.get_tensor(name))
+
+
+def _read_bytes(path: Path, name: str) -> np.ndarray:
+    """Read a tensor of one byte a value. The library cannot give NumPy an fp8 one."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        values = np.fromfile(file, np.uint8, math.prod(entry["shape"]), offset=entry["data_offsets"][0])
+    return values.reshape(entry["shape"])

@@ -19,10 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     with short_errors():
         options = parse(sys.argv[1:] if argv is None else argv)
-        try:
-            return _COMMANDS[options.command].run(options)
-        except KeyboardInterrupt:
-            return 130
+        return _COMMANDS[options.command].run(options)
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

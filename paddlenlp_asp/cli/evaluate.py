@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from ..models.source import check_model_name
+from ..scripting.tokens import check_text
 from .common import add_device, add_model, add_text_options, count, using_paddle
 
 
@@ -16,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    check_model_name(options.model)
+    check_text(options.text_file, options.encoding)
     with using_paddle(options.device, options.dtype):
         from ..scripting.samples import Samples
         from .perplexity import load_language_model, perplexity

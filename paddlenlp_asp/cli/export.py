@@ -3,7 +3,8 @@
 import argparse
 
 from ..checkpoint.output_folder import new_folder
-from ..config import DTYPES
+from ..config import DTYPES, ASPConfig
+from ..models.source import check_model_name
 from .common import add_model, add_pattern, given_pattern, using_paddle
 
 
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    check_model_name(options.model)
+    ASPConfig.parse(**given_pattern(options))
     with new_folder(options.output_dir, options.model) as folder, using_paddle():
         from ..export.model import export
 

@@ -7,6 +7,8 @@ from ..config import METHODS, ASPConfig
 from ..errors import ASPError
 from ..metadata import model_metadata, with_defaults_from
 from ..models.chat_files import copy_chat_files
+from ..models.source import check_model_name
+from ..scripting.tokens import check_text
 from .common import add_device, add_model, add_pattern, add_text_options, count, given_pattern, using_paddle
 
 
@@ -30,6 +32,9 @@ def run(options: argparse.Namespace) -> int:
         raise ASPError(f"{method} needs --calibration_file: some text like that which the model will see.")
     if options.calibration_file and not calibrated:
         raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
+    check_model_name(options.model)
+    if calibrated:
+        check_text(options.calibration_file, options.encoding)
     with new_folder(options.output_dir, options.model) as folder, using_paddle(options.device, options.dtype):
         from ..models.pretrained import load_pretrained, save_pretrained
         from ..pruning.prune import prune_model

@@ -88,7 +88,6 @@ def _remarks(verdict: Verdict) -> list[str]:
     named = {
         f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": unfit,
         f"Left dense, because {pattern.m} does not divide their size": indivisible,
-        "All zeros": [weight.name for weight in checked if not weight.density],
         "LoRA factors, which are not checked": [weight.name for weight in weights if "lora_" in weight.name],
     }
     remarks = [printable(f"{what}: {first_few(names, 1)}.") for what, names in named.items() if names]

@@ -20,20 +20,35 @@ _EXPONENT_BITS = 0x7FF << 52
 _SCORE_BITS = 42
 
 
-def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps) -> Array:
-    """Return the mask that `pattern.algo` gives when each of `values` is ranked by `score`."""
+def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps, spread: bool = False) -> Array:
+    """Return the mask that `pattern.algo` gives when each of `values` is ranked by `score`.
+
+    With `spread`, each output keeps other inputs among those that score zero.
+    """
     n, m = pattern.n, pattern.m
     rows, columns = values.shape
     if not pattern.transposable:
         # Scoring lane by lane leaves each one contiguous, which makes the comparisons three times as quick.
         groups = values.reshape([rows // m, m, columns])
-        ranks = _ranks([score(groups[:, i], ops) for i in range(m)], ops)
+        lanes = [score(groups[:, i], ops) for i in range(m)]
+        if spread:
+            bonus = _diagonal(pattern, columns, ops).astype(lanes[0].dtype)
+            lanes = [lane + bonus[i] for i, lane in enumerate(lanes)]
+        ranks = _ranks(lanes, ops)
         return ops.xp.stack([rank < n for rank in ranks], 1).reshape([rows, columns])
     scores = score(values, ops)
     # With the blocks on the last axis, every operation runs over long contiguous vectors.
     blocks = ops.permute(scores.reshape([rows // m, m, columns // m, m]), [1, 3, 0, 2]).reshape([m, m, -1])
+    if spread:
+        blocks = blocks + _diagonal(pattern, m, ops).astype(blocks.dtype).reshape([m, m, 1])
     kept = (_greedy if pattern.algo == "mask_2d_greedy" else _best)(blocks, n, ops)
     return ops.permute(kept.reshape([m, m, rows // m, columns // m]), [2, 0, 3, 1]).reshape([rows, columns])
+
+
+def _diagonal(pattern: Pattern, columns: int, ops: NumpyOps) -> Array:
+    """Return `[M, columns]` scores that only a zero can feel, on a band that is N:M along both axes."""
+    offsets = ops.xp.arange(columns).reshape([1, -1]) + ops.xp.arange(pattern.m).reshape([-1, 1])
+    return (offsets % pattern.m < pattern.n).astype("float32") * 1e-30
 
 
 def _ranks(lanes: list[Array], ops: NumpyOps) -> list[Array]:

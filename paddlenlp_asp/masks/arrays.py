@@ -67,7 +67,7 @@ def widen(array: np.ndarray) -> np.ndarray:
         return (array.astype(np.uint32) << 16).view(np.float32)
     if array.dtype in (np.float32, np.float64):
         return array
-    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "fiub" and not array.dtype.name.startswith(("bfloat", "float8")):
         raise ASPError(f"A weight must hold real numbers, not {array.dtype}.")
     return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
 

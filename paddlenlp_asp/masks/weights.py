@@ -38,19 +38,19 @@ def check_sparsity(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1
     return has_pattern(weight, Pattern.parse(pattern, mask_algo), _reduction_axis(weight))
 
 
-def magnitude_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+def magnitude_mask(weight: Array, pattern: Pattern, axis: int, spread: bool = False) -> Array:
     def magnitudes(values: Array, ops: NumpyOps) -> Array:
         scores = abs(values)
         if not ops.finite(scores):
             raise ASPError("The weight holds NaN or infinite values.")
         return scores
 
-    return _mask(weight, pattern, axis, magnitudes)
+    return _mask(weight, pattern, axis, magnitudes, spread)
 
 
 def unchecked_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     """Return `magnitude_mask` without its check for NaN, which would make the host wait for a GPU."""
-    return _mask(weight, pattern, axis, lambda values, _: abs(values))
+    return _mask(weight, pattern, axis, lambda values, _: abs(values), spread=True)
 
 
 def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
@@ -62,16 +62,22 @@ def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
 
     def presence(values: Array, ops: NumpyOps) -> Array:
         nonzero = ops.nonzero(values)
-        return ops.counter(nonzero) + ops.counter(nonzero | ops.negative(values))
+        return (ops.counter(nonzero) + ops.counter(nonzero | ops.negative(values))).astype("float32")
 
     # Only the greedy walk is sure to keep all of a block that has fewer than N in some row.
     walk = replace(pattern, algo="mask_2d_greedy") if pattern.transposable else pattern
-    return _mask(weight, walk, axis, presence)
+    return _mask(weight, walk, axis, presence, spread=True)
 
 
 def pruning_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
-    """Return the mask that a sparse weight has already, or else the one that magnitude pruning gives."""
-    return (recovered_mask if has_pattern(weight, pattern, axis) else magnitude_mask)(weight, pattern, axis)
+    """Return the mask that a sparse weight has already, or else the one that magnitude pruning gives.
+
+    Ties among zeros are spread over the inputs. Otherwise a layer that starts as zeros would keep the same
+    inputs for every output, and never see the others.
+    """
+    if has_pattern(weight, pattern, axis):
+        return recovered_mask(weight, pattern, axis)
+    return magnitude_mask(weight, pattern, axis, spread=True)
 
 
 def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
@@ -128,7 +134,7 @@ def _reduction_axis(weight: Array) -> int:
     return 1 if weight.ndim > 2 else 0
 
 
-def _mask(weight: Array, pattern: Pattern, axis: int, score: Score) -> Array:
+def _mask(weight: Array, pattern: Pattern, axis: int, score: Score, spread: bool) -> Array:
     if reason := pattern.shape_problem(weight.shape, axis):
         raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {reason}.")
     source, ops = operands(weight)
@@ -136,7 +142,7 @@ def _mask(weight: Array, pattern: Pattern, axis: int, score: Score) -> Array:
 
     def fill(index: tuple[Any, ...]) -> None:
         tile = source[index]
-        kept = choose(_matrix(tile, axis, ops), score, pattern, ops)
+        kept = choose(_matrix(tile, axis, ops), score, pattern, ops, spread)
         mask[index] = ops.permute(kept, [1, 0]) if axis else kept.reshape(tile.shape)
 
     ops.for_each(fill, list(_tiles(source.shape, pattern.m, ops.tile_size)))

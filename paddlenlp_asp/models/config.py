@@ -14,7 +14,7 @@ from ..metadata import set_metadata
 from ..patches.kernels import fix_kernel_switches
 from .families import family_to_import, hf_config_in
 from .families.base import SIZES
-from .source import Name, find_folder
+from .source import Name, check_has_config, find_folder
 
 # Two configs that differ in one of these describe different models or tasks.
 _SHAPES = ("vocab_size", *SIZES, "num_key_value_heads")
@@ -28,8 +28,8 @@ def load_config(name_or_path: Name) -> PretrainedConfig:
 
 
 def saved_config(name: Name, folder: Path | None, from_torch: bool | None) -> PretrainedConfig:
-    if folder and not any((folder / file).is_file() for file in ("config.json", "model_config.json")):
-        raise ASPError(f"{name} has no config.json.")
+    if folder:
+        check_has_config(name, folder)
     if saved := hf_config_in(folder, from_torch):
         family = family_to_import(saved)
         return family.config_class.from_dict(family.import_config(saved))

@@ -13,7 +13,7 @@ from ..files import read_json
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
 from ..patches.kernels import fix_kernel_switches
-from ..pruning.lora import enable_adapter_masks
+from ..pruning.loaded import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from .config import override, resolve_class, saved_config
 from .families import family_to_import, hf_config_in
@@ -30,7 +30,7 @@ def load_pretrained(
     `model_class` is a PaddleNLP model class or an `AutoModel...` class; the default is the class that was
     saved. Keywords override the model's config, `config=` replaces it, and `dtype` is float32 unless given.
     The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
-    A missing backbone weight is an error.
+    A missing backbone weight is an error. A sparse model keeps its masks under `decorate`.
     """
     folder = find_folder(name_or_path)
     weights = open_weights(folder) if folder else None
@@ -61,12 +61,12 @@ def load_pretrained(
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()
-    metadata = folder_metadata(folder) if folder else None
-    if metadata or model_metadata(model):
-        enable_adapter_masks()
+    metadata = folder_metadata(folder) if folder else model_metadata(model)
     if metadata and metadata.latent:
         # The checkpoint holds a recipe's dense, latent weights. Pruning gives the model that they stand for.
         SparseModel(model, metadata.settings).apply_masks()
+    if metadata:
+        adopt_masks(model, metadata, str(name_or_path))
     return model, tokenizer
 
 

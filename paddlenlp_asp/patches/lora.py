@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddlenlp.peft import LoRAModel
+from paddlenlp.peft import LoKrModel, LoRAModel, VeRAModel
 from paddlenlp.peft.lora import lora_layers
 
 from .patching import wrap
@@ -32,6 +32,11 @@ def wrap_lora_classes(forward: Around, merge: Around, conv: Around, init: Around
         wrap(lora_layers.LoRAConv2D, name, conv)
     wrap(LoRAModel, "__init__", init)
     wrap(LoRAModel, "from_pretrained", load)
+
+
+def wrap_other_adapters(replace_layer: Around) -> None:
+    for cls in (LoKrModel, VeRAModel):
+        wrap(cls, "_find_and_replace_module", replace_layer)
 
 
 def delta_weight(layer: Any) -> paddle.Tensor:

@@ -18,10 +18,11 @@ from ..masks import Pattern
 from ..masks.weights import has_pattern
 from ..metadata import KEY, config_of, model_metadata, set_metadata
 from ..patches.layers import substituted
-from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes
+from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes, wrap_other_adapters
 from ..patches.patching import replaced
 from ..patches.tensors import as_tensor
 from . import mask_state
+from .adapters import reject_on_pruned_layer
 from .selection import reduction_axis
 
 # This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
@@ -35,12 +36,13 @@ def adapters_of(model: nn.Layer) -> list[nn.Layer]:
 @functools.cache
 def enable_adapter_masks() -> None:
     wrap_lora_classes(_forward, _merge, _reject_convolution, _add_adapters, _load_adapters)
+    wrap_other_adapters(reject_on_pruned_layer)
 
 
 def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
     """Mark the adapters of weights that hold a mask or have `pattern`, and say so in the model's metadata.
 
-    The mark is on the layer, because a copy of a parameter loses its mask.
+    The mark is on the layer, because a weight that a stock loader has read has no mask.
     """
     for layer in adapters_of(model):
         axis = reduction_axis(layer)

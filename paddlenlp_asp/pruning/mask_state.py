@@ -10,9 +10,10 @@ import paddle
 from ..masks import Pattern
 from ..masks.arrays import operands
 from ..masks.weights import pruning_mask
-from ..parallel.layout import Layout, ParamShard
+from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
 from ..patches.tensors import as_tensor, flat_view, size_of
 from .bits import pack, unpack
+from .undecorated import UndecoratedWarning
 
 
 @dataclass
@@ -25,6 +26,8 @@ class MaskState:
     stored: paddle.Tensor | None
     in_use: bool = False
     """Whether an optimizer has taken the mask over."""
+    adopted: bool = False
+    """Whether the weight came sparse, by loading or copying, and its mask has yet to be read from it."""
 
     @property
     def keep(self) -> paddle.Tensor | None:
@@ -36,7 +39,7 @@ class MaskState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MaskState":
         # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
-        return MaskState(self.pattern, self.axis, self.shard, self.stored)
+        return MaskState(self.pattern, self.axis, self.shard, self.stored, adopted=self.adopted)
 
 
 def mask_of(weight: paddle.Tensor) -> MaskState | None:
@@ -47,6 +50,27 @@ def attach_mask(weight: paddle.Tensor, mask: MaskState | None) -> None:
     if mask or mask_of(weight):
         weight.asp_mask = mask
         weight.set_value = _InvalidatingSetValue(weight)
+        weight.__deepcopy__ = _MaskedDeepcopy(weight)
+
+
+def adopt_mask(weight: paddle.Tensor, pattern: Pattern, axis: int) -> None:
+    """Mark a weight that is sparse already. It takes no memory until an optimizer reads the mask from it."""
+    attach_mask(weight, MaskState(pattern, axis, EMPTY_SHARD, None, adopted=True))
+
+
+class _MaskedDeepcopy:
+    """A weight's `__deepcopy__`. Paddle's own leaves out every attribute, and so the mask."""
+
+    def __init__(self, weight: paddle.Tensor) -> None:
+        self._weight = weakref.ref(weight)
+
+    def __call__(self, memo: dict[Any, Any]) -> paddle.Tensor:
+        weight: Any = self._weight()
+        copy = type(weight).__deepcopy__(weight, memo)
+        if mask := mask_of(weight):
+            adopt_mask(copy, mask.pattern, mask.axis)
+            memo.setdefault(UndecoratedWarning, UndecoratedWarning()).watch(copy.name, copy)
+        return copy
 
 
 class _InvalidatingSetValue:

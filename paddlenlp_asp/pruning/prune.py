@@ -2,23 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import paddle
-from paddlenlp.utils.log import logger
 
 from ..config import CALIBRATED_METHODS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
 from ..patches.programs import is_program
-from . import mask_state
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
-from .lora import check_lora_config
 from .report import PruneReport
 from .sparse_model import SparseModel
 from .static_graph import prune_program
+from .undecorated import UndecoratedWarning
 
 
 def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> PruneReport:
@@ -48,12 +45,14 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
     if not paddle.in_dynamic_mode():
         raise ASPError("In static mode, prune_model takes the main Program.")
     sparse = SparseModel(model, parsed)
-    check_lora_config(model)
+    sparse.check_adapters()
     if parsed.calibrated:
         check_calibration_layout(sparse)
         prune_calibrated(sparse, lambda: calibration, nullcontext)
     sparse.apply_masks()
-    _warn_if_trained_undecorated(sparse)
+    warning = UndecoratedWarning()
+    for chosen in sparse.chosen:
+        warning.watch(chosen.name, chosen.weight)
     return sparse.report
 
 
@@ -71,19 +70,3 @@ def dry_run_calibration(sparse: SparseModel, batches: Any, precision: Precision)
     context = CalibrationContext(sparse, precision)
     with context.open():
         context.run(read_batches(sparse.model, batches)[0])
-
-
-def _warn_if_trained_undecorated(sparse: SparseModel) -> None:
-    unchecked = {chosen.name: chosen.weight for chosen in sparse.chosen if not chosen.weight.stop_gradient}
-
-    def check(name: str, _gradient: paddle.Tensor) -> None:
-        weight = unchecked.pop(name, None)
-        if weight is not None and mask_state.mask_of(weight) and not mask_state.layout_for(weight):
-            unchecked.clear()
-            logger.warning(
-                f"The pruned weight {name} is being trained without decorate(optimizer) or ASPCallback: "
-                "the next optimizer step will make it dense."
-            )
-
-    for name, weight in unchecked.items():
-        weight.register_hook(partial(check, name))

@@ -15,6 +15,7 @@ from paddlenlp.transformers import PretrainedModel
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
 from ..masks import Pattern
+from ..metadata import Metadata, find_config
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
 from .names import check_globs, dense_by_name, first_match
@@ -51,35 +52,59 @@ class Candidate:
         return len(self.layers) == 1 and isinstance(layer, _LINEAR) and self.weight is layer.weight
 
 
-def select(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> tuple[list[Candidate], PruneReport]:
+def select(
+    model: nn.Layer, settings: ASPConfig, split: ModelSplit, checks: bool = True
+) -> tuple[list[Candidate], PruneReport]:
     """Return the weights on this rank, and the report of the full model. Raise if the settings do not fit."""
-    names, owners = names_by_id(model), _owners(model)
-    heads = _head_parameters(model)
-    candidates, findings = [], []
+    candidates, names, findings = find_candidates(model, settings, split), names_by_id(model), []
+    for found in candidates:
+        entry = WeightReport(found.name, split.full_shape(found.weight), found.reason, found.axis)
+        conflict = (
+            None if found.reason else split.conflict(found.name, found.weight, found.axis, settings.pattern)
+        )
+        findings.append((entry, names[id(found.weight)], conflict))
+
+    findings = split.gather_from_stages(findings)
+    report = PruneReport(str(settings.pattern), tuple(entry for entry, _, _ in findings))
+    if checks:
+        check_report(report, [name for _, aliases, _ in findings for name in aliases], settings)
+        if conflict := next((conflict for _, _, conflict in findings if conflict), None):
+            raise ASPError(conflict)
+    return [found for found in candidates if is_on_this_rank(found.weight)], report
+
+
+def find_candidates(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> list[Candidate]:
+    """Decide which matrices are pruned. Unlike `select`, it checks nothing and is not collective."""
+    names, owners, heads = names_by_id(model), _owners(model), _head_parameters(model)
+    candidates = []
     for weight in model.parameters():
         aliases = names.get(id(weight))
         if not aliases or weight.ndim < 2:
             continue
         layers = owners[id(weight)]
-        axis, shape = reduction_axis(layers[0]), split.full_shape(weight)
+        axis = reduction_axis(layers[0])
         if glob := first_match(settings.exclude, aliases):
             reason = f"excluded by {glob}"
         elif first_match(settings.include, aliases):
             reason = None
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
-        reason = reason or _unsupported(weight, shape, axis, settings.pattern)
+        reason = reason or _unsupported(weight, split.full_shape(weight), axis, settings.pattern)
         candidates.append(Candidate(aliases[0], weight, axis, reason, tuple(layers)))
-        entry = WeightReport(aliases[0], shape, reason, axis)
-        conflict = None if reason else split.conflict(aliases[0], weight, axis, settings.pattern)
-        findings.append((entry, aliases, conflict))
+    return candidates
 
-    findings = split.gather_from_stages(findings)
-    report = PruneReport(str(settings.pattern), tuple(entry for entry, _, _ in findings))
-    check_report(report, [name for _, aliases, _ in findings for name in aliases], settings)
-    if conflict := next((conflict for _, _, conflict in findings if conflict), None):
-        raise ASPError(conflict)
-    return [found for found in candidates if is_on_this_rank(found.weight)], report
+
+def recorded_in(metadata: Metadata, model: nn.Layer, candidates: list[Candidate]) -> list[Candidate]:
+    """Return the `candidates` that `metadata` says are pruned. The model may since have got another head."""
+    prefix, names = find_config(model)[0] + ".", [found.name for found in candidates]
+    # An export has no list of weights, and its globs are in Hugging Face's names.
+    globs_apply = all(first_match((glob,), names) for glob in metadata.settings.exclude)
+
+    def is_recorded(found: Candidate) -> bool:
+        recorded = metadata.of_weight(found.name.removeprefix(prefix))
+        return (globs_apply and not found.reason) if recorded is None else isinstance(recorded, int)
+
+    return list(filter(is_recorded, candidates))
 
 
 def names_by_id(model: nn.Layer) -> dict[int, list[str]]:

@@ -16,9 +16,10 @@ from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
 from ..patches.tensors import flat_view, local
 from . import mask_state
-from .lora import enable_adapter_masks, mark_masked_adapters
+from .adapters import check_adapters
+from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters
 from .names import first_match
-from .selection import Candidate, select
+from .selection import Candidate, recorded_in, select
 
 
 class SparseModel:
@@ -28,13 +29,20 @@ class SparseModel:
     `metadata` are collective.
     """
 
-    def __init__(self, model: nn.Layer, settings: ASPConfig) -> None:
+    def __init__(self, model: nn.Layer, settings: ASPConfig, checks: bool = True) -> None:
         if not isinstance(model, nn.Layer):
             raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
         self.model, self.settings, self.pattern = model, settings, settings.pattern
         self.split = ModelSplit.of(model)
-        self.candidates, self.report = select(model, settings, self.split)
+        self.candidates, self.report = select(model, settings, self.split, checks)
         self.chosen = [candidate for candidate in self.candidates if candidate.reason is None]
+
+    @classmethod
+    def as_recorded(cls, model: nn.Layer, metadata: Metadata) -> "SparseModel":
+        """Choose the weights that `metadata` claims. Its globs need not match, as under another head."""
+        sparse = cls(model, metadata.settings, checks=False)
+        sparse.chosen = recorded_in(metadata, model, sparse.candidates)
+        return sparse
 
     def layout(self) -> Layout:
         """Return where the weights live, after waiting for any update that is still on its way."""
@@ -50,6 +58,10 @@ class SparseModel:
     def check_finite(self) -> None:
         if broken := self._failing(lambda weight, _: is_finite(weight)):
             raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
+
+    def check_adapters(self) -> None:
+        check_lora_config(self.model)
+        check_adapters(self.model, [candidate.weight for candidate in self.chosen])
 
     def apply_masks(self) -> None:
         """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask."""
@@ -73,6 +85,12 @@ class SparseModel:
             mask_state.attach_mask(candidate.weight, None)
         self._mask([candidate for candidate in self.chosen if candidate.name not in dense])
         return False
+
+    def release_unchosen(self) -> None:
+        """Take the masks off the weights that came sparse, but that these settings leave dense."""
+        for candidate in self.candidates:
+            if candidate.reason and (mask := mask_state.mask_of(candidate.weight)) and mask.adopted:
+                mask_state.attach_mask(candidate.weight, None)
 
     def mark_kept_zeros(self) -> None:
         """Store kept weights that are zero as -0.0, so that the saved weights alone give back the masks."""
@@ -116,6 +134,7 @@ class SparseModel:
         return list(dict.fromkeys(self.split.gather_from_all(names)))
 
     def _warn_of_changed_settings(self) -> None:
+        self.release_unchosen()
         metadata = model_metadata(self.model)
         if metadata is None or metadata.settings.pattern_settings() == self.settings.pattern_settings():
             return

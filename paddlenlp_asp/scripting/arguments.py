@@ -23,22 +23,40 @@ _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", 
 def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: str | None = None) -> list[Any]:
     """Build one instance of each dataclass from `[CONFIG] [--name value ...]`. Flags override the file."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if {"-h", "--help"} & set(words):
+    if asks_for_help(words):
         print(_help(classes, about))
         raise SystemExit(0)
-    hints = {name: hint for cls in classes for name, hint in _hints(cls).items()}
+    values = given_values(words, {name: hint for cls in classes for name, hint in _hints(cls).items()})
+    return [_build(cls, values) for cls in classes]
+
+
+def asks_for_help(words: Sequence[str]) -> bool:
+    return bool({"-h", "--help"} & set(words))
+
+
+def given_values(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of the config and the flags, each as its type in `hints`. None takes any value."""
     given = _given(words, hints)
     for name in given:
         if name not in hints:
             raise ASPError(f"Unknown setting {name[:80]!r}.{nearest(name[:80].lower(), hints)}")
-    values = {name: _convert(name, value, hints[name]) for name, value in given.items()}
-    return [_build(cls, values) for cls in classes]
+    return {
+        name: _convert(name, value, hints[name]) if hints[name] else value for name, value in given.items()
+    }
+
+
+def check_ranges(values: dict[str, Any]) -> None:
+    """Reject values that PaddleNLP accepts at first and fails on later."""
+    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+    for name, bound in ({"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)).items():
+        if values.get(name, bound) < bound:
+            raise ASPError(f"{name} must be at least {bound}, not {values[name]}.")
 
 
 def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
     """Return whether a boolean setting is true, for a script that chooses its argument classes by it."""
     words = list(sys.argv[1:] if argv is None else argv)
-    given = {} if {"-h", "--help"} & set(words) else _given(words, {name: bool})
+    given = {} if asks_for_help(words) else _given(words, {name: bool})
     return _convert(name, given.get(name, False), bool)
 
 

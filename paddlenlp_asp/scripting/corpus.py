@@ -1,24 +1,19 @@
 """A pretraining corpus: its sources, their weights, and the split into training, validation and test."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import ASPError
-from .documents import RawText
-from .tokens import TokenFile, indexed_prefixes, open_indexed, tokenize
+from .digest import digest_of, digest_of_files
+from .documents import RawText, weighted_names
+from .tokens import TokenFile, sources_at, tokenize
 from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 
 _CHECKED_TOKENS = 1 << 20
-
-
-def sources_at(name: str, encoding: str | None) -> Sequence[RawText | TokenFile]:
-    """Return the preprocessed data sets that `name` stands for, or else its text."""
-    return [open_indexed(prefix) for prefix in indexed_prefixes(name)] or [RawText.at(name, encoding)]
 
 
 class Corpus:
@@ -26,7 +21,8 @@ class Corpus:
 
     def __init__(self, input_dir: str, encoding: str | None = None) -> None:
         self._sources: list[tuple[float | None, RawText | TokenFile]] = []
-        for weight, name in _weighted(input_dir):
+        self._token_files: list[Path] = []
+        for weight, name in weighted_names(input_dir):
             found = sources_at(name, encoding)
             self._sources += [(weight and weight / len(found), source) for source in found]
 
@@ -53,23 +49,13 @@ class Corpus:
             _check_ids(tokens, name, vocab_size)
             cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
         weights = [weight for weight, _ in self._sources]
+        self._token_files = [tokens.path for tokens, _ in cuts]
         train, validation, test = (Windows(_spans(cuts, weights, split), length) for split in range(3))
         return train, validation, test
 
-
-def _weighted(input_dir: str) -> list[tuple[float | None, str]]:
-    words = input_dir.split()
-    if len(words) < 2 or len(words) % 2 or os.path.exists(input_dir):
-        return [(None, input_dir)]
-    try:
-        weights = [float(word) for word in words[::2]]
-    except ValueError:
-        return [(None, input_dir)]
-    if not all(0 < weight < math.inf for weight in weights):
-        raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
-    # Scale them so that no sum overflows and no weight rounds to zero.
-    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
-    return list(zip(scaled, words[1::2], strict=True))
+    def digest(self) -> str:
+        """Return a value that changes when the tokens or their weights do. Call it after `split`."""
+        return digest_of([digest_of_files(self._token_files), [weight for weight, _ in self._sources]])
 
 
 def _fractions(shares: str) -> list[float]:

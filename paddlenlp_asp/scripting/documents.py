@@ -1,6 +1,8 @@
 """Reading raw text in chunks."""
 
 import io
+import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +10,13 @@ from typing import Any, TextIO
 
 from ..errors import ASPError, first_few
 from ..files import encoding_of, open_text, parse_json_object, user_path
+from .corpus_folder import corpus_files
+from .formats import Format, format_by_name, format_of, parquet_records
+from .labelled import read_texts
 
 BUILT_IN = "builtin:pydoc"
 """Python's own help topics: real text that every machine has."""
 
-_TEXT, _JSON_LINES = (".txt", ".md", ".rst", ".text"), (".jsonl", ".json", ".ndjson")
 _CHUNK_CHARACTERS = 1 << 14
 # A JSON line is parsed all at once.
 _LINE_CHARACTERS = 100_000_000
@@ -26,7 +30,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class RawText:
-    """Text files. Each is one document, as is each line of JSON Lines. The built-in text has no files."""
+    """A document is a text file, a line of JSON Lines, or a row. The built-in text has no files."""
 
     name: str
     files: tuple[Path, ...]
@@ -41,16 +45,7 @@ class RawText:
             raise ASPError(f"No such file or folder: {name!r}")
         if not path.is_dir():
             return cls(name, (path,), encoding)
-        files = sorted(
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in _TEXT + _JSON_LINES
-            and file.is_file()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        )
-        if not files:
-            raise ASPError(f"The corpus is empty: {name} has no .txt, .md, .jsonl, .bin or _ids.npy file.")
-        return cls(name, tuple(files), encoding)
+        return cls(name, tuple(corpus_files(path, encoding)), encoding)
 
     def fingerprint(self) -> list[Any]:
         """Return a value that changes when the text does."""
@@ -58,8 +53,15 @@ class RawText:
             return [chunk.text for chunk in self.chunks()]
         files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
         # Unicode is left out, so that the caches of releases without `encoding` keep their names.
-        encodings = (encoding_of(file, self.encoding) for file in self.files)
-        return [*files, *(name for name in encodings if not name.startswith("utf"))]
+        texts = [file for file in self.files if format_by_name(file) is not Format.PARQUET]
+        encodings = [
+            name for file in texts if not (name := encoding_of(file, self.encoding)).startswith("utf")
+        ]
+        # Those releases read tables, and JSON Lines by any other suffix, as plain text.
+        formats = [
+            kind.name for file in texts if (kind := format_of(file, self.encoding)) and _is_new(kind, file)
+        ]
+        return [*files, *encodings, *formats]
 
     def chunks(self) -> Iterator[Chunk]:
         if not self.files:
@@ -67,8 +69,24 @@ class RawText:
 
             yield from (Chunk(text, True) for text in dict.fromkeys(topics[name] for name in sorted(topics)))
         for path in self.files:
-            with open_text(path, self.encoding) as file:
-                yield from _records(file, path) if path.suffix.lower() in _JSON_LINES else _stream(file)
+            yield from _chunks_of(path, self.encoding)
+
+
+def _is_new(kind: Format, file: Path) -> bool:
+    return kind is Format.TABLE or (kind is Format.JSON_LINES and file.suffix.lower() not in kind.value)
+
+
+def _chunks_of(path: Path, encoding: str | None) -> Iterator[Chunk]:
+    kind = format_of(path, encoding)
+    if kind is Format.TABLE:
+        for texts in read_texts(path, encoding):
+            yield from _stream(io.StringIO(" ".join(texts)))
+    elif kind is Format.PARQUET:
+        for number, record in enumerate(parquet_records(path, only="text"), 1):
+            yield from _document(record, f"Row {number} of {path}")
+    else:
+        with open_text(path, encoding) as file:
+            yield from _records(file, path) if kind is Format.JSON_LINES else _stream(file)
 
 
 def _stream(file: TextIO) -> Iterator[Chunk]:
@@ -100,13 +118,17 @@ def _boundary(text: str) -> int:
 def _records(file: TextIO, path: Path) -> Iterator[Chunk]:
     for number, line in enumerate(_lines(file, path), 1):
         if line.strip():
-            record = parse_json_object(line, where := f"Line {number} of {path}")
-            if "text" not in record:
-                raise ASPError(f'{where} has no "text", only: {first_few(record) or "nothing"}.')
-            if not isinstance(text := record["text"] or "", str):
-                raise ASPError(f'"text" on line {number} of {path} is not a string.')
-            # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            yield from _stream(io.StringIO(text.encode(errors="replace").decode()))
+            where = f"Line {number} of {path}"
+            yield from _document(parse_json_object(line, where), where)
+
+
+def _document(record: dict[str, Any], where: str) -> Iterator[Chunk]:
+    if "text" not in record:
+        raise ASPError(f'{where} has no "text", only: {first_few(record) or "nothing"}.')
+    if not isinstance(text := record["text"] or "", str):
+        raise ASPError(f'{where} has a "text" that is not a string.')
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    yield from _stream(io.StringIO(text.encode(errors="replace").decode()))
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -116,3 +138,19 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         if len(line) == _LINE_CHARACTERS and not line.endswith("\n"):
             raise ASPError(f"{path} has a line of over {_LINE_CHARACTERS:,} characters. Save it as .txt.")
         yield line
+
+
+def weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
+    """Return the names in `weight path weight path ...`, or else `input_dir` itself with no weight."""
+    words = input_dir.split()
+    if len(words) < 2 or len(words) % 2 or os.path.exists(input_dir):
+        return [(None, input_dir)]
+    try:
+        weights = [float(word) for word in words[::2]]
+    except ValueError:
+        return [(None, input_dir)]
+    if not all(0 < weight < math.inf for weight in weights):
+        raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
+    # Scale them so that no sum overflows and no weight rounds to zero.
+    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
+    return list(zip(scaled, words[1::2], strict=True))

@@ -12,22 +12,24 @@ from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.discovery import checkpoints_in
-from ..checkpoint.staging import set_aside
 from ..errors import ASPError, first_few, parse_choice
 from ..files import read_optional_json
 from ..integrations.paddlenlp.resume import last_checkpoint
 from ..metadata import model_metadata
 from ..models.config import first_difference
 from ..patches.kernels import GPU_KERNELS
-from ..patches.ranks import all_gather_objects, fail_together
+from ..patches.ranks import all_gather_objects
 from ..pruning.sparse_model import SparseModel
+from .arguments import check_ranges
 
 _START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
 
 
 def set_up(args: TrainingArguments) -> None:
     """Select the device, seed it, and quieten what would bury the progress lines."""
-    _check_ranges(args)
+    check_ranges(vars(args))
+    for reporter in args.report_to:
+        parse_choice(["none", *INTEGRATION_TO_CALLBACK], "report_to", reporter)
     logger.set_level("INFO")
     warnings.filterwarnings("ignore", message="(?s).*swiglu.* is deprecated")
     # `gpu` is PaddleNLP's default, and so no choice of the user's.
@@ -47,19 +49,11 @@ def set_up(args: TrainingArguments) -> None:
     set_seed(args.seed)
 
 
-def _check_ranges(args: TrainingArguments) -> None:
-    """Reject values that PaddleNLP accepts at first and fails on later."""
-    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-    least = {"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)
-    for name, bound in least.items():
-        if getattr(args, name) < bound:
-            raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
-    for reporter in args.report_to:
-        parse_choice(["none", *INTEGRATION_TO_CALLBACK], "report_to", reporter)
-
-
 def checkpoint_to_resume(args: TrainingArguments) -> str | None:
-    """Return `resume_from_checkpoint`, or the last complete checkpoint unless `overwrite_output_dir`."""
+    """Return `resume_from_checkpoint`, or the last complete checkpoint unless `overwrite_output_dir`.
+
+    With that flag, the Trainer sets the earlier run aside, once the new one's inputs have been checked.
+    """
     if given := args.resume_from_checkpoint:
         if not any(all_gather_objects(os.path.isdir(given))):
             raise ASPError(f"resume_from_checkpoint is not a folder: {given}")
@@ -67,20 +61,11 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
             raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {Path(given, max(inner))}.")
         return given
     if args.overwrite_output_dir:
-        _set_checkpoints_aside(args)
+        args.asp_starts_again = args.do_train
         return None
     if last := last_checkpoint(args):
         logger.info(f"Resuming from {last}. {_START_AGAIN}")
     return last
-
-
-def _set_checkpoints_aside(args: TrainingArguments) -> None:
-    """Move the old run's checkpoints away, so that the next start cannot resume one of those."""
-    # Ranks take turns, because machines may or may not share the disk.
-    for my_turn in (args.process_index == 0, args.local_process_index == 0):
-        with fail_together():
-            if my_turn and args.do_train:
-                set_aside(args.output_dir, checkpoints_in(args.output_dir))
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:

@@ -9,21 +9,21 @@ from paddlenlp.utils.log import logger
 from ..errors import ASPError
 from ..files import user_path
 from ..models.config import is_encoder
-from .corpus import sources_at
 from .documents import Chunk
+from .formats import Format, format_of
 from .labelled import read_texts
-from .tokens import TokenFile, encode
+from .tokens import TokenFile, encode, indexed_prefixes, sources_at
 
 _DEFAULT_LENGTH = 512
 _TABLE_ROWS = 16
 
 
 class Samples:
-    """Each row of a CSV or TSV file is a sample. Anything else is one run of text, cut into windows."""
+    """Each row of a table is a sample. Anything else is one run of text, cut into windows."""
 
     def __init__(self, name: str, encoding: str | None = None) -> None:
         self._name, path = name, user_path(name)
-        is_table = path.suffix.lower() in (".csv", ".tsv")
+        is_table = path.is_file() and not indexed_prefixes(name) and format_of(path, encoding) is Format.TABLE
         self._rows = read_texts(path, encoding) if is_table else []
         self._sources = [] if is_table else sources_at(name, encoding)
 

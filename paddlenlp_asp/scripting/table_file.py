@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV or JSON Lines file.
+"""The rows of a CSV, TSV, JSON Lines or Parquet file.
 
 The `csv` module parses the cells. The separator is the one that reveals a known heading. `csv.Sniffer`
 would be misled by cells of prose: it takes apostrophes for quotes, and commas for the separator.
@@ -7,6 +7,7 @@ would be misled by cells of prose: it takes apostrophes for quotes, and commas f
 import csv
 import io
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,12 @@ from typing import Any
 
 from ..errors import ASPError
 from ..files import open_text, parse_json_object
+from .formats import Format, format_of, parquet_records
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _NO_DELIMITER = "\x1f"
 _TITLE_ROWS = 20
+_MOST_HEADING_WORDS = 3
 
 _Rows = list[tuple[int, list[str]]]
 
@@ -29,12 +32,15 @@ class Table:
     name: str
     columns: list[str]
     rows: list[tuple[int, dict[int, str]]]
+    has_header: bool = True
+    """Without one, the columns are named by their numbers, from 1."""
 
 
 @dataclass(frozen=True)
 class _Reading:
     """The rows that one separator gives, from the header on."""
 
+    delimiter: str
     rows: _Rows
     has_known_heading: bool
     bad_quote: int
@@ -43,11 +49,14 @@ class _Reading:
 
 def read_table(path: Path, is_heading: Callable[[str], bool], encoding: str | None) -> Table:
     """Read a table. `is_heading` recognises a cell of the header, so that titles above it are skipped."""
+    kind = format_of(path, encoding)
+    if kind is Format.PARQUET:
+        return table_of_records(str(path), list(enumerate(parquet_records(path), 1)))
     with open_text(path, encoding) as file:
         text = file.read()
     if not text.strip():
         raise ASPError(f"{path} is empty.")
-    if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
+    if kind is Format.JSON_LINES:
         return table_of_records(str(path), _json_records(text, path))
     return _delimited(text, path, is_heading)
 
@@ -91,13 +100,37 @@ def _delimited(text: str, path: Path, is_heading: Callable[[str], bool]) -> Tabl
             "Inside quoted text, write each quote twice."
         )
     (_, columns), *body = rows
+    if not (has_header := any(map(is_heading, columns)) or not _starts_with_data(rows, best.delimiter)):
+        columns, body = [str(number + 1) for number in range(len(columns))], rows
     for line, cells in body:
         if _filled(cells[len(columns) :]):
             raise ASPError(
-                f"Line {line} of {path} has {len(cells)} cells, but the header has {len(columns)}. "
+                f"Line {line} of {path} has {len(cells)} cells, but the first row has {len(columns)}. "
                 "Put quotes around text that holds the separator."
             )
-    return Table(str(path), columns, [(line, dict(enumerate(cells))) for line, cells in body])
+    return Table(str(path), columns, [(line, dict(enumerate(cells))) for line, cells in body], has_header)
+
+
+def is_number(cell: str) -> bool:
+    try:
+        return math.isfinite(float(cell))
+    except ValueError:
+        return False
+
+
+def _starts_with_data(rows: _Rows, delimiter: str) -> bool:
+    """Return whether the first row, which has no known heading, is an example and not a header."""
+    (_, first), *body = rows
+    if len(first) == 1:
+        return len(first[0].split()) > _MOST_HEADING_WORDS or first[0].rstrip().endswith(tuple(".!?。！？"))
+    # pandas numbers the columns that have no names.
+    if all(map(is_number, filter(None, first))):
+        return False
+    others = [cells for _, cells in body if cells != first and len(cells) == len(first)]
+    for at in (0, -1):
+        if first[at].strip() and any(cells[at].strip() == first[at].strip() for cells in others):
+            return True
+    return delimiter == "\t" and (is_number(first[0]) or is_number(first[-1]))
 
 
 def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _Reading:
@@ -114,7 +147,9 @@ def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _R
     wide = [at for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if _filled(cells) > 1]
     named = [at for at in wide if any(is_heading(cell.strip('"')) for cell in rows[at][1])]
     # Without a known heading, rows of one cell are the title.
-    return _Reading(rows[(named or wide or [0])[0] :], bool(named), 0 if delimiter == "\t" else bad_quote)
+    return _Reading(
+        delimiter, rows[(named or wide or [0])[0] :], bool(named), 0 if delimiter == "\t" else bad_quote
+    )
 
 
 def _one_column(text: str, split: _Rows, is_heading: Callable[[str], bool]) -> _Rows:

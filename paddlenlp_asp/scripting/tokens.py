@@ -4,19 +4,19 @@ import hashlib
 import io
 import math
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from paddlenlp.data import indexed_dataset
 from tqdm import tqdm
 
-from ..errors import ASPError
+from ..checkpoint.output_folder import partial_folder
+from ..errors import ASPError, naming_write_errors
 from ..files import user_path
+from .corpus_folder import files_in, warn_of_unread
 from .documents import RawText
 
 _INDEX_SUFFIXES = (".idx", "_idx.npz")
@@ -57,6 +57,22 @@ def indexed_prefixes(name: str) -> list[str]:
     return sorted({file.removesuffix(end) for file in files for end in suffixes if file.endswith(end)})
 
 
+def sources_at(name: str, encoding: str | None) -> Sequence[RawText | TokenFile]:
+    """Return the preprocessed data sets that `name` stands for, or else its text."""
+    if not (prefixes := indexed_prefixes(name)):
+        return [RawText.at(name, encoding)]
+    if (folder := user_path(name)).is_dir():
+        read = {Path(prefix + suffix) for prefix in prefixes for suffix in _INDEX_SUFFIXES + _DATA_SUFFIXES}
+        warn_of_unread([path for path in files_in(folder) if path not in read], folder)
+    return [open_indexed(prefix) for prefix in prefixes]
+
+
+def check_text(name: str, encoding: str | None) -> None:
+    """Raise if `name` is missing, or if its text starts wrongly. It does not import Paddle."""
+    if not indexed_prefixes(name):
+        next(RawText.at(name, encoding).chunks(), None)
+
+
 def open_indexed(prefix: str) -> TokenFile:
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     try:
@@ -77,6 +93,8 @@ def open_indexed(prefix: str) -> TokenFile:
 
 def _open_bin(prefix: str) -> TokenFile:
     """Read the type and the number of the ids with PaddleNLP's index readers, which print as they go."""
+    from paddlenlp.data import indexed_dataset
+
     with open(f"{prefix}.idx", "rb") as file:
         is_mapped = file.read(7) == b"MMIDIDX"
     with redirect_stdout(io.StringIO()):
@@ -100,10 +118,9 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
     path = cache / f"tokens-v{_CACHE_VERSION}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.uint32"
     dtype = np.dtype("<u4")
     if not path.is_file():
-        cache.mkdir(parents=True, exist_ok=True)
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         progress = tqdm(desc="Tokenizing", unit=" chars", unit_scale=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=cache) as scratch, progress:
+        with partial_folder(path) as scratch, naming_write_errors(path), progress:
             with open(partial := Path(scratch, "tokens"), "wb") as file:
                 for chunk in text.chunks():
                     ids = encode(tokenizer, chunk.text) + (end if chunk.ends_document else [])

@@ -70,6 +70,7 @@ class Controller:
         self._switch_to(None)
         mask_hook_of(optimizer).expects_masks = False
         sparse.check_finite()
+        sparse.release_unchosen()
         if checkpoint:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         is_pruned = latent or sparse.keep_existing_masks()

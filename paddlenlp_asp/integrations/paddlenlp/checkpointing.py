@@ -13,11 +13,10 @@ import paddle
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
-from paddlenlp.transformers import PretrainedModel
 
 from ...checkpoint.merge import merge_tensor
 from ...checkpoint.split_merge import SplitMerge
-from ...checkpoint.staging import Staging, discard, set_aside
+from ...checkpoint.staging import Staging, discard
 from ...checkpoint.writing import write_pdparams
 from ...errors import naming_write_errors
 from ...patches import stage3
@@ -27,6 +26,7 @@ from ...patches.ranks import fail_together
 from ...patches.shard_writer import naming_single_rank_files, pending_optimizer_write, write_shards_through
 from ...patches.split_param import gathering_with
 from ...patches.tensors import is_snapshot
+from .final_save import Writers, staged_model
 
 DEFAULT_MERGE_CHUNK_MB = 256
 
@@ -36,6 +36,7 @@ class Checkpointer:
 
     def __init__(self, trainer: Trainer) -> None:
         self.in_checkpoint = False
+        self._holds_failures = False
         self._trainer = trainer
         self._unfinished: Staging | None = None
         self._thread = ThreadPoolExecutor(1)
@@ -65,6 +66,7 @@ class Checkpointer:
                 replaced(args, "output_dir", str(staging.root)),
                 replaced(args, "output_signal_dir", signals),
                 replaced(self, "in_checkpoint", True),
+                replaced(self, "_holds_failures", True),
                 gathering_with(split.gather, split.around_tensor_parallel_merge),
                 stage3.copying_only_what_is_saved(trainer),
             ):
@@ -80,14 +82,24 @@ class Checkpointer:
         if not (args.use_async_save or "async_save" in options):
             self.wait()
 
-    def set_aside_stale_weights(self, folder: str) -> None:
-        """Move away older files that a loader would prefer to the pickles that this save will write."""
-        args = self._trainer.args
-        unified = args.unified_checkpoint and not args.enable_auto_parallel
-        if not unified and args.process_index == 0 and isinstance(self._trainer.model, PretrainedModel):
-            globs = ["model*.safetensors", "model.safetensors.index.json"]
-            globs += ["model_state.pdparams"] if args.weight_name_suffix else []
-            set_aside(folder, [path.name for glob in globs for path in Path(folder).glob(glob)])
+    @contextmanager
+    def atomic_model(self, folder: str) -> Iterator[str]:
+        """Send a `save_model` to a staging folder, whose files then replace those in `folder` all at once."""
+        if not self._trainer.args.should_save_model_state:
+            yield folder
+            return
+
+        def finish_writing() -> None:
+            for write in self._writes:
+                write.result()
+
+        # An asynchronous checkpoint may still be on its way, and its outcome is kept apart.
+        with (
+            replaced(self, "_writes", []),
+            replaced(self, "_holds_failures", True),
+            staged_model(Path(folder), Writers(self._trainer.args), finish_writing) as staged,
+        ):
+            yield str(staged)
 
     def write_state(self, save: Any, state: Any, path: str, *args: Any, **kwargs: Any) -> None:
         """Write a state dict with the Trainer's `save`, or without its extra copy if it is on the host."""
@@ -136,8 +148,8 @@ class Checkpointer:
             paddle.save(args, str(staging.folder / trainer_module.TRAINING_ARGS_NAME))
 
     def _submit(self, work: Callable[[], None], path: str | Path, now: bool) -> None:
-        """Write `path`. In a checkpoint a failure is held until `wait`, or other ranks would hang."""
-        earlier = self._writes[-1:] if self.in_checkpoint or not now else []
+        """Write `path`. In a save, a failure is held until all have written, or other ranks would hang."""
+        earlier = self._writes[-1:] if self._holds_failures or not now else []
 
         def write_unless_an_earlier_failed() -> None:
             for write in earlier:
@@ -147,7 +159,7 @@ class Checkpointer:
 
         if not now:
             self._writes.append(self._thread.submit(write_unless_an_earlier_failed))
-        elif not self.in_checkpoint:
+        elif not self._holds_failures:
             write_unless_an_earlier_failed()
         else:
             # It runs on this thread, because only this thread has selected the rank's GPU.

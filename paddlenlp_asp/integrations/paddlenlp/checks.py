@@ -7,7 +7,8 @@ from ...errors import ASPError
 from ...metadata import folder_metadata, model_metadata, set_metadata
 from ...patches.optimizers import is_decorated
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
-from ...pruning.lora import adapters_of, check_lora_config
+from ...pruning.lora import adapters_of
+from ...pruning.mask_state import attach_mask
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import recipe_class
 
@@ -24,7 +25,7 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
         raise ASPError(f"Distillation does not support {mode}: turn asp_distill and asp_teacher off.")
-    check_lora_config(sparse.model)
+    sparse.check_adapters()
     if recipe_class(settings).latent and (args.to_static or adapters):
         learns = "learns the masks from the weights, which LoRA freezes"
         cause = "does not support to_static" if args.to_static else learns
@@ -53,4 +54,6 @@ def warn_if_turning_dense(trainer: Trainer, checkpoint: str | None) -> None:
             f"The weights are {metadata.settings.pattern} sparse, but asp is off: the model will turn dense. "
             "Set asp to true to keep the pattern."
         )
+        for weight in trainer.model.parameters():
+            attach_mask(weight, None)
     set_metadata(trainer.model, None)

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
 from ...patches import semi_auto, stage1
+from .output_dir import set_earlier_run_aside
 
 
 class EventsMixin:
@@ -16,6 +17,9 @@ class EventsMixin:
         trainer = self.asp_trainer
         if event == "on_train_begin":
             self.fix_optimizer()
+        elif event == "on_step_begin":
+            # By now the model, the data and the teacher have all been checked.
+            set_earlier_run_aside(trainer.args)
         elif event == "on_step_end":
             trainer.asp_checkpointer.raise_failed_write()
         elif event == "on_epoch_end":

@@ -1,13 +1,13 @@
 """All that this package changes in a Trainer, as ordinary overrides: a run, a step, a save and a resume."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial, wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddlenlp.trainer import Trainer
+from paddlenlp.utils.log import logger
 
 from ...checkpoint.semi_auto import save_config, save_unsharded_model
 from ...errors import ASPError
@@ -22,11 +22,13 @@ from ...patches.random_state import restoring_on_any_devices
 from ...patches.split_param_load import loading_slices_lazily
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller, Host
-from .calibration_data import draw_batches
+from .calibration_data import draw_batches, has_read_ahead, keep_first_batches
 from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
 from .checks import check_supported, warn_if_turning_dense
 from .events import EventsMixin
+from .label import true_metadata
+from .output_dir import claim_output_dir, save_inputs, set_earlier_run_aside
 from .overlap import without_pinned_memory
 from .resume import checkpoint_to_load
 
@@ -78,6 +80,10 @@ class ASPTrainerMixin(_Trainer):
 
     @wraps(Trainer.train, assigned=["__doc__"])
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        with claim_output_dir(self.args):
+            return self._resume_and_train(*args, **kwargs)
+
+    def _resume_and_train(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = checkpoint_to_load(self.args, args[0] if args else kwargs.get("resume_from_checkpoint"))
         # Pass it on in the way it came, because a subclass may take only keywords.
         if args:
@@ -102,6 +108,7 @@ class ASPTrainerMixin(_Trainer):
         call = exact_resume.loop_arguments(args, kwargs)
         self.asp_resumed_from = call["resume_from_checkpoint"]
         if exact_resume.saved_step(self.args, self.asp_resumed_from) >= call["max_steps"]:
+            logger.warning(f"{self.asp_resumed_from} is of a finished run, so no step is trained.")
             call["num_train_epochs"] = 0
         if self.args.enable_auto_parallel and call["len_dataloader"]:
             # One batch of this loader is a complete step, whatever the accumulation.
@@ -132,13 +139,19 @@ class ASPTrainerMixin(_Trainer):
         return semi_auto.at_resumed_epoch(super()._wrap_for_dist_loader(train_dataloader), self.state)
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        if has_read_ahead(earlier := self.callback_handler.train_dataloader):
+            return earlier
         with without_pinned_memory(self.args):
-            return super().get_train_dataloader(*args, **kwargs)
+            loader = super().get_train_dataloader(*args, **kwargs)
+        if (controller := self.asp_controller()) and controller.sparse.settings.calibrated:
+            keep_first_batches(self, loader, controller.sparse.settings.calibration_samples)
+        return loader
 
     # A step. The callback's on_step_begin prunes when it is time, and the optimizer hook applies the masks.
 
     @contextmanager
     def _announcing_pruning(self) -> Iterator[None]:
+        set_earlier_run_aside(self.args)
         self.callback_handler.call_optional_event("on_prune_begin")
         yield
         # No dense checkpoint may come back through load_best_model_at_end.
@@ -177,43 +190,48 @@ class ASPTrainerMixin(_Trainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if controller := self.asp_controller():
             controller.before_save()
-        with self.asp_checkpointer.merging_on_host(), self.asp_checkpointer.atomic_checkpoint() as staging:
+        with (
+            true_metadata(self.model, controller, in_checkpoint=True) as metadata,
+            self.asp_checkpointer.merging_on_host(),
+            self.asp_checkpointer.atomic_checkpoint() as staging,
+        ):
             if controller:
                 controller.save_teacher(staging)
             with semi_auto.one_writer(self, staging.writes_shared_files):
                 super()._save_checkpoint(*args, **kwargs)
             if staging.writes_shared_files:
-                self._save_metadata_file(staging.folder, latent=True)
+                save_metadata_file(self.model, staging.folder, metadata)
+                save_inputs(self.args, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
             if self._asp_shuffles_as_ranks:
                 fewer_ranks.mark_shuffled_by_ranks(staging.folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        folder, is_first = output_dir or self.args.output_dir, self.args.process_index == 0
-        in_checkpoint = self.asp_checkpointer.in_checkpoint
         layout_of(self.optimizer).finish_gathers()
         if controller := self.asp_controller():
             controller.before_save()
-        # A checkpoint keeps a recipe's latent weights, so that a resume is exact.
-        weights = nullcontext() if in_checkpoint else self._sparse_weights()
-        with weights, self.asp_checkpointer.merging_on_host():
-            with semi_auto.one_writer(self, is_first), semi_auto.without_fleet_sharding(self.args):
-                result = super().save_model(output_dir, *args, **kwargs)
-            if self.args.enable_auto_parallel and not self.args.to_static:
-                save_unsharded_model(self.model, folder)
-            if is_first and not in_checkpoint:
-                self._save_metadata_file(folder, latent=False)
+        if self.asp_checkpointer.in_checkpoint:
+            # A checkpoint keeps a recipe's latent weights, so that a resume is exact.
+            return self._write_model(output_dir or self.args.output_dir, *args, **kwargs)
+        with (
+            self._sparse_weights(),
+            true_metadata(self.model, controller, in_checkpoint=False) as metadata,
+            self.asp_checkpointer.merging_on_host(),
+            self.asp_checkpointer.atomic_model(os.fspath(output_dir or self.args.output_dir)) as folder,
+        ):
+            result = self._write_model(folder, *args, **kwargs)
+            if self.args.process_index == 0:
+                save_metadata_file(self.model, folder, metadata)
         return result
 
-    def _save_metadata_file(self, folder: str | Path, latent: bool) -> None:
-        controller = self.asp_controller()
-        metadata = controller.metadata() if controller and config_of(self.model) is None else None
-        save_metadata_file(folder, metadata and replace(metadata, latent=metadata.latent and latent))
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        self.asp_checkpointer.set_aside_stale_weights(output_dir or self.args.output_dir)
-        return super()._save(output_dir, *args, **kwargs)
+    def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:
+        is_first = self.args.process_index == 0
+        with semi_auto.one_writer(self, is_first), semi_auto.without_fleet_sharding(self.args):
+            result = super().save_model(folder, *args, **kwargs)
+        if self.args.enable_auto_parallel and not self.args.to_static:
+            save_unsharded_model(self.model, folder)
+        return result
 
     @overrides_attribute
     def _save_ckpt_func(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ without an error.
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint.weights import in_hf_layout
 from ...errors import ASPError
 from ...files import read_json
 from .base import ModelFamily
@@ -23,8 +24,8 @@ def hf_config_in(folder: Path | None, from_torch: bool | None) -> dict[str, Any]
     if folder is None or from_torch is False or not (folder / "config.json").is_file():
         return None
     saved = read_json(folder / "config.json")
-    is_paddle = "paddlenlp_version" in saved or "init_class" in saved
-    return saved if from_torch or (not is_paddle and str(saved.get("model_type")) in FAMILIES) else None
+    can_tell = from_torch or str(saved.get("model_type")) in FAMILIES
+    return saved if can_tell and in_hf_layout(saved, from_torch) else None
 
 
 def family_to_import(hf_config: dict[str, Any]) -> ModelFamily:

@@ -1,0 +1,29 @@
+"""Short digests of a run's inputs. Checkpoints store them, so a change here needs a new format version."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_BLOCK_BYTES = 1 << 20
+_MOST_BLOCKS = 1024
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def digest_of_files(paths: Iterable[Path]) -> str:
+    """Digest the files' contents. Of a file over 1 GiB, that much is read, at even intervals."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        stride = _BLOCK_BYTES * max(math.ceil(size / _BLOCK_BYTES / _MOST_BLOCKS), 1)
+        with path.open("rb") as file:
+            for start in range(0, size, stride):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,86 @@
+"""Keeping a trained classification head, whose outputs have an order that a table's labels must follow."""
+
+from dataclasses import replace
+from typing import Any
+
+from paddlenlp.transformers import AutoModelForSequenceClassification
+
+from ..errors import ASPError, first_few
+from ..models.config import load_config
+from ..models.pretrained import load_pretrained
+from .labelled import Example, LabelledData
+from .labels import label_key
+
+_OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
+_NEW_HEAD = "To replace the head with a random one, pass --new_head true."
+
+
+def load_classifier(
+    name: str, data: LabelledData, new_head: bool = False, checkpoint: str | None = None
+) -> tuple[Any, Any, LabelledData]:
+    """Return a sentence classifier for `data`, its tokenizer, and `data` with the label ids of its head.
+
+    A trained head is kept, with its labels in their order, unless `new_head` is set. A `checkpoint` that
+    will be resumed brings a head of its own.
+    """
+    if checkpoint:
+        data = _in_order_of(load_config(checkpoint), data) or data
+    elif not new_head:
+        data = _for_head_of(load_config(name), data, name)
+    model, tokenizer = load_pretrained(
+        name,
+        AutoModelForSequenceClassification,
+        id2label=dict(enumerate(data.labels)),
+        label2id={label: index for index, label in enumerate(data.labels)},
+        problem_type="single_label_classification",
+    )
+    if new_head:
+        _reset_head(model)
+    return model, tokenizer, data
+
+
+def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledData:
+    if other := next((name for name in config.architectures or () if name.endswith(_OTHER_HEADS)), None):
+        raise ASPError(f"{model_name} is a {other}, and its head classifies no sentences. {_NEW_HEAD}")
+    if not any("SequenceClassification" in name for name in config.architectures or ()):
+        return data
+    if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
+        kind = "one output" if config.num_labels == 1 else f"the problem_type {config.problem_type}"
+        raise ASPError(f"The trained head of {model_name} has {kind}, so it chooses no class. {_NEW_HEAD}")
+    if relabelled := _in_order_of(config, data):
+        return relabelled
+    raise ASPError(
+        f"The trained head of {model_name} has the labels {first_few(_names(config), 10)}, but the data has "
+        f"{first_few(data.labels, 10)}. Use those names, or the ids from 0, in the data. {_NEW_HEAD}"
+    )
+
+
+def _in_order_of(config: Any, data: LabelledData) -> LabelledData | None:
+    """Return `data` with the config's labels, which it gives by name or by id. None if it has others."""
+    names = _names(config)
+    ids = {label_key(name): index for index, name in enumerate(names)}
+    # If the names are numbers themselves, an id could be taken for one of them.
+    if not any(isinstance(key, float) for key in ids) and label_key(data.labels[0]) not in ids:
+        ids = {float(index): index for index in range(len(names))}
+    if not all(label_key(label) in ids for label in data.labels):
+        return None
+    new_ids = [ids[label_key(label)] for label in data.labels]
+    train, validation = (
+        [Example(example.texts, new_ids[example.label]) for example in part]
+        for part in (data.train, data.validation)
+    )
+    return replace(data, labels=names, train=train, validation=validation)
+
+
+def _reset_head(model: Any) -> None:
+    """Give random values to the weights that a task model adds to its backbone."""
+    backbone = set(map(id, model.base_model.parameters()))
+    for weight in model.parameters():
+        if id(weight) not in backbone:
+            spread = model.config.initializer_range if weight.ndim > 1 else 0
+            weight.set_value(weight.detach().clone().normal_() * spread)
+
+
+def _names(config: Any) -> list[str]:
+    by_id = {int(index): str(name) for index, name in config.id2label.items()}
+    return [by_id.get(index, f"LABEL_{index}") for index in range(config.num_labels)]

@@ -1,0 +1,75 @@
+"""Checking that a resumed run has the inputs that it began with."""
+
+from pathlib import Path
+
+from paddlenlp.trainer import TrainingArguments
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.weights import shard_files, weights_file
+from ..errors import ASPError
+from ..files import read_optional_json
+from ..integrations.paddlenlp.output_dir import INPUTS_FILE, INPUTS_FORMAT_VERSION
+from ..models.source import find_folder
+from ..patches.ranks import all_gather_objects, fail_together
+from .corpus import Corpus
+from .digest import digest_of_files
+from .labelled import LabelledData
+
+_WORDS = {"model": "another base model", "teacher": "another teacher", "data": "other training data"}
+
+
+def check_same_inputs(
+    args: TrainingArguments,
+    checkpoint: str | None,
+    model: str | None,
+    data: Corpus | LabelledData,
+    allow_changes: bool = False,
+) -> None:
+    """Reject a `checkpoint` of other inputs, and have the run's checkpoints record these. It is collective.
+
+    `model` names the weights that the run starts from, if any. Contents count, and paths do not.
+    """
+    inputs = None
+    with fail_together():
+        if args.process_index == 0:
+            saved = _saved_inputs(checkpoint) if checkpoint else {}
+            inputs = {
+                "model": saved["model"] if saved and _is_own(model, args) else _digest_of_model(model),
+                "teacher": _digest_of_model(getattr(args, "asp_teacher", None)),
+                "data": data.digest(),
+            }
+            # A run may name its teacher only when it resumes, as under another tensor parallel degree.
+            changed = [name for name in saved if saved[name] != inputs[name]]
+            if changed := [name for name in changed if name != "teacher" or (saved[name] and inputs[name])]:
+                _report(str(checkpoint), " and ".join(map(_WORDS.__getitem__, changed)), allow_changes)
+    args.asp_inputs = all_gather_objects(inputs)[0]
+
+
+def _report(checkpoint: str, changes: str, allowed: bool) -> None:
+    if not allowed:
+        raise ASPError(
+            f"{checkpoint} was trained with {changes}. To start again, pass --overwrite_output_dir or "
+            "another --output_dir. To go on from that checkpoint all the same, pass --allow_changed_inputs."
+        )
+    logger.warning(f"{checkpoint} was trained with {changes}. The run goes on from its weights and step.")
+
+
+def _saved_inputs(checkpoint: str) -> dict[str, str | None]:
+    path = Path(checkpoint, INPUTS_FILE)
+    if not (record := read_optional_json(path)):
+        logger.warning(f"{checkpoint} does not record its inputs, so nothing checks that they are the same.")
+        return {}
+    if record.get("format_version") != INPUTS_FORMAT_VERSION or not isinstance(record.get("inputs"), dict):
+        raise ASPError(f"{path} has a format that this release cannot read. Upgrade paddlenlp-asp.")
+    return {name: record["inputs"].get(name) for name in _WORDS}
+
+
+def _is_own(model: str | None, args: TrainingArguments) -> bool:
+    """Return whether `model` is this run's final model or one of its checkpoints."""
+    path, output = Path(model or "/").resolve(), Path(args.output_dir).resolve()
+    return path == output or (path.parent == output and path.name.startswith("checkpoint-"))
+
+
+def _digest_of_model(name: str | None) -> str | None:
+    folder = find_folder(name) if name else None
+    return digest_of_files(shard_files(weights_file(folder))) if folder else name
