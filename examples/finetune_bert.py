@@ -12,14 +12,16 @@ from paddlenlp_asp import scripting
 
 if __name__ == "__main__":
     # Before Paddle is imported, so that a mistake is reported at once.
-    scripting.check_command_line(__file__)
+    scripting.check_command_line(__file__, required=["model_name_or_path"])
 
+# First, because it says what to install if Paddle is missing.
+from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments
+from paddlenlp_asp.scripting import Example, flag
+
+# isort: split
 import numpy as np
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
-
-from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments
-from paddlenlp_asp.scripting import Example, flag
 
 
 @dataclass

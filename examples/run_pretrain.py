@@ -14,15 +14,9 @@ from paddlenlp_asp import scripting
 
 if __name__ == "__main__":
     # Before Paddle is imported, so that a mistake is reported at once.
-    scripting.check_command_line(__file__)
+    scripting.check_command_line(__file__, required=["input_dir"])
 
-from paddle.io import BatchSampler
-from paddlenlp import transformers
-from paddlenlp.data import default_data_collator
-from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
-from paddlenlp.utils.batch_sampler import DistributedBatchSampler
-from paddlenlp.utils.log import logger
-
+# First, because it says what to install if Paddle is missing.
 from paddlenlp_asp import (
     ASPAutoTrainer,
     ASPAutoTrainingArguments,
@@ -32,6 +26,14 @@ from paddlenlp_asp import (
     load_pretrained,
 )
 from paddlenlp_asp.scripting import Corpus, flag
+
+# isort: split
+from paddle.io import BatchSampler
+from paddlenlp import transformers
+from paddlenlp.data import default_data_collator
+from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler
+from paddlenlp.utils.log import logger
 
 UNUSED = "Accepted so that PaddleNLP's configs run; it changes nothing here."
 SMALL_LLAMA = {

@@ -49,7 +49,7 @@ def account_for(
     backbone = _backbone(list(shapes)) if config else ""
     accounts = {}
     for name, shape in shapes.items():
-        if len(shape) >= 2 and math.prod(shape):
+        if len(shape) >= 2 and 0 not in shape:
             # The metadata's axes are for Paddle's layout. A weight that it omits is judged by its name.
             recorded = metadata.of_weight(name) if metadata and not hf else None
             axis = recorded if isinstance(recorded, int) else _guess_axis(name, shape, hf, config)

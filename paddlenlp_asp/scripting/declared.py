@@ -27,6 +27,8 @@ def declared_settings(script: Path) -> dict[str, Any]:
     upstream, text = Path(spec.origin).parent, script.read_text("utf-8")
     types = _TYPES | _enums(upstream / "trainer/trainer_utils.py")
     annotations = _fields(upstream / "trainer/training_args.py")
+    # PaddleNLP declares these as text, and converts them later.
+    annotations |= {"lr_scheduler_type": "SchedulerType", "optim": "OptimizerNames"}
     if "ASPAutoTrainingArguments" in text:
         annotations |= _fields(upstream / "trainer/auto_training_args.py")
     if "llmmetaclass" in text:

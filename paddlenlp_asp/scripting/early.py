@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from ..config import DEFAULTS, ASPConfig
-from ..errors import ASPError, short_errors
+from ..errors import ASPError, parse_choice, short_errors
 from ..files import user_path
 from ..models.source import check_model_name
 from ..parallel.options import ShardingOptions, parse_stages
@@ -17,11 +18,14 @@ from .documents import weighted_names
 from .labelled import read_labelled_files
 from .tokens import check_text
 
+_REPORTERS = ("none", "all", "visualdl", "autonlp", "wandb", "tensorboard")
 
-def check_command_line(script: str) -> None:
+
+def check_command_line(script: str, required: Sequence[str] = ()) -> None:
     """Exit at once if a setting or a path on the command line is wrong. Call it before importing Paddle.
 
     `script` is the caller's `__file__`. Its settings must be declared there, or in this package's arguments.
+    Those named in `required` must be given, as must `output_dir`.
     """
     sys.excepthook = _short_interrupt
     if asks_for_help(sys.argv[1:]):
@@ -30,6 +34,9 @@ def check_command_line(script: str) -> None:
         types = declared_settings(Path(script))
         values = given_values(sys.argv[1:], types)
         _check_settings(values)
+        for name in (*required, "output_dir"):
+            if not values.get(name):
+                raise ASPError(f"{name} is required: put it in the config, or pass --{name}.")
         _check_output(values)
         _check_models(values, needs_weights=values.get("continue_training", "continue_training" not in types))
         _check_data(values)
@@ -45,14 +52,14 @@ def _short_interrupt(kind: type[BaseException], error: BaseException, trace: Tra
 def _check_settings(values: dict[str, Any]) -> None:
     ASPConfig.parse(**{name: values[f"asp_{name}"] for name in DEFAULTS if f"asp_{name}" in values})
     check_ranges(values)
+    for reporter in values.get("report_to", ()):
+        parse_choice(_REPORTERS, "report_to", reporter)
     parse_stages(values.get("sharding"))
     if not values.get("enable_auto_parallel"):
         ShardingOptions.parse(values.get("sharding_parallel_config"))
 
 
 def _check_output(values: dict[str, Any]) -> None:
-    if not values.get("output_dir"):
-        raise ASPError("output_dir is required: put it in the config, or pass --output_dir.")
     output = user_path(values["output_dir"])
     if file := next(filter(Path.is_file, (output, *output.parents)), None):
         raise ASPError(f"output_dir must be a folder, but {file} is a file.")
@@ -78,6 +85,8 @@ def _check_data(values: dict[str, Any]) -> None:
     encoding = values.get("encoding")
     for _, name in weighted_names(values["input_dir"]) if values.get("input_dir") else ():
         check_text(name, encoding)
-    if values.get("train_file") and values.get("validation_file"):
+    if bool(values.get("train_file")) != bool(values.get("validation_file")):
+        raise ASPError("Give both --train_file and --validation_file.")
+    if values.get("train_file"):
         columns = values.get("text_columns"), values.get("label_column")
         read_labelled_files(values["train_file"], values["validation_file"], *columns, encoding)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
 
-from paddlenlp_asp import ASPError
+from paddlenlp_asp import ASPError, scripting
 from tests.support import bert, is_2_4, linears, run_example, weights
 
 WORDS = ["good", "bad", "film", "book", "a", "the"]
@@ -74,3 +74,48 @@ def test_missing_data(settings):
         run_example("finetune_bert", **settings)
     with pytest.raises(ASPError, match="Give either"):
         run_example("finetune_bert", dataset_name="glue", **settings)
+
+
+def test_another_table_is_rejected(settings):
+    write_data(data := settings["train_file"], pairs=False)
+    run_example("finetune_bert", **settings | {"max_steps": 2, "save_steps": 2})
+    data.write_text(data.read_text().replace("film", "book"))
+    with pytest.raises(ASPError, match="other training data"):
+        run_example("finetune_bert", **settings | {"max_steps": 2})
+
+
+def with_head(settings, **config):
+    model = bert(**config)
+    model.save_pretrained(str(settings["model_name_or_path"]))
+    return model.classifier.weight.numpy()
+
+
+def one_still_step(settings, **flags):
+    run_example("finetune_bert", **settings | {"max_steps": 1, "learning_rate": 0} | flags)
+    return AutoModelForSequenceClassification.from_pretrained(str(settings["output_dir"]))
+
+
+@pytest.mark.parametrize("labels", [("POSITIVE", "NEGATIVE"), ("positive", "negative"), ("0", "1")])
+def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings):
+    head = with_head(settings, id2label={0: "POSITIVE", 1: "NEGATIVE"})
+    settings["train_file"].write_text("text\tlabel\ngood\t{}\nbad\t{}\n".format(*labels))
+    model = one_still_step(settings)
+    assert model.config.id2label == {0: "POSITIVE", 1: "NEGATIVE"}
+    np.testing.assert_array_equal(model.classifier.weight.numpy(), head)
+    table = scripting.read_labelled_files(*[str(settings["train_file"])] * 2, None, None)
+    data = scripting.load_classifier(str(settings["model_name_or_path"]), table)[2]
+    assert [example.label for example in data.train] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"num_labels": 1}, "has one output"), ({"id2label": {0: "cat", 1: "dog"}}, "has the labels cat, dog")],
+)
+def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, settings):
+    head = with_head(settings, **config)
+    write_data(settings["train_file"], pairs=False)
+    with pytest.raises(ASPError, match=f"{message}.*--new_head"):
+        one_still_step(settings)
+    model = one_still_step(settings, new_head=True)
+    assert model.config.id2label == {0: "no", 1: "yes"}
+    assert (model.classifier.weight.numpy() != head).all()

@@ -1,0 +1,98 @@
+"""`verify` passes no file of which it has left a large part unchecked."""
+
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from paddlenlp_asp import load_pretrained
+from tests.cli.support import assert_rejected, build, run, save
+from tests.export.test_verify import sparse
+from tests.support import is_2_4, linears, weights
+
+HF = {"model_type": "llama", "num_hidden_layers": 2}
+
+
+def dense(*shape):
+    return np.float32(np.random.default_rng(0).normal(size=shape))
+
+
+def in_each_layer(name, weight, prefix="model"):
+    return {f"{prefix}.layers.{number}.{name}": weight for number in range(2)}
+
+
+def write(folder, tensors, config=HF, metadata=None):
+    """A Hugging Face model with sparse attention, and `tensors`."""
+    base = {"model.embed_tokens.weight": dense(100, 32)} | in_each_layer("q_proj.weight", sparse(32, 32).T)
+    arrays = {name: np.ascontiguousarray(array) for name, array in (base | tensors).items()}
+    save_file(arrays, folder / "model.safetensors", metadata)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("tensors", "glob"),
+    [
+        (in_each_layer("mlp.experts.gate_up_proj", dense(8, 32, 32)), "*experts*"),
+        (in_each_layer("mlp.experts.weight", dense(8, 32, 32)), "*experts*"),
+        (in_each_layer("mlp.up_proj.qweight", np.ones((4, 64), np.int32)), "*qweight"),
+        (in_each_layer("attn.in_proj_weight", dense(96, 32)), "*in_proj*"),
+        (in_each_layer("mlp.w1", dense(64, 32)), "*.w1"),
+        ({f"classifier.layers.{number}.fc.weight": dense(32, 32) for number in range(8)}, "classifier.*"),
+        (in_each_layer("mlp.up_proj.weight", np.zeros((64, 32), np.float32)), "*up_proj*"),
+    ],
+)
+def test_large_weights_fail_until_they_are_excluded(tensors, glob, tmp_path, capsys):
+    result = run(capsys, "verify", write(tmp_path, tensors), "--json")
+    assert result.status == 1 and set(result.json()["failed"]) == set(tensors)
+    assert run(capsys, "verify", tmp_path, "--exclude", glob).status == 0
+
+
+def test_include_has_a_stack_of_experts_checked(tmp_path, capsys):
+    stack = np.stack([sparse(32, 16, seed=seed).T for seed in range(8)])
+    write(tmp_path, in_each_layer("mlp.experts.gate_up_proj", stack))
+    assert "--include" in run(capsys, "verify", tmp_path).out
+    assert run(capsys, "verify", tmp_path, "--include", "*experts*").status == 0
+
+
+def test_heads_and_routers_may_be_dense(tmp_path, capsys):
+    small = {"lm_head.weight": dense(100, 32), "score.weight": dense(2, 32), "model.mixing": dense(2, 32)}
+    assert run(capsys, "verify", write(tmp_path, small)).status == 0
+
+
+def test_missing_layers_make_the_input_unusable(tmp_path, capsys):
+    write(tmp_path, {}, HF | {"num_hidden_layers": 32})
+    assert_rejected(run(capsys, "verify", tmp_path), "has 2 of the 32 layers")
+
+
+def test_a_file_without_metadata_is_read_as_load_pretrained_reads_it(tmp_path, capsys):
+    assert run(capsys, "verify", write(tmp_path, {}), "--json").json()["layout"] == "hf"
+    wrong_axis = in_each_layer("q_proj.weight", sparse(32, 32))
+    assert run(capsys, "verify", write(tmp_path, wrong_axis)).status == 1
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_fp8(dtype, tmp_path, capsys):
+    for weight, status in ((sparse(32, 64).T, 0), (dense(64, 32), 1)):
+        write(tmp_path, in_each_layer("up_proj.weight", weight.astype(dtype)))
+        assert run(capsys, "verify", tmp_path).status == status
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "model_state.pdparams"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path, capsys):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n")
+    assert_rejected(run(capsys, "verify", tmp_path), "Git LFS pointer")
+
+
+@pytest.mark.parametrize("newer", ["model_state.pdparams", "model.safetensors"])
+def test_of_two_sets_of_weights_the_newer_is_read(newer, tmp_path, capsys, caplog):
+    is_safe = newer.endswith("safetensors")
+    older = next(save(build("LlamaForCausalLM"), tmp_path / "old", False, not is_safe).glob("model*[sm]"))
+    folder = save(build("LlamaForCausalLM"), tmp_path / "new", safe=is_safe)
+    os.utime(older.rename(folder / older.name), (1e9, 1e9))
+    assert run(capsys, "verify", folder).status == 0
+    assert f"Reading {newer}, which is newer" in caplog.text
+    assert all(map(is_2_4, linears(weights(load_pretrained(folder)[0])).values()))

@@ -1,0 +1,127 @@
+"""No saved folder claims a pattern that its weights lack."""
+
+import json
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.trainer import TrainerCallback
+
+from paddlenlp_asp import ASPCallback, ASPTrainer, ASPTrainingArguments, load_pretrained, prune_model
+from tests.parallel import job
+from tests.parallel.checks import OVERLAP, PIPELINE, TENSOR
+from tests.ranks import on_ranks
+from tests.support import assert_same, assert_trained_sparse, is_2_4, linears, llama, trainer_for, weights
+
+FLAGS = ASPTrainer, ASPTrainingArguments
+
+
+def is_labelled(folder):
+    return "asp" in json.loads((folder / "config.json").read_text())
+
+
+def assert_saved_dense(folder, model):
+    assert not is_labelled(folder)
+    assert_same(saved := weights(load_pretrained(folder)[0]), weights(model))
+    assert not all(map(is_2_4, linears(saved).values()))
+
+
+class Average(TrainerCallback):
+    """Copies a moving average of the weights into the model at the end, as an EMA does."""
+
+    def __init__(self, model):
+        self.model, self.average = model, weights(model)
+
+    def on_step_end(self, args, state, control, **_):
+        self.average = {name: 0.9 * self.average[name] + 0.1 * w for name, w in weights(self.model).items()}
+
+    def on_train_end(self, args, state, control, **_):
+        for name, weight in self.model.state_dict().items():
+            weight.copy_(paddle.to_tensor(self.average[name]), True)
+
+
+@pytest.mark.parametrize("unified", [True, False])
+def test_an_average_of_the_weights_is_saved_as_dense(unified, tmp_path, log):
+    model = llama()
+    trainer = trainer_for(model, tmp_path, [ASPCallback, Average(model)], unified_checkpoint=unified)
+    trainer.train()
+    trainer.save_model()
+    assert_saved_dense(tmp_path, model)
+    assert "saved as a dense one" in log.text
+
+
+@pytest.mark.parametrize("recipe", ["fixed", "sr_ste"])
+def test_the_label_follows_the_weights_after_set_state_dict(recipe, tmp_path, log):
+    model = llama()
+    dense = weights(model)
+    trainer = trainer_for(model, tmp_path, [ASPCallback(recipe=recipe)])
+    trainer.train()
+    sparse = weights(model)
+    trainer.save_model()
+    assert is_labelled(tmp_path) and "dense one" not in log.text
+    model.set_state_dict(dense)
+    trainer.save_model()
+    assert_saved_dense(tmp_path, model)
+    model.set_state_dict(sparse)
+    trainer.save_model()
+    assert is_labelled(tmp_path)
+
+
+def test_a_checkpoint_is_checked_too(tmp_path):
+    class Spoil(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 6:
+                model.llama.layers[1].mlp.up_proj.weight.fill_(0.1)
+
+    trainer_for(llama(), tmp_path, [ASPCallback, Spoil], save_strategy="steps", save_steps=3).train()
+    assert is_labelled(tmp_path / "checkpoint-3") and not is_labelled(tmp_path / "checkpoint-6")
+
+
+def test_ctrl_c_before_the_start_step(tmp_path, log):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    trainer = trainer_for(llama(), tmp_path, [Interrupt], FLAGS, asp=True, asp_start_step=4)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model()
+    assert_saved_dense(tmp_path, trainer.model)
+    assert "has not reached asp_start_step" in log.text
+
+
+def test_a_trainer_with_asp_off_checks_a_pruned_model(tmp_path):
+    prune_model(model := llama())
+    trainer = trainer_for(model, tmp_path, classes=FLAGS)
+    trainer.save_model()
+    assert is_labelled(tmp_path)
+    model.set_state_dict(weights(llama()))
+    trainer.save_model()
+    assert_saved_dense(tmp_path, model)
+
+
+def test_loading_warns_of_a_label_that_another_writer_left(tmp_path, log):
+    prune_model(model := llama())
+    before = weights(llama())
+    model.set_state_dict(before)
+    model.save_pretrained(str(tmp_path))
+    loaded = load_pretrained(tmp_path)[0]
+    assert "is labelled 2:4, but these weights are not" in log.text
+    trainer_for(loaded, tmp_path / "out", [ASPCallback]).train()
+    assert_trained_sparse(weights(loaded), before)
+
+
+def save_after_spoiling_the_last_rank(folder, flags):
+    trainer = job.make_trainer(folder, "flags", None, [], dict(flags))[0]
+    trainer.train()
+    trainer.save_model(str(folder / "sparse"))
+    if trainer.args.process_index == (0 if "sharding" in flags else trainer.args.world_size - 1):
+        weight = next(w for name, w in trainer.model.state_dict().items() if "up_proj" in name)
+        weight.set_value(np.ones(weight.shape, "float32"))
+    trainer.save_model(str(folder / "dense"))
+
+
+@pytest.mark.parametrize("flags", [TENSOR, PIPELINE, OVERLAP], ids=["tensor", "pipeline", "overlap"])
+def test_one_dense_shard_takes_the_label_off(flags, tmp_path):
+    on_ranks(2, save_after_spoiling_the_last_rank, tmp_path, flags)
+    assert is_labelled(tmp_path / "sparse") and not is_labelled(tmp_path / "dense")

@@ -1,0 +1,139 @@
+"""Data in any usual form reads as its clean form does, or gets a message that names the cause."""
+
+import bz2
+import gzip
+import json
+import lzma
+import unicodedata
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from paddlenlp_asp import ASPError
+from paddlenlp_asp.scripting import Example, read_labelled_files
+from paddlenlp_asp.scripting.documents import RawText
+from paddlenlp_asp.scripting.labelled import read_texts
+from tests.scripting.test_labelled import delimited, read
+
+TEXTS = ["a fine, warm film", "dull from start to end", "I loved every minute", "这部 电影 很差"]
+RECORDS = [{"text": text, "label": index % 2} for index, text in enumerate(TEXTS)]
+EXPECTED = [Example((record["text"],), record["label"]) for record in RECORDS]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
+HEADERLESS = "".join("{text}\t{label}\n".format(**record) for record in RECORDS)
+TABLE = delimited([["text", "label"], *(record.values() for record in RECORDS)]).encode()
+FILES = {
+    "train.jsonl.gz": gzip.compress(LINES),
+    "train.json.bz2": bz2.compress(LINES),
+    "train.csv.xz": lzma.compress(TABLE),
+    "train": LINES,
+    "train.txt": HEADERLESS.encode(),
+    "train.tsv": HEADERLESS.encode(),
+    "train.csv": TABLE,
+    "train.parquet": None,
+}
+
+
+def write(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), path)
+    else:
+        path.write_bytes(FILES[path.name])
+    return str(path)
+
+
+def documents(path):
+    return [chunk.text for chunk in RawText.at(str(path)).chunks() if chunk.text]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_format_as_a_corpus_and_as_a_table(name, tmp_path):
+    (tmp_path / "README.md").write_text("# My data set")
+    file = write(tmp_path / "data" / name)
+    assert documents(file) == documents(tmp_path) == TEXTS
+    assert read_labelled_files(file, file, None, None).train == EXPECTED
+    assert read_texts(tmp_path / "data" / name) == [(text,) for text in TEXTS]
+
+
+def test_linked_folders_are_read_once_and_other_files_are_named(tmp_path, caplog):
+    write(tmp_path / "elsewhere/train.csv")
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "data").symlink_to(tmp_path / "elsewhere")
+    (corpus / "loop").symlink_to(corpus)
+    (corpus / "more.zst").touch()
+    assert documents(corpus) == TEXTS
+    assert "not read as part of the corpus: more.zst" in caplog.text
+    (corpus / "gone").symlink_to(tmp_path / "gone")
+    with pytest.raises(ASPError, match="gone, which does not exist"):
+        documents(corpus)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("train.jsonl.zst", b"(\xb5/\xfd", "Cannot read .*zst. Unpack it"),
+        ("train.jsonl.gz", FILES["train.jsonl.gz"][:-20], "cut short"),
+        ("train.parquet", b"PAR1", "as Parquet"),
+        ("train.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_a_readme_never_stands_in_for_unreadable_data(name, content, message, tmp_path):
+    (tmp_path / "README.md").write_text("# My data set")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ASPError, match=message):
+        documents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "chosen"),
+    [
+        ("qid,label,text_a", "{index},{label},{text}", "'text_a', and the label from 'label'"),
+        ("序号,文本,标签", "{index},{text},{label}", "'文本', and the label from '标签'"),
+        ("review,stars,label", "{text},{index},{label}", "'review', and the label from 'label'"),
+        ("date,review,label", "2024-05-0{index},{text},{label}", "'review', and the label from 'label'"),
+        ("", "{label}\t{text}", "column 2, and the label from column 1"),
+    ],
+)
+def test_ids_and_numbers_are_no_text(header, row, chosen, tmp_path, capsys):
+    separator = "," if header else "\t"
+    cells = [
+        [cell.format(index=at, **one) for cell in row.split(separator)] for at, one in enumerate(RECORDS)
+    ]
+    assert read(tmp_path, f"{header}\n{delimited(cells, separator)}").train == EXPECTED
+    assert f"the text comes from {chosen}." in capsys.readouterr().err
+
+
+def test_a_doubtful_column_is_asked_about(tmp_path):
+    rows = [[user, *record.values()] for user, record in zip("wxyz", RECORDS, strict=True)]
+    with pytest.raises(ASPError, match=r"Which of 'user', 'review', 'label' .* --text_columns"):
+        read(tmp_path, delimited([["user", "review", "label"], *rows]))
+
+
+def with_labels(labels):
+    return delimited([["text", "label"], *([f"text {at}", label] for at, label in enumerate(labels))])
+
+
+def test_labels_in_any_unicode_form_are_one_class(tmp_path):
+    labels = ["café", unicodedata.normalize("NFD", "café"), "\u200bCAFÉ", "ｔｅａ", "tea"]
+    assert [example.label for example in read(tmp_path, with_labels(labels)).train] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([0, 1, 0, 1, "unsure"], "Line 6 .* among labels that are numbers"),
+        (["[0, 1]", "[1]"], "Line 2 .* a list"),
+        (["sport", "news", "sport,news"], "Line 4 .* a list"),
+        ([1, 3.8, 2.25], "Line 3 .* Regression"),
+        (range(100, 150), "Regression"),
+    ],
+)
+def test_what_is_no_class_is_rejected(labels, message, tmp_path):
+    with pytest.raises(ASPError, match=message):
+        read(tmp_path, with_labels(labels))
+
+
+def test_a_spreadsheet_is_named(tmp_path):
+    with pytest.raises(ASPError, match=r"is a spreadsheet.*CSV"):
+        read(tmp_path, "PK\3\4", ".xlsx")
