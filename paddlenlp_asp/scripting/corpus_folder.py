@@ -41,7 +41,7 @@ def corpus_files(folder: Path, encoding: str | None) -> list[Path]:
     files = [path for path in everything if formats[path]]
     data = [path for path in files if not _DESCRIPTION.fullmatch(path.name)]
     # Beside records, a README describes the data. Beside other prose, it is more prose.
-    if any(formats[path] is not Format.TEXT for path in data):
+    if data != files and any(format_of(path, encoding) is not Format.TEXT for path in data):
         files = data
     others = sorted(set(everything) - set(files))
     packed = [path for path in others if {suffix.lower() for suffix in path.suffixes} & set(_UNREADABLE)]

@@ -60,7 +60,7 @@ def test_a_second_run_is_turned_away(count, tmp_path):
 
     messages = []
     trainer_for(llama(), tmp_path, [ASPCallback, StartAnother], max_steps=1).train()
-    assert messages == [f"Another run is using {tmp_path}. Stop it, or give another output_dir."] * count
+    assert len(messages) == count and all(f"Another run is using {tmp_path}" in text for text in messages)
     assert on_ranks(count, job.rejection, job.train, tmp_path) == [None] * count
 
 

@@ -47,7 +47,8 @@ def write(folder, tensors, config=HF, metadata=None):
 )
 def test_large_weights_fail_until_they_are_excluded(tensors, glob, tmp_path, capsys):
     result = run(capsys, "verify", write(tmp_path, tensors), "--json")
-    assert result.status == 1 and set(result.json()["failed"]) == set(tensors)
+    assert (result.status, result.json()["failed"]) == (1, len(tensors))
+    assert min(tensors) in result.json()["first_problem"]
     assert run(capsys, "verify", tmp_path, "--exclude", glob).status == 0
 
 

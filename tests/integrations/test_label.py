@@ -71,7 +71,7 @@ def test_a_checkpoint_is_checked_too(tmp_path):
     class Spoil(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
             if state.global_step == 6:
-                model.llama.layers[1].mlp.up_proj.weight.fill_(0.1)
+                model.llama.layers[1].mlp.up_proj.weight.detach().fill_(0.1)
 
     trainer_for(llama(), tmp_path, [ASPCallback, Spoil], save_strategy="steps", save_steps=3).train()
     assert is_labelled(tmp_path / "checkpoint-3") and not is_labelled(tmp_path / "checkpoint-6")

@@ -49,21 +49,21 @@ def test_a_weight_that_the_run_excludes_trains_dense(sparse, tmp_path):
         assert is_2_4(weight) != ("up_proj" in name)
 
 
-ADAPTERS = {
-    "LoKr": lambda model: LoKrModel(model, LoKrConfig(target_modules=[".*q_proj"], lokr_dim=2)),
-    "VeRA": lambda model: VeRAModel(model, VeRAConfig(target_modules=[".*q_proj"], r=2, vera_alpha=2)),
-}
-
-
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("kind", ["LoKr", "VeRA"])
 def test_other_adapters_are_rejected_by_name_in_either_order(kind, tmp_path):
+    def adapted(model):
+        if kind == "VeRA":
+            return VeRAModel(model, VeRAConfig(target_modules=[".*q_proj"], r=2, vera_alpha=2))
+        model.config.save_pretrained(base := str(tmp_path / "base"))
+        return LoKrModel(model, LoKrConfig(base_model_name_or_path=base, target_modules=[".*q_proj"]))
+
     message = f"The {kind} adapter on .*q_proj cannot be masked"
     with pytest.raises(ASPError, match=message):
-        trainer_for(ADAPTERS[kind](llama()), tmp_path, [ASPCallback]).train()
+        trainer_for(adapted(llama()), tmp_path, [ASPCallback]).train()
     prune_model(model := llama())
     with pytest.raises(ASPError, match=message):
-        ADAPTERS[kind](model)
-    assert prune_model(ADAPTERS[kind](llama()), exclude="*q_proj*").pruned
+        adapted(model)
+    assert prune_model(adapted(llama()), exclude="*q_proj*").pruned
 
 
 class Subclassed(nn.Linear):
