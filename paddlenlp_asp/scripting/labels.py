@@ -12,6 +12,7 @@ Key = float | str
 # What spreadsheets and pandas write in place of a number.
 _NO_NUMBER = re.compile(r"-|n/?a|nan|null|none|-?inf(inity)?|#.+")
 _LIST = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # Integers with more values than this, most of which occur once, are counts or scores.
 _MOST_SPARSE_CLASSES = 20
@@ -36,6 +37,8 @@ def check_labels(rows: Rows, name: str) -> None:
         label = repr(cells[-1][:80])
         if key not in with_text:
             raise ASPError(f"Line {line} of {name} has no text, nor has any with the label {label}.")
+        if counts[key] == 1 and key in numbers and _TOTAL.fullmatch(cells[0]):
+            raise ASPError(f"Line {line} of {name} is a row of totals, and {label} is no class. Remove it.")
         if problems[key]:
             raise ASPError(f"Line {line} of {name} has the label {label}{problems[key]}")
 

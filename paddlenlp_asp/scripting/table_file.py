@@ -99,7 +99,9 @@ def _delimited(text: str, path: Path, is_heading: Callable[[str], bool]) -> Tabl
             f"Line {best.bad_quote} of {path} has a quote that does not pair up. "
             "Inside quoted text, write each quote twice."
         )
-    (_, columns), *body = rows
+    # Spreadsheets end each row with the separators of their empty columns.
+    width = max((at + 1 for _, cells in rows for at, cell in enumerate(cells) if cell.strip()), default=1)
+    (_, columns), *body = rows = [(line, cells[:width]) for line, cells in rows]
     if not (has_header := any(map(is_heading, columns)) or not _starts_with_data(rows, best.delimiter)):
         columns, body = [str(number + 1) for number in range(len(columns))], rows
     for line, cells in body:

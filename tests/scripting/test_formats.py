@@ -134,6 +134,12 @@ def test_what_is_no_class_is_rejected(labels, message, tmp_path):
         read(tmp_path, with_labels(labels))
 
 
+def test_a_headerless_table_from_a_spreadsheet(tmp_path):
+    assert read(tmp_path, HEADERLESS.replace("\n", "\t\r\n"), ".tsv").train == EXPECTED
+    with pytest.raises(ASPError, match=r"Line 5 .* totals"):
+        read(tmp_path, f"{HEADERLESS}Total\t2\n", ".tsv")
+
+
 def test_a_spreadsheet_is_named(tmp_path):
     with pytest.raises(ASPError, match=r"is a spreadsheet.*CSV"):
         read(tmp_path, "PK\3\4", ".xlsx")
