@@ -89,7 +89,8 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        # On a terminal, the line holds a progress bar or the echo of the key.
+        print("\nInterrupted." if sys.stderr.isatty() else "Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     except Exception as error:
         if (message := _message(error)) is None:

@@ -20,6 +20,7 @@ from .errors import ASPError, warn_once
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LFS_POINTER = b"version https://git-lfs"
+ARCHIVES = (".7z", ".arrow", ".lz4", ".rar", ".tar", ".tgz", ".zip", ".zst")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _SAMPLE_BYTES = 1 << 20
 _LEAST_CONFIDENCE = 0.05
@@ -57,6 +58,8 @@ def encoding_of(path: Path, given: str | None) -> str:
         raise ASPError(f"{path} is a folder, not a file." if path.is_dir() else f"No such file: {path}")
     if path.suffix.lower() in _SPREADSHEETS:
         raise ASPError(f"{path} is a spreadsheet, which is not read. Export the sheet as CSV.")
+    if path.suffix.lower() in ARCHIVES or path.stem.lower().endswith(".tar"):
+        raise ASPError(f"Cannot read {path}. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
     name = given or _detect(path)
     try:
         "a".encode(name)
@@ -68,7 +71,7 @@ def encoding_of(path: Path, given: str | None) -> str:
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[Any]:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
-    errors = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) if decompress else ()
+    errors = (EOFError, OSError, lzma.LZMAError, zlib.error) if decompress else ()
     try:
         with (decompress or open)(path, "rb") as file:
             yield file

@@ -17,6 +17,7 @@ from paddlenlp.utils.log import logger
 from .output_folder import flush
 
 STAGING_PREFIX = ".saving-model-"
+_STAGED = ("old", "new", "current", "link")
 # A save replaces all the files of a kind, or none: an adapter may lie beside its base model.
 _KINDS = (
     ("model*.safetensors", "model.safetensors.index.json", "model_state*.pdparams*", "asp.json"),
@@ -81,6 +82,9 @@ def finish_replacing(folder: Path, staging: Path) -> None:
             else:
                 link.unlink()
     flush([folder])
+    # A subclass of the Trainer may have written beside the folder that it was given.
+    others = sorted(path.name for path in staging.glob("[!.]*") if path.name not in _STAGED)
+    set_aside(folder, others, staging)
     shutil.rmtree(staging, ignore_errors=True)
 
 

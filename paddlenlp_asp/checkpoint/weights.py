@@ -136,6 +136,12 @@ def _open_file(path: Path) -> SavedWeights:
         )
 
 
+def check_not_a_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ASPError(f"{path} is a Git LFS pointer, and not the weights: run git lfs pull.") from None
+
+
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
@@ -143,11 +149,7 @@ def _naming(path: Path) -> Iterator[None]:
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the readers of pickles and archives raise a dozen unrelated types
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise ASPError(
-                    f"{path} is a Git LFS pointer, and not the weights: run git lfs pull."
-                ) from None
+        check_not_a_pointer(path)
         cause = summary(error) or "it ends early"
         raise ASPError(f"Cannot read {path}, which may be cut short or damaged: {cause}") from None
 

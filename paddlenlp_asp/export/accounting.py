@@ -21,6 +21,7 @@ _EMBEDDING = re.compile(
 _POSITIONS = re.compile(r"(pos(ition(al)?)?_embed\w*|position_ids|\battn\.(masked_)?bias|(cos|sin)_cached)$")
 # A static graph's weights are named as in linear_0.w_0.
 _WEIGHT = re.compile(r"(^|\.)((in|q|k|v)_proj_weight|weight|w_\d+)$")
+_IN_BLOCK = re.compile(r"\b(layers?|h|blocks?)\.\d+\.(?!.*relative_attention_bias)")
 _PACKED = re.compile(r"(^|\.)(qweight|weight_packed|quant_weight)$")
 # GPT-2's Conv1D layers, which are [in, out] in PyTorch too.
 _CONV1D = re.compile(r"\.(c_attn|c_fc|c_proj|q_attn)\.weight$")
@@ -30,7 +31,7 @@ _UNKNOWN = "not a Linear or convolution weight"
 _MOST_HEAD_WEIGHTS = 4
 # Unknown tensors may add up to this fraction of the checked values, as routers and scales do.
 _MOST_UNKNOWN = 0.1
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "num_layers")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,18 @@ def account_for(
 ) -> dict[str, Account]:
     """Decide for each matrix. No name or record can excuse a large part of the model."""
     backbone = _backbone(list(shapes)) if config else ""
+    widest = max((max(shape) for shape in shapes.values() if len(shape) >= 2), default=math.inf)
     accounts = {}
     for name, shape in shapes.items():
-        if len(shape) >= 2 and 0 not in shape:
+        if len(shape) == 1 and shape[0] > widest:
+            # No bias is this long: it holds flattened weights.
+            accounts[name] = Account(0, _why_skipped(name, backbone, settings, _UNKNOWN))
+        elif len(shape) >= 2 and 0 not in shape:
             # The metadata's axes are for Paddle's layout. A weight that it omits is judged by its name.
             recorded = metadata.of_weight(name) if metadata and not hf else None
             axis = recorded if isinstance(recorded, int) else _guess_axis(name, shape, hf, config)
             skipped = _why_skipped(name, backbone, settings, recorded)
-            skipped = skipped or (_UNKNOWN if _is_stack(name, shape, settings, recorded) else None)
+            skipped = skipped or (_UNKNOWN if _is_disguised(name, shape, axis, settings, recorded) else None)
             accounts[name] = Account(axis, skipped or settings.pattern.shape_problem(shape, axis))
     for name in _unaccounted(accounts, shapes):
         accounts[name] = Account(accounts[name].axis, None, accounts[name].skipped)
@@ -63,11 +68,12 @@ def account_for(
 
 def can_judge(name: str, shape: Shape) -> bool:
     """Return whether the values of a weight in doubt can settle it. Those of an unknown layout cannot."""
-    return len(shape) != 3 and not _PACKED.search(name)
+    return len(shape) not in (1, 3) and not _PACKED.search(name)
 
 
 def check_all_layers(path: Path, names: list[str], config: dict[str, Any]) -> None:
     """Reject a file that has fewer blocks than its config, such as one shard of a model."""
+    config = config | inner if isinstance(inner := config.get("text_config"), dict) else config
     wanted = next((config[key] for key in _LAYER_COUNTS if isinstance(config.get(key), int)), 0)
     numbers = defaultdict(set)
     for name in names:
@@ -86,8 +92,11 @@ def _unaccounted(accounts: dict[str, Account], shapes: dict[str, Shape]) -> list
     checked = [sizes[name] for name, account in accounts.items() if not account.skipped]
     embeddings = [name for name, account in accounts.items() if account.skipped == "embedding"]
     vocabulary = sorted(shapes[max(embeddings, key=sizes.__getitem__)]) if embeddings else None
-    # A matrix of the embedding's shape is the LM head, under whatever name.
-    skipped = {name: found.skipped for name, found in accounts.items() if sorted(shapes[name]) != vocabulary}
+    # One matrix of the embedding's shape is the LM head, under whatever name.
+    alike = [name for name in accounts if sorted(shapes[name]) == vocabulary and accounts[name].skipped]
+    heads = [name for name in alike if accounts[name].skipped != _UNKNOWN]
+    heads += [name for name in alike if accounts[name].skipped == _UNKNOWN][:1]
+    skipped = {name: account.skipped for name, account in accounts.items() if name not in heads}
 
     unknown = [name for name, why in skipped.items() if why in (_UNKNOWN, "not floating point")]
     unknown = [name for name in unknown if not _POSITIONS.search(name) and "lora_" not in name]
@@ -116,7 +125,7 @@ def _why_skipped(name: str, backbone: str, settings: ASPConfig, recorded: int | 
     if recorded and not recorded.startswith("excluded"):
         return recorded
     if _EMBEDDING.search(name):
-        return "embedding"
+        return _UNKNOWN if _IN_BLOCK.search(name) else "embedding"
     if reason := dense_by_name(name):
         return reason
     if not _WEIGHT.search(name):
@@ -124,10 +133,15 @@ def _why_skipped(name: str, backbone: str, settings: ASPConfig, recorded: int | 
     return None if name.startswith(backbone) else "task head"
 
 
-def _is_stack(name: str, shape: Shape, settings: ASPConfig, recorded: int | str | None) -> bool:
-    """Return whether this is a stack of experts' matrices that only its name makes a convolution."""
-    is_chosen = isinstance(recorded, int) or first_match(settings.include, [name])
-    return len(shape) == 3 and "expert" in name and not is_chosen
+def _is_disguised(
+    name: str, shape: Shape, axis: int, settings: ASPConfig, recorded: int | str | None
+) -> bool:
+    """Return whether this is a stack of experts or a packed weight, which only its name makes a layer's."""
+    if isinstance(recorded, int) or first_match(settings.include, [name]):
+        return False
+    is_indivisible = settings.pattern.shape_problem(shape, axis) is not None
+    is_stack = len(shape) == 3 and (is_indivisible or bool(re.search("expert|moe", name)))
+    return is_stack or (len(shape) == 2 and shape[1] == 1 and is_indivisible)
 
 
 def _backbone(names: list[str]) -> str:

@@ -102,8 +102,8 @@ def _check(name: str, saved: np.ndarray, account: Account, pattern: Pattern) -> 
     density = int(count_nonzero(array)) / array.size
     if account.doubt and not (holds and can_judge(name, saved.shape)):
         problem: str | None = (
-            f"is too large to leave unchecked as {account.doubt!r}. If it is meant to be dense, give "
-            "--exclude; to have it checked, give --include."
+            f"would be skipped ({account.doubt}), but is too large for that. If it is meant to be dense, "
+            "give --exclude; to have it checked, give --include."
         )
     elif not density and not account.skipped:
         problem = "is all zeros. If that is meant, give --exclude."
@@ -115,6 +115,8 @@ def _check(name: str, saved: np.ndarray, account: Account, pattern: Pattern) -> 
 
 def _with_reduction_axis_early(array: np.ndarray, axis: int) -> tuple[np.ndarray, int]:
     """Make one `[out, in]` matrix of a stack of them, because the masks know only the axes 0 and 1."""
+    if array.ndim == 1:
+        return array[:, None], 0
     return (array.reshape(-1, array.shape[-1]), 1) if axis > 1 else (array, axis)
 
 

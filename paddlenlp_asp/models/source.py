@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ..checkpoint.weights import weights_file
+from ..checkpoint.weights import check_not_a_pointer, shard_files, weights_file
 from ..errors import ASPError, warn_once
 from ..files import user_path
 
@@ -20,7 +20,8 @@ def check_model_name(name: str, config: bool = True, weights: bool = True) -> No
         return
     find_folder(name, weights=False)
     if path.is_dir() and weights:
-        weights_file(path)
+        for shard in shard_files(weights_file(path)):
+            check_not_a_pointer(shard)
     if path.is_dir() and config:
         check_has_config(name, path)
 

@@ -14,8 +14,15 @@ from .mask_state import mask_of
 _CONTAINERS = (nn.Sequential, nn.LayerList, nn.LayerDict)
 
 
-def check_adapters(model: nn.Layer, pruned: Iterable[paddle.Tensor]) -> None:
-    """Raise if one of the `pruned` weights has an adapter that is not PaddleNLP's LoRA."""
+def check_adapters(
+    model: nn.Layer, pruned: Iterable[paddle.Tensor], included: Iterable[paddle.Tensor]
+) -> None:
+    """Raise if one of the `pruned` weights has an adapter that is not PaddleNLP's LoRA.
+
+    Factors that lie beside a frozen layer may also come after it, which is harmless. Only the user can tell,
+    so they are accepted for an `included` weight.
+    """
+    vouched_for = set(map(id, included))
     ids = set(map(id, (*pruned, *filter(mask_of, model.parameters()))))
     layers = dict(model.named_sublayers(include_self=True))
     for name, layer in layers.items():
@@ -24,8 +31,10 @@ def check_adapters(model: nn.Layer, pruned: Iterable[paddle.Tensor]) -> None:
         if _has_factors(layer, layer.weight) or (layer.weight.stop_gradient and _trains_more(layer)):
             raise _cannot_mask(type(layer).__name__, name)
         parent = name.rpartition(".")[0]
-        if parent and layer.weight.stop_gradient and _has_factors(layers[parent], layer.weight):
-            raise _cannot_mask(type(layers[parent]).__name__, parent)
+        may_be_wrapped = parent and layer.weight.stop_gradient and id(layer.weight) not in vouched_for
+        if may_be_wrapped and _has_factors(layers[parent], layer.weight):
+            error = _cannot_mask(type(layers[parent]).__name__, parent)
+            raise ASPError(f"{error} If the adapter only follows the layer, name that weight in include.")
 
 
 def reject_on_pruned_layer(replace: Around, owner: Any, model: nn.Layer, name: str, *args: Any) -> Any:
@@ -48,7 +57,9 @@ def _trains_more(layer: nn.Layer) -> bool:
 def _has_factors(layer: nn.Layer, weight: paddle.Tensor) -> bool:
     """Return whether the only other matrices of `layer` are two low-rank factors of the shape of `weight`."""
     factors = [param for param in layer.parameters() if param.ndim > 1 and param is not weight]
-    if isinstance(layer, _CONTAINERS) or len(factors) != 2:
+    # An activation makes them a bottleneck adapter, as in Houlsby et al.
+    has_activation = any(type(child).__module__.endswith(".activation") for child in layer.sublayers())
+    if isinstance(layer, _CONTAINERS) or has_activation or len(factors) != 2:
         return False
     rank = min(factors[0].shape)
     sizes = sorted(size for factor in factors for size in factor.shape)

@@ -9,6 +9,7 @@ from ..errors import ASPError, first_few
 _DENSE_BY_NAME = {
     "lm_head": "LM head",
     "pooler": "pooler",
+    "prefix_encoder": "prefix",
     **dict.fromkeys(["classifier", "classification_head", "cls", "head", "qa_outputs", "score"], "task head"),
 }
 

@@ -32,6 +32,8 @@ class SparseModel:
     def __init__(self, model: nn.Layer, settings: ASPConfig, checks: bool = True) -> None:
         if not isinstance(model, nn.Layer):
             raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
+        if checks and type(model).__name__ == "ReFTModel":
+            raise ASPError("ReFT neither trains nor saves its base. Prune the base first, and leave asp off.")
         self.model, self.settings, self.pattern = model, settings, settings.pattern
         self.split = ModelSplit.of(model)
         self.candidates, self.report = select(model, settings, self.split, checks)
@@ -61,7 +63,8 @@ class SparseModel:
 
     def check_adapters(self) -> None:
         check_lora_config(self.model)
-        check_adapters(self.model, [candidate.weight for candidate in self.chosen])
+        included = [chosen for chosen in self.chosen if first_match(self.settings.include, [chosen.name])]
+        check_adapters(self.model, *([found.weight for found in some] for some in (self.chosen, included)))
 
     def apply_masks(self) -> None:
         """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask."""

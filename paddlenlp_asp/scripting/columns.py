@@ -13,6 +13,7 @@ _TEXT_COLUMNS = (
     ("sentencea", "sentenceb"),
     ("premise", "hypothesis"),
     ("question", "sentence"),
+    ("query", "title"),
     ("text", "textpair"),
     ("text",),
     ("sentence",),
@@ -22,6 +23,8 @@ _ID_HEADING = re.compile(r"|(.*[\s_-]|[a-z]|gu|uu)?id|idx|index|unnamed: ?\d+|åº
 _ID = re.compile(r"[!-~]*[0-9][!-~]*")
 # Two words, or a few characters of a script that has no spaces.
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{4}")
+# Two words may be a name.
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{4}")
 # A column with no more values than this is a category, even if they are phrases.
 _MOST_CATEGORIES = 5
 
@@ -33,11 +36,14 @@ def plain(column: str) -> str:
 
 
 def find_label_column(table: Table) -> str | None:
-    """Return the column with a label's heading. Without a header, it is the last or first that repeats."""
+    """Return the column with a label's heading. Without a header, it is the one whose values repeat."""
     if not table.has_header:
-        ends = [table.columns[-1], table.columns[0]] if len(table.columns) > 1 else []
-        variety = {column: len(set(_cells(table, column))) for column in ends if not _is_prose(table, column)}
-        return min(variety, key=variety.__getitem__, default=None)
+        cells = {column: _cells(table, column) for column in table.columns if not _is_prose(table, column)}
+        variety = {column: len(set(found)) for column, found in cells.items() if found}
+        repeating = [column for column, count in variety.items() if 1 < count <= len(cells[column]) / 2]
+        if len(table.columns) < 2 or len(repeating) > 1:
+            return None
+        return min(repeating or reversed(variety), key=variety.__getitem__, default=None)
     columns = {plain(column): column for column in table.columns}
     return next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
 
@@ -50,10 +56,14 @@ def find_text_columns(table: Table, label_column: str | None, remedy: str) -> li
     for names in _TEXT_COLUMNS:
         if all(name in columns for name in names):
             return [columns[name] for name in names]
-    others = [column for column in columns.values() if not _ID_HEADING.fullmatch(column.strip())]
+    # A column such as label_text would give the answer away.
+    others = [column for name, column in columns.items() if not name.startswith("label")]
+    others = [column for column in others if not _ID_HEADING.fullmatch(column.strip())]
     if len(others) > 1:
         others = [column for column in others if not _holds_no_text(table, column)]
-    if len(others) == 1 or (len(others) == 2 and all(_is_prose(table, column) for column in others)):
+    if len(others) == 1 or (
+        len(others) == 2 and all(_is_prose(table, column, _SENTENCE) for column in others)
+    ):
         return others
     raise ASPError(f"Which of {listed(table)} in {table.name} is the text? {remedy}")
 
@@ -93,7 +103,7 @@ def _holds_no_text(table: Table, column: str) -> bool:
     return coded[False] <= 0.1 * len(cells)
 
 
-def _is_prose(table: Table, column: str) -> bool:
+def _is_prose(table: Table, column: str, form: re.Pattern[str] = _PROSE) -> bool:
     cells = _cells(table, column)
     is_varied = len(set(cells)) > min(_MOST_CATEGORIES, len(cells) // 2)
-    return is_varied and 2 * sum(bool(_PROSE.search(cell)) for cell in cells) > len(cells)
+    return is_varied and 2 * sum(bool(form.search(cell)) for cell in cells) > len(cells)

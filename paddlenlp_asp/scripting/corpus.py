@@ -1,14 +1,12 @@
 """A pretraining corpus: its sources, their weights, and the split into training, validation and test."""
 
-import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import ASPError
 from .digest import digest_of, digest_of_files
-from .documents import RawText, weighted_names
+from .documents import RawText, split_fractions, weighted_names
 from .tokens import TokenFile, sources_at, tokenize
 from .vocabulary import build_tokenizer
 from .windows import Span, Windows
@@ -22,6 +20,7 @@ class Corpus:
     def __init__(self, input_dir: str, encoding: str | None = None) -> None:
         self._sources: list[tuple[float | None, RawText | TokenFile]] = []
         self._token_files: list[Path] = []
+        self._training_share = 1.0
         for weight, name in weighted_names(input_dir):
             found = sources_at(name, encoding)
             self._sources += [(weight and weight / len(found), source) for source in found]
@@ -41,7 +40,7 @@ class Corpus:
         """Cut each source into training, validation and test windows of `length` tokens, in that order."""
         if length < 1:
             raise ASPError(f"max_seq_length must be at least 1, not {length}.")
-        fractions = _fractions(shares)
+        fractions = split_fractions(shares)
         cuts = []
         for _, source in self._sources:
             tokens = tokenize(source, tokenizer, cache) if isinstance(source, RawText) else source
@@ -50,22 +49,14 @@ class Corpus:
             cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
         weights = [weight for weight, _ in self._sources]
         self._token_files = [tokens.path for tokens, _ in cuts]
+        self._training_share = fractions[0]
         train, validation, test = (Windows(_spans(cuts, weights, split), length) for split in range(3))
         return train, validation, test
 
     def digest(self) -> str:
-        """Return a value that changes when the tokens or their weights do. Call it after `split`."""
-        return digest_of([digest_of_files(self._token_files), [weight for weight, _ in self._sources]])
-
-
-def _fractions(shares: str) -> list[float]:
-    try:
-        numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
-    except ValueError:
-        numbers = []
-    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
-        raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
-    return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
+        """Return a value that changes when the training tokens or their weights do. Call it after `split`."""
+        weights = [weight for weight, _ in self._sources]
+        return digest_of([digest_of_files(self._token_files), weights, self._training_share])
 
 
 def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:

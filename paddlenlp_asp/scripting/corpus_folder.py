@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ASPError, first_few, warn_once
-from .formats import Format, format_by_name, format_of
+from ..files import ARCHIVES, DECOMPRESSORS
+from .formats import Format, format_by_name, format_of, has_text
 
-_UNREADABLE = (".7z", ".arrow", ".lz4", ".ods", ".rar", ".tar", ".tgz", ".xls", ".xlsx", ".zip", ".zst")
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_DESCRIPTION = re.compile(r"(readme[\w.-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -40,18 +40,32 @@ def corpus_files(folder: Path, encoding: str | None) -> list[Path]:
     formats = {path: format_by_name(path) or _sniffed(path, encoding) for path in everything}
     files = [path for path in everything if formats[path]]
     data = [path for path in files if not _DESCRIPTION.fullmatch(path.name)]
+    if any(formats[path] is Format.TEXT for path in data):
+        # Beside prose, a table without a text heading describes the files.
+        listings = [path for path in data if formats[path] is Format.TABLE and not has_text(path, encoding)]
+        files, data = ([path for path in paths if path not in listings] for paths in (files, data))
     # Beside records, a README describes the data. Beside other prose, it is more prose.
     if data != files and any(format_of(path, encoding) is not Format.TEXT for path in data):
         files = data
-    others = sorted(set(everything) - set(files))
-    packed = [path for path in others if {suffix.lower() for suffix in path.suffixes} & set(_UNREADABLE)]
-    if packed and not data:
-        raise ASPError(f"Cannot read {packed[0]}. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
+    others = sorted(set(everything) - set(files), key=lambda path: (-path.stat().st_size, path))
+    unread = [path for path in others if not _DESCRIPTION.fullmatch(path.name)]
+    if files and unread and (not data or (_is_packed(unread[0]) and _size(unread[:1]) > _size(files))):
+        raise ASPError(
+            f"Cannot read {unread[0]}. Unpack it, or give it the suffix .txt, .jsonl, .csv or .parquet."
+        )
     if not files:
         listed = f", only {_names(others, folder)}" if others else ""
         raise ASPError(f"The corpus is empty: {folder} has no text, JSON Lines, CSV or Parquet file{listed}.")
-    warn_of_unread([*packed, *(path for path in others if path not in packed)], folder)
+    warn_of_unread(others, folder)
     return files
+
+
+def _is_packed(path: Path) -> bool:
+    return any(suffix.lower() in ARCHIVES for suffix in path.suffixes)
+
+
+def _size(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def warn_of_unread(paths: list[Path], folder: Path) -> None:
@@ -65,5 +79,6 @@ def _names(paths: list[Path], folder: Path) -> str:
 
 def _sniffed(path: Path, encoding: str | None) -> Format | None:
     with suppress(ASPError):
-        return None if path.suffix else format_of(path, encoding)
+        name = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+        return None if name.suffix else format_of(path, encoding)
     return None

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -154,3 +155,13 @@ def weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
     # Scale them so that no sum overflows and no weight rounds to zero.
     scaled = [max(weight / max(weights), 1e-12) for weight in weights]
     return list(zip(scaled, words[1::2], strict=True))
+
+
+def split_fractions(shares: str) -> list[float]:
+    try:
+        numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
+    except ValueError:
+        numbers = []
+    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
+        raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
+    return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]

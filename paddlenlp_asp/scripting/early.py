@@ -14,7 +14,7 @@ from ..models.source import check_model_name
 from ..parallel.options import ShardingOptions, parse_stages
 from .arguments import asks_for_help, check_ranges, given_values
 from .declared import declared_settings
-from .documents import weighted_names
+from .documents import split_fractions, weighted_names
 from .labelled import read_labelled_files
 from .tokens import check_text
 
@@ -44,7 +44,7 @@ def check_command_line(script: str, required: Sequence[str] = ()) -> None:
 
 def _short_interrupt(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     if issubclass(kind, KeyboardInterrupt):
-        print("Interrupted.", file=sys.stderr)
+        print("\nInterrupted.", file=sys.stderr)
     else:
         sys.__excepthook__(kind, error, trace)
 
@@ -71,7 +71,8 @@ def _check_output(values: dict[str, Any]) -> None:
 
 def _check_models(values: dict[str, Any], needs_weights: bool) -> None:
     # A run that only evaluates takes its model from output_dir.
-    if not values.get("do_train", not (values.get("do_eval") or values.get("do_predict"))):
+    trains = values.get("do_train", not (values.get("do_eval") or values.get("do_predict")))
+    if not trains and (values.get("resume_from_checkpoint") or os.path.isdir(values["output_dir"])):
         return
     if name := values.get("model_name_or_path"):
         check_model_name(name, config=True, weights=needs_weights)
@@ -83,6 +84,7 @@ def _check_models(values: dict[str, Any], needs_weights: bool) -> None:
 
 def _check_data(values: dict[str, Any]) -> None:
     encoding = values.get("encoding")
+    split_fractions(values.get("split", "1"))
     for _, name in weighted_names(values["input_dir"]) if values.get("input_dir") else ():
         check_text(name, encoding)
     if bool(values.get("train_file")) != bool(values.get("validation_file")):

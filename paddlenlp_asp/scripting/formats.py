@@ -1,6 +1,7 @@
 """What kind of data a user's file holds."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
@@ -12,6 +13,7 @@ from ..files import DECOMPRESSORS, open_text
 
 _SNIFFED_CHARACTERS = 1 << 20
 _SNIFFED_LINES = 50
+_TEXT_HEADING = re.compile(r"(text|sentence)_?[1a]?|review|content|premise|query|文本", re.IGNORECASE)
 _PARQUET_ROWS = 1024
 
 
@@ -33,14 +35,35 @@ def format_of(path: Path, encoding: str | None) -> Format | None:
     named = format_by_name(path)
     if named not in (Format.TEXT, None):
         return named
+    lines = _first_lines(path, encoding)
+    # In a .txt file, one object may be an example in a manual.
+    if lines and _is_record(lines[0], must_have_text=named is Format.TEXT and not _all_records(lines)):
+        return Format.JSON_LINES
+    return Format.TABLE if _has_text_heading(lines) or _is_labelled_text(lines) else named
+
+
+def has_text(table: Path, encoding: str | None) -> bool:
+    """Return whether a table's first lines show that it holds text."""
+    lines = _first_lines(table, encoding)
+    return _has_text_heading(lines, fewest_columns=1) or _is_labelled_text(lines)
+
+
+def _first_lines(path: Path, encoding: str | None) -> list[str]:
     with open_text(path, encoding) as file:
         head = file.read(_SNIFFED_CHARACTERS)
     lines = [line for line in head.split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES] if line.strip()]
-    if lines and _is_record(lines[0], must_have_text=named is Format.TEXT):
-        return Format.JSON_LINES
-    if len(head) == _SNIFFED_CHARACTERS and len(lines) < _SNIFFED_LINES:
-        lines = lines[:-1]
-    return Format.TABLE if _is_labelled_text(lines) else named
+    is_cut = len(head) == _SNIFFED_CHARACTERS and 1 < len(lines) < _SNIFFED_LINES
+    return lines[:-1] if is_cut else lines
+
+
+def _has_text_heading(lines: list[str], fewest_columns: int = 2) -> bool:
+    cells = [cell.strip('"') for cell in re.split(r"[,;\t]", lines[0].strip())] if lines else []
+    is_header = len(cells) >= fewest_columns and all(re.fullmatch(r"\w*", cell) for cell in cells)
+    return is_header and any(map(_TEXT_HEADING.fullmatch, cells))
+
+
+def _all_records(lines: list[str]) -> bool:
+    return len(lines) > 1 and all(_is_record(line, must_have_text=False) for line in lines)
 
 
 def _is_record(line: str, must_have_text: bool) -> bool:
@@ -57,9 +80,12 @@ def _is_labelled_text(lines: list[str]) -> bool:
     if {len(row) for row in rows} not in ({2}, {3}) or not all(map(all, rows)):
         return False
     ends = ([row[at] for row in rows] for at in (0, -1))
-    return any(
-        len(set(cells)) < len(cells) and all(len(cell.split()) == 1 for cell in cells) for cells in ends
-    )
+    return any(len(set(cells)) < len(cells) and all(map(_may_be_label, cells)) for cells in ends)
+
+
+def _may_be_label(cell: str) -> bool:
+    """A word with a colon is the speaker in a transcript."""
+    return len(cell.split()) <= 2 and not cell.endswith((":", "："))
 
 
 def parquet_records(path: Path, only: str | None = None) -> Iterator[dict[str, Any]]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from paddlenlp.transformers import AutoModelForSequenceClassification
 
+from ..checkpoint.weights import open_weights
 from ..errors import ASPError, first_few
 from ..models.config import load_config
 from ..models.pretrained import load_pretrained
+from ..models.source import find_folder
 from .labelled import Example, LabelledData
 from .labels import label_key
 
@@ -42,8 +44,13 @@ def load_classifier(
 def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledData:
     if other := next((name for name in config.architectures or () if name.endswith(_OTHER_HEADS)), None):
         raise ASPError(f"{model_name} is a {other}, and its head classifies no sentences. {_NEW_HEAD}")
-    if not any("SequenceClassification" in name for name in config.architectures or ()):
+    if config.architectures:
+        if not any("SequenceClassification" in name for name in config.architectures):
+            return data
+    elif not (outputs := _saved_outputs(model_name)):
         return data
+    elif outputs != config.num_labels:
+        config.num_labels = outputs
     if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
         kind = "one output" if config.num_labels == 1 else f"the problem_type {config.problem_type}"
         raise ASPError(f"The trained head of {model_name} has {kind}, so it chooses no class. {_NEW_HEAD}")
@@ -53,6 +60,12 @@ def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledDa
         f"The trained head of {model_name} has the labels {first_few(_names(config), 10)}, but the data has "
         f"{first_few(data.labels, 10)}. Use those names, or the ids from 0, in the data. {_NEW_HEAD}"
     )
+
+
+def _saved_outputs(model_name: str) -> int:
+    """Return the size of the head among the saved weights, or 0 if they have none."""
+    shapes = open_weights(folder).shapes if (folder := find_folder(model_name)) else {}
+    return shapes.get("classifier.bias", (0,))[0]
 
 
 def _in_order_of(config: Any, data: LabelledData) -> LabelledData | None:

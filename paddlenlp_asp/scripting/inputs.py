@@ -14,7 +14,9 @@ from ..patches.ranks import all_gather_objects, fail_together
 from .corpus import Corpus
 from .digest import digest_of_files
 from .labelled import LabelledData
+from .launch import START_AGAIN
 
+_VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model")
 _WORDS = {"model": "another base model", "teacher": "another teacher", "data": "other training data"}
 
 
@@ -29,13 +31,18 @@ def check_same_inputs(
 
     `model` names the weights that the run starts from, if any. Contents count, and paths do not.
     """
-    inputs = None
+    inputs, teacher = None, getattr(args, "asp_teacher", None)
+    own = [name for name in (model, teacher) if name and _is_own(name, args)]
+    if own and getattr(args, "asp_starts_again", False):
+        if moved := [name for name in own if not Path(name).samefile(args.output_dir)]:
+            raise ASPError(f"overwrite_output_dir would move {moved[0]} away. Give another output_dir.")
+        args.asp_starts_from_output = True
     with fail_together():
         if args.process_index == 0:
             saved = _saved_inputs(checkpoint) if checkpoint else {}
             inputs = {
                 "model": saved["model"] if saved and _is_own(model, args) else _digest_of_model(model),
-                "teacher": _digest_of_model(getattr(args, "asp_teacher", None)),
+                "teacher": _digest_of_model(teacher),
                 "data": data.digest(),
             }
             # A run may name its teacher only when it resumes, as under another tensor parallel degree.
@@ -48,8 +55,8 @@ def check_same_inputs(
 def _report(checkpoint: str, changes: str, allowed: bool) -> None:
     if not allowed:
         raise ASPError(
-            f"{checkpoint} was trained with {changes}. To start again, pass --overwrite_output_dir or "
-            "another --output_dir. To go on from that checkpoint all the same, pass --allow_changed_inputs."
+            f"{checkpoint} was trained with {changes}. {START_AGAIN} "
+            "To go on from that checkpoint all the same, pass --allow_changed_inputs."
         )
     logger.warning(f"{checkpoint} was trained with {changes}. The run goes on from its weights and step.")
 
@@ -72,4 +79,7 @@ def _is_own(model: str | None, args: TrainingArguments) -> bool:
 
 def _digest_of_model(name: str | None) -> str | None:
     folder = find_folder(name) if name else None
-    return digest_of_files(shard_files(weights_file(folder))) if folder else name
+    if folder is None:
+        return name
+    vocabulary = sorted(path for glob in _VOCABULARY for path in folder.glob(glob))
+    return digest_of_files([*shard_files(weights_file(folder)), *vocabulary])

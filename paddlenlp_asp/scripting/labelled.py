@@ -1,6 +1,7 @@
 """Labelled sentences or pairs, from files or a `datasets` name."""
 
 import functools
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,10 +45,13 @@ def read_labelled_files(
     """Read the examples of two tables. Columns that are not named are found from the header."""
     # A number names a column of a table without a header, and must not be taken for a heading.
     headings = {plain(label_column)} if label_column and not label_column.isdecimal() else LABEL_COLUMNS
-    train, validation = (
-        read_table(user_path(name), lambda cell: plain(cell) in headings, encoding)
-        for name in (train_file, validation_file)
-    )
+    train = read_table(user_path(train_file), lambda cell: plain(cell) in headings, encoding)
+    headings = headings if train.has_header else ()
+    validation = read_table(user_path(validation_file), lambda cell: plain(cell) in headings, encoding)
+    if validation.has_header and not train.has_header and len(validation.columns) == len(train.columns):
+        # A short file cannot show that its first row is an example.
+        rows = [(1, dict(enumerate(validation.columns))), *validation.rows]
+        validation = Table(validation.name, train.columns, rows, has_header=False)
     return _labelled(train, validation, text_columns, label_column)
 
 
@@ -98,6 +102,8 @@ def _labelled(
         if unlabelled := [line for line, cells in rows if not cells[-1]]:
             raise ASPError(f"Line {unlabelled[0]} of {table.name} has no label.")
     check_labels(train_rows, train.name)
+    if all(re.fullmatch(r'\[".*"\]', cells[0]) for _, cells in train_rows):
+        raise ASPError(f"The texts of {train.name} are lists of words. Join each into one text.")
 
     # The first spelling names a label, and numbers sort by value so that 0 and 1 keep their ids.
     spellings = {label_key(cells[-1]): cells[-1] for _, cells in reversed(train_rows)}

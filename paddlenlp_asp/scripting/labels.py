@@ -11,7 +11,8 @@ from .table_file import is_number
 Key = float | str
 # What spreadsheets and pandas write in place of a number.
 _NO_NUMBER = re.compile(r"-|n/?a|nan|null|none|-?inf(inity)?|#.+")
-_LIST = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
+_RANGE = re.compile(r"[<>≤≥]=?\s?\d+|\d+\+")
+_LIST = re.compile(r"\[(.*[,'\"].*|[\d\s]*)\]|\d+( \d+)+|\{.*\}|\(.*,.*\)", re.DOTALL)
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # Integers with more values than this, most of which occur once, are counts or scores.
@@ -31,7 +32,9 @@ def check_labels(rows: Rows, name: str) -> None:
     counts = Counter(keys)
     with_text = {key for key, (_, cells) in zip(keys, rows, strict=True) if any(cells[:-1])}
     numbers = {key: count for key, count in counts.items() if isinstance(key, float)}
-    are_scores = len(numbers) > max(_MOST_SPARSE_CLASSES, len(rows) / 2)
+    # Classes with few examples each are numbered without gaps.
+    are_ids = len(numbers) < len(rows) and all(0 <= key <= len(numbers) for key in numbers)
+    are_scores = len(numbers) > max(_MOST_SPARSE_CLASSES, len(rows) / 2) and not are_ids
     problems = {key: _problem(key, counts, numbers, are_scores) for key in counts}
     for key, (line, cells) in zip(keys, rows, strict=True):
         label = repr(cells[-1][:80])
@@ -43,13 +46,21 @@ def check_labels(rows: Rows, name: str) -> None:
             raise ASPError(f"Line {line} of {name} has the label {label}{problems[key]}")
 
 
+def _shares_parts(label: str, counts: Counter[Key]) -> bool:
+    """Return whether `a,b` has a part in common with another label, such as `a,c`. A phrase has a space."""
+    parts = [set(re.split(r"[,;|、](?=[^\s\d])", str(key))) for key in (label, *(set(counts) - {label}))]
+    return len(parts[0]) > 1 and any(parts[0] & other for other in parts[1:])
+
+
 def _problem(key: Key, counts: Counter[Key], numbers: dict[float, int], are_scores: bool) -> str | None:
     if are_scores or (isinstance(key, float) and not key.is_integer()):
         return ", which is a score and not a class. Regression is not supported: give each class a name."
-    if isinstance(key, float):
+    if isinstance(key, float) or _RANGE.fullmatch(key):
         return None
     parts = [label_key(part) for part in re.split(r"[,;|、]", key)]
-    if _LIST.fullmatch(key) or (len(parts) > 1 and all(part in counts for part in parts)):
+    if _LIST.fullmatch(key) or (
+        len(parts) > 1 and (all(part in counts for part in parts) or _shares_parts(key, counts))
+    ):
         return ", which is a list. Multi-label classification is not supported: give each row one label."
     if _DECIMAL_COMMA.fullmatch(key):
         return ", which is a score or a list, and not a class. Give each class a name."

@@ -22,7 +22,7 @@ from ..patches.ranks import all_gather_objects
 from ..pruning.sparse_model import SparseModel
 from .arguments import check_ranges
 
-_START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
+START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -64,7 +64,7 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
         args.asp_starts_again = args.do_train
         return None
     if last := last_checkpoint(args):
-        logger.info(f"Resuming from {last}. {_START_AGAIN}")
+        logger.info(f"Resuming from {last}. {START_AGAIN}")
     return last
 
 
@@ -78,7 +78,7 @@ def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
     """Reject a checkpoint of another model or task."""
     saved = read_optional_json(Path(checkpoint, "config.json")) if checkpoint else {}
     if difference := first_difference(saved, config):
-        raise ASPError(f"{checkpoint} has {difference}. {_START_AGAIN}")
+        raise ASPError(f"{checkpoint} has {difference}. {START_AGAIN}")
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:

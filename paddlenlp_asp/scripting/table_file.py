@@ -102,7 +102,8 @@ def _delimited(text: str, path: Path, is_heading: Callable[[str], bool]) -> Tabl
     # Spreadsheets end each row with the separators of their empty columns.
     width = max((at + 1 for _, cells in rows for at, cell in enumerate(cells) if cell.strip()), default=1)
     (_, columns), *body = rows = [(line, cells[:width]) for line, cells in rows]
-    if not (has_header := any(map(is_heading, columns)) or not _starts_with_data(rows, best.delimiter)):
+    is_named = best.has_known_heading or (len(columns) == 1 and is_heading(columns[0]))
+    if not (has_header := is_named or not _starts_with_data(rows, best.delimiter)):
         columns, body = [str(number + 1) for number in range(len(columns))], rows
     for line, cells in body:
         if _filled(cells[len(columns) :]):
@@ -124,7 +125,7 @@ def _starts_with_data(rows: _Rows, delimiter: str) -> bool:
     """Return whether the first row, which has no known heading, is an example and not a header."""
     (_, first), *body = rows
     if len(first) == 1:
-        return len(first[0].split()) > _MOST_HEADING_WORDS or first[0].rstrip().endswith(tuple(".!?。！？"))
+        return _is_sentence(first[0])
     # pandas numbers the columns that have no names.
     if all(map(is_number, filter(None, first))):
         return False
@@ -132,7 +133,21 @@ def _starts_with_data(rows: _Rows, delimiter: str) -> bool:
     for at in (0, -1):
         if first[at].strip() and any(cells[at].strip() == first[at].strip() for cells in others):
             return True
-    return delimiter == "\t" and (is_number(first[0]) or is_number(first[-1]))
+    return delimiter == "\t" and (
+        is_number(first[0]) or is_number(first[-1]) or any(map(_is_sentence, first))
+    )
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) > _MOST_HEADING_WORDS or cell.rstrip().endswith(tuple(".!?。！？"))
+
+
+def _is_header(cells: list[str], rows: _Rows, is_heading: Callable[[str], bool]) -> bool:
+    """A word such as `target` may also be a label, which then recurs beside other texts."""
+    others = [other for _, other in rows if other != cells and len(other) == len(cells)]
+    named = [at for at, cell in enumerate(cells) if is_heading(cell.strip('"'))]
+    recurs = len(named) == 1 and any(other[named[0]] == cells[named[0]] for other in others)
+    return bool(named) and not (recurs and any(map(_is_sentence, cells)))
 
 
 def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _Reading:
@@ -147,7 +162,7 @@ def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _R
         if bad_quote or (len(plain) > len(rows) and _regularity(plain) == 1):
             rows = plain
     wide = [at for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if _filled(cells) > 1]
-    named = [at for at in wide if any(is_heading(cell.strip('"')) for cell in rows[at][1])]
+    named = [at for at in wide if _is_header(rows[at][1], rows, is_heading)]
     # Without a known heading, rows of one cell are the title.
     return _Reading(
         delimiter, rows[(named or wide or [0])[0] :], bool(named), 0 if delimiter == "\t" else bad_quote

@@ -1,6 +1,7 @@
 """Ranks that write one file at the same time can leave a mixture of their texts."""
 
 import os
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -48,7 +49,7 @@ def files_written(output, flags):
     wrap(safetensors.numpy, "serialize_file", note_safetensors)
     short = {"max_steps": 2, "save_steps": 2, "logging_steps": 2, "device": "cpu"}
     run_example("run_pretrain", QUICKSTART, **TINY | short | flags, output_dir=output)
-    return {path.replace("/.saving/", "/") for path in written}
+    return {re.sub(r"/\.saving(-model-\w+/new)?/", "/", path) for path in written}
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -3,11 +3,12 @@
 import errno
 import os
 import resource
+import shutil
 import signal
 import time
 
 import pytest
-from paddlenlp.trainer import TrainerCallback
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from paddlenlp_asp import ASPCallback, ASPError
 from paddlenlp_asp.checkpoint.output_folder import new_folder
@@ -50,6 +51,20 @@ def test_a_disk_without_links_gets_the_model_file_by_file(tmp_path, monkeypatch,
     trainer_for(llama(1), tmp_path / "run", [ASPCallback]).save_model()
     assert model_in(tmp_path / "run") == model_in(tmp_path / "wanted")
     assert "file by file" in log.text
+
+
+def test_what_a_subclass_writes_elsewhere_is_kept(tmp_path):
+    class Exporting(Trainer):
+        def save_model(self, output_dir=None):
+            super().save_model(f"{output_dir or self.args.output_dir}/../exported")
+
+        def _save(self, output_dir, **options):
+            super()._save(output_dir, **options)
+            shutil.copytree(output_dir, f"{output_dir}-backup")
+
+    trainer_for(llama(), tmp_path / "out", [ASPCallback], (Exporting, TrainingArguments)).save_model()
+    assert "config.json" in model_in(tmp_path / "exported")
+    assert model_in(tmp_path / "exported") == model_in(tmp_path / "exported/overwritten/new-backup")
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
@@ -84,10 +86,35 @@ def test_another_table_is_rejected(settings):
         run_example("finetune_bert", **settings | {"max_steps": 2})
 
 
-def with_head(settings, **config):
-    model = bert(**config)
-    model.save_pretrained(str(settings["model_name_or_path"]))
-    return model.classifier.weight.numpy()
+def test_another_vocabulary_is_rejected(settings):
+    write_data(settings["train_file"], pairs=False)
+    run_example("finetune_bert", **settings | {"max_steps": 2, "save_steps": 2})
+    (path := settings["model_name_or_path"] / "vocab.txt").write_text(
+        path.read_text().replace("film", "play")
+    )
+    with pytest.raises(ASPError, match="another base model"):
+        run_example("finetune_bert", **settings | {"max_steps": 2})
+
+
+def test_overwriting_the_base_models_own_folder(settings):
+    write_data(settings["train_file"], pairs=False)
+    folder = settings["output_dir"] = settings["model_name_or_path"]
+    settings |= {"max_steps": 2, "save_steps": 2, "overwrite_output_dir": True, "asp": True}
+    assert run_example("finetune_bert", **settings)["asp_pruned_weights"] == 12
+    with pytest.raises(ASPError, match=r"would move .*checkpoint-2 away"):
+        run_example("finetune_bert", **settings | {"model_name_or_path": folder / "checkpoint-2"})
+
+
+@pytest.fixture(params=["with architectures", "without"])
+def with_head(request):
+    def save(settings, **config):
+        (model := bert(**config)).save_pretrained(str(folder := settings["model_name_or_path"]))
+        if request.param == "without":
+            saved = json.loads((folder / "config.json").read_text())
+            (folder / "config.json").write_text(json.dumps(saved | {"architectures": None}))
+        return model.classifier.weight.numpy()
+
+    return save
 
 
 def one_still_step(settings, **flags):
@@ -96,7 +123,7 @@ def one_still_step(settings, **flags):
 
 
 @pytest.mark.parametrize("labels", [("POSITIVE", "NEGATIVE"), ("positive", "negative"), ("0", "1")])
-def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings):
+def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings, with_head):
     head = with_head(settings, id2label={0: "POSITIVE", 1: "NEGATIVE"})
     settings["train_file"].write_text("text\tlabel\ngood\t{}\nbad\t{}\n".format(*labels))
     model = one_still_step(settings)
@@ -111,7 +138,7 @@ def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings):
     ("config", "message"),
     [({"num_labels": 1}, "has one output"), ({"id2label": {0: "cat", 1: "dog"}}, "has the labels cat, dog")],
 )
-def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, settings):
+def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, settings, with_head):
     head = with_head(settings, **config)
     write_data(settings["train_file"], pairs=False)
     with pytest.raises(ASPError, match=f"{message}.*--new_head"):

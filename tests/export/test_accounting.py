@@ -40,6 +40,10 @@ def write(folder, tensors, config=HF, metadata=None):
         (in_each_layer("mlp.experts.weight", dense(8, 32, 32)), "*experts*"),
         (in_each_layer("mlp.up_proj.qweight", np.ones((4, 64), np.int32)), "*qweight"),
         (in_each_layer("attn.in_proj_weight", dense(96, 32)), "*in_proj*"),
+        (in_each_layer("mlp.up_proj.weight", np.ones((2048, 1), np.uint8)), "*up_proj*"),
+        (in_each_layer("moe.input_linear.weight", dense(8, 30, 32)), "*moe*"),
+        (in_each_layer("mlp.shared.weight", dense(64, 64)), "*shared*"),
+        (in_each_layer("_flat_param", dense(4096)), "*flat*"),
         (in_each_layer("mlp.w1", dense(64, 32)), "*.w1"),
         ({f"classifier.layers.{number}.fc.weight": dense(32, 32) for number in range(8)}, "classifier.*"),
         (in_each_layer("mlp.up_proj.weight", np.zeros((64, 32), np.float32)), "*up_proj*"),
@@ -64,8 +68,9 @@ def test_heads_and_routers_may_be_dense(tmp_path, capsys):
     assert run(capsys, "verify", write(tmp_path, small)).status == 0
 
 
-def test_missing_layers_make_the_input_unusable(tmp_path, capsys):
-    write(tmp_path, {}, HF | {"num_hidden_layers": 32})
+@pytest.mark.parametrize("config", [{"n_layers": 32}, {"text_config": {"num_hidden_layers": 32}}])
+def test_missing_layers_make_the_input_unusable(config, tmp_path, capsys):
+    write(tmp_path, {}, {"model_type": "llama"} | config)
     assert_rejected(run(capsys, "verify", tmp_path), "has 2 of the 32 layers")
 
 

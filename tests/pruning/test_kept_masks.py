@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from paddlenlp.peft import LoKrConfig, LoKrModel, VeRAConfig, VeRAModel
+from paddlenlp.peft import LoKrConfig, LoKrModel, PrefixConfig, PrefixModelForCausalLM, VeRAConfig, VeRAModel
 
 from paddlenlp_asp import ASPCallback, ASPError, check_sparsity, decorate, load_pretrained, prune_model
 from tests.support import Tokens, assert_trained_sparse, is_2_4, linears, llama, trainer_for, weights
@@ -86,6 +86,22 @@ def test_an_unknown_adapter_is_rejected(adapter):
     model.llama.layers[0].self_attn.q_proj = adapter()
     with pytest.raises(ASPError, match=f"The {adapter.__name__} adapter"):
         prune_model(model)
+
+
+def test_an_adapter_that_follows_its_layer_is_accepted():
+    assert prune_model(nn.Sequential(Wrapping()), include="*base*").pruned
+    (bottleneck := Wrapping()).activation = nn.ReLU()
+    assert prune_model(nn.Sequential(bottleneck)).pruned
+
+
+def test_prefix_tuning_needs_a_base_that_was_pruned_first(tmp_path):
+    config = PrefixConfig(num_prefix_tokens=2, num_attention_heads=2, num_hidden_layers=2, hidden_size=16)
+    config.prefix_projection, config.prefix_projection_hidden_size = True, 16
+    with pytest.raises(ASPError, match="Prefix tuning saves only the prefix"):
+        trainer_for(PrefixModelForCausalLM(llama(), config), tmp_path, [ASPCallback]).train()
+    assert not [
+        name for name in prune_model(PrefixModelForCausalLM(llama(), config)).pruned if "prefix" in name
+    ]
 
 
 @pytest.mark.parametrize("algo", ["mask_1d", "mask_2d_greedy", "mask_2d_best"])

@@ -30,6 +30,8 @@ FILES = {
     "train.txt": HEADERLESS.encode(),
     "train.tsv": HEADERLESS.encode(),
     "train.csv": TABLE,
+    "table.txt": TABLE,
+    "part-000.gz": gzip.compress(LINES),
     "train.parquet": None,
 }
 
@@ -74,6 +76,8 @@ def test_linked_folders_are_read_once_and_other_files_are_named(tmp_path, caplog
     [
         ("train.jsonl.zst", b"(\xb5/\xfd", "Cannot read .*zst. Unpack it"),
         ("train.jsonl.gz", FILES["train.jsonl.gz"][:-20], "cut short"),
+        ("wiki.train.raw", b"Some text", "Cannot read .*raw. .* suffix"),
+        ("train.jsonl.bz2", b"BZh9 damaged", "Cannot decompress"),
         ("train.parquet", b"PAR1", "as Parquet"),
         ("train.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
@@ -92,6 +96,12 @@ def test_a_readme_never_stands_in_for_unreadable_data(name, content, message, tm
         ("序号,文本,标签", "{index},{text},{label}", "'文本', and the label from '标签'"),
         ("review,stars,label", "{text},{index},{label}", "'review', and the label from 'label'"),
         ("date,review,label", "2024-05-0{index},{text},{label}", "'review', and the label from 'label'"),
+        (
+            "content,label,label_text",
+            "{text},{label},very good {index}",
+            "'content', and the label from 'label'",
+        ),
+        ("", "{index}\t{label}\t{text}", "column 3, and the label from column 2"),
         ("", "{label}\t{text}", "column 2, and the label from column 1"),
     ],
 )
@@ -105,7 +115,10 @@ def test_ids_and_numbers_are_no_text(header, row, chosen, tmp_path, capsys):
 
 
 def test_a_doubtful_column_is_asked_about(tmp_path):
-    rows = [[user, *record.values()] for user, record in zip("wxyz", RECORDS, strict=True)]
+    rows = [
+        [user, *record.values()]
+        for user, record in zip(["Al Wu", "Bo Li", "Cy Ho", "Di Ng"], RECORDS, strict=True)
+    ]
     with pytest.raises(ASPError, match=r"Which of 'user', 'review', 'label' .* --text_columns"):
         read(tmp_path, delimited([["user", "review", "label"], *rows]))
 
@@ -125,6 +138,8 @@ def test_labels_in_any_unicode_form_are_one_class(tmp_path):
         ([0, 1, 0, 1, "unsure"], "Line 6 .* among labels that are numbers"),
         (["[0, 1]", "[1]"], "Line 2 .* a list"),
         (["sport", "news", "sport,news"], "Line 4 .* a list"),
+        (["a,b", "c,d", "a,c"], "Line 2 .* a list"),
+        ([0, 1, "0 1"], "Line 4 .* a list"),
         ([1, 3.8, 2.25], "Line 3 .* Regression"),
         (range(100, 150), "Regression"),
     ],
@@ -138,6 +153,26 @@ def test_a_headerless_table_from_a_spreadsheet(tmp_path):
     assert read(tmp_path, HEADERLESS.replace("\n", "\t\r\n"), ".tsv").train == EXPECTED
     with pytest.raises(ASPError, match=r"Line 5 .* totals"):
         read(tmp_path, f"{HEADERLESS}Total\t2\n", ".tsv")
+
+
+@pytest.mark.parametrize("labels", [[*range(40), *range(30)], ["[POS]", "[NEG]"], [0, 1, 0, 1, "4+"]])
+def test_unusual_classes_are_classes(labels, tmp_path):
+    assert len(read(tmp_path, with_labels(labels)).labels) == len(set(labels))
+
+
+@pytest.mark.parametrize(
+    "labels", [["neutral", "good", "bad", "good"], ["other", "target", "target", "other"]]
+)
+def test_a_headerless_table_with_words_as_labels(labels, tmp_path):
+    rows = [f"this is review number {at}\t{label}\n" for at, label in enumerate(labels)]
+    data = read(tmp_path, "".join(rows), ".tsv", validation=f"so so\t{labels[0]}\nfine\t{labels[1]}\n")
+    assert [data.labels[example.label] for example in data.train + data.validation] == labels + labels[:2]
+
+
+def test_prose_stays_prose_beside_a_listing_or_with_speakers(tmp_path):
+    (tmp_path / "play.txt").write_text(play := "Al:\tHello there\nBo:\tGood day\nAl:\tIs it?\n")
+    (tmp_path / "metadata.csv").write_text("n,size\n1,20\n")
+    assert documents(tmp_path) == [play]
 
 
 def test_a_spreadsheet_is_named(tmp_path):

@@ -85,9 +85,6 @@ class Checkpointer:
     @contextmanager
     def atomic_model(self, folder: str) -> Iterator[str]:
         """Send a `save_model` to a staging folder, whose files then replace those in `folder` all at once."""
-        if not self._trainer.args.should_save_model_state:
-            yield folder
-            return
 
         def finish_writing() -> None:
             for write in self._writes:

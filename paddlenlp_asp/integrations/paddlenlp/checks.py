@@ -1,5 +1,6 @@
 """Settings that a run cannot honour, which are rejected before it starts."""
 
+from paddlenlp.peft import PrefixModelForCausalLM
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.utils.log import logger
 
@@ -30,6 +31,11 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
         learns = "learns the masks from the weights, which LoRA freezes"
         cause = "does not support to_static" if args.to_static else learns
         raise ASPError(f"{settings.recipe} {cause}: use asp_recipe fixed.")
+    if isinstance(sparse.model, PrefixModelForCausalLM) and sparse.dense_weights():
+        raise ASPError(
+            "Prefix tuning saves only the prefix, so the pruned weights would be lost. Prune first, with "
+            "`paddlenlp-asp prune`, and tune the saved model."
+        )
     # A model that has been pruned first needs no calibration.
     if settings.calibrated and sparse.dense_weights():
         if mode or adapters:

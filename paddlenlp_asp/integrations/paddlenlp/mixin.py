@@ -11,12 +11,12 @@ from paddlenlp.utils.log import logger
 
 from ...checkpoint.semi_auto import save_config, save_unsharded_model
 from ...errors import ASPError
-from ...metadata import config_of, save_metadata_file
+from ...metadata import Metadata, config_of, save_metadata_file
 from ...parallel.sharded import layout_of
 from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
 from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
-from ...patches.patching import add_mixin, overrides_attribute
+from ...patches.patching import add_mixin, overrides_attribute, replaced
 from ...patches.pipeline import count_shared_weights_once
 from ...patches.random_state import restoring_on_any_devices
 from ...patches.split_param_load import loading_slices_lazily
@@ -58,6 +58,7 @@ class ASPTrainerMixin(_Trainer):
     _asp_callback: Any = None
     _asp_controller: Controller | None = None
     _asp_shuffles_as_ranks = False
+    _asp_final_save: Callable[..., Any] | None = None
 
     def asp_controller(self, reread_settings: bool = False) -> Controller | None:
         """Return the controller with the settings of this Trainer's `ASPCallback`, or None without one."""
@@ -213,22 +214,32 @@ class ASPTrainerMixin(_Trainer):
             controller.before_save()
         if self.asp_checkpointer.in_checkpoint:
             # A checkpoint keeps a recipe's latent weights, so that a resume is exact.
-            return self._write_model(output_dir or self.args.output_dir, *args, **kwargs)
+            with semi_auto.without_fleet_sharding(self.args):
+                return super().save_model(output_dir, *args, **kwargs)
         with (
             self._sparse_weights(),
             true_metadata(self.model, controller, in_checkpoint=False) as metadata,
+            replaced(self, "_asp_final_save", partial(self._save_atomically, metadata)),
             self.asp_checkpointer.merging_on_host(),
-            self.asp_checkpointer.atomic_model(os.fspath(output_dir or self.args.output_dir)) as folder,
+            semi_auto.without_fleet_sharding(self.args),
         ):
-            result = self._write_model(folder, *args, **kwargs)
+            return super().save_model(output_dir, *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        # Staging starts only here, so that a subclass's `save_model` sees the real folder.
+        write = self._asp_final_save or self._write_model
+        return write(os.fspath(output_dir or self.args.output_dir), *args, **kwargs)
+
+    def _save_atomically(self, metadata: Metadata | None, folder: str, *args: Any, **kwargs: Any) -> Any:
+        with self.asp_checkpointer.atomic_model(folder) as staged:
+            result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
-                save_metadata_file(self.model, folder, metadata)
+                save_metadata_file(self.model, staged, metadata)
         return result
 
     def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:
-        is_first = self.args.process_index == 0
-        with semi_auto.one_writer(self, is_first), semi_auto.without_fleet_sharding(self.args):
-            result = super().save_model(folder, *args, **kwargs)
+        with semi_auto.one_writer(self, self.args.process_index == 0):
+            result = super()._save(folder, *args, **kwargs)
         if self.args.enable_auto_parallel and not self.args.to_static:
             save_unsharded_model(self.model, folder)
         return result

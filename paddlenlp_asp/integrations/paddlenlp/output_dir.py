@@ -1,7 +1,8 @@
 """A run's `output_dir`: only one run may use it, and what an earlier run has left there stays apart.
 
-The scripts pass two things to the Trainer on its arguments. `asp_inputs` goes into each checkpoint, and
-`asp_starts_again` has the earlier run set aside when the new one first prunes or steps.
+The scripts pass three things to the Trainer on its arguments. `asp_inputs` goes into each checkpoint.
+`asp_starts_again` has the earlier run set aside when the new one first prunes or steps, and
+`asp_starts_from_output` leaves its model in place, because that is the new run's input.
 """
 
 import json
@@ -54,4 +55,5 @@ def set_earlier_run_aside(args: TrainingArguments) -> None:
         with fail_together():
             if my_turn and folder.is_dir():
                 finish_killed_saves(folder)
-                set_aside(folder, [*files_of_a_run(folder), *sorted(checkpoints_in(folder))])
+                model = [] if getattr(args, "asp_starts_from_output", False) else files_of_a_run(folder)
+                set_aside(folder, [*model, *sorted(checkpoints_in(folder))])
