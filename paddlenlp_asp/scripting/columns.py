@@ -43,7 +43,7 @@ def find_label_column(table: Table) -> str | None:
         repeating = [column for column, count in variety.items() if 1 < count <= len(cells[column]) / 2]
         if len(table.columns) < 2 or len(repeating) > 1:
             return None
-        return min(repeating or reversed(variety), key=variety.__getitem__, default=None)
+        return min(repeating or list(variety)[::-1], key=variety.__getitem__, default=None)
     columns = {plain(column): column for column in table.columns}
     return next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
 

@@ -46,8 +46,8 @@ def read_labelled_files(
     # A number names a column of a table without a header, and must not be taken for a heading.
     headings = {plain(label_column)} if label_column and not label_column.isdecimal() else LABEL_COLUMNS
     train = read_table(user_path(train_file), lambda cell: plain(cell) in headings, encoding)
-    headings = headings if train.has_header else ()
-    validation = read_table(user_path(validation_file), lambda cell: plain(cell) in headings, encoding)
+    known = headings if train.has_header else ()
+    validation = read_table(user_path(validation_file), lambda cell: plain(cell) in known, encoding)
     if validation.has_header and not train.has_header and len(validation.columns) == len(train.columns):
         # A short file cannot show that its first row is an example.
         rows = [(1, dict(enumerate(validation.columns))), *validation.rows]
