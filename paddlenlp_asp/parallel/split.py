@@ -91,14 +91,8 @@ class ModelSplit:
         """Return the input that `linear` would read on one process."""
         if isinstance(linear, ColumnSequenceParallelLinear):
             return self.gathered(values, 0)
-        return self._full_features(linear, values, 0)
-
-    def full_output(self, linear: nn.Layer, values: paddle.Tensor) -> paddle.Tensor:
-        return self._full_features(linear, values, 1)
-
-    def _full_features(self, linear: nn.Layer, values: paddle.Tensor, axis: int) -> paddle.Tensor:
         weight = next(param for param in linear.parameters(include_sublayers=False) if param.ndim == 2)
-        cut = self.split_axis(weight) == axis and values.shape[-1] == weight.shape[axis]
+        cut = self.split_axis(weight) == 0 and values.shape[-1] == weight.shape[0]
         return self.gathered(values, -1 if cut else None)
 
     def of_logits(self, model: nn.Layer, logits: paddle.Tensor) -> "ModelSplit":

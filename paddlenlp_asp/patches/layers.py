@@ -72,9 +72,10 @@ def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
 
 
 @contextmanager
-def hooked(layers: list[nn.Layer], hook: Callable[..., Any]) -> Iterator[None]:
-    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`."""
-    handles = [layer.register_forward_post_hook(hook, with_kwargs=True) for layer in layers]
+def hooked(layers: list[nn.Layer], hook: Callable[..., Any], before: bool = False) -> Iterator[None]:
+    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`, or before, without it."""
+    register = nn.Layer.register_forward_pre_hook if before else nn.Layer.register_forward_post_hook
+    handles = [register(layer, hook, with_kwargs=True) for layer in layers]
     try:
         yield
     finally:

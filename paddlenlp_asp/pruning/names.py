@@ -1,5 +1,6 @@
 """What a weight's name says about it."""
 
+import re
 from fnmatch import fnmatchcase
 
 from ..config import ASPConfig
@@ -12,9 +13,13 @@ _DENSE_BY_NAME = {
     "prefix_encoder": "prefix",
     **dict.fromkeys(["classifier", "classification_head", "cls", "head", "qa_outputs", "score"], "task head"),
 }
+# A router has a few columns, which no sparse kernel speeds up, and an error in them changes the experts.
+_ROUTER = re.compile(r"(^|\.)(router(\.\w+)?|\w*moe\.gate|shared_expert_gate)\.weight$")
 
 
 def dense_by_name(name: str) -> str | None:
+    if _ROUTER.search(name):
+        return "router"
     return next(filter(None, map(_DENSE_BY_NAME.get, name.split("."))), None)
 
 

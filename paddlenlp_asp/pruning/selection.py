@@ -76,7 +76,7 @@ def select(
 def find_candidates(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> list[Candidate]:
     """Decide which matrices are pruned. Unlike `select`, it checks nothing and is not collective."""
     names, owners, heads = names_by_id(model), _owners(model), _head_parameters(model)
-    candidates = []
+    candidates, routers = [], _router_weights(model)
     for weight in model.parameters():
         aliases = names.get(id(weight))
         if not aliases or weight.ndim < 2:
@@ -87,6 +87,8 @@ def find_candidates(model: nn.Layer, settings: ASPConfig, split: ModelSplit) -> 
             reason = f"excluded by {glob}"
         elif first_match(settings.include, aliases):
             reason = None
+        elif id(weight) in routers:
+            reason = "router"
         else:
             reason = _dense_by_default(weight, aliases[0], layers, id(weight) in heads)
         reason = reason or _unsupported(weight, split.full_shape(weight), axis, settings.pattern)
@@ -130,6 +132,17 @@ def _head_parameters(model: nn.Layer) -> set[int]:
         for layer in model.sublayers(include_self=True)
         if isinstance(layer, PretrainedModel) and isinstance(layer.base_model, PretrainedModel)
         for head in set(map(id, layer.parameters())) - set(map(id, layer.base_model.parameters()))
+    }
+
+
+def _router_weights(model: nn.Layer) -> set[int]:
+    """Return the ids of the weights that lie beside a list of experts, and have an output for each."""
+    return {
+        id(child.weight)
+        for layer in model.sublayers(include_self=True)
+        if isinstance(experts := getattr(layer, "experts", None), nn.LayerList)
+        for child in layer.children()
+        if isinstance(child, _LINEAR) and child.weight.shape[-1] == len(experts)
     }
 
 

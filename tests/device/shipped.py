@@ -17,7 +17,6 @@ from paddlenlp_asp.config import DEFAULTS
 from paddlenlp_asp.masks.arrays import PaddleOps
 from paddlenlp_asp.patches.patching import replaced
 from paddlenlp_asp.pruning import logits
-from paddlenlp_asp.pruning.methods import reconstruct
 from tests.device import simulator
 from tests.device.meter import Meter
 from tests.support import ROOT, example, fresh_names, run_example
@@ -99,7 +98,7 @@ def run(folder, config, capacity=CAPACITY, callbacks=(), **flags):
 def scaled_budgets():
     """The fixed sizes in the package and in Paddle, for a model at 1/256 of its size."""
     stack = ExitStack()
-    for owner, name in [(PaddleOps, "tile_size"), (logits, "_MOST_VALUES"), (reconstruct, "_GRADIENT_BYTES")]:
+    for owner, name in [(PaddleOps, "tile_size"), (logits, "_MOST_VALUES")]:
         stack.enter_context(replaced(owner, name, getattr(owner, name) // SCALE))
     slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2**20 // SCALE)
     stack.enter_context(replaced(sharding, "group_sharded_parallel", slicing))

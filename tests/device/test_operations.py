@@ -11,8 +11,7 @@ from paddlenlp_asp import create_mask, prune_model
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.masks.arrays import to_host
 from paddlenlp_asp.masks.weights import _tiles, operands
-from paddlenlp_asp.patches.patching import replaced, wrap
-from paddlenlp_asp.pruning.methods import reconstruct
+from paddlenlp_asp.patches.patching import wrap
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.training.divergence import divergence
 from tests.device.meter import cost_of
@@ -111,19 +110,15 @@ def test_distillation_holds_about_one_logits_tensor_more():
     assert in_fp32_tensors < 1.1 and not copies
 
 
-def reconstruct_cost(vocabulary, gradient_bytes):
+def reconstruct_cost(vocabulary):
     model = llama(vocab_size=vocabulary, max_position_embeddings=128)
     batches = list(np.random.default_rng(0).integers(1, 32, (16, 1, 128)))
-    with replaced(reconstruct, "_GRADIENT_BYTES", gradient_bytes):
-        return cost_of(lambda: prune_model(model, method="reconstruct", calibration=batches))
+    return cost_of(lambda: prune_model(model, method="reconstruct", calibration=batches))
 
 
-def test_reconstruct_holds_few_logits_and_bounds_its_gradients():
-    one_batch = 2 * 128 * 16 * 4
-    small, large = on_a_device(reconstruct_cost, 32, 1 << 30), on_a_device(reconstruct_cost, 8192, one_batch)
-    # The logits, their gradient, and one tensor's worth of all else.
-    assert large.peak - small.peak < 3 * 128 * 8192 * 4
-    assert 3 * one_batch <= small.host_bytes - large.host_bytes < 4 * one_batch
+def test_reconstruct_holds_the_logits_of_one_batch_at_most():
+    small, large = on_a_device(reconstruct_cost, 32), on_a_device(reconstruct_cost, 8192)
+    assert large.peak - small.peak < 1.1 * 128 * 8192 * 4
 
 
 def flash_logits(build, kind, folder):

@@ -25,15 +25,14 @@ def problem(seed, inputs=72, outputs=24, rows=400):
     return np.float32(random.normal(size=(inputs, outputs))), np.float32(data)
 
 
-def solve(method, weight, data, pattern=TWO_FOUR, metric=None):
+def solve(method, weight, data, pattern=TWO_FOUR):
     weight, hessian = (as_array(paddle.to_tensor(matrix)) for matrix in (weight, data.T @ data))
     if method == "wanda":
         result = wanda(weight, as_array(paddle.to_tensor((data**2).sum(0))), pattern)
     elif method == "sparsegpt":
         result = sparsegpt(weight, inverse_factor(hessian), pattern)
     else:
-        metric = None if metric is None else Spectrum.of(as_array(paddle.to_tensor(metric)), damping=0)
-        result = admm(weight, Spectrum.of(hessian), metric, pattern)
+        result = admm(weight, Spectrum.of(hessian), pattern)
     return as_tensor(result).numpy()
 
 
@@ -75,14 +74,6 @@ def test_each_method_leaves_less_error_than_the_one_before(seed, code_path):
     ]
     errors = [np.square(data @ (result - weight)).sum() for result in results]
     assert all(later < earlier for earlier, later in combinations(errors, 2))
-
-
-def test_admm_moves_error_to_where_the_metric_minds_it_least(code_path):
-    weight, data = problem(5)
-    directions = np.random.default_rng(0).normal(size=(24, 4))
-    metric = np.float32(directions @ directions.T + 0.1 * np.eye(24))
-    plain, guided = (data @ (solve("admm", weight, data, metric=guide) - weight) for guide in (None, metric))
-    assert np.trace(guided @ metric @ guided.T) < 0.6 * np.trace(plain @ metric @ plain.T)
 
 
 @pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])

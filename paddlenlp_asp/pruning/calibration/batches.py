@@ -1,6 +1,7 @@
 """Calibration data in whatever form it is given, as calls of the model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +15,11 @@ from paddle.io import Dataset, IterableDataset
 from ...errors import ASPError
 from ...metadata import config_of
 from ...patches.outputs import forward_parameters, inputs_by_name
+from .padding import Inputs, real_tokens, unpadded_samples
 
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
 _FEATURE_ROWS = 64
+BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,15 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     real: paddle.Tensor | None
-    """A flat tensor with 0.0 for each token that is padding, and 1.0 for each other."""
+    """A flat tensor with 0.0 for each token that is padding, and 1.0 for each other. None if none is."""
 
     @property
     def is_padding(self) -> bool:
         return self.real is not None and not self.real.sum() > 0
+
+    def length(self) -> int:
+        """Return the number of tokens in each sample of a batch that `without_padding` has made."""
+        return _length(self.kwargs)
 
     def real_rows(self, count: int) -> paddle.Tensor | None:
         """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
@@ -53,16 +60,58 @@ def read_batches(model: nn.Layer, calibration: Any) -> list[Batch]:
     raise ASPError("The calibration data is empty, or all padding.")
 
 
-def split_batches(batches: list[Batch], wanted: int) -> list[Batch]:
-    """Return the same samples in about `wanted` batches, if there are fewer batches than that."""
-    if (count := math.ceil(wanted / len(batches))) == 1:
-        return batches
-    return [small for batch in batches for small in _split(batch, count) if not small.is_padding]
+def without_padding(model: nn.Layer, batches: list[Batch], fewest: int) -> list[Batch] | None:
+    """Return the samples without padding, in `fewest` batches or more. None if they are not rows of tokens.
+
+    A batch holds samples of one length. The result does not depend on how they were ordered or batched.
+    """
+    by_shape: dict[str, list[Inputs]] = defaultdict(list)
+    for batch in batches:
+        inputs = inputs_by_name(model, batch.args, batch.kwargs)
+        samples = unpadded_samples(inputs, _pad_id(model), _has_decoder(model))
+        if samples is None or len(inputs) != len(batch.args) + len(batch.kwargs):
+            return None
+        for sample in samples:
+            shapes = {name: getattr(value, "shape", value) for name, value in sample.items()}
+            by_shape[repr(sorted(shapes.items()))].append(sample)
+    tokens = sum(_length(samples[0]) * len(samples) for samples in by_shape.values())
+    regrouped = []
+    for _, samples in sorted(by_shape.items()):
+        samples.sort(key=lambda sample: [array.tobytes() for _, array in sorted(_arrays(sample).items())])
+        size = max(min(BATCH_TOKENS, tokens // fewest) // _length(samples[0]), 1)
+        regrouped += [_stacked(samples[start : start + size]) for start in range(0, len(samples), size)]
+    return regrouped
+
+
+def _arrays(sample: Inputs) -> dict[str, np.ndarray]:
+    return {name: value for name, value in sample.items() if isinstance(value, np.ndarray)}
+
+
+def _length(sample: Inputs) -> int:
+    return sample["attention_mask" if sample.get("input_ids") is None else "input_ids"].shape[-1]
+
+
+def _stacked(samples: list[Inputs]) -> Batch:
+    arrays = {name: np.stack([sample[name] for sample in samples]) for name in _arrays(samples[0])}
+    return Batch((), samples[0] | {name: paddle.to_tensor(array) for name, array in arrays.items()}, None)
+
+
+def split_batches(batches: list[Batch], fewest: int) -> list[Batch]:
+    """Return the same samples in about `fewest` batches or more, and each padded sample by itself.
+
+    The rows of one sample are in the order of its tokens, whether or not a model puts the batch first.
+    """
+    count = math.ceil(fewest / len(batches))
+    smaller = (_split(batch, count if batch.real is None else batch.real.shape[0]) for batch in batches)
+    return [small for parts in smaller for small in parts if not small.is_padding]
 
 
 def _split(batch: Batch, count: int) -> Iterator[Batch]:
-    inputs = (*batch.args, *batch.kwargs.values())
-    rows = next(value.shape[0] for value in inputs if isinstance(value, paddle.Tensor))
+    tensors = [value for value in (*batch.args, *batch.kwargs.values()) if isinstance(value, paddle.Tensor)]
+    rows = tensors[0].shape[0]
+    # A list of positions, such as BERT's masked_positions, counts through the entire batch.
+    if any(tensor.ndim == 1 and tensor.shape[0] != rows and tensor.is_integer() for tensor in tensors):
+        count = 1
     size = math.ceil(rows / count)
 
     def cut(start: int, tensor: paddle.Tensor) -> paddle.Tensor:
@@ -84,6 +133,8 @@ def _batch(model: nn.Layer, inputs: Any) -> Batch:
     parameters = forward_parameters(model)
     if isinstance(inputs, Mapping):
         required = [param.name for param in parameters if param.default is param.empty]
+        # An encoder-decoder model makes its decoder's input from the labels.
+        required += ["labels"] if _has_decoder(model) else []
         given = {name: value for name, value in inputs.items() if name not in _LABELS or name in required}
         args, kwargs = [], {name: _tensor(value) for name, value in given.items()}
     else:
@@ -99,7 +150,17 @@ def _batch(model: nn.Layer, inputs: Any) -> Batch:
         args, kwargs = _map_tensors(lambda tensor: tensor.unsqueeze(0), args, kwargs)
     if model.parameters()[0].dtype == paddle.float64:
         args, kwargs = _map_tensors(_in_float64, args, kwargs)
-    return Batch(tuple(args), kwargs, _real_tokens(inputs_by_name(model, args, kwargs), config_of(model)))
+    real = real_tokens(inputs_by_name(model, args, kwargs), _pad_id(model))
+    flags = None if real is None or real.all() else paddle.to_tensor(real.astype(np.float32).ravel())
+    return Batch(tuple(args), kwargs, flags)
+
+
+def _pad_id(model: nn.Layer) -> int | None:
+    return getattr(config_of(model), "pad_token_id", None)
+
+
+def _has_decoder(model: nn.Layer) -> bool:
+    return any(param.name == "decoder_input_ids" for param in forward_parameters(model))
 
 
 def _tensor(value: Any) -> Any:
@@ -119,19 +180,3 @@ def _tensor(value: Any) -> Any:
 
 def _in_float64(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor.astype("float64") if tensor.is_floating_point() else tensor
-
-
-def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:
-    mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
-    if isinstance(mask, paddle.Tensor) and mask.ndim >= 2:
-        values = mask.astype("float32")
-        if isinstance(ids, paddle.Tensor) and ids.shape == mask.shape:
-            return (values > 0).astype("float32").flatten()
-        # A float mask of more dimensions is added to the scores, so 0 means "attend".
-        additive = mask.is_floating_point() and mask.ndim > 2 and values.max() <= 0
-        attended = (values >= 0 if additive else values > 0).reshape([mask.shape[0], -1, mask.shape[-1]])
-        return attended.any(1).astype("float32").flatten()
-    padding = getattr(config, "pad_token_id", None)
-    if isinstance(ids, paddle.Tensor) and isinstance(padding, int):
-        return (ids != padding).astype("float32").flatten()
-    return None

@@ -13,6 +13,7 @@ from ...masks.weights import is_finite
 from ...metadata import config_of
 from ...patches.kernels import fix_kernel_switches
 from ...patches.layers import evaluating_with
+from ...patches.offload import fetched
 from ...patches.patching import replaced
 from ...patches.tensors import as_tensor
 from ..mask_state import write_weight
@@ -25,9 +26,15 @@ Precision = Callable[[], AbstractContextManager[Any]]
 
 
 class CalibrationContext:
-    """Runs the model on detached weights, so that no optimizer, reducer or sharding hook notices."""
+    """Runs the model on detached weights, so that no optimizer, reducer or sharding hook notices.
 
-    def __init__(self, sparse: SparseModel, precision: Precision = nullcontext) -> None:
+    The weights of an `offloaded` model come to the device only for as long as they are used.
+    """
+
+    def __init__(
+        self, sparse: SparseModel, precision: Precision = nullcontext, offloaded: bool = False
+    ) -> None:
+        self._fetch = fetched if offloaded else paddle.Tensor.detach
         self.model, self.split = sparse.model, sparse.split
         self.in_use: dict[int, paddle.Tensor] = {}
         """The tensor that stands in for a parameter at present, by the parameter's id."""
@@ -84,8 +91,8 @@ class CalibrationContext:
             shard = self.split.local_shard(full, axis).contiguous()
         write_weight(candidate.weight, shard, self._layout)
         if id(candidate.weight) in self.in_use:
-            self.in_use[id(candidate.weight)] = shard.astype(candidate.weight.dtype)
+            self.in_use[id(candidate.weight)] = self._fetch(shard.astype(candidate.weight.dtype))
 
     def _value(self, weight: paddle.Tensor) -> paddle.Tensor:
         found = self.in_use.get(id(weight))
-        return self._layout.full(weight).detach() if found is None else found
+        return self._fetch(self._layout.full(weight)) if found is None else found

@@ -32,6 +32,9 @@ class HessianAccumulator:
     def watching(self, batch: Batch) -> Iterator[None]:
         def add(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
             leader = self._leaders[id(layer)]
+            # An expert may be called on no token.
+            if 0 in first_input(args, kwargs).shape:
+                return
             with paddle.no_grad(), paddle.amp.auto_cast(False):
                 inputs = self._context.split.full_input(layer, first_input(args, kwargs))
                 rows = as_array(real_rows(inputs, batch))

@@ -1,18 +1,20 @@
 """The order of calibration: block by block along each chain, then the layers that lie outside all chains."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pkgutil import resolve_name
 
-from paddle import distributed, nn
+from paddle import distributed
 from paddlenlp.utils.log import logger
 from tqdm import tqdm
 
 from ...config import CALIBRATED_METHODS, ASPConfig
 from ...errors import ASPError, first_few
+from ...metadata import config_of
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel
-from .batches import Batch, split_batches
+from .batches import Batch, split_batches, without_padding
 from .context import CalibrationContext
 from .hessian import HessianAccumulator
 from .tracing import Group, enter_chain, trace
@@ -52,7 +54,9 @@ def calibrate(
     left = dict.fromkeys(candidate.name for candidate in candidates)
     title, quiet = f"Pruning by {settings.method}", distributed.get_rank() > 0
     with context.open(), tqdm(desc=title, total=len(linears), unit=" weights", disable=quiet) as progress:
-        for done in _prune_in_order(context, method, linears, split_batches(batches, method.min_batches)):
+        for done in _prune_in_order(
+            context, method, linears, _prepared(context, batches, method.min_batches)
+        ):
             for candidate in done:
                 del left[candidate.name]
             progress.update(len(done))
@@ -67,31 +71,33 @@ def _method_class(settings: ASPConfig) -> type[Method]:
     return resolve_name(CALIBRATED_METHODS[settings.method])
 
 
+def _prepared(context: CalibrationContext, batches: list[Batch], fewest: int) -> list[Batch]:
+    """Return the samples without their padding, if the model can run on them in that form."""
+    if getattr(config_of(context.model), "sequence_parallel", False):
+        return batches
+    if unpadded := without_padding(context.model, batches, fewest):
+        # A model of one fixed length may fail in any way. The shortest batch is the likeliest to show it.
+        with suppress(Exception):
+            context.run(min(unpadded, key=Batch.length))
+            return unpadded
+    return split_batches(batches, fewest)
+
+
 def _prune_in_order(
     context: CalibrationContext, method: Method, linears: list[Candidate], batches: list[Batch]
 ) -> Iterator[list[Candidate]]:
-    chains, groups = trace(context, batches[0], linears)
-    for chain in chains:
-        inside = [_take_groups(groups, block) for block in chain]
+    traced = trace(context, batches, linears)
+    for chain, inside in traced.chains:
         while inside and not inside[-1]:
             inside.pop()
         if inside:
-            yield from method.prune_chain(chain, inside, *enter_chain(context, chain, batches))
-    for together in _within_budget(context, groups):
+            yield from method.prune_chain(chain.blocks, inside, *enter_chain(context, chain, batches))
+    for together in _within_budget(context, traced.loose):
         hessians = HessianAccumulator(context, together, method.diagonal_hessian)
         for batch in batches:
             with hessians.watching(batch):
                 context.run(batch)
         yield method.prune_layers(hessians)
-
-
-def _take_groups(groups: list[Group], block: nn.Layer) -> list[Group]:
-    """Remove from `groups` those that lie in `block`, and return them."""
-    layers = set(map(id, block.sublayers(include_self=True)))
-    within = [all(id(candidate.layers[0]) in layers for candidate in group) for group in groups]
-    taken = [group for group, inside in zip(groups, within, strict=True) if inside]
-    groups[:] = [group for group, inside in zip(groups, within, strict=True) if not inside]
-    return taken
 
 
 def _within_budget(context: CalibrationContext, groups: list[Group]) -> Iterator[list[Group]]:
