@@ -30,6 +30,12 @@ def run_example(name: str, output: Path, *flags: str, **settings: object) -> dic
     return json.loads(results.read_text())
 
 
+def run_command(*words: object) -> str:
+    """Run `paddlenlp-asp`, and return what it prints. Its progress is shown."""
+    command = [sys.executable, "-m", "paddlenlp_asp", *map(str, words)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
 def chosen_names(known: Collection[str], description: str | None) -> list[str]:
     """Return the names that the command line gives, or all `known` ones if it gives none."""
     parser = argparse.ArgumentParser(description=description)

@@ -1,14 +1,13 @@
-"""SmolLM2-135M pruned to 2:4 by each method: its perplexity, and the time against a dense forward pass.
+"""GPT-2 and SmolLM2-135M pruned to 2:4 by each method: the perplexity on two kinds of text, and the time.
 
-DATA holds train.txt, whose first 32 windows of 512 tokens calibrate, and eval.txt, whose first 16 are scored.
+DATA holds web/train.txt, python_docs/train.txt, python_docs/eval.txt and wikitext2/test.txt.
 Everything runs on one thread, which is all that Paddle's forward pass uses. Times are processor time.
 """
 
 import argparse
 import os
 import time
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,85 +15,81 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from harness import report
 
 # isort: split
-import paddle
-from matplotlib.figure import Figure
-
 from paddlenlp_asp import load_pretrained, prune_model
-from paddlenlp_asp.cli.perplexity import perplexity
+from paddlenlp_asp.config import METHODS
+from paddlenlp_asp.evaluation.perplexity import perplexity
 from paddlenlp_asp.scripting.samples import Samples
 
-TARGETS = {"dense": 0, "magnitude": 0, "wanda": 55, "sparsegpt": 24.8, "reconstruct": 16}
-LENGTH, CALIBRATION_WINDOWS, SCORED_WINDOWS = 512, 32, 16
+CALIBRATION_TOKENS, SCORED_WINDOWS = 16384, 16
+WIKITEXT = "wikitext2/test.txt"
 
 
-def processor_seconds(work: Callable[[], object]) -> float:
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    length: int
+    calibration: str
+    similar: str | None
+    """A text of the calibration's kind. None takes the windows that follow the calibration's."""
+    targets: dict[str, float]
+
+
+SETUPS = {
+    "gpt2": Setup("openai-community/gpt2", 1024, "web/train.txt", None, {"WikiText-2": 58}),
+    "smollm2": Setup(
+        "HuggingFaceTB/SmolLM2-135M",
+        512,
+        "python_docs/train.txt",
+        "python_docs/eval.txt",
+        {"similar text": 14.5},
+    ),
+}
+
+
+def measure(name: str, method: str, options: argparse.Namespace) -> float:
+    """Report the perplexities after `method`, and return its time."""
+    setup = SETUPS[name]
+    model, tokenizer = load_pretrained(setup.model)
+
+    def windows(file: str, count: int) -> list[list[int]]:
+        return list(Samples(str(options.data / file)).windows(tokenizer, model.config, count, setup.length))
+
+    count = CALIBRATION_TOKENS // setup.length
+    own = windows(setup.calibration, count + SCORED_WINDOWS)
     start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-@paddle.no_grad()
-def forward(model: paddle.nn.Layer, windows: list[list[int]]) -> None:
-    for window in windows:
-        model(paddle.to_tensor([window]), use_cache=False)
-
-
-def draw(perplexities: dict[str, float], seconds: dict[str, float], path: Path) -> None:
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.axhline(perplexities["dense"], color="grey", linestyle="--")
-    axes.annotate(
-        f"dense: {perplexities['dense']:.2f}",
-        (0, perplexities["dense"]),
-        (0, 4),
-        textcoords="offset points",
-        color="grey",
-    )
-    for method in (name for name in perplexities if name != "dense"):
-        point = seconds[method] / seconds["dense"], perplexities[method]
-        axes.plot(*point, "o", color="#2b6cb0")
-        axes.annotate(f"{method}: {point[1]:,.1f}", point, (7, 3), textcoords="offset points")
-    axes.set(
-        yscale="log", ylim=(6, 3000), xlabel="Pruning time, in dense forward passes", ylabel="Perplexity"
-    )
-    axes.set(title="SmolLM2-135M at 2:4", xlim=(-0.3, 1.3 * max(seconds.values()) / seconds["dense"]))
-    axes.yaxis.set_major_formatter("{x:,.0f}")
-    figure.savefig(path, dpi=110)
+    if method != "dense":
+        prune_model(model, method=method, calibration=None if method == "magnitude" else own[:count])
+    seconds = time.process_time() - start
+    if options.keep and method == "reconstruct":
+        model.save_pretrained(str(options.keep / name), safe_serialization=True)
+        tokenizer.save_pretrained(str(options.keep / name))
+    similar = windows(setup.similar, SCORED_WINDOWS) if setup.similar else own[count:]
+    for kind, scored in {"similar text": similar, "WikiText-2": windows(WIKITEXT, SCORED_WINDOWS)}.items():
+        most = setup.targets.get(kind, 0) if method == "reconstruct" else 0
+        report(
+            f"{name}, {method}: perplexity on {kind}",
+            perplexity(model, scored)["perplexity"],
+            "",
+            at_most=most,
+        )
+    report(f"{name}, {method}: time", seconds, "s")
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--methods", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--plot", type=Path, help="needs dense among the methods")
+    parser.add_argument("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--methods", nargs="+", choices=["dense", *METHODS], default=["dense", *METHODS])
+    parser.add_argument("--keep", type=Path, help="save the models that reconstruct gives in this folder")
     options = parser.parse_args()
-
-    perplexities, seconds = {}, {}
-    for method in options.methods:
-        model, tokenizer = load_pretrained(options.model)
-        calibration, scored = (
-            list(Samples(str(options.data / name)).windows(tokenizer, model.config, count, LENGTH))
-            for name, count in (("train.txt", CALIBRATION_WINDOWS), ("eval.txt", SCORED_WINDOWS))
-        )
-        work = partial(
-            prune_model, model, method=method, calibration=None if method == "magnitude" else calibration
-        )
-        seconds[method] = processor_seconds(
-            partial(forward, model, calibration) if method == "dense" else work
-        )
-        perplexities[method] = perplexity(model, scored)["perplexity"]
-        report(f"{method}: perplexity", perplexities[method], "", at_most=TARGETS[method])
-        report(f"{method}: time", seconds[method], "s")
-    for method, unit, most in [
-        ("wanda", "dense", 0),
-        ("sparsegpt", "dense", 3.5),
-        ("reconstruct", "sparsegpt", 5),
-    ]:
-        if {method, unit} <= seconds.keys():
-            report(f"{method}: time against {unit}", seconds[method] / seconds[unit], "x", at_most=most)
-    if options.plot:
-        draw(perplexities, seconds, options.plot)
+    for name in options.models:
+        seconds = {method: measure(name, method, options) for method in options.methods}
+        if {"reconstruct", "sparsegpt"} <= seconds.keys():
+            ratio = seconds["reconstruct"] / seconds["sparsegpt"]
+            report(
+                f"{name}: reconstruct's time against sparsegpt's", ratio, "x", at_most=4 * (name == "gpt2")
+            )
 
 
 if __name__ == "__main__":

@@ -43,6 +43,12 @@ def _non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def _share(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise ASPError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
+
+
 def _boolean(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ASPError(f"{name} must be true or false, not {value!r}.")
@@ -94,6 +100,9 @@ class ASPConfig:
     decay: float = _setting(2.0, _non_negative, "For sr_ste, the weight decay of the pruned weights.")
     distill: bool = _setting(False, _boolean, "After pruning, learn from the model as it was just before.")
     teacher: str | None = _setting(None, _model_name, "Learn from this dense model: a folder or a hub name.")
+    distill_weight: float = _setting(
+        0.5, _share, "The teacher's share of the loss. At 1, no labels are needed."
+    )
 
     @classmethod
     def parse(cls, **given: Any) -> "ASPConfig":

@@ -82,7 +82,14 @@ def test_commands_parse():
         for text in PAGES.values()
         for line in re.findall(r"^paddlenlp-asp (.*)", text.replace("\\\n", ""), re.M)
     ]
-    assert {parse(shlex.split(line)).command for line in lines} == {"prune", "eval", "verify", "export"}
+    assert {parse(shlex.split(line)).command for line in lines} == {
+        "prune",
+        "recover",
+        "compare",
+        "eval",
+        "verify",
+        "export",
+    }
 
 
 def test_the_flag_table_is_the_code():

@@ -7,7 +7,8 @@ the new. At every moment, any reader finds one complete model.
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
@@ -44,6 +45,18 @@ def set_aside(folder: Path, names: Iterable[str], source: Path | None = None) ->
     logger.info(f"Moving {', '.join(names)} to {aside}.")
     for name in names:
         ((source or folder) / name).rename(aside / name)
+
+
+@contextmanager
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files then replace those in `folder`, for one process that holds it."""
+    finish_killed_saves(folder)
+    (new := (staging := folder / f"{STAGING_PREFIX}alone") / "new").mkdir(parents=True)
+    try:
+        yield new
+        replace_model(folder, staging)
+    finally:
+        finish_replacing(folder, staging)
 
 
 def replace_model(folder: Path, staging: Path) -> None:

@@ -113,4 +113,5 @@ def read_torch(path: Path) -> dict[str, np.ndarray]:
 
         with archive.open(f"{root}/data.pkl") as file:
             state = TorchUnpickler(file, path.stat().st_size, allowed).load()
+        read.cache_clear()
     return {name: array for name, array in state.items() if isinstance(array, np.ndarray)}

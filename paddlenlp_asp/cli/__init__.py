@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..errors import ASPError, nearest, short_errors
-from . import evaluate, export, prune, verify
+from . import compare, evaluate, export, prune, recover, verify
 
-_COMMANDS = {"prune": prune, "eval": evaluate, "verify": verify, "export": export}
+_COMMANDS = {
+    "prune": prune,
+    "recover": recover,
+    "compare": compare,
+    "eval": evaluate,
+    "verify": verify,
+    "export": export,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser("paddlenlp-asp", description="Prune, evaluate, verify and export N:M sparse models.")
+    parser = _Parser(
+        "paddlenlp-asp", description="Prune, recover, compare, verify and export N:M sparse models."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         about = module.__doc__

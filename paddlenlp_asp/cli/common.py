@@ -12,6 +12,10 @@ from typing import Any
 
 from ..config import DTYPES, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError, require_paddle
+from ..files import user_path
+
+_MOST_THREADS = 8
+TEXT_FORMATS = "text, JSON Lines, CSV, TSV, Parquet or token ids: a file or a folder"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +24,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, gpu or gpu:N (default: a GPU if there is one)")
+
+
+def add_compute_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
 
 
@@ -40,6 +47,12 @@ def given_pattern(options: argparse.Namespace) -> dict[str, object]:
     return {name: value for name in PATTERN_SETTINGS if (value := getattr(options, name)) is not None}
 
 
+def picture_path(name: str | None) -> Path | None:
+    if name and Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ASPError(f"--plot takes a .png, .svg or .pdf file, not {name!r}.")
+    return user_path(name) if name else None
+
+
 def count(text: str) -> int:
     with suppress(ValueError):
         if (number := float(text)) >= 1 and number.is_integer():
@@ -54,7 +67,10 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         require_paddle()
     except ImportError as error:
         raise ASPError(str(error)) from None
-    if "paddle" not in sys.modules:
+    is_first_import = "paddle" not in sys.modules
+    # Paddle sets this variable when it is imported, so look first.
+    may_use_all_cores = is_first_import and "OMP_NUM_THREADS" not in os.environ
+    if is_first_import:
         _speed_up_mkl()
     with warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
@@ -68,7 +84,10 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         except ValueError as error:
             raise ASPError(f"Cannot use the device {device!r}: {error}") from None
         if dtype != "float32" and paddle.get_device() == "cpu":
-            raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype: export can convert later.")
+            raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype.")
+        if may_use_all_cores and paddle.distributed.get_world_size() == 1:
+            # Paddle's matrix products use one thread unless they are told otherwise.
+            paddle.base.core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
         level = logger.logger.level
         logger.logger.setLevel("WARNING")
         try:

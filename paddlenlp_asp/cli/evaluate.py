@@ -5,24 +5,33 @@ import json
 
 from ..models.source import check_model_name
 from ..scripting.tokens import check_text
-from .common import add_device, add_model, add_text_options, count, using_paddle
+from .common import (
+    TEXT_FORMATS,
+    add_compute_dtype,
+    add_device,
+    add_model,
+    add_text_options,
+    count,
+    using_paddle,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--text_file", required=True, help="text, JSON Lines, or a folder of them")
+    parser.add_argument("--text_file", required=True, help=TEXT_FORMATS)
     parser.add_argument("--num_samples", type=count, help="windows to read, from the start (default: all)")
     add_text_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_device(parser)
+    add_compute_dtype(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     check_model_name(options.model)
     check_text(options.text_file, options.encoding)
     with using_paddle(options.device, options.dtype):
+        from ..evaluation.perplexity import load_language_model, perplexity
         from ..scripting.samples import Samples
-        from .perplexity import load_language_model, perplexity
 
         samples = Samples(options.text_file, options.encoding)
         model, tokenizer = load_language_model(options.model, options.dtype)

@@ -13,7 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     runtimes = "for transformers, ONNX runtimes or Paddle Inference"
     parser.add_argument("--format", required=True, choices=("hf", "onnx", "inference"), help=runtimes)
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="sparse kernels need a 16-bit one")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="sparse kernels need a 16-bit one (default: as stored)"
+    )
     parser.add_argument("--allow_dense", action="store_true", help="export a model that lacks the pattern")
     add_pattern(parser)
 
@@ -23,9 +25,14 @@ def run(options: argparse.Namespace) -> int:
     ASPConfig.parse(**given_pattern(options))
     with new_folder(options.output_dir, options.model) as folder, using_paddle():
         from ..export.model import export
+        from ..models.offloaded import stored_dtype
 
+        dtype = options.dtype or stored_dtype(options.model)
+        if not options.dtype and (options.format, dtype) == ("onnx", "bfloat16"):
+            # ONNX runtimes lack bfloat16 kernels, and only float32 holds all of its values.
+            dtype = "float32"
         summary = export(
-            options.model, folder, options.format, options.dtype, given_pattern(options), options.allow_dense
+            options.model, folder, options.format, dtype, given_pattern(options), options.allow_dense
         )
-    print(f"Exported {summary} to {options.output_dir}, as {options.format} in {options.dtype}.")
+    print(f"Exported {summary} to {options.output_dir}, as {options.format} in {dtype}.")
     return 0

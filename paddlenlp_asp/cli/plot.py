@@ -1,7 +1,10 @@
-"""The picture that `verify --plot` draws."""
+"""The pictures that `verify --plot` and `compare --plot` draw."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -11,12 +14,34 @@ from ..errors import printable
 from ..export.verify import Verdict, WeightCheck
 
 _COLOURS = {"has the pattern": "#2b6cb0", "fails": "#d1491b", "skipped": "#b8bec7"}
+_MOST_BARS = 40
+
+
+@contextmanager
+def _drawing(path: Path, width: float, height: float) -> Iterator[Figure]:
+    # A weight's name is text, whatever dollar signs it holds.
+    with rc_context({"text.parse_math": False, "text.usetex": False}):
+        yield (figure := Figure(figsize=(width, height), layout="constrained"))
+        picture = io.BytesIO()
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(picture.getvalue())
+
+
+def draw_layer_costs(layers: list[dict[str, Any]], measure: str, label: str, path: Path) -> None:
+    shown = layers[:_MOST_BARS][::-1]
+    with _drawing(path, 9, 1.2 + 0.22 * max(len(shown), 4)) as figure:
+        axes = figure.subplots()
+        names = [printable(layer["name"])[-70:] for layer in shown]
+        costs = [layer[measure] for layer in shown]
+        axes.barh(range(len(shown)), costs, tick_label=names, color=_COLOURS["has the pattern"])
+        axes.margins(y=0.01)
+        axes.set(xlabel=f"{label} with this layer alone pruned")
+        axes.set_title(f"The {len(shown)} of {len(layers)} layers that hurt most")
 
 
 def draw(verdict: Verdict, path: Path) -> None:
-    # A weight's name is text, whatever dollar signs it holds.
-    with rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure(figsize=(12, 4.2), layout="constrained")
+    with _drawing(path, 12, 4.2) as figure:
         layers, patch = figure.subplots(1, 2, width_ratios=(3, 2))
         pattern, weights = verdict.pattern, verdict.weights
         passed = sum(not weight.failed for weight in verdict.checked)
@@ -38,10 +63,6 @@ def draw(verdict: Verdict, path: Path) -> None:
             patch.axhline(row - 0.5, color="black", linewidth=0.6)
         patch.set(xlabel="Output", ylabel=f"Input, in groups of {pattern.m}")
         patch.set_title(f"Non-zero values in a corner of\n{printable(name)[-70:]}", fontsize=10)
-        picture = io.BytesIO()
-        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(picture.getvalue())
 
 
 def _kind(weight: WeightCheck) -> str:

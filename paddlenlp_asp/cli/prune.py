@@ -1,15 +1,28 @@
 """Prune a model without training it, and save it as a PaddleNLP checkpoint."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 from ..checkpoint.output_folder import new_folder
-from ..config import METHODS, ASPConfig
+from ..config import DTYPES, METHODS, ASPConfig
 from ..errors import ASPError
 from ..metadata import model_metadata, with_defaults_from
-from ..models.chat_files import copy_chat_files
 from ..models.source import check_model_name
 from ..scripting.tokens import check_text
-from .common import add_device, add_model, add_pattern, add_text_options, count, given_pattern, using_paddle
+from .common import (
+    TEXT_FORMATS,
+    add_device,
+    add_model,
+    add_pattern,
+    add_text_options,
+    count,
+    given_pattern,
+    using_paddle,
+)
+
+# The dense model's outputs for these wait in host memory while the model is pruned.
+_COMPARED_TOKENS = 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", required=True, help="a new or empty folder")
     methods = f"{', '.join(METHODS)} (default: reconstruct with a calibration file, else magnitude)"
     parser.add_argument("--method", help=methods)
-    parser.add_argument("--calibration_file", help="text, JSON Lines, token ids, or a CSV or TSV table")
+    parser.add_argument("--calibration_file", help=TEXT_FORMATS)
     parser.add_argument("--num_samples", type=count, default=128, help="windows or rows (default: 128)")
     add_text_options(parser)
     add_pattern(parser)
     add_device(parser)
+    parser.add_argument("--dtype", choices=DTYPES, help="of the saved weights (default: as stored)")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,21 +49,38 @@ def run(options: argparse.Namespace) -> int:
     check_model_name(options.model)
     if calibrated:
         check_text(options.calibration_file, options.encoding)
-    with new_folder(options.output_dir, options.model) as folder, using_paddle(options.device, options.dtype):
-        from ..models.pretrained import load_pretrained, save_pretrained
-        from ..pruning.prune import prune_model
-        from ..pruning.sparse_model import SparseModel
-        from ..scripting.samples import Samples
-
-        samples = Samples(options.calibration_file, options.encoding) if calibrated else None
-        model, tokenizer = load_pretrained(options.model, dtype=options.dtype)
-        sizes = options.num_samples, options.max_seq_length
-        batches = samples.batches(tokenizer, model.config, *sizes) if samples else None
-        settings = ASPConfig.parse(**(given := with_defaults_from(model_metadata(model), given)))
-        dense = SparseModel(model, settings).dense_weights()
-        report = prune_model(model, calibration=batches, **given)
-        save_pretrained(model, tokenizer, folder)
-        copy_chat_files(options.model, folder, generation=model.can_generate())
-    outcome = f"Pruned by {method}" if dense else f"Left unchanged, being {settings.pattern} already"
-    print(f"{report}\n{outcome}, and saved in {options.output_dir}.")
+    with new_folder(options.output_dir, options.model) as folder, using_paddle(options.device):
+        lines = _prune(options, given, folder)
+    print(*lines, sep="\n")
     return 0
+
+
+def _prune(options: argparse.Namespace, given: dict[str, Any], folder: Path) -> list[str]:
+    """Prune the model into `folder`, and return the lines to print."""
+    from ..evaluation.comparison import Comparison, describe, kept_on_host, predict
+    from ..models.offloaded import load_offloaded, save_offloaded
+    from ..pruning.prune import prune_offloaded
+    from ..pruning.sparse_model import SparseModel
+    from ..scripting.samples import Samples, first_tokens, in_batches
+
+    text = Samples(options.calibration_file, options.encoding) if options.calibration_file else None
+    model, tokenizer = load_offloaded(options.model, options.dtype)
+    sparse = SparseModel(model, ASPConfig.parse(**with_defaults_from(model_metadata(model), given)))
+    was_dense, sizes = sparse.dense_weights(), (options.num_samples, options.max_seq_length)
+    calibration, held_out = text.split(tokenizer, model.config, *sizes) if text and was_dense else ([], [])
+    compared = in_batches(first_tokens(held_out or calibration, _COMPARED_TOKENS))
+    dense_outputs = kept_on_host(model, compared)
+    prune_offloaded(sparse, calibration)
+    save_offloaded(model, tokenizer, options.model, folder)
+
+    outcome = (
+        f"Pruned by {given['method']}" if was_dense else f"Left unchanged, being {sparse.pattern} already"
+    )
+    lines = [str(sparse.report), f"{outcome}, and saved in {options.output_dir}."]
+    if compared:
+        comparison = Comparison(model)
+        for batch, outputs in zip(compared, dense_outputs, strict=True):
+            comparison.add(batch, outputs, predict(model, batch))
+        kind = "held-out samples" if held_out else "calibration samples, as the file has no others,"
+        lines.append(describe(comparison.result(), kind))
+    return lines

@@ -4,15 +4,14 @@ import argparse
 import json
 import math
 from dataclasses import asdict
-from pathlib import Path
 
-from ..errors import ASPError, first_few, printable
+from ..errors import first_few, printable
 from ..export.verify import KERNEL_MULTIPLE, Verdict, WeightCheck, verify
 from ..files import user_path
 from ..masks import Pattern
 from ..models.source import find_folder
 from ..pruning.report import table
-from .common import add_pattern, given_pattern
+from .common import add_pattern, given_pattern, picture_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,16 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ASPError(f"--plot takes a .png, .svg or .pdf file, not {options.plot!r}.")
+    picture = picture_path(options.plot)
     path = user_path(options.model)
     found = path if path.is_file() else find_folder(options.model, paddle_hub=False)
     assert found
     verdict = verify(found, given_pattern(options), options.layout)
-    if options.plot:
+    if picture:
         from .plot import draw
 
-        draw(verdict, user_path(options.plot))
+        draw(verdict, picture)
     print(json.dumps(_as_json(verdict)) if options.json else _as_text(verdict))
     return int(bool(verdict.failures))
 

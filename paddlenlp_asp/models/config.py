@@ -49,6 +49,25 @@ def is_encoder(config: PretrainedConfig) -> bool:
     return any(family in config.model_type for family in ("bert", "ernie", "electra"))
 
 
+def is_backbone(model: Any) -> bool:
+    """Return whether `model` has no head, so that it gives embeddings and not logits."""
+    return isinstance(model, PretrainedModel) and model.base_model is model and not model.can_generate()
+
+
+def is_causal(model: PretrainedModel) -> bool:
+    return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def check_twins(dense: str, pruned: str) -> None:
+    """Raise unless the two models have the same class, sizes and labels."""
+    first, second = load_config(dense), load_config(pruned)
+    kinds = [resolve_class(config, None).__name__ for config in (first, second)]
+    if kinds[0] != kinds[1]:
+        raise ASPError(f"{dense} is a {kinds[0]}, but {pruned} is a {kinds[1]}.")
+    if difference := first_difference(json.loads(first.to_json_string(use_diff=False)), second):
+        raise ASPError(f"{dense} has {difference}, so it is not the original of {pruned}.")
+
+
 def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | None:
     """Describe the first setting that makes `saved` another model, as in `hidden_size 64, not 128`."""
     wanted = json.loads(config.to_json_string(use_diff=False))

@@ -11,8 +11,10 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.weights import Reader
+from ..config import DTYPES
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
+from ..patches.offload import back_with, is_empty
 from ..pruning.selection import names_by_id
 
 
@@ -21,10 +23,11 @@ def load_state_dict(
 ) -> list[str]:
     """Load `tensors` one at a time, and return the names of the weights that went unused.
 
-    With `keeps_head` the head, too, must come from the checkpoint.
+    With `keeps_head` the head, too, must come from the checkpoint. `tensors` is emptied, so that a pickle's
+    arrays are freed as they are loaded.
     """
     prefix, kind = f"{model.base_model_prefix}.", type(model).__name__
-    tensors = _match_fusion(model, {name.removeprefix(prefix): read for name, read in tensors.items()})
+    tensors = _match_fusion(model, {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors)})
     state = model.state_dict()
     has_head = any(name.startswith(prefix) for name in state)
     # Masked-LM checkpoints come without a pooler, which only a classifier trains.
@@ -99,7 +102,11 @@ def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[st
 
 def _assign(target: paddle.Tensor, array: np.ndarray) -> None:
     dtype = dtype_name(target)
-    if dtype == "bfloat16":
+    if is_empty(target):
+        back_with(
+            target, np.array(array, array.dtype.name if array.dtype.name in DTYPES else dtype, order="C")
+        )
+    elif dtype == "bfloat16":
         target.set_value(np.array(array, ml_dtypes.bfloat16, order="C").view(np.uint16))
     else:
         target.set_value(np.asarray(array, dtype, order="C"))

@@ -1,18 +1,19 @@
 """Loading a PaddleNLP or Hugging Face model. It is never loaded in part."""
 
 import copy
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.weights import open_weights
-from ..errors import ASPError, first_few, naming_write_errors, summary
+from ..errors import ASPError, first_few, summary
 from ..files import read_json
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
 from ..patches.kernels import fix_kernel_switches
+from ..patches.offload import is_empty, without_weights
 from ..pruning.loaded import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from .config import override, resolve_class, saved_config
@@ -32,6 +33,13 @@ def load_pretrained(
     The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
     A missing backbone weight is an error. A sparse model keeps its masks under `decorate`.
     """
+    return load_model(name_or_path, model_class, config, as_stored=False)
+
+
+def load_model(
+    name_or_path: Name, model_class: type | None, config: dict[str, Any], as_stored: bool
+) -> tuple[PretrainedModel, Any]:
+    """With `as_stored`, each parameter takes over its saved array and its dtype."""
     folder = find_folder(name_or_path)
     weights = open_weights(folder) if folder else None
     settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
@@ -45,11 +53,13 @@ def load_pretrained(
     tensors = weights.tensors
     if saved := hf_config_in(folder, weights.from_torch):
         tensors = family_to_import(saved).import_tensors(tensors, saved)
+        weights.tensors.clear()
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
     fix_kernel_switches(settings)
     try:
-        model = built.from_config(settings)
+        with without_weights() if as_stored else nullcontext():
+            model = built.from_config(settings)
     except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
         cause = summary(error) or "its sizes do not fit together"
         raise ASPError(f"The config of {name_or_path} makes no {built.__name__}: {cause}") from error
@@ -58,6 +68,8 @@ def load_pretrained(
     # With a class or a depth of their own, callers mean to leave weights out.
     if unused and model_class is None and "num_hidden_layers" not in config:
         logger.warning(f"By its config, {name_or_path} is a {built.__name__} without {first_few(unused)}.")
+    for weight in filter(is_empty, model.parameters()):
+        weight.initialize()
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     model.eval()
@@ -68,10 +80,3 @@ def load_pretrained(
     if metadata:
         adopt_masks(model, metadata, str(name_or_path))
     return model, tokenizer
-
-
-def save_pretrained(model: PretrainedModel, tokenizer: Any, folder: Path) -> None:
-    with naming_write_errors(folder):
-        model.save_pretrained(str(folder), safe_serialization=True)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(str(folder))

@@ -11,7 +11,7 @@ from ..masks import Pattern
 from ..masks.arrays import operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
-from ..patches.tensors import as_tensor, flat_view, size_of
+from ..patches.tensors import as_tensor, flat_view, moved_to, size_of
 from .bits import pack, unpack
 from .undecorated import UndecoratedWarning
 
@@ -131,7 +131,7 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
     shard, flat = layout.shard(weight), values.flatten()
     stored, begin = layout.stored(weight)
     if size := size_of(stored):
-        write(stored, flat[begin : begin + size])
+        write(stored, moved_to(flat[begin : begin + size], stored.place))
     with layout.writing(weight, shard, None) as copies:
         for master, _ in copies[1:]:
             write(master, flat[shard.begin : shard.begin + shard.size])

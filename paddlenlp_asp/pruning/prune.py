@@ -8,6 +8,7 @@ import paddle
 
 from ..config import CALIBRATED_METHODS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
+from ..patches.offload import on_host
 from ..patches.programs import is_program
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
@@ -56,13 +57,24 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
     return sparse.report
 
 
-def prune_calibrated(sparse: SparseModel, draw: Callable[[], Any], precision: Precision) -> None:
+def prune_offloaded(sparse: SparseModel, calibration: Any) -> None:
+    """Prune a model whose weights stay on the host, in whatever dtype they have."""
+    if sparse.settings.calibrated:
+        check_calibration_layout(sparse)
+        prune_calibrated(sparse, lambda: calibration, nullcontext, offloaded=True)
+    with on_host():
+        sparse.apply_masks(store=False)
+
+
+def prune_calibrated(
+    sparse: SparseModel, draw: Callable[[], Any], precision: Precision, offloaded: bool = False
+) -> None:
     """Give sparse values to the chosen weights that lack the pattern. `apply_masks` must follow."""
     sparse.check_finite()
     if dense := set(sparse.dense_weights()):
         pending = [candidate for candidate in sparse.chosen if candidate.name in dense]
         batches = read_batches(sparse.model, draw())
-        calibrate(CalibrationContext(sparse, precision), pending, batches, sparse.settings)
+        calibrate(CalibrationContext(sparse, precision, offloaded), pending, batches, sparse.settings)
 
 
 def dry_run_calibration(sparse: SparseModel, batches: Any, precision: Precision) -> None:

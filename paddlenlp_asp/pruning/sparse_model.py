@@ -66,11 +66,14 @@ class SparseModel:
         included = [chosen for chosen in self.chosen if first_match(self.settings.include, [chosen.name])]
         check_adapters(self.model, *([found.weight for found in some] for some in (self.chosen, included)))
 
-    def apply_masks(self) -> None:
-        """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask."""
+    def apply_masks(self, store: bool = True) -> None:
+        """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask.
+
+        Without `store`, the masks take no memory until an optimizer reads them from the weights.
+        """
         self.check_finite()
         self._warn_of_changed_settings()
-        self._mask(self.chosen)
+        self._mask(self.chosen, store)
         set_metadata(self.model, self.metadata())
         mark_masked_adapters(self.model)
         logger.info(str(self.report))
@@ -124,11 +127,13 @@ class SparseModel:
         weights = {entry.name.removeprefix(prefix): entry.reason or entry.axis for entry in self.report}
         return Metadata(self.settings, latent, weights)
 
-    def _mask(self, candidates: list[Candidate]) -> None:
+    def _mask(self, candidates: list[Candidate], store: bool = True) -> None:
         layout = self.layout()
         for candidate in candidates:
             enable_adapter_masks()
             mask_state.prune_weight(candidate.weight, self.pattern, candidate.axis, layout)
+            if not store:
+                mask_state.adopt_mask(candidate.weight, self.pattern, candidate.axis)
 
     def _failing(self, passes: Callable[[paddle.Tensor, int], bool]) -> list[str]:
         layout = self.layout()

@@ -15,6 +15,13 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
+def digest_of_arrays(arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes() + b"\n")
+    return digest.hexdigest()[:32]
+
+
 def digest_of_files(paths: Iterable[Path]) -> str:
     """Digest the files' contents. Of a file over 1 GiB, that much is read, at even intervals."""
     digest = hashlib.sha256()

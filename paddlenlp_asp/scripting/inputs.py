@@ -1,6 +1,7 @@
 """Checking that a resumed run has the inputs that it began with."""
 
 from pathlib import Path
+from typing import Protocol
 
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.utils.log import logger
@@ -11,20 +12,22 @@ from ..files import read_optional_json
 from ..integrations.paddlenlp.output_dir import INPUTS_FILE, INPUTS_FORMAT_VERSION
 from ..models.source import find_folder
 from ..patches.ranks import all_gather_objects, fail_together
-from .corpus import Corpus
 from .digest import digest_of_files
-from .labelled import LabelledData
 from .launch import START_AGAIN
 
 _VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model")
 _WORDS = {"model": "another base model", "teacher": "another teacher", "data": "other training data"}
 
 
+class _Data(Protocol):
+    def digest(self) -> str: ...
+
+
 def check_same_inputs(
     args: TrainingArguments,
     checkpoint: str | None,
     model: str | None,
-    data: Corpus | LabelledData,
+    data: _Data,
     allow_changes: bool = False,
 ) -> None:
     """Reject a `checkpoint` of other inputs, and have the run's checkpoints record these. It is collective.

@@ -18,7 +18,7 @@ from ..patches.ranks import fail_together
 from ..pruning.mask_state import restore_kept_zeros
 from ..pruning.prune import dry_run_calibration, prune_calibrated
 from ..pruning.sparse_model import SparseModel
-from .distillation import Teacher, logits_in
+from .distillation import Teacher, logits_in, task_loss
 from .masked_forward import unmask_layers
 from .optimizer_hook import mask_hook_of
 from .recipes.base import Recipe, Schedule
@@ -92,13 +92,18 @@ class Controller:
         if self._recipe:
             self._recipe.before_step(self._host.step())
 
+    @property
+    def needs_no_labels(self) -> bool:
+        return bool(self._teacher and self._recipe) and self.sparse.settings.distill_weight == 1
+
     def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
         if self._teacher and self._recipe:
             return self._teacher.blend(student_loss, labels)
         if self.sparse.settings.distill and self._host.step() == 0:
             # A model that returns no logits should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], lambda *call: logits_in(call[-1]) and None):
-                return student_loss()
+                task_loss(result := student_loss())
+            return result
         return student_loss()
 
     def metrics(self) -> dict[str, float]:

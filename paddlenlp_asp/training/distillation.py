@@ -22,11 +22,10 @@ from ..metadata import config_metadata, config_of
 from ..models.config import first_difference, load_config
 from ..models.pretrained import load_pretrained
 from ..patches.layers import evaluating_with, hooked
-from ..patches.outputs import predictions
+from ..patches.outputs import inputs_by_name, predictions
 from ..pruning.sparse_model import SparseModel
-from .divergence import divergence
+from .divergence import distance
 
-_TEACHERS_SHARE = 0.5
 _FORMAT_VERSION = "1"
 _NAME_IT = "Name the dense model with asp_teacher."
 
@@ -36,6 +35,7 @@ class Teacher:
 
     def __init__(self, sparse: SparseModel, values: dict[str, paddle.Tensor], named: bool) -> None:
         self._model, self._split = sparse.model, sparse.split
+        self._share = sparse.settings.distill_weight
         self._values = values
         self._by_id = {id(weight): values[name] for name, weight in _parameters(self._model).items()}
         self._named = named
@@ -112,23 +112,41 @@ class Teacher:
             result = compute_loss()
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
-        distance = sum(self._distance(*call, labels) for call in calls) / len(calls)
-        loss = result[0] if isinstance(result, tuple) else result
-        loss = (1 - _TEACHERS_SHARE) * loss.astype("float32") + _TEACHERS_SHARE * distance
+        loss = self._share * sum(self._distance(*call, labels) for call in calls) / len(calls)
+        if self._share < 1:
+            loss += (1 - self._share) * task_loss(result).astype("float32")
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _distance(self, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
-        logits = logits_in(output)
+        logits, base = logits_in(output), _base(self._model)
         with paddle.no_grad(), evaluating_with(self._model, lambda weight: self._by_id[id(weight)]):
             wanted = logits_in(self._model(*args, **kwargs))
-        config, shape = config_of(self._model), logits[0].shape
-        by_token = isinstance(labels, paddle.Tensor) and len(shape) > 2 and labels.shape == shape[:-1]
-        counted = labels != getattr(config, "ignore_index", -100) if by_token else None
+        if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
+            real = labels != getattr(config_of(base), "ignore_index", -100)
+        else:
+            real = _real_tokens(inputs_by_name(base, args, kwargs), config_of(base))
         with paddle.amp.auto_cast(False):
-            problem = getattr(config, "problem_type", None)
-            split = self._split.of_logits(self._model, logits[0])
-            pairs = zip(logits, wanted, strict=True)
-            return sum(divergence(*pair, counted, problem, split) for pair in pairs) / len(logits)
+            return distance(base, logits, wanted, real, self._split.of_logits(self._model, logits[0]))
+
+
+def task_loss(result: Any) -> paddle.Tensor:
+    """Return the loss that `compute_loss` gave. Without labels, it gives the logits in its place."""
+    loss = result[0] if isinstance(result, tuple) else result
+    if loss.ndim > 1:
+        raise ASPError(
+            "The model returned no loss, as when the data has no labels. To train without labels, set "
+            "asp_distill_weight to 1 and asp_start_step to 0."
+        )
+    return loss
+
+
+def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:
+    prefix = "decoder_" if inputs.get("decoder_input_ids") is not None else ""
+    mask, ids = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}input_ids")
+    if isinstance(mask, paddle.Tensor):
+        return mask > 0 if mask.ndim == 2 else None
+    pad_id = getattr(config, "pad_token_id", None)
+    return ids != pad_id if isinstance(ids, paddle.Tensor) and isinstance(pad_id, int) else None
 
 
 def logits_in(output: Any) -> list[paddle.Tensor]:

@@ -3,9 +3,57 @@
 from typing import Any
 
 import paddle
+from paddle import nn
 
+from ..metadata import config_of
+from ..models.config import is_backbone
 from ..parallel.split import ModelSplit
 from ..pruning.logits import row_chunks
+
+
+def distance(
+    model: nn.Layer,
+    outputs: list[paddle.Tensor],
+    wanted: list[paddle.Tensor],
+    real: paddle.Tensor | None,
+    split: ModelSplit = ModelSplit(),  # noqa: B008
+) -> paddle.Tensor:
+    """Return the KL divergence of logits, or the squared error of scores and embeddings.
+
+    `real` flags the tokens that count. It is ignored for an output that is not one for each token.
+    """
+    counted = real if real is not None and real.shape == outputs[0].shape[:-1] else None
+    if is_backbone(model):
+        return embedding_error(outputs[0], wanted[0], counted)
+    problem = getattr(config_of(model), "problem_type", None)
+    pairs = zip(without_padding(outputs, real), without_padding(wanted, real), strict=True)
+    return sum(divergence(*pair, counted, problem, split) for pair in pairs) / len(outputs)
+
+
+def without_padding(outputs: list[paddle.Tensor], real: paddle.Tensor | None) -> list[paddle.Tensor]:
+    """For the start and end logits of an answer, rule out the positions that are padding."""
+    if real is None or len(outputs) != 2 or outputs[0].shape != real.shape:
+        return outputs
+    return [logits + (real.astype(logits.dtype) - 1) * 1e4 for logits in outputs]
+
+
+def embedding_error(
+    states: paddle.Tensor, wanted: paddle.Tensor, real: paddle.Tensor | None
+) -> paddle.Tensor:
+    """Return the relative squared error: half that of each token, and half that of the tokens' mean."""
+    states, wanted = states.astype("float32"), wanted.astype("float32")
+    real = paddle.ones(states.shape[:-1]) if real is None else real.astype("float32")
+
+    def relative(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tensor:
+        return (values - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)
+
+    of_tokens = (relative(states, wanted) * real).sum() / real.sum().clip(min=1)
+    return (of_tokens + relative(mean_pooled(states, real), mean_pooled(wanted, real)).mean()) / 2
+
+
+def mean_pooled(states: paddle.Tensor, real: paddle.Tensor) -> paddle.Tensor:
+    counts = real.astype(states.dtype).unsqueeze(-1)
+    return (states * counts).sum(-2) / counts.sum(-2).clip(min=1)
 
 
 def divergence(

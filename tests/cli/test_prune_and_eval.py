@@ -86,7 +86,7 @@ def test_a_short_text_gives_what_it_has(llama, tmp_path, capsys, log):
 @pytest.mark.parametrize(
     ("name", "content", "first"),
     [
-        ("rows.csv", "Text;Label\ntwo models;0\na sparse model keeps;1\n", [2, 9, 7, 11, 3, 0]),
+        ("rows.csv", "Text;Label\ntwo models;0\na sparse model keeps;1\n", [2, 9, 7, 11, 3]),
         ("lines.txt", "two models\na sparse model keeps\n", [2, 9, 7, 11, 5, 6, 7, 8, 3]),
     ],
 )
@@ -94,7 +94,7 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
     folder = save(build("BertForSequenceClassification"), tmp_path / "bert", pruned=False, tokenizer=True)
     (path := tmp_path / name).write_text(content)
     model, tokenizer = load_pretrained(folder)
-    assert Samples(str(path)).batches(tokenizer, model.config, 8, None)[0]["input_ids"][0] == first
+    assert Samples(str(path)).take(tokenizer, model.config, 8, None)[0]["input_ids"].tolist() == first
     assert (
         "by reconstruct"
         in run(capsys, "prune", folder, "--output_dir", tmp_path / "out", "--calibration_file", path).out
@@ -115,7 +115,6 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
         (["--num_samples", 0], "an integer above 0"),
         (["--pattern", "4:2"], "Unknown pattern"),
         (["--exclude", "mlp"], "matches no weight"),
-        (["--dtype", "float16", "--device", "cpu"], "on a CPU"),
         (["--device", "abacus"], "Cannot use the device"),
     ],
 )

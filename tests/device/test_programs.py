@@ -14,6 +14,7 @@ from paddlenlp.trainer import TrainerCallback
 from paddlenlp_asp import create_mask, load_pretrained
 from paddlenlp_asp.cli import main
 from tests.cli.support import build, save
+from tests.cli.test_recover import assert_only_kept_weights_changed, twins
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
 from tests.examples.test_finetune_bert import settings, write_data  # noqa: F401
@@ -53,6 +54,33 @@ def test_prune_and_eval_give_what_a_cpu_does(method, dtype, tmp_path):
     assert losses[1] == pytest.approx(losses[0], abs=1e-4 if dtype == "float32" else 0.05)
     on_devices(1, command, "export", tmp_path / "device", "--format", "hf", "--output_dir", tmp_path / "hf")
     command("verify", tmp_path / "hf")
+
+
+def peak_of(*words):
+    simulator.counters().reset()
+    command(*words)
+    return simulator.counters().peak
+
+
+@pytest.mark.parametrize("method", ["sparsegpt", "reconstruct"])
+def test_the_peak_of_prune_does_not_grow_with_the_blocks(method, tmp_path):
+    peaks = []
+    for blocks in (2, 5):
+        model = build("LlamaForCausalLM", vocab_size=320, num_hidden_layers=blocks).to(dtype="bfloat16")
+        dense = save(model, tmp_path / f"dense{blocks}", pruned=False, tokenizer=True)
+        options = ["--method", method, "--calibration_file", tmp_path / "corpus.txt", "--num_samples", 8]
+        peaks += on_devices(1, peak_of, "prune", dense, *options, "--output_dir", tmp_path / str(blocks))
+    assert 0 < peaks[1] <= peaks[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_recover_and_compare(dtype, tmp_path):
+    words = [*twins(tmp_path), "--dtype", dtype, "--sharding", "stage1"]
+    assert "After:" in on_devices(2, command, *words)[0]
+    assert_only_kept_weights_changed(tmp_path)
+    words = ["compare", tmp_path / "dense", tmp_path / "out", "--text_file", tmp_path / "text.txt", "--json"]
+    on_device = json.loads(on_devices(1, command_on_the_device, *words, "--layers")[0])
+    assert on_device["cosine"] == pytest.approx(json.loads(command(*words))["cosine"], abs=1e-5)
 
 
 def test_finetune_bert(settings):  # noqa: F811

@@ -74,6 +74,9 @@ def test_the_token_cache_is_found_and_read(tmp_path, monkeypatch):
 def test_names_arguments_flags_and_options_remain():
     now = interface()
     for name, released in json.loads((DATA / "interface.json").read_text()).items():
+        if name in ("paddlenlp-asp prune", "paddlenlp-asp export"):
+            # The default was float32, which doubled a half-precision model. Now it is the stored type.
+            released["dtype"] = released["dtype"].replace("'float32'", "None")
         assert released.items() <= now[name].items(), name
         if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
             assert list(released) == list(now[name])[: len(released)], name

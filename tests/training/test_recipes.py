@@ -17,6 +17,7 @@ from tests.support import (
     Logs,
     Tokens,
     assert_same,
+    assert_trained_sparse,
     bert,
     fresh_names,
     is_2_4,
@@ -220,6 +221,21 @@ def test_ignored_positions_and_regression():
     assert float(divergence(paddle.full([4, 1], 3.0), paddle.ones([4, 1]), None)) == 4
 
 
+@pytest.mark.parametrize("make", [llama, bert])
+def test_with_all_the_weight_on_the_teacher_labels_are_not_needed(make, tmp_path):
+    def trained(labelled, share):
+        trainer = trainer_for(make(), tmp_path, [ASPCallback(distill=True, distill_weight=share)])
+        if not labelled:
+            trainer.train_dataset = [{"input_ids": ids[:-1]} for ids in Tokens().ids]
+        trainer.train()
+        return weights(trainer.model)
+
+    assert_same(without_labels := trained(False, 1), trained(True, 1))
+    assert_trained_sparse(without_labels, weights(make()), moved=0.9)
+    with pytest.raises(ASPError, match="no labels"):
+        trained(False, 0.9)
+
+
 def test_a_named_teacher_for_a_model_that_is_pruned_already(tmp_path):
     def sparse(seed):
         prune_model(model := llama(seed))
@@ -353,6 +369,7 @@ def test_checkpoints_share_one_teacher_and_say_if_it_is_gone(tmp_path):
         {"calibration_samples": 1.5},
         {"distill": "yes"},
         {"teacher": 3},
+        {"distill_weight": 1.5},
     ],
 )
 def test_bad_settings(settings):

@@ -35,6 +35,12 @@ from .resume import checkpoint_to_load
 _Trainer: Any = Trainer if TYPE_CHECKING else object
 
 
+def _outputs_alone(model: Any, inputs: Mapping[str, Any], return_outputs: bool = False) -> Any:
+    """Stand in for `compute_loss`, with None for the loss."""
+    outputs = model(**inputs)
+    return (None, outputs) if return_outputs else None
+
+
 def extend(trainer: Trainer) -> None:
     """Put the mixin outermost on `trainer`, so that it also wraps overrides that never call `super()`."""
     if hasattr(trainer, "asp_checkpointer"):
@@ -163,6 +169,9 @@ class ASPTrainerMixin(_Trainer):
         loss = partial(super().compute_loss, model, inputs, *args, **kwargs)
         if self.model.training and (controller := self.asp_controller()):
             labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+            if controller.needs_no_labels and labels is None and isinstance(inputs, Mapping):
+                # A criterion, or an output with no `loss` in it, would fail without labels.
+                loss = partial(_outputs_alone, model, inputs, *args, **kwargs)
             return controller.compute_loss(loss, labels)
         return loss()
 

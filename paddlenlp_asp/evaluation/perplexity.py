@@ -35,11 +35,17 @@ def perplexity(
     for window in tqdm(windows, desc="Evaluating", total=expected, unit=" windows"):
         ids = paddle.to_tensor([window])
         logits: Any = main_output(model(ids, use_cache=False))
-        predicted, labels = logits[0, :-1], ids[0, 1:]
-        chunks = ((predicted[rows].astype("float32"), labels[rows]) for rows in row_chunks(*predicted.shape))
-        total += float(sum(cross_entropy(*chunk, reduction="sum") for chunk in chunks))
+        total += summed_loss(logits[0, :-1], ids[0, 1:])
         tokens, count = tokens + len(window) - 1, count + 1
     if not math.isfinite(loss := total / tokens):
         raise ASPError("The model's loss is NaN or infinite.")
-    value = math.exp(min(loss, _LARGEST_LOSS))
-    return {"perplexity": value, "loss": loss, "tokens": tokens, "windows": count}
+    return {"perplexity": perplexity_of(loss), "loss": loss, "tokens": tokens, "windows": count}
+
+
+def summed_loss(logits: paddle.Tensor, labels: paddle.Tensor) -> float:
+    chunks = ((logits[rows].astype("float32"), labels[rows]) for rows in row_chunks(*logits.shape))
+    return float(sum(cross_entropy(*chunk, reduction="sum") for chunk in chunks))
+
+
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, _LARGEST_LOSS))

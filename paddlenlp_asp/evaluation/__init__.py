@@ -1,0 +1,1 @@
+"""Measuring a model, and what pruning has cost it."""

@@ -1,0 +1,198 @@
+"""The run behind `paddlenlp-asp recover`: the Trainer's distillation, with no labels."""
+
+import math
+import re
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp.trainer import TrainerCallback, set_seed
+from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
+
+from ..checkpoint.discovery import checkpoints_in
+from ..checkpoint.model_folder import files_of_a_run, replacing_model
+from ..config import ASPConfig
+from ..errors import ASPError, first_few
+from ..evaluation.comparison import Batch, Comparison, describe, predict
+from ..files import user_path
+from ..integrations.paddlenlp.arguments import ASPTrainingArguments
+from ..integrations.paddlenlp.output_dir import claim_output_dir
+from ..integrations.paddlenlp.trainer import ASPTrainer
+from ..masks.arrays import to_host
+from ..metadata import config_metadata, set_metadata, with_defaults_from
+from ..models.config import check_twins, load_config
+from ..models.offloaded import load_offloaded, save_offloaded
+from ..models.pretrained import load_pretrained
+from ..models.tokenizer import load_tokenizer
+from ..patches.offload import fetched, on_host
+from ..patches.ranks import fail_together
+from ..pruning.mask_state import write
+from ..pruning.sparse_model import SparseModel
+from .digest import digest_of_arrays
+from .inputs import check_same_inputs
+from .launch import checkpoint_to_resume
+from .samples import Sample, Samples, first_tokens, in_batches
+
+_HELD_OUT_SHARE = 0.05
+_HELD_OUT_TOKENS = 4096
+_MASKED_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class _Text(paddle.io.Dataset):
+    """The training batches, each of samples of about one length, so that little is padding."""
+
+    samples: list[Sample]
+    batches: list[Batch]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.batches[index]
+
+    def digest(self) -> str:
+        return digest_of_arrays(sample["input_ids"] for sample in self.samples)
+
+
+class _SaveLastStep(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save |= state.global_step >= state.max_steps
+
+
+def recover(options: Namespace, pattern: dict[str, Any]) -> str | None:
+    """Train, save the better of the two models, and return a summary on the first rank. It is collective."""
+    check_twins(options.teacher, options.model)
+    config = load_config(options.model)
+    settings = ASPConfig.parse(**with_defaults_from(config_metadata(vars(config)), pattern))
+    args = _arguments(options, settings)
+    with claim_output_dir(args):
+        checkpoint = checkpoint_to_resume(args)
+        output = Path(args.output_dir)
+        if files_of_a_run(output) and not (checkpoints_in(output) or args.overwrite_output_dir):
+            raise ASPError(f"{output} holds a model. Give another output_dir, or --overwrite_output_dir.")
+        model, tokenizer = load_pretrained(
+            options.model, config=_without_dropout(config), dtype=options.dtype
+        )
+        sparse = SparseModel(model, settings)
+        if dense := sparse.dense_weights():
+            raise ASPError(f"{options.model} is not {sparse.pattern}: {first_few(dense)}. Prune it first.")
+        train, held_out = _read_text(options, model, tokenizer or load_tokenizer(options.teacher))
+        check_same_inputs(args, checkpoint, options.model, train, options.allow_changed_inputs)
+        _train(sparse, args, options, train, checkpoint)
+        with fail_together():
+            summary = _save_the_better(sparse, options, held_out, output) if not args.process_index else None
+    return summary
+
+
+def _without_dropout(config: Any) -> Any:
+    """Dropout would only add noise to the comparison with the teacher."""
+    for name, value in vars(config).items():
+        if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
+            setattr(config, name, 0.0)
+    return config
+
+
+def _arguments(options: Namespace, settings: ASPConfig) -> ASPTrainingArguments:
+    device = paddle.get_device()
+    return ASPTrainingArguments(
+        str(user_path(options.output_dir)),
+        asp=True,
+        asp_teacher=options.teacher,
+        asp_distill_weight=1,
+        **{f"asp_{name}": value for name, value in settings.pattern_settings().items()},
+        do_train=True,
+        overwrite_output_dir=options.overwrite_output_dir,
+        device=device if paddle.distributed.get_world_size() == 1 else device.partition(":")[0],
+        sharding=options.sharding or "",
+        bf16=options.dtype == "bfloat16",
+        fp16=options.dtype == "float16",
+        fp16_opt_level="O2",
+        per_device_train_batch_size=1,
+        learning_rate=options.learning_rate,
+        warmup_ratio=0.05,
+        adam_beta2=0.99,
+        adam_epsilon=1e-12,
+        logging_steps=10,
+        save_total_limit=1,
+        unified_checkpoint=True,
+        remove_unused_columns=False,
+        disable_tqdm=False,
+        report_to="none",
+    )
+
+
+def _read_text(options: Namespace, model: PretrainedModel, tokenizer: Any) -> tuple[_Text, list[Batch]]:
+    """Return the training batches and the held-out ones."""
+    text, random = Samples(options.train_file, options.encoding), np.random.default_rng(0)
+    samples = text.take(tokenizer, model.config, None, options.max_seq_length, by_line=True)
+    if len(samples) < 2:
+        raise ASPError(f"{options.train_file} gives one sample, and one must be held out. Give more text.")
+    samples = [samples[index] for index in random.permutation(len(samples))]
+    if type(model).__name__.endswith(("MaskedLM", "Pretraining")):
+        # With nothing hidden, such a head would only copy its input.
+        for ids in (sample["input_ids"][1:-1] for sample in samples):
+            ids[random.random(len(ids)) < _MASKED_SHARE] = tokenizer.mask_token_id
+    held_out = first_tokens(samples[: math.ceil(_HELD_OUT_SHARE * len(samples))], _HELD_OUT_TOKENS)
+    train = samples[len(held_out) :]
+    return _Text(train, in_batches(train, options.batch_tokens)), in_batches(held_out)
+
+
+def _train(
+    sparse: SparseModel, args: ASPTrainingArguments, options: Namespace, text: _Text, checkpoint: str | None
+) -> None:
+    """Train the pruned weights alone, each at a rate in proportion to its root mean square."""
+    for weight in sparse.model.parameters():
+        weight.stop_gradient = True
+    for weight in (chosen.weight for chosen in sparse.chosen):
+        weight.stop_gradient = False
+        weight.optimize_attr["learning_rate"] = float(fetched(weight).square().mean()) ** 0.5
+    args.max_steps = options.max_steps or max(len(text) // args.dataset_world_size, 1)
+    args.save_steps = options.save_steps or min(math.ceil(args.max_steps / 5), 500)
+    if checkpoint and not args.process_index:
+        print(f"Resuming from {checkpoint}.", file=sys.stderr)
+    set_seed(args.seed)
+    trainer = ASPTrainer(
+        model=sparse.model,
+        args=args,
+        train_dataset=text,
+        data_collator=itemgetter(0),
+        callbacks=[_SaveLastStep],
+    )
+    trainer.train(resume_from_checkpoint=checkpoint)
+
+
+def _save_the_better(trained: SparseModel, options: Namespace, held_out: list[Batch], output: Path) -> str:
+    """Put the trained weights into the model as it was stored, and keep them if they do better there."""
+    teacher, (model, tokenizer) = load_offloaded(options.teacher)[0], load_offloaded(options.model)
+    stored = model.state_dict()
+    new = {id(stored[chosen.name]): chosen.weight for chosen in trained.chosen}
+
+    def as_saved(weight: paddle.Tensor) -> paddle.Tensor:
+        return fetched(new.get(id(weight), weight).astype(weight.dtype))
+
+    before, after = Comparison(model), Comparison(model)
+    for batch in held_out:
+        wanted = predict(teacher, batch)
+        before.add(batch, wanted, predict(model, batch))
+        after.add(batch, wanted, predict(model, batch, as_saved))
+    lines = ["Before:", describe(before.result(), "held-out samples")]
+    if after.distance() < before.distance():
+        for chosen in trained.chosen:
+            values = to_host(chosen.weight.astype("float32"))
+            with on_host():
+                write(stored[chosen.name], paddle.to_tensor(values))
+        lines += ["After:", describe(after.result(), "held-out samples"), f"Saved in {options.output_dir}."]
+    else:
+        logger.warning("Training did not help on the held-out text. Try more text or a lower learning_rate.")
+        lines.append(f"Training gave no better model, so {options.output_dir} has the one that was given.")
+    set_metadata(model, trained.metadata())
+    with replacing_model(output) as folder:
+        save_offloaded(model, tokenizer, options.model, folder)
+    return "\n".join(lines)

@@ -1,0 +1,128 @@
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from paddlenlp_asp import ASPTrainer, load_pretrained
+from paddlenlp_asp.checkpoint.weights import open_weights
+from tests.cli.support import WORDS, assert_rejected, build, run, save
+from tests.ranks import ENVIRONMENT, free_ports
+from tests.support import assert_same, fresh_names, linears, weights
+
+
+def twins(folder, name="BertModel", dtype="float32", **config):
+    """Returns the words of a command that recovers a tiny model on random sentences."""
+    config |= {"vocab_size": 320} if "Llama" in name else {}
+    save(build(name, **config).to(dtype=dtype), folder / "dense", pruned=False, tokenizer=True)
+    save(build(name, **config).to(dtype=dtype), folder / "pruned", tokenizer=True)
+    random = np.random.default_rng(0)
+    lines = (" ".join(random.choice(WORDS[5:], random.integers(2, 9))) for _ in range(200))
+    (folder / "text.txt").write_text("\n".join(lines))
+    inputs = [folder / "pruned", "--teacher", folder / "dense", "--train_file", folder / "text.txt"]
+    return ["recover", *inputs, "--batch_tokens", 128, "--output_dir", folder / "out"]
+
+
+def recover(capsys, *words):
+    fresh_names(0)
+    return run(capsys, *words)
+
+
+def saved(folder):
+    return weights(load_pretrained(folder)[0])
+
+
+def distance(capsys, folder, name):
+    text = ["--text_file", folder / "text.txt", "--json"]
+    result = run(capsys, "compare", folder / "dense", folder / name, *text).json()
+    return result.get("kl", result.get("squared_error"))
+
+
+def assert_only_kept_weights_changed(folder):
+    before, after = saved(folder / "pruned"), saved(folder / "out")
+    assert {name for name in before if (before[name] != after[name]).any()} == linears(before).keys()
+    assert_same(*({name: w != 0 for name, w in state.items()} for state in (before, after)))
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("LlamaForCausalLM", {}),
+        ("BertModel", {}),
+        ("BertModel", {"initializer_range": 0.02}),
+        ("BertForSequenceClassification", {}),
+        ("BertForSequenceClassification", {"num_labels": 1}),
+        ("BertForTokenClassification", {}),
+        ("BertForQuestionAnswering", {}),
+        ("BertForMaskedLM", {}),
+    ],
+)
+def test_any_head_comes_nearer_to_its_teacher(name, config, tmp_path, capsys):
+    result = recover(capsys, *twins(tmp_path, name, **config), "--max_steps", 30)
+    assert result.status == 0 and "After:" in result.out and "30/30" in result.err
+    assert distance(capsys, tmp_path, "out") < 0.9 * distance(capsys, tmp_path, "pruned")
+    assert_only_kept_weights_changed(tmp_path)
+    configs = (load_pretrained(tmp_path / name)[0].config.to_dict() for name in ("pruned", "out"))
+    assert next(configs) == next(configs)
+
+
+def test_a_worse_model_is_never_returned(tmp_path, capsys, log):
+    result = recover(capsys, *twins(tmp_path), "--max_steps", 3, "--learning_rate", 30)
+    assert "no better model" in result.out and "did not help" in log.text
+    assert_same(saved(tmp_path / "out"), saved(tmp_path / "pruned"))
+
+
+def test_the_stored_dtype_is_kept(tmp_path, capsys):
+    assert "After:" in recover(capsys, *twins(tmp_path, dtype="float16")).out
+    assert {read().dtype.name for read in open_weights(tmp_path / "out").tensors.values()} == {"float16"}
+    assert_only_kept_weights_changed(tmp_path)
+
+
+def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
+    def interrupting(self, *args):
+        if self.state.global_step == 5:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    words, step = [*twins(tmp_path), "--max_steps", 10], ASPTrainer.training_step
+    recover(capsys, *words, "--output_dir", tmp_path / "straight")
+    with monkeypatch.context() as patch:
+        patch.setattr(ASPTrainer, "training_step", interrupting)
+        assert recover(capsys, *words).status == 130
+    assert "checkpoint-4" in recover(capsys, *words).err
+    assert_same(saved(tmp_path / "out"), saved(tmp_path / "straight"))
+    (tmp_path / "text.txt").write_text("a model\n" * 50)
+    assert_rejected(recover(capsys, *words), "other training data")
+
+
+def test_mistakes(tmp_path, capsys):
+    words = twins(tmp_path)
+    other = save(build("BertForMaskedLM"), tmp_path / "other", pruned=False)
+    (tmp_path / "one.txt").write_text("a model")
+    for mistaken, message in [
+        (["recover", tmp_path / "dense", *words[2:]], "Prune it first"),
+        ([*words, "--teacher", other], "is a BertForMaskedLM"),
+        ([*words, "--output_dir", other], "holds a model"),
+        ([*words, "--output_dir", tmp_path / "pruned"], "Give another output_dir"),
+        ([*words, "--train_file", tmp_path / "one.txt"], "one sample"),
+        ([*words, "--learning_rate", "0"], "a number above 0"),
+    ]:
+        assert_rejected(recover(capsys, *mistaken), message)
+
+
+@pytest.mark.parametrize("options", [[], ["--sharding", "stage2"]])
+def test_under_the_launcher(options, tmp_path):
+    launch = f"-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --start_port {free_ports(1)[0]}"
+    script = os.path.join(os.path.dirname(sys.executable), "paddlenlp-asp")
+    command = [sys.executable, *launch.split(), "--nproc_per_node", "2", script, *map(str, twins(tmp_path))]
+    environment = os.environ | ENVIRONMENT | {"PADDLE_DISTRI_BACKEND": "gloo"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*command, *options], cwd=tmp_path, env=environment, **output) as launcher:
+        try:
+            printed = launcher.communicate(timeout=240)[0]
+        finally:
+            launcher.send_signal(signal.SIGTERM)
+    assert "After:" in printed, printed[-3000:]
+    assert_only_kept_weights_changed(tmp_path)
