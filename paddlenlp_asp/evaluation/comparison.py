@@ -16,7 +16,7 @@ from ..patches.layers import evaluating_with
 from ..patches.offload import fetched
 from ..patches.outputs import predictions
 from ..patches.tensors import host_copy, on_current_device
-from ..training.divergence import distance, mean_pooled, without_padding
+from ..training.divergence import distance, mean_pooled, rule_out_padding
 from .perplexity import perplexity_of, summed_loss
 
 Batch = dict[str, Any]
@@ -63,7 +63,7 @@ class Comparison:
         elif dense[0].shape[-1] == 1 or self._model.config.problem_type == "regression":
             self._scores.append(np.stack([to_host(outputs[0]).ravel() for outputs in (dense, pruned)]))
         else:
-            for pair in zip(without_padding(dense, real), without_padding(pruned, real), strict=True):
+            for pair in zip(rule_out_padding(dense, real), rule_out_padding(pruned, real), strict=True):
                 same = to_host(self._choices(pair[0]) == self._choices(pair[1]))
                 same = same[to_host(real)] if by_token else same
                 self._note("top1_agreement", same.sum(), same.size)

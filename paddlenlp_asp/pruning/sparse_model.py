@@ -63,8 +63,9 @@ class SparseModel:
 
     def check_adapters(self) -> None:
         check_lora_config(self.model)
-        included = [chosen for chosen in self.chosen if first_match(self.settings.include, [chosen.name])]
-        check_adapters(self.model, *([found.weight for found in some] for some in (self.chosen, included)))
+        include = self.settings.include
+        included = [chosen.weight for chosen in self.chosen if first_match(include, [chosen.name])]
+        check_adapters(self.model, [chosen.weight for chosen in self.chosen], included)
 
     def apply_masks(self, store: bool = True) -> None:
         """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask.

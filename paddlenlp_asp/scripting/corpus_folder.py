@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ASPError, first_few, warn_once
-from ..files import ARCHIVES, DECOMPRESSORS
-from .formats import Format, format_by_name, format_of, has_text
+from ..files import ARCHIVES
+from .formats import Format, data_suffix, format_by_name, format_of, has_text
 
 _DESCRIPTION = re.compile(r"(readme[\w.-]*|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
@@ -79,6 +79,5 @@ def _names(paths: list[Path], folder: Path) -> str:
 
 def _sniffed(path: Path, encoding: str | None) -> Format | None:
     with suppress(ASPError):
-        name = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-        return None if name.suffix else format_of(path, encoding)
+        return None if data_suffix(path) else format_of(path, encoding)
     return None

@@ -24,10 +24,14 @@ class Format(Enum):
     PARQUET = (".parquet", ".pq")
 
 
-def format_by_name(path: Path) -> Format | None:
-    """Return the format that the suffix names, looking past that of a compressed file."""
+def data_suffix(path: Path) -> str:
+    """Return the suffix in lower case, looking past that of a compressed file."""
     name = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-    return next((kind for kind in Format if name.suffix.lower() in kind.value), None)
+    return name.suffix.lower()
+
+
+def format_by_name(path: Path) -> Format | None:
+    return next((kind for kind in Format if data_suffix(path) in kind.value), None)
 
 
 def format_of(path: Path, encoding: str | None) -> Format | None:

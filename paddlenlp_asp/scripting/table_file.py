@@ -144,10 +144,11 @@ def _is_sentence(cell: str) -> bool:
 
 def _is_header(cells: list[str], rows: _Rows, is_heading: Callable[[str], bool]) -> bool:
     """A word such as `target` may also be a label, which then recurs beside other texts."""
-    others = [other for _, other in rows if other != cells and len(other) == len(cells)]
     named = [at for at, cell in enumerate(cells) if is_heading(cell.strip('"'))]
-    recurs = len(named) == 1 and any(other[named[0]] == cells[named[0]] for other in others)
-    return bool(named) and not (recurs and any(map(_is_sentence, cells)))
+    if len(named) != 1 or not any(map(_is_sentence, cells)):
+        return bool(named)
+    others = (other for _, other in rows if other != cells and len(other) == len(cells))
+    return all(other[named[0]] != cells[named[0]] for other in others)
 
 
 def _reading(text: str, delimiter: str, is_heading: Callable[[str], bool]) -> _Reading:

@@ -26,11 +26,11 @@ def distance(
     if is_backbone(model):
         return embedding_error(outputs[0], wanted[0], counted)
     problem = getattr(config_of(model), "problem_type", None)
-    pairs = zip(without_padding(outputs, real), without_padding(wanted, real), strict=True)
+    pairs = zip(rule_out_padding(outputs, real), rule_out_padding(wanted, real), strict=True)
     return sum(divergence(*pair, counted, problem, split) for pair in pairs) / len(outputs)
 
 
-def without_padding(outputs: list[paddle.Tensor], real: paddle.Tensor | None) -> list[paddle.Tensor]:
+def rule_out_padding(outputs: list[paddle.Tensor], real: paddle.Tensor | None) -> list[paddle.Tensor]:
     """For the start and end logits of an answer, rule out the positions that are padding."""
     if real is None or len(outputs) != 2 or outputs[0].shape != real.shape:
         return outputs
