@@ -7,28 +7,21 @@ used. WORK keeps each stage, so that a run that is started again goes on where i
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from harness import report, run_command
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def prune_and_recover(model: str, text: Path, pruned: Path, samples: int, length: int) -> dict[str, Path]:
-    recovered, sizes = pruned.with_name(f"{pruned.name}-recovered"), ["--max_seq_length", length]
+def prune_and_recover(
+    model: str, text: Path, pruned: Path, calibration: list[Any], training: list[Any]
+) -> dict[str, Path]:
+    recovered = pruned.with_name(f"{pruned.name}-recovered")
     if not pruned.is_dir():
-        run_command(
-            "prune",
-            model,
-            "--calibration_file",
-            text,
-            "--num_samples",
-            samples,
-            *sizes,
-            "--output_dir",
-            pruned,
-        )
+        run_command("prune", model, "--calibration_file", text, *calibration, "--output_dir", pruned)
     run_command(
-        "recover", pruned, "--teacher", model, "--train_file", text, *sizes, "--output_dir", recovered
+        "recover", pruned, "--teacher", model, "--train_file", text, *training, "--output_dir", recovered
     )
     return {"pruned": pruned, "recovered": recovered}
 
@@ -38,18 +31,23 @@ def gpt2(options: argparse.Namespace) -> None:
         text = ["--text_file", options.data / "wikitext2/test.txt", "--max_seq_length", 1024]
         return json.loads(run_command("eval", model, *text, *more, "--json"))["perplexity"]
 
-    stages = prune_and_recover(GPT2, options.data / "web/train.txt", options.work / "gpt2", 16, 1024)
+    # One pass would be 281 steps.
+    calibration, training = ["--num_samples", 16, "--max_seq_length", 1024], ["--max_steps", 210]
+    stages = prune_and_recover(
+        GPT2, options.data / "web/train.txt", options.work / "gpt2", calibration, training
+    )
     first = perplexity(stages["recovered"], "--num_samples", 16)
     report("gpt2, recovered: perplexity on 16 windows of WikiText-2", first, "", at_most=48)
-    for name, model in {"dense": GPT2, "recovered": stages["recovered"]}.items() if options.full else ():
+    for name, model in {"recovered": stages["recovered"], "dense": GPT2}.items() if options.full else ():
         report(f"gpt2, {name}: perplexity on all of WikiText-2", perplexity(model), "")
 
 
 def minilm(options: argparse.Namespace) -> None:
     data = options.data / "sentence_polarity"
-    for name, folder in prune_and_recover(
-        MINILM, data / "train.csv", options.work / "minilm", 1024, 128
-    ).items():
+    stages = prune_and_recover(
+        MINILM, data / "train.csv", options.work / "minilm", ["--num_samples", 1024], []
+    )
+    for name, folder in stages.items():
         printed = run_command(
             "compare", MINILM, folder, "--text_file", data / "test.csv", "--num_samples", 2000, "--json"
         )

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch_tokens", type=count, default=1024, help="tokens in a step on each rank (default: 1024)"
     )
     parser.add_argument(
-        "--learning_rate", type=_rate, default=0.004, help="relative to each weight's size (default: 0.004)"
+        "--learning_rate", type=_rate, default=0.002, help="relative to each weight's size (default: 0.002)"
     )
     parser.add_argument("--save_steps", type=count, help="default: a fifth of the run, and 500 at most")
     parser.add_argument("--sharding", choices=("stage1", "stage2"), help="split the optimizer over the ranks")

@@ -4,6 +4,7 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.nn.functional import softmax
 
 from ..metadata import config_of
 from ..models.config import is_backbone
@@ -102,7 +103,8 @@ class _KLDivergence(paddle.autograd.PyLayer):
         with paddle.no_grad(), paddle.amp.auto_cast(False):
             gradient = paddle.empty(students.shape, students.dtype)
             for rows in row_chunks(*students.shape):
-                excess = _log_softmax(students[rows], split).exp() - _log_softmax(teachers[rows], split).exp()
+                student, teacher = (softmax(_full(side[rows], split)) for side in (students, teachers))
+                excess = student - teacher
                 gradient[rows] = split.local_shard(excess * scales[rows], -1).astype(gradient.dtype)
             return gradient.reshape(logits.shape), None
 
@@ -111,7 +113,11 @@ def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
     return logits.detach().reshape([-1, logits.shape[-1]])
 
 
+def _full(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
+    return split.gathered(rows, -1).astype("float32")
+
+
 def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
     """Compute it over the full vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
-    values = split.gathered(rows, -1).astype("float32")
+    values = _full(rows, split)
     return values - values.logsumexp(-1, keepdim=True)

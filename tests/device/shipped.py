@@ -114,8 +114,8 @@ class _MeterWithAllSamples(Meter):
 
     def on_prune_begin(self, *args, model, **kwargs):
         super().on_prune_begin(*args, **kwargs)
-        # reconstruct holds each sample's hidden states in the dense and in the pruned model.
-        self._ballast = paddle.empty([2 * self._omitted, SEQUENCE, model.config.hidden_size], "bfloat16")
+        # reconstruct adds half as many samples, and holds their states in the dense and the pruned model.
+        self._ballast = paddle.empty([3 * self._omitted, SEQUENCE, model.config.hidden_size], "bfloat16")
 
     def on_prune_end(self, *args, **kwargs):
         del self._ballast

@@ -10,7 +10,9 @@ from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.patches.tensors import as_tensor
 from paddlenlp_asp.pruning.calibration.algebra import as_array
+from paddlenlp_asp.pruning.calibration.batches import Batch
 from paddlenlp_asp.pruning.methods.reconstruct.admm import Spectrum, admm
+from paddlenlp_asp.pruning.methods.reconstruct.variation import varied_copies
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.pruning.methods.wanda import wanda
 
@@ -101,3 +103,28 @@ def test_poor_data_gives_finite_weights(method, flaw, code_path):
     result = solve(method, weight, data)
     assert check_sparsity(result) and np.count_nonzero(result) == result.size // 2
     assert abs(result).max() < 100 * abs(weight).max()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_varied_copies_rename_rare_tokens_and_repeat_passages(seed):
+    random = np.random.default_rng(seed)
+    rows = np.where(random.random((4, 1, 512)) < 0.3, 7, random.integers(10, 50000, (4, 1, 512)))
+    batches = [Batch((), {"input_ids": paddle.to_tensor(ids), "use_cache": False}, None) for ids in rows]
+    copies = varied_copies(batches)
+    assert [batch.is_varied for batch in copies] == [True, True] and copies[0].kwargs["use_cache"] is False
+    for copy, again, (own,) in zip(copies, varied_copies(batches), rows[::2], strict=True):
+        (ids,) = copy.kwargs["input_ids"].numpy()
+        np.testing.assert_array_equal(again.kwargs["input_ids"].numpy()[0], ids)
+        assert (ids[[0, -1]] == own[[0, -1]]).all() and ids.max() <= rows.max()
+        assert 0.2 < (ids == 7).mean() < 0.4 and 0.15 < 1 - np.isin(ids, own).mean() < 0.4
+        assert len(set(ids)) < 0.92 * len(set(own))
+    np.testing.assert_array_equal([batch.kwargs["input_ids"].numpy() for batch in batches], rows)
+
+
+def test_levelling_shrinks_only_the_dominant_directions_of_a_gradient():
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(4096, 32)) + 5
+    spectrum = Spectrum.of(inputs.T @ inputs)
+    common, rare = (spectrum.vectors[:, [at]] * spectrum.scales[:, None] for at in (-1, 0))
+    assert np.linalg.norm(spectrum.strongest().levelled(common)) < 0.02
+    np.testing.assert_allclose(spectrum.strongest().levelled(rare), spectrum.vectors[:, :1], atol=1e-6)

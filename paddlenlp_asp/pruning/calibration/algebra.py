@@ -41,6 +41,18 @@ def typical(energies: Array) -> float:
     return float(energies.mean()) or 1.0
 
 
+def row_weights(rows: Array, limit: float = 1, real: Array | None = None) -> Array:
+    """Return a column of 1 for each row, or less for one whose squared length is over `limit` medians.
+
+    The first token of a Llama is a hundred times as long as the others, and would be all that counts. A row
+    for which the column `real` is 0 gets 0.
+    """
+    lengths, xp = (rows * rows).sum(1)[:, None], library(rows)
+    usual = limit * xp.median(lengths if real is None else lengths[real > 0]) + 1e-30
+    weights = (usual / xp.maximum(lengths, usual)).astype(rows.dtype)
+    return weights if real is None else weights * real
+
+
 def kept(values: Array, keep: Array) -> Array:
     """Set the pruned values to 0.0. A plain product would leave -0.0, which stands for a kept zero."""
     return values * keep.astype(values.dtype) + 0.0

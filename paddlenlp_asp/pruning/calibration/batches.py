@@ -28,6 +28,8 @@ class Batch:
     kwargs: dict[str, Any]
     real: paddle.Tensor | None
     """A flat tensor with 0.0 for each token that is padding, and 1.0 for each other. None if none is."""
+    is_varied: bool = False
+    """Whether a method has made it up from the user's data."""
 
     @property
     def is_padding(self) -> bool:

@@ -12,19 +12,24 @@ from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...patches.layers import hooked
 from ...patches.outputs import first_input
-from .algebra import as_array
+from .algebra import as_array, row_weights
 from .batches import Batch
 from .context import CalibrationContext
 from .tracing import Group
+
+# As a multiple of the median squared length.
+_LONG_ROW = 2
 
 
 class HessianAccumulator:
     """Sums one Hessian for each group of layers. With `diagonal`, it sums only the diagonals."""
 
-    def __init__(self, context: CalibrationContext, groups: list[Group], diagonal: bool) -> None:
+    def __init__(
+        self, context: CalibrationContext, groups: list[Group], diagonal: bool, limits_long_rows: bool
+    ) -> None:
         self.groups = groups
         self._context = context
-        self._diagonal = diagonal
+        self._diagonal, self._limits_long_rows = diagonal, limits_long_rows
         self._leaders = {id(group[0].layers[0]): group[0] for group in groups}
         self._sums: dict[str, Array] = {}
 
@@ -38,6 +43,8 @@ class HessianAccumulator:
             with paddle.no_grad(), paddle.amp.auto_cast(False):
                 inputs = self._context.split.full_input(layer, first_input(args, kwargs))
                 rows = as_array(real_rows(inputs, batch))
+                if self._limits_long_rows:
+                    rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
                 term = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
                 self._sums[leader.name] = self._sums.get(leader.name, 0) + term
 

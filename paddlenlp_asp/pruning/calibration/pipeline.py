@@ -16,7 +16,6 @@ from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import Batch, split_batches, without_padding
 from .context import CalibrationContext
-from .hessian import HessianAccumulator
 from .tracing import Group, enter_chain, trace
 
 # Layers outside any chain share one pass of the model until their Hessians have this many values.
@@ -54,9 +53,8 @@ def calibrate(
     left = dict.fromkeys(candidate.name for candidate in candidates)
     title, quiet = f"Pruning by {settings.method}", distributed.get_rank() > 0
     with context.open(), tqdm(desc=title, total=len(linears), unit=" weights", disable=quiet) as progress:
-        for done in _prune_in_order(
-            context, method, linears, _prepared(context, batches, method.min_batches)
-        ):
+        batches = _prepared(context, batches, method.min_batches)
+        for done in _prune_in_order(context, method, linears, batches + method.more_batches(batches)):
             for candidate in done:
                 del left[candidate.name]
             progress.update(len(done))
@@ -93,7 +91,7 @@ def _prune_in_order(
         if inside:
             yield from method.prune_chain(chain.blocks, inside, *enter_chain(context, chain, batches))
     for together in _within_budget(context, traced.loose):
-        hessians = HessianAccumulator(context, together, method.diagonal_hessian)
+        hessians = method.accumulator(together)
         for batch in batches:
             with hessians.watching(batch):
                 context.run(batch)

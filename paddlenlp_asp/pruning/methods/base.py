@@ -8,6 +8,7 @@ from paddle import nn
 
 from ...masks import Pattern
 from ...masks.arrays import Array
+from ..calibration.batches import Batch
 from ..calibration.context import CalibrationContext
 from ..calibration.hessian import HessianAccumulator
 from ..calibration.tracing import Call, Group, advance
@@ -19,6 +20,8 @@ class Method(ABC):
 
     diagonal_hessian = False
     """Whether `solver` needs only the Hessian's diagonal, which is each input's sum of squares."""
+    limits_long_rows = False
+    """Whether an input that is far longer than the others counts in the Hessian as one of a usual length."""
     min_batches = 1
     """Fewer batches than these are split into smaller ones."""
     sequence_parallel = True
@@ -26,6 +29,13 @@ class Method(ABC):
 
     def __init__(self, context: CalibrationContext, pattern: Pattern) -> None:
         self.context, self.pattern = context, pattern
+
+    def more_batches(self, batches: list[Batch]) -> list[Batch]:
+        """Return batches to calibrate on besides the user's."""
+        return []
+
+    def accumulator(self, groups: list[Group]) -> HessianAccumulator:
+        return HessianAccumulator(self.context, groups, self.diagonal_hessian, self.limits_long_rows)
 
     @abstractmethod
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
@@ -54,7 +64,7 @@ class Method(ABC):
         """
         for block, inside in zip(chain, groups, strict=False):
             with self.context.holding(block):
-                hessians = HessianAccumulator(self.context, inside, self.diagonal_hessian)
+                hessians = self.accumulator(inside)
                 for call, states in zip(calls, hidden, strict=True) if inside else ():
                     with hessians.watching(call.batch):
                         call.run(self.context, block, states)

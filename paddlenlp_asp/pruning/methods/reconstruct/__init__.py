@@ -12,17 +12,23 @@ from paddle import nn
 
 from ....masks.arrays import Array
 from ....patches.layers import has_gradient_when_evaluating
+from ...calibration.batches import Batch
 from ...calibration.hessian import HessianAccumulator
 from ...calibration.tracing import Call, Group, advance
 from ...selection import Candidate
 from ..base import Method
 from .admm import Spectrum, admm
 from .fitting import FEWEST_STEPS, Example, FittedWeight, fit_block
+from .variation import varied_copies
 
 
 class Reconstruct(Method):
     min_batches = FEWEST_STEPS
     sequence_parallel = False
+    limits_long_rows = True
+
+    def more_batches(self, batches: list[Batch]) -> list[Batch]:
+        return varied_copies(batches)
 
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
         return partial(admm, hessian=Spectrum.of(hessian), pattern=self.pattern)
@@ -47,7 +53,7 @@ class Reconstruct(Method):
         dense: list[paddle.Tensor],
     ) -> list[Candidate]:
         """Move `dense` through the block, and prune the block so that it turns `hidden` into the same."""
-        context, hessians = self.context, HessianAccumulator(self.context, groups, diagonal=False)
+        context, hessians = self.context, self.accumulator(groups)
         for at, call in enumerate(calls):
             with hessians.watching(call.batch):
                 dense[at] = call.run(context, block, dense[at])
@@ -60,8 +66,10 @@ class Reconstruct(Method):
 
     def _one_shot(self, hessians: HessianAccumulator) -> Iterator[FittedWeight]:
         for group, hessian in hessians.take():
-            solve = self.solver(hessian)
+            spectrum = Spectrum.of(hessian)
             for candidate in group:
                 matrix = self.context.matrix(candidate)
-                scale = float((matrix * matrix).mean()) ** 0.5
-                yield FittedWeight(candidate, self.context.shard(candidate, solve(matrix)), scale)
+                shard = self.context.shard(candidate, admm(matrix, spectrum, self.pattern))
+                yield FittedWeight(
+                    candidate, shard, float((matrix * matrix).mean()) ** 0.5, spectrum.strongest()
+                )

@@ -11,7 +11,7 @@ import numpy as np
 from ....masks import Pattern
 from ....masks.arrays import Array
 from ....masks.weights import unchecked_mask
-from ...calibration.algebra import kept, library, typical
+from ...calibration.algebra import copy_of, kept, library, typical
 
 _PENALTIES = np.geomspace(0.15, 4.0, 16).tolist()
 # Over-relaxation: each step goes past the least-squares solution, so that fewer steps are needed.
@@ -20,6 +20,7 @@ _RELAXATION = 1.6
 _DAMPING = 0.25
 # This is relative to the median energy, which unlike the mean ignores a few huge activations.
 _FLOOR = 1e-3
+_STRONGEST = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class Spectrum:
         scales = (energies + _FLOOR * (float(xp.median(energies)) or typical(energies))) ** 0.5
         values, vectors = xp.linalg.eigh((matrix / scales / scales[:, None]).astype("float64"))
         return cls(scales, abs(values.astype(matrix.dtype)) + _DAMPING, vectors.astype(matrix.dtype))
+
+    def strongest(self) -> "Spectrum":
+        """Return the part of the few largest eigenvalues."""
+        count = max(min(_STRONGEST, self.values.shape[0] // 4), 1)
+        return Spectrum(self.scales, self.values[-count:], copy_of(self.vectors[:, -count:]))
+
+    def levelled(self, gradient: Array) -> Array:
+        """Shrink a gradient `[inputs, outputs]` along each of these directions to the weakest one's level."""
+        scaled, excess = gradient / self.scales[:, None], 1 - self.values[:1] / self.values
+        return scaled - self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
 
 
 def admm(weight: Array, hessian: Spectrum, pattern: Pattern) -> Array:

@@ -1,0 +1,55 @@
+"""Varied copies of the calibration text, which stand in for text of other kinds.
+
+A few thousand tokens show a small part of the vocabulary, and little of what the heads that copy earlier
+tokens do. A model that is fitted to them alone loses most on rare words and on text that repeats itself.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import paddle
+
+from ....masks.arrays import to_host
+from ...calibration.batches import Batch
+
+# A token is rare below this share of the text, and in each copy this share of the rare ones is renamed.
+_RARE, _RENAMED = 1e-3, 0.4
+# This share of the passages repeats an earlier one.
+_PASSAGE_TOKENS, _REPEATED = 16, 0.25
+
+
+def varied_copies(batches: list[Batch]) -> list[Batch]:
+    """Return a copy of every second batch of unpadded token ids. It is the same on all ranks."""
+    usable = [batch for batch in batches if batch.real is None and _has_ids(batch)]
+    if not usable:
+        return []
+    ids, random = [to_host(batch.kwargs["input_ids"]) for batch in usable], np.random.default_rng(0)
+    counts = np.bincount(np.concatenate([rows.ravel() for rows in ids]))
+    is_rare = counts < _RARE * counts.sum()
+    copies = []
+    for batch, rows in zip(usable[::2], ids[::2], strict=True):
+        varied = paddle.to_tensor(_repeating(_renamed(rows, is_rare, random), random))
+        copies.append(replace(batch, kwargs=batch.kwargs | {"input_ids": varied}, is_varied=True))
+    return copies
+
+
+def _has_ids(batch: Batch) -> bool:
+    ids = batch.kwargs.get("input_ids")
+    return isinstance(ids, paddle.Tensor) and ids.ndim == 2 and ids.is_integer()
+
+
+def _renamed(rows: np.ndarray, is_rare: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Give some rare tokens another id wherever they occur. The special tokens at the two ends stay."""
+    size, result = len(is_rare), rows.copy()
+    chosen = is_rare & (random.random(size) < _RENAMED)
+    result[:, 1:-1] = np.where(chosen, random.integers(size, size=size), np.arange(size))[rows[:, 1:-1]]
+    return result
+
+
+def _repeating(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    for row in rows:
+        for start in range(1 + _PASSAGE_TOKENS, len(row) - _PASSAGE_TOKENS, _PASSAGE_TOKENS):
+            if random.random() < _REPEATED:
+                earlier = random.integers(1, start - _PASSAGE_TOKENS + 1)
+                row[start : start + _PASSAGE_TOKENS] = row[earlier : earlier + _PASSAGE_TOKENS]
+    return rows
