@@ -4,6 +4,7 @@
         --train_file train.csv --validation_file dev.csv --output_dir out --asp true
 """
 
+import inspect
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from paddlenlp_asp.scripting import Example, flag
 
 # isort: split
 import numpy as np
+from paddle import nn
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
 
@@ -86,7 +88,9 @@ def read_data(task: TaskArguments) -> Any:
 
 def encode(examples: list[Example], tokenizer: Any, length: int) -> MapDataset:
     def features(example: Example) -> dict[str, Any]:
-        encoded = tokenizer(*example.texts, max_length=length, truncation=True, return_attention_mask=True)
+        encoded = tokenizer.encode(
+            *example.texts, max_length=length, truncation=True, return_attention_mask=True
+        )
         return {**encoded, "labels": example.label}
 
     return MapDataset(examples).map(features)
@@ -131,10 +135,13 @@ def run(task: TaskArguments, args: FinetuningArguments) -> None:
             args, checkpoint, task.model_name_or_path, data, args.allow_changed_inputs
         )
     model.config.use_cache = False
-    length = min(task.max_seq_length, model.config.max_position_embeddings)
+    length = min(task.max_seq_length, scripting.longest_input(model.config))
+    # DistilBERT and MPNet compute no loss themselves.
+    takes_labels = "labels" in inspect.signature(model.forward).parameters
 
     trainer = ASPTrainer(
         model=model,
+        criterion=None if takes_labels else nn.CrossEntropyLoss(),
         args=args,
         train_dataset=encode(data.train, tokenizer, length),
         eval_dataset=encode(data.validation, tokenizer, length),

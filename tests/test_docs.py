@@ -1,7 +1,10 @@
 import dataclasses
+import json
 import os
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -11,8 +14,20 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
 from paddlenlp_asp.cli import main, parse
+from tests.cli.support import chat_model, write_lines
+from tests.models.family_table import table
 from tests.ranks import on_ranks
-from tests.support import ROOT, Tokens, bert, is_2_4, linears, llama, trainer_for, weights
+from tests.support import (
+    ROOT,
+    Tokens,
+    assert_trained_sparse,
+    bert,
+    is_2_4,
+    linears,
+    llama,
+    trainer_for,
+    weights,
+)
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
@@ -27,6 +42,21 @@ def snippets():
         ):
             marks = [pytest.mark.hub] * ("sentence-transformers/" in code)
             yield pytest.param(code, bool(skipped), id=f"{page}-{index}", marks=marks)
+
+
+def is_tuned_sparse(code, folder):
+    shutil.rmtree(folder / "pruned")
+    before = weights(load_pretrained(chat_model(folder / "pruned"))[0])
+    records = [
+        json.loads(line)
+        for line in re.findall(r'{"(?:messages|src)".*}', PAGES["docs/instruction_tuning.md"])
+    ]
+    write_lines(folder / "chats.jsonl", [records[0]] * 2)
+    write_lines(folder / "pairs.jsonl", [records[-1]] * 2)
+    exec(code, names := {})
+    output = Path(names["trainer"].args.output_dir)
+    assert_trained_sparse(weights(load_pretrained(output)[0]), before, moved=0.9)
+    return (output / "chat_template.jinja").is_file()
 
 
 def run_snippet(code, folder):
@@ -52,6 +82,8 @@ def run_snippet(code, folder):
         names["feed"] = dict.fromkeys(
             ["input_ids", "token_type_ids", "attention_mask"], np.ones((2, 5), "int64")
         )
+    if "paddlenlp.trl" in code:
+        return is_tuned_sparse(code, folder)
     exec(code, names)
     if "onnxruntime" in code:
         return np.allclose(names["onnx_logits"], names["paddle_logits"].numpy(), atol=1e-4)
@@ -74,6 +106,23 @@ def run_snippet(code, folder):
 @pytest.mark.parametrize(("code", "skipped"), snippets())
 def test_python_snippets(code, skipped, tmp_path):
     assert compile(code, "snippet", "exec") if skipped else on_ranks(1, run_snippet, code, tmp_path)[0]
+
+
+def calibrates_under_the_sft_trainer(code, folder):
+    os.chdir(folder)
+    dense = weights(load_pretrained(chat_model(folder / "pruned", pruned=False))[0])
+    write_lines(folder / "chats.jsonl", [{"messages": [{"role": "user", "content": "A model"}]}] * 2)
+    exec(code.replace("[ASPCallback]", '[ASPCallback(method="reconstruct")]'), {})
+    tuned = linears(weights(load_pretrained("sft")[0]))
+    return all(
+        is_2_4(weight) and abs(weight - dense[name])[weight != 0].max() > 0.01
+        for name, weight in tuned.items()
+    )
+
+
+def test_a_dense_model_is_calibrated_under_the_sft_trainer(tmp_path):
+    code = re.search(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[1]
+    assert on_ranks(1, calibrates_under_the_sft_trainer, code, tmp_path)[0]
 
 
 def test_commands_parse():
@@ -104,6 +153,10 @@ def test_the_flag_table_is_the_code():
     }
     table = PAGES["docs/training.md"].partition("## Flags")[2].partition("\n## ")[0]
     assert dict(re.findall(r"^\| `(\w+)` \| ?`?([^|`]*?)`? \|", table, re.M)) == flags
+
+
+def test_the_family_table_is_the_code():
+    assert table() in PAGES["docs/models.md"]
 
 
 def test_every_public_name_is_documented():

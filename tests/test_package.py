@@ -38,7 +38,8 @@ def top_level(module):
 def test_imports_point_one_way():
     for module, node in nodes(ast.ImportFrom):
         if node.level == module.count(".") + 1 and not module.startswith("__"):
-            assert LAYERS.index(top_level(node.module)) <= LAYERS.index(top_level(module)), module
+            imported = node.module or node.names[0].name
+            assert LAYERS.index(top_level(imported)) <= LAYERS.index(top_level(module)), module
 
 
 def test_only_some_packages_patch_upstream():

@@ -16,6 +16,7 @@ from pathlib import Path
 from paddlenlp.utils.log import logger
 
 from .output_folder import flush
+from .side_files import CHAT_TEMPLATE, EMBEDDER_FILES
 
 STAGING_PREFIX = ".saving-model-"
 _STAGED = ("old", "new", "current", "link")
@@ -32,7 +33,8 @@ _RESULTS = ("trainer_state.json", "*_results.json")
 
 def files_of_a_run(folder: Path) -> list[str]:
     """Return the names of a final model's files and its results, starting with its config."""
-    globs = (*_CONFIGS, *_KINDS[0], *_KINDS[1], *_TOKENIZER, *_TOKENIZER_MODELS, *_RESULTS)
+    globs = [*_CONFIGS, *_KINDS[0], *_KINDS[1], *_TOKENIZER, *_TOKENIZER_MODELS, *_RESULTS]
+    globs += [CHAT_TEMPLATE, *EMBEDDER_FILES]
     return list(dict.fromkeys(path.name for glob in globs for path in sorted(folder.glob(glob))))
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import ml_dtypes
@@ -31,7 +32,7 @@ WEIGHT_FILES = (
 )
 _HINTS = {
     "model_state.[tp]p[0-9]*": "Its weights are split by rank: save with unified_checkpoint true.",
-    "lora_config.json": "It holds a LoRA adapter: merge that into its model first.",
+    "lora_config.json": "It holds a LoRA adapter: merge it by `paddlenlp-asp export BASE --adapter DIR`.",
     "model.onnx": "It holds an exported graph: give the model that it came from.",
     "model.pdiparams": "It holds an exported graph: give the model that it came from.",
     "checkpoint-*": "Give one of the checkpoints in it.",
@@ -46,6 +47,12 @@ class SavedWeights:
     shapes: dict[str, tuple[int, ...]]
     from_torch: bool | None
     """Whether PyTorch wrote them, or None if the files do not say."""
+
+    def usual_dtype(self) -> str:
+        """Return the dtype of the commonest kind of matrix. A config's `dtype` is often wrong."""
+        matrices = {name: shape for name, shape in self.shapes.items() if len(shape) == 2} or self.shapes
+        usual = mode(matrices.values())
+        return self.tensors[next(name for name, shape in matrices.items() if shape == usual)]().dtype.name
 
 
 def open_weights(folder: Path) -> SavedWeights:

@@ -15,7 +15,7 @@ from ..errors import ASPError, require_paddle
 from ..files import user_path
 
 _MOST_THREADS = 8
-TEXT_FORMATS = "text, JSON Lines, CSV, TSV, Parquet or token ids: a file or a folder"
+TEXT_FORMATS = "text, chats, a table or token ids: a file or a folder"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

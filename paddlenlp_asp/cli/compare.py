@@ -71,7 +71,8 @@ def _compare(options: argparse.Namespace) -> dict[str, Any]:
         comparison.add(batch, predict(dense, batch), predict(pruned, batch))
     result = comparison.result()
     if is_causal(dense):
-        result["continuations"] = continuations(dense, pruned, tokenizer, batches)
+        prompts = text.chat_prompts(tokenizer, dense.config)
+        result["continuations"] = continuations(dense, pruned, tokenizer, samples, prompts)
     if options.layers or options.plot:
         if dense.state_dict().keys() != pruned.state_dict().keys():
             raise ASPError("--layers needs models with the same weights, and only one has fused layers.")

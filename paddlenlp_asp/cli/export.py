@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=DTYPES, help="sparse kernels need a 16-bit one (default: as stored)"
     )
     parser.add_argument("--allow_dense", action="store_true", help="export a model that lacks the pattern")
+    parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter to merge into the model first")
     add_pattern(parser)
 
 
@@ -24,15 +25,9 @@ def run(options: argparse.Namespace) -> int:
     check_model_name(options.model)
     ASPConfig.parse(**given_pattern(options))
     with new_folder(options.output_dir, options.model) as folder, using_paddle():
-        from ..export.model import export
-        from ..models.offloaded import stored_dtype
+        from ..export.model import Request, export
 
-        dtype = options.dtype or stored_dtype(options.model)
-        if not options.dtype and (options.format, dtype) == ("onnx", "bfloat16"):
-            # ONNX runtimes lack bfloat16 kernels, and only float32 holds all of its values.
-            dtype = "float32"
-        summary = export(
-            options.model, folder, options.format, dtype, given_pattern(options), options.allow_dense
-        )
-    print(f"Exported {summary} to {options.output_dir}, as {options.format} in {dtype}.")
+        given = options.dtype, given_pattern(options), options.allow_dense, options.adapter
+        summary = export(Request(options.model, options.format, *given), folder)
+    print(f"Exported {summary}, to {options.output_dir}.")
     return 0

@@ -83,10 +83,11 @@ def _remarks(verdict: Verdict) -> list[str]:
     checked, weights, pattern = verdict.checked, verdict.weights, verdict.pattern
     unfit = [weight.name for weight in checked if not weight.kernel_sizes]
     indivisible = [weight.name for weight in weights if "not a multiple" in (weight.skipped or "")]
+    factors = [weight.name for weight in weights if "lora_" in weight.name]
     named = {
         f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": unfit,
         f"Left dense, because {pattern.m} does not divide their size": indivisible,
-        "LoRA factors, which are not checked": [weight.name for weight in weights if "lora_" in weight.name],
+        "LoRA factors, which `export --adapter` merges and this does not check": factors,
     }
     remarks = [printable(f"{what}: {first_few(names, 1)}.") for what, names in named.items() if names]
     if (pattern.n, pattern.m) != (2, 4):

@@ -38,6 +38,11 @@ def kept_on_host(model: PretrainedModel, batches: list[Batch]) -> list[Outputs]:
     return [list(map(host_copy, predict(model, batch))) for batch in batches]
 
 
+def _mask(batch: Batch) -> np.ndarray:
+    """Return 1 for each token that has an output and is not padding."""
+    return batch.get("attention_mask", np.ones_like(batch.get("decoder_input_ids", batch["input_ids"])))
+
+
 class Comparison:
     """Sums the differences between two models' outputs, batch by batch. `model` is either of the two."""
 
@@ -50,7 +55,7 @@ class Comparison:
 
     @paddle.no_grad()
     def add(self, batch: Batch, dense: Outputs, pruned: Outputs) -> None:
-        dense, real = list(map(on_current_device, dense)), paddle.to_tensor(batch["attention_mask"]) > 0
+        dense, real = list(map(on_current_device, dense)), paddle.to_tensor(_mask(batch)) > 0
         if [output.shape for output in dense] != [output.shape for output in pruned]:
             raise ASPError(f"The models' outputs differ in shape: {dense[0].shape} and {pruned[0].shape}.")
         self._samples, self._tokens = self._samples + real.shape[0], self._tokens + int(real.sum())
@@ -95,7 +100,7 @@ class Comparison:
         return logits > 0 if is_multi_label else logits.argmax(-1)
 
     def _add_losses(self, batch: Batch, **logits: paddle.Tensor) -> None:
-        for row, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
+        for row, (ids, mask) in enumerate(zip(batch["input_ids"], _mask(batch), strict=True)):
             first, last = (int(at) for at in np.flatnonzero(mask)[[0, -1]])
             for name, values in logits.items() if last > first else ():
                 labels = paddle.to_tensor(ids[first + 1 : last + 1], "int64")

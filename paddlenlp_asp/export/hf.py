@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from dataclasses import replace
 from glob import escape
 from pathlib import Path
@@ -17,11 +16,11 @@ from safetensors.numpy import save_file
 from ..masks.arrays import to_host
 from ..metadata import KEY, Metadata
 from ..models.families import family_to_export
-from ..models.families.base import ModelFamily, inverse
+from ..models.families.base import ModelFamily
 from ..pruning.sparse_model import SparseModel
+from .hf_config import hf_config
 
 _SHARD_BYTES = 5 * 10**9
-_UNTIED_HEADS = ("lm_head.weight", "cls.predictions.decoder.weight")
 
 Sources = dict[str, list[str]]
 """For each tensor in `transformers`, the names of the weights that it is made of."""
@@ -30,13 +29,13 @@ Sources = dict[str, list[str]]
 def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseModel | None) -> None:
     family = family_to_export(kind := type(model).__name__)
     sources = _sources(model, family)
-    config = family.export_config(model.config) | {"dtype": dtype, "torch_dtype": dtype}
-    config["architectures"] = [inverse(family.classes)[kind]]
-    config["tie_word_embeddings"] = not any(name in sources for name in _UNTIED_HEADS)
-    if "Classification" in kind:
-        config["id2label"] = labels = {int(index): label for index, label in model.config.id2label.items()}
-        config["label2id"] = {label: index for index, label in labels.items()}
-        config["problem_type"] = model.config.problem_type
+    config = hf_config(model.config, kind, family) | {"dtype": dtype, "torch_dtype": dtype}
+    if family.lm_head in sources and family.is_tied(config) and _head_is_embedding(model, family, sources):
+        del sources[family.lm_head]
+    elif family.lm_head in sources:
+        config["tie_word_embeddings"] = False
+        if family.lm_bias:
+            sources[family.lm_head.replace("weight", "bias")] = sources[family.lm_bias]
     if sparse:
         config[KEY] = _metadata(sparse, sources).to_dict()
     _write_json(folder / "config.json", config)
@@ -45,13 +44,24 @@ def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseMod
 
 def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
     """Map the names. A tied weight comes once, and the parts of a fused one come in their order."""
-    prefix = f"{model.base_model_prefix}."
     order = {part: index for parts in family.fused.values() for index, part in enumerate(parts)}
     sources: Sources = {}
-    for name in sorted(dict(model.named_parameters()), key=lambda name: order.get(name.split(".")[-2], 0)):
-        if new := family.export_name(name.removeprefix(prefix), type(model).__name__):
-            sources.setdefault(f"{family.prefix}.{new}" if name.startswith(prefix) else new, []).append(name)
+    for name in sorted(dict(model.named_parameters()), key=lambda name: order.get(_layer_of(name), 0)):
+        if new := family.export_name(name, model):
+            sources.setdefault(new, []).append(name)
     return dict(sorted(sources.items()))
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0].rpartition(".")[2]
+
+
+def _head_is_embedding(model: PretrainedModel, family: ModelFamily, sources: Sources) -> bool:
+    """Return whether a head that PaddleNLP holds as a copy of the embedding still is one."""
+    (name,) = sources[family.lm_head]
+    head = family.export_array(name, to_host(model.state_dict()[name]), model.config)
+    embeddings = (weight for key, weight in model.named_parameters() if "word_embeddings" in key)
+    return any(np.array_equal(head, to_host(weight)) for weight in embeddings)
 
 
 def _write_weights(
@@ -63,9 +73,7 @@ def _write_weights(
 
     def converted(new: str) -> np.ndarray:
         array = np.concatenate([to_host(weights[name]) for name in sources[new]], -1)
-        is_linear_head = new in _UNTIED_HEADS and array.shape[0] == model.config.hidden_size
-        transpose = is_linear_head or re.search(family.transposed, sources[new][0])
-        return np.ascontiguousarray(array.T if transpose else array, dtype)
+        return np.ascontiguousarray(family.export_array(sources[new][0], array, model.config), dtype)
 
     split = split_state_dict_into_shards_factory(
         sources,

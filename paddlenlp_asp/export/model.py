@@ -1,7 +1,9 @@
 """A model in another runtime's format. Sparse kernels take dense weights with zeros, and pack them."""
 
+import copy
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -10,18 +12,27 @@ import numpy as np
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
-from ..config import ASPConfig
+from ..checkpoint.side_files import CHAT_TEMPLATE
+from ..checkpoint.weights import Reader, open_weights
+from ..config import DTYPES, ASPConfig
 from ..errors import ASPError, first_few, naming_write_errors
+from ..files import user_path
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, with_defaults_from
-from ..models.chat_files import copy_chat_files
-from ..models.config import load_config
+from ..models.carried import carried_by, save_carried, save_vocabulary_files, translate_generation
+from ..models.config import load_config, resolve_class
+from ..models.families import family_to_export
+from ..models.load_state_dict import load_state_dict
 from ..models.pretrained import load_pretrained
+from ..models.source import find_folder
+from ..models.tokenizer import tokenizer_in
 from ..patches.kernels import GPU_KERNELS
 from ..pruning.names import first_match
 from ..pruning.sparse_model import SparseModel
-from .graph import require_onnx, write_inference, write_onnx
+from .adapter import load_merged
+from .graph import check_graph_class, write_inference
 from .hf import write_hf
+from .onnx import require_onnx, write_onnx
 from .tokenizer import write_tokenizer
 
 _FUSIONS = {
@@ -32,17 +43,36 @@ _FUSIONS = {
 _TRAINING_SWITCHES = (*_FUSIONS, *GPU_KERNELS, "use_fast_layer_norm", "sequence_parallel", "recompute")
 
 
-def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, Any], allow_dense: bool) -> str:
-    """Export the model `name` into `folder`, and return a few words on what was exported."""
+@dataclass(frozen=True)
+class Request:
+    name: str
+    format: str
+    dtype: str | None = None
+    """None is the type that the model is stored in."""
+    pattern: dict[str, Any] = field(default_factory=dict)
+    """The settings that replace those in the model's metadata."""
+    allow_dense: bool = False
+    adapter: str | None = None
+
+
+def export(request: Request, folder: Path) -> str:
+    """Export a model into `folder`, and return a few words on what was exported."""
+    name, format, config = request.name, request.format, load_config(request.name)
     if format == "onnx":
-        require_onnx(dtype)
-    config = load_config(name)
-    switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
-    model, tokenizer = load_pretrained(name, None, **switches)
-    settings = ASPConfig.parse(**with_defaults_from(model_metadata(model), given))
-    sparse = SparseModel(model, _for_unfused_weights(settings, list(model.state_dict())))
+        require_onnx(request.dtype)
+    if not request.adapter:
+        _check_class(resolve_class(config, None), config, format)
+    stored_dtype, stored_names = _as_stored(name)
+    dtype = request.dtype or stored_dtype
+    if (format, dtype) == ("onnx", "bfloat16"):
+        # ONNX runtimes lack bfloat16 kernels, and only float32 holds all of its values.
+        dtype = "float32"
+    model, tokenizer, vocabulary = _load(request, config)
+    _check_class(type(model), model.config, format)
+    settings = ASPConfig.parse(**with_defaults_from(model_metadata(model), request.pattern))
+    sparse = SparseModel(model, _for_unfused_weights(settings, model, stored_names))
     dense = sparse.dense_weights()
-    if dense and not allow_dense:
+    if dense and not request.allow_dense:
         raise ASPError(
             f"{name} is not {sparse.pattern} sparse: {first_few(dense)}. Prune it first, give its --pattern "
             "or --exclude, or pass --allow_dense."
@@ -54,10 +84,56 @@ def export(name: str, folder: Path, format: str, dtype: str, given: dict[str, An
             write_hf(model, folder, dtype, None if dense else sparse)
         else:
             (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
-        with_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
-        copy_chat_files(name, folder, generation=format == "hf" and model.can_generate())
+        if with_tokenizer := _write_tokenizer(tokenizer, model, folder, format):
+            save_vocabulary_files(vocabulary, folder)
+        save_carried(model, folder)
+        if format == "hf":
+            translate_generation(folder)
     weights = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
-    return weights if with_tokenizer else f"{weights} without a tokenizer"
+    return f"{weights}{'' if with_tokenizer else ' without a tokenizer'}, as {format} in {dtype}"
+
+
+def _as_stored(name: str) -> tuple[str, list[str]]:
+    """Return the dtype and the names of a model's saved weights."""
+    if (folder := find_folder(name)) is None:
+        return "float32", []
+    saved = open_weights(folder)
+    return (dtype if (dtype := saved.usual_dtype()) in DTYPES else "float32"), list(saved.shapes)
+
+
+def _check_class(model_class: type, config: Any, format: str) -> None:
+    if format == "hf":
+        family_to_export(model_class.__name__)
+    else:
+        check_graph_class(model_class, config)
+
+
+def _load(request: Request, config: Any) -> tuple[PretrainedModel, Any, Path | None]:
+    """Return the model in its plain form, its tokenizer, and the folder which that came from."""
+    switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
+    source = find_folder(request.name, weights=False)
+    if not request.adapter:
+        return *load_pretrained(request.name, None, **switches), source
+    model, tokenizer = load_merged(request.name, request.adapter, switches)
+    if any(getattr(model.config, switch) for switch in _FUSIONS):
+        model = _unfused(model)
+    if (own := tokenizer_in(folder := user_path(request.adapter))) is None:
+        return model, tokenizer, source
+    # Finetuning may have given the model a chat template, which the base's file must not hide.
+    if own.chat_template:
+        carried_by(model).files.pop(CHAT_TEMPLATE, None)
+    return model, own, folder
+
+
+def _unfused(fused: PretrainedModel) -> PretrainedModel:
+    config = copy.deepcopy(fused.config)
+    config.update(dict.fromkeys(_FUSIONS, False))
+    model = type(fused).from_config(config)
+    tensors: dict[str, Reader] = {name: partial(to_host, value) for name, value in fused.state_dict().items()}
+    load_state_dict(model, tensors, "The merged model", keeps_head=True)
+    model.asp_carried, model.generation_config = carried_by(fused), fused.generation_config
+    model.eval()
+    return model
 
 
 def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, format: str) -> bool:
@@ -75,12 +151,13 @@ def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, forma
     return True
 
 
-def _for_unfused_weights(settings: ASPConfig, names: list[str]) -> ASPConfig:
+def _for_unfused_weights(settings: ASPConfig, model: PretrainedModel, stored_names: list[str]) -> ASPConfig:
     """Replace each glob that matched a fused weight with the names of its parts, which the export holds."""
-    saved_names = dict(zip(names, names, strict=True))
+    saved_names = {name: name for name, weight in model.state_dict().items() if weight.ndim > 1}
     # A saved config does not always say that its weights were fused.
     for parts, fused in _FUSIONS.values():
-        saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
+        if any(fused in name for name in stored_names):
+            saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
 
     def resolved(globs: tuple[str, ...]) -> tuple[str, ...]:
         result = []

@@ -6,8 +6,9 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
-from paddlenlp.transformers import Llama3Tokenizer, LlamaTokenizer
+from paddlenlp.transformers import Llama3Tokenizer, LlamaTokenizer, RobertaBPETokenizer, XLMRobertaTokenizer
 from paddlenlp.transformers.convert_slow_tokenizer import (
+    BertConverter,
     SentencePieceExtractor,
     TikTokenConverter,
     convert_slow_tokenizer,
@@ -15,33 +16,45 @@ from paddlenlp.transformers.convert_slow_tokenizer import (
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from ..errors import ASPError
+from ..models.config import longest_input, text_inputs
 
 _PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
+# transformers builds these from their vocabulary files, by itself.
+_READ_AS_THEY_ARE = {RobertaBPETokenizer: "RobertaTokenizer", XLMRobertaTokenizer: "XLMRobertaTokenizer"}
+# The settings that describe the files as they were.
+_OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "name_or_path", "tokenizer_object")
 
 
 def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
     """Write the tokenizer's files. If it cannot be converted, raise before anything is written."""
+    if hf_class := _READ_AS_THEY_ARE.get(type(tokenizer)):
+        tokenizer.save_resources(str(folder))
+    else:
+        _backend(tokenizer).save(str(folder / "tokenizer.json"))
+    settings = {
+        name: value
+        for name, value in tokenizer.init_kwargs.items()
+        if not (name in _OUTDATED or name.endswith(("_file", "_tokens")) or hasattr(value, "content"))
+    }
+    for name, value in tokenizer.special_tokens_map.items():
+        settings[name] = list(map(str, value)) if isinstance(value, list) else str(value)
+    settings |= {
+        "tokenizer_class": hf_class or "PreTrainedTokenizerFast",
+        "padding_side": tokenizer.padding_side,
+        "model_max_length": min(tokenizer.model_max_length, longest_input(config)),
+        "model_input_names": text_inputs(config),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _backend(tokenizer: Any) -> Tokenizer:
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else _converted(tokenizer)
     backend.no_padding()
     backend.no_truncation()
-    if backend.encode(_PROBE).ids != tokenizer(_PROBE)["input_ids"]:
+    probes = [(_PROBE,), (_PROBE, _PROBE)] if hasattr(tokenizer, "basic_tokenizer") else [(_PROBE,)]
+    if any(backend.encode(*texts).ids != tokenizer.encode(*texts)["input_ids"] for texts in probes):
         raise ASPError(f"The {type(tokenizer).__name__} cannot be exported: its copy gives other ids.")
-    backend.save(str(folder / "tokenizer.json"))
-    special = {
-        name: list(map(str, value)) if isinstance(value, list) else str(value)
-        for name, value in tokenizer.special_tokens_map.items()
-    }
-    segments = ["token_type_ids"] if config.model_type == "bert" else []
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "padding_side": tokenizer.padding_side,
-        "model_max_length": config.max_position_embeddings,
-        "model_input_names": ["input_ids", *segments, "attention_mask"],
-        **special,
-    }
-    if isinstance(template := tokenizer.init_kwargs.get("chat_template"), str):
-        settings["chat_template"] = template
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    return backend
 
 
 def _converted(tokenizer: Any) -> Tokenizer:
@@ -49,11 +62,26 @@ def _converted(tokenizer: Any) -> Tokenizer:
         return _from_sentencepiece(tokenizer)
     if isinstance(tokenizer, Llama3Tokenizer):
         return _from_tiktoken(tokenizer)
+    if hasattr(tokenizer, "wordpiece_tokenizer"):
+        return _from_wordpiece(tokenizer)
     try:
         return convert_slow_tokenizer(tokenizer)
     except (ValueError, AttributeError, ImportError) as error:
         cause = str(error).split(",")[0]
         raise ASPError(f"The {type(tokenizer).__name__} cannot be exported: {cause}") from None
+
+
+def _from_wordpiece(tokenizer: Any) -> Tokenizer:
+    """Convert any of the many classes that work like BERT's. MPNet's puts two separators in a pair."""
+    backend = BertConverter(tokenizer).converted()
+    start, end = ((token, backend.token_to_id(token)) for token in (tokenizer.cls_token, tokenizer.sep_token))
+    if tokenizer.build_inputs_with_special_tokens([start[1]], [start[1]]).count(end[1]) > 2:
+        backend.post_processor = processors.RobertaProcessing(end, start, False, False)
+    for token in sorted(tokenizer.get_added_vocab(), key=tokenizer.convert_tokens_to_ids):
+        if token not in tokenizer.all_special_tokens:
+            backend.add_tokens([token])
+    backend.add_special_tokens(tokenizer.all_special_tokens)
+    return backend
 
 
 def _from_sentencepiece(tokenizer: LlamaTokenizer) -> Tokenizer:

@@ -1,6 +1,9 @@
 """A checkpoint's model config, and the class that it calls for."""
 
+import inspect
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,8 +15,10 @@ from ..errors import ASPError, nearest
 from ..files import read_optional_json
 from ..metadata import set_metadata
 from ..patches.kernels import fix_kernel_switches
-from .families import family_to_import, hf_config_in
+from .families import family_of, hf_config_in, imported_config
 from .families.base import SIZES
+from .families.encoder import WITH_SEGMENTS
+from .origin import origin_of
 from .source import Name, check_has_config, find_folder
 
 # Two configs that differ in one of these describe different models or tasks.
@@ -31,13 +36,11 @@ def saved_config(name: Name, folder: Path | None, from_torch: bool | None) -> Pr
     if folder:
         check_has_config(name, folder)
     if saved := hf_config_in(folder, from_torch):
-        family = family_to_import(saved)
-        return family.config_class.from_dict(family.import_config(saved))
-    if folder:
-        # PaddleNLP's error for a damaged file would not name the cause.
-        read_optional_json(folder / "config.json")
+        return imported_config(saved)
     try:
-        config = AutoConfig.from_pretrained(str(folder or name))
+        config = _config_class(folder).from_pretrained(str(folder or name))
+    except ASPError:
+        raise
     except (OSError, ValueError, AssertionError) as error:
         raise ASPError(f"Cannot read the config of {name}: {str(error).splitlines()[0]}") from None
     if not isinstance(config, PretrainedConfig):
@@ -45,8 +48,50 @@ def saved_config(name: Name, folder: Path | None, from_torch: bool | None) -> Pr
     return config
 
 
+def _config_class(folder: Path | None) -> Any:
+    """Go by the saved class, because `AutoConfig` does not know all of PaddleNLP's own families."""
+    saved = read_optional_json(folder / "config.json") if folder else {}
+    names = saved.get("architectures") if isinstance(saved.get("architectures"), list) else []
+    classes = list(_model_classes())
+    named = [cls.config_class for cls in classes if cls.__name__ in names] if names else []
+    known = [cls for cls in (*named, *(cls.config_class for cls in classes)) if cls and cls.model_type]
+    return next((cls for cls in known if cls.model_type == saved.get("model_type")), AutoConfig)
+
+
+def _model_classes(base: Any = PretrainedModel) -> Iterator[Any]:
+    """Yield all of PaddleNLP's model classes, some of which it does not export."""
+    for cls in base.__subclasses__():
+        if cls.__module__.startswith("paddlenlp."):
+            yield cls
+            yield from _model_classes(cls)
+
+
 def is_encoder(config: PretrainedConfig) -> bool:
-    return any(family in config.model_type for family in ("bert", "ernie", "electra"))
+    """Return whether the model reads a text as a whole, with special tokens around it."""
+    family = type(config).__name__.removesuffix("Config")
+    tasks = ("ForQuestionAnswering", "ForMaskedLM")
+    is_named_so = any(name in config.model_type for name in ("bert", "ernie", "electra"))
+    return is_named_so or any(hasattr(transformers, family + task) for task in tasks)
+
+
+def input_names(config: PretrainedConfig) -> set[str]:
+    """Return the names of the arguments that the saved class takes."""
+    return set(inspect.signature(resolve_class(config, None).forward).parameters)
+
+
+def text_inputs(config: PretrainedConfig) -> list[str]:
+    """Return what a tokenizer must give the model. For an imported one, that is as in `transformers`."""
+    if origin_of(config) and (family := family_of(config)):
+        return list(family.model_inputs)
+    return [name for name in WITH_SEGMENTS if name in input_names(config)]
+
+
+def longest_input(config: PretrainedConfig) -> int:
+    """Return how many tokens the model has positions for."""
+    positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    # These count their positions from behind the padding token's id.
+    is_offset = config.model_type in ("roberta", "xlm-roberta", "mpnet")
+    return positions - config.pad_token_id - 1 if is_offset else positions
 
 
 def is_backbone(model: Any) -> bool:
@@ -108,7 +153,8 @@ def resolve_class(config: PretrainedConfig, wanted: Any) -> type[PretrainedModel
         names = [family + (wanted.__name__.removeprefix("AutoModel") or "Model")]
     else:
         raise ASPError(f"model_class must be a PaddleNLP model class or AutoModel class, not {wanted!r}.")
-    found = getattr(transformers, names[0], None)
+    unexported = (cls for cls in _model_classes() if cls.__name__ == names[0])
+    found = getattr(transformers, names[0], None) or next(unexported, None)
     if not (isinstance(found, type) and issubclass(found, PretrainedModel)):
         raise ASPError(f"PaddleNLP has no {names[0]}, so this {family} checkpoint cannot be loaded as one.")
     return found

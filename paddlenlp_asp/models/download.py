@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils import filter_repo_objects
 from requests import RequestException, Response
 
+from ..checkpoint.side_files import side_files
 from ..checkpoint.weights import WEIGHT_FILES, shard_files
 from ..errors import ASPError, warn_once
 
-_SMALL_FILES = ["*.json", "*.jinja", "vocab*.txt", "merges.txt", "*.model", "*.tiktoken"]
+_CONFIGS = ("config.json", "model_config.json", "asp.json", "lora_config.json")
 _WAITS = (5, 15, 40)  # seconds, where the hub names none
 _LONGEST_WAIT = 60
 
@@ -30,7 +30,7 @@ class Unavailable(Exception):
 
 
 def download(name: str, weights: bool) -> Path:
-    """Return the model's folder in Hugging Face's cache, with its small files and perhaps its weights."""
+    """Return the model's folder in Hugging Face's cache, with its side files and perhaps its weights."""
     waits = iter(_WAITS)
     while True:
         try:
@@ -63,13 +63,15 @@ def download(name: str, weights: bool) -> Path:
 
 
 def _fetch(name: str, weights: bool) -> Path:
-    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT, files_metadata=True)
+    files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     if not files:
         raise Unavailable("Its repository on Hugging Face is empty")
-    small = list(filter_repo_objects(files, allow_patterns=_SMALL_FILES)) or files[:1]
+    indexes = [file for file in WEIGHT_FILES if file.endswith(".json")]
+    small = [file for file in (*_CONFIGS, *indexes) if file in files] + side_files(files, name)
+    first_file = (small or list(files))[0]
     # The first goes by the branch, which the cache notes. By commit, a cached file costs no request.
-    folder = Path(hf_hub_download(name, small[0])).parent
+    folder = Path(hf_hub_download(name, first_file)).parents[first_file.count("/")]
     with ThreadPoolExecutor(8) as pool:
         fetch = partial(hf_hub_download, name, revision=folder.name)
         list(pool.map(fetch, small))

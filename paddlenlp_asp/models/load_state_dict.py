@@ -14,17 +14,17 @@ from ..checkpoint.weights import Reader
 from ..config import DTYPES
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
-from ..patches.offload import back_with, is_empty
+from ..patches.offload import back_with
 from ..pruning.selection import names_by_id
 
 
 def load_state_dict(
-    model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool
+    model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool, as_stored: bool = False
 ) -> list[str]:
     """Load `tensors` one at a time, and return the names of the weights that went unused.
 
-    With `keeps_head` the head, too, must come from the checkpoint. `tensors` is emptied, so that a pickle's
-    arrays are freed as they are loaded.
+    With `keeps_head` the head, too, must come from the checkpoint. With `as_stored`, a parameter takes over
+    its array and that array's dtype. `tensors` is emptied, so that a pickle's arrays are freed in turn.
     """
     prefix, kind = f"{model.base_model_prefix}.", type(model).__name__
     tensors = _match_fusion(model, {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors)})
@@ -50,7 +50,7 @@ def load_state_dict(
         array = found[0]()
         array = splits[name](array) if name in splits else array
         if list(array.shape) == list(target.shape):
-            _assign(target, array)
+            assign(target, array, as_stored and id(target) in parameters)
         elif may_be_new:
             fresh.append(name)
         else:
@@ -65,6 +65,7 @@ def load_state_dict(
     # LoRA's restore_original_model gives each layer a bias of zeros.
     if stray := [name for name in stray if not name.endswith(".bias") or tensors[name]().any()]:
         raise ASPError(f"{source} has weights that {kind} has no place for: {first_few(stray)}.")
+    model.asp_new_weights = [name for name in fresh if ".pooler." not in f".{name}"]
     if fresh:
         logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
     return [name for name in tensors if name.endswith(".weight") and not name.startswith(("cls.", "pooler."))]
@@ -100,9 +101,9 @@ def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[st
     return model.get_tensor_parallel_convert_actions(model.config, names, ignore_error=True)
 
 
-def _assign(target: paddle.Tensor, array: np.ndarray) -> None:
+def assign(target: paddle.Tensor, array: np.ndarray, as_stored: bool = False) -> None:
     dtype = dtype_name(target)
-    if is_empty(target):
+    if as_stored:
         back_with(
             target, np.array(array, array.dtype.name if array.dtype.name in DTYPES else dtype, order="C")
         )

@@ -1,23 +1,27 @@
 """Loading a PaddleNLP or Hugging Face model. It is never loaded in part."""
 
 import copy
-from contextlib import nullcontext
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from paddlenlp.transformers import PretrainedModel
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.weights import open_weights
+from ..checkpoint.weights import Reader, SavedWeights, open_weights
 from ..errors import ASPError, first_few, summary
-from ..files import read_json
+from ..files import read_json, user_path
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
 from ..patches.kernels import fix_kernel_switches
-from ..patches.offload import is_empty, without_weights
+from ..patches.offload import build_without_weights, is_empty
 from ..pruning.loaded import adopt_masks
 from ..pruning.sparse_model import SparseModel
+from . import origin
+from .carried import carry_from
 from .config import override, resolve_class, saved_config
-from .families import family_to_import, hf_config_in
+from .families import family_of, family_to_import, hf_config_in
 from .load_state_dict import load_state_dict
 from .source import Name, find_folder
 from .tokenizer import load_tokenizer, tokenizer_in
@@ -40,7 +44,7 @@ def load_model(
     name_or_path: Name, model_class: type | None, config: dict[str, Any], as_stored: bool
 ) -> tuple[PretrainedModel, Any]:
     """With `as_stored`, each parameter takes over its saved array and its dtype."""
-    folder = find_folder(name_or_path)
+    folder = _folder_with_weights(name_or_path)
     weights = open_weights(folder) if folder else None
     settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
     saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
@@ -50,21 +54,13 @@ def load_model(
         config = {"dtype": settings.dtype, "tensor_parallel_degree": settings.tensor_parallel_degree} | config
     built = resolve_class(override(settings, config), model_class)
     weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
-    tensors = weights.tensors
-    if saved := hf_config_in(folder, weights.from_torch):
-        tensors = family_to_import(saved).import_tensors(tensors, saved)
-        weights.tensors.clear()
+    tensors = _in_paddles_layout(weights, folder, settings)
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
-    fix_kernel_switches(settings)
-    try:
-        with without_weights() if as_stored else nullcontext():
-            model = built.from_config(settings)
-    except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
-        cause = summary(error) or "its sizes do not fit together"
-        raise ASPError(f"The config of {name_or_path} makes no {built.__name__}: {cause}") from error
-    same_head = built.__name__.removesuffix("Pipe") == saved_class and settings.num_labels == saved_labels
-    unused = load_state_dict(model, tensors, str(name_or_path), keeps_head=same_head)
+    model = _build(built, settings, as_stored, name_or_path)
+    model.config.architectures = [kind := built.__name__.removesuffix("Pipe")]
+    same_head = kind == saved_class and settings.num_labels == saved_labels
+    unused = load_state_dict(model, tensors, str(name_or_path), same_head, as_stored)
     # With a class or a depth of their own, callers mean to leave weights out.
     if unused and model_class is None and "num_hidden_layers" not in config:
         logger.warning(f"By its config, {name_or_path} is a {built.__name__} without {first_few(unused)}.")
@@ -72,6 +68,10 @@ def load_model(
         weight.initialize()
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
+    if folder:
+        carry_from(folder, model, same_head=saved_class in (kind, ""))
+    if origin.origin_of(settings) and (family := family_of(settings)):
+        family.match_transformers(model)
     model.eval()
     metadata = folder_metadata(folder) if folder else model_metadata(model)
     if metadata and metadata.latent:
@@ -80,3 +80,37 @@ def load_model(
     if metadata:
         adopt_masks(model, metadata, str(name_or_path))
     return model, tokenizer
+
+
+def _folder_with_weights(name_or_path: Name) -> Path | None:
+    folder = find_folder(name_or_path, weights=False)
+    if folder is None or user_path(os.fspath(name_or_path)).is_dir():
+        return folder
+    # This rejects a model that cannot be computed, before its weights are downloaded.
+    saved_config(name_or_path, folder, None)
+    return find_folder(name_or_path)
+
+
+def _in_paddles_layout(
+    weights: SavedWeights, folder: Path | None, settings: PretrainedConfig
+) -> dict[str, Reader]:
+    if not (saved := hf_config_in(folder, weights.from_torch)):
+        return weights.tensors
+    tensors = family_to_import(saved).import_tensors(weights.tensors, saved)
+    weights.tensors.clear()
+    if source := origin.origin_of(settings):
+        setattr(settings, origin.KEY, replace(source, has_pooler="pooler.dense.weight" in tensors).to_dict())
+    return tensors
+
+
+def _build(
+    built: type[PretrainedModel], settings: PretrainedConfig, as_stored: bool, name: Name
+) -> PretrainedModel:
+    fix_kernel_switches(settings)
+    # Some other classes compute with their weights, or change their layers, while they initialise them.
+    is_lazy = as_stored and (family_of(settings) or built.__name__.endswith("ForCausalLM"))
+    try:
+        return build_without_weights(built, settings) if is_lazy else built.from_config(settings)
+    except (TypeError, ValueError, AssertionError, ZeroDivisionError) as error:
+        cause = summary(error) or "its sizes do not fit together"
+        raise ASPError(f"The config of {name} makes no {built.__name__}: {cause}") from error

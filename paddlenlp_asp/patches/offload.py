@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
-from paddlenlp.transformers.model_utils import no_init_weights
+from paddlenlp.transformers.model_utils import PretrainedModel, no_init_weights
 
 from ..masks.arrays import to_host
 from .tensors import on_current_device
@@ -24,11 +25,21 @@ def on_host() -> Iterator[None]:
         paddle.set_device(device)
 
 
-@contextmanager
-def without_weights() -> Iterator[None]:
-    """A model that is built inside has parameters with shapes, but with no memory."""
+def build_without_weights(model_class: Any, config: Any) -> nn.Layer:
+    """Return a model whose parameters have shapes, but no memory."""
     with paddle.LazyGuard(), no_init_weights():
-        yield
+        model = model_class.from_config(config)
+    _set_norm_epsilons(model, model)
+    return model
+
+
+def _set_norm_epsilons(layer: nn.Layer, owner: PretrainedModel) -> None:
+    """Most encoders set these only while they initialise their weights, so run that on a stand-in."""
+    if isinstance(layer, nn.LayerNorm):
+        owner._init_weights(stand_in := nn.LayerNorm(1, layer._epsilon))
+        layer._epsilon = stand_in._epsilon
+    for child in layer.children():
+        _set_norm_epsilons(child, layer if isinstance(layer, PretrainedModel) else owner)
 
 
 def is_empty(weight: paddle.Tensor) -> bool:

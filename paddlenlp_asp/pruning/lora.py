@@ -67,15 +67,19 @@ def _add_adapters(init: Around, self: Any, model: nn.Layer, lora_config: Any) ->
     mark_masked_adapters(self, metadata.settings.pattern if metadata else None)
 
 
+def was_masked(config: dict[str, Any]) -> bool:
+    """Return whether the adapter that was saved with this `config.json` was trained with masks."""
+    return isinstance(metadata := config.get(KEY), dict) and bool(metadata.get(_MASKED))
+
+
 def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
     """Load adapters so that they compute as they were trained, with or without masks."""
     path = Path(lora_path, "config.json")
-    metadata = read_optional_json(path).get(KEY)
-    was_masked = isinstance(metadata, dict) and bool(metadata.get(_MASKED))
-    if was_masked and not model_metadata(model):
+    masked = was_masked(read_optional_json(path))
+    if masked and not model_metadata(model):
         raise ASPError(f"{lora_path} was trained on a pruned model, and this one is dense. Load that model.")
     loaded = load(cls, model, lora_path, **kwargs)
-    if path.is_file() and not was_masked and any(map(_is_pruned, adapters_of(loaded))):
+    if path.is_file() and not masked and any(map(_is_pruned, adapters_of(loaded))):
         logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
         for layer in adapters_of(loaded):
             layer.asp_masked = False

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..errors import short_errors as short_errors
     from ..integrations.paddlenlp.output_dir import claim_output_dir as claim_output_dir
     from ..models.config import load_config as load_config
+    from ..models.config import longest_input as longest_input
     from ..models.config import new_model as new_model
     from ..models.tokenizer import copy_tokenizer as copy_tokenizer
     from ..models.tokenizer import load_tokenizer as load_tokenizer
@@ -35,7 +36,7 @@ _NAMES = {
     "..config": ["flag"],
     "..errors": ["short_errors"],
     "..integrations.paddlenlp.output_dir": ["claim_output_dir"],
-    "..models.config": ["load_config", "new_model"],
+    "..models.config": ["load_config", "longest_input", "new_model"],
     "..models.tokenizer": ["copy_tokenizer", "load_tokenizer"],
     ".arguments": ["is_set", "parse_arguments"],
     ".corpus": ["Corpus"],

@@ -21,6 +21,10 @@ BUILT_IN = "builtin:pydoc"
 _CHUNK_CHARACTERS = 1 << 14
 # A JSON line is parsed all at once.
 _LINE_CHARACTERS = 100_000_000
+_OF_RECORDS = (Format.JSON_LINES, Format.PARQUET)
+
+Record = tuple[dict[str, Any], str]
+"""An object, and words for where it is."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,14 @@ class RawText:
         for path in self.files:
             yield from _chunks_of(path, self.encoding)
 
+    def records(self, only: bool = False) -> Iterator[Record]:
+        """Yield the objects in the files of JSON Lines or Parquet. With `only`, another file is an error."""
+        for path in self.files:
+            if (kind := format_of(path, self.encoding)) in _OF_RECORDS:
+                yield from _records_of(path, kind, self.encoding)
+            elif only:
+                raise ASPError(f"{self.name} holds chats, and {path.name} is plain text. Give one kind.")
+
 
 def _is_new(kind: Format, file: Path) -> bool:
     return kind is Format.TABLE or (kind is Format.JSON_LINES and file.suffix.lower() not in kind.value)
@@ -82,12 +94,12 @@ def _chunks_of(path: Path, encoding: str | None) -> Iterator[Chunk]:
     if kind is Format.TABLE:
         for texts in read_texts(path, encoding):
             yield from _stream(io.StringIO(" ".join(texts)))
-    elif kind is Format.PARQUET:
-        for number, record in enumerate(parquet_records(path, only="text"), 1):
-            yield from _document(record, f"Row {number} of {path}")
+    elif kind in _OF_RECORDS:
+        for record, where in _records_of(path, kind, encoding):
+            yield from _document(record, where)
     else:
         with open_text(path, encoding) as file:
-            yield from _records(file, path) if kind is Format.JSON_LINES else _stream(file)
+            yield from _stream(file)
 
 
 def _stream(file: TextIO) -> Iterator[Chunk]:
@@ -116,11 +128,16 @@ def _boundary(text: str) -> int:
     return text.rfind("\n", start) + 1 or len(text)
 
 
-def _records(file: TextIO, path: Path) -> Iterator[Chunk]:
-    for number, line in enumerate(_lines(file, path), 1):
-        if line.strip():
-            where = f"Line {number} of {path}"
-            yield from _document(parse_json_object(line, where), where)
+def _records_of(path: Path, kind: Format | None, encoding: str | None) -> Iterator[Record]:
+    if kind is Format.PARQUET:
+        for number, record in enumerate(parquet_records(path, only="text"), 1):
+            yield record, f"Row {number} of {path}"
+        return
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(_lines(file, path), 1):
+            if line.strip():
+                where = f"Line {number} of {path}"
+                yield parse_json_object(line, where), where
 
 
 def _document(record: dict[str, Any], where: str) -> Iterator[Chunk]:
@@ -128,8 +145,12 @@ def _document(record: dict[str, Any], where: str) -> Iterator[Chunk]:
         raise ASPError(f'{where} has no "text", only: {first_few(record) or "nothing"}.')
     if not isinstance(text := record["text"] or "", str):
         raise ASPError(f'{where} has a "text" that is not a string.')
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    yield from _stream(io.StringIO(text.encode(errors="replace").decode()))
+    yield from _stream(io.StringIO(encodable(text)))
+
+
+def encodable(text: str) -> str:
+    """Replace any half of a surrogate pair, which JSON can spell and no tokenizer takes."""
+    return text.encode(errors="replace").decode()
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:

@@ -30,6 +30,7 @@ from ..models.config import check_twins, load_config
 from ..models.offloaded import load_offloaded, save_offloaded
 from ..models.pretrained import load_pretrained
 from ..models.tokenizer import load_tokenizer
+from ..patches.heads import fix_for_plain_text
 from ..patches.offload import fetched, on_host
 from ..patches.ranks import fail_together
 from ..pruning.mask_state import write
@@ -37,7 +38,8 @@ from ..pruning.sparse_model import SparseModel
 from .digest import digest_of_arrays
 from .inputs import check_same_inputs
 from .launch import checkpoint_to_resume
-from .samples import Sample, Samples, first_tokens, in_batches
+from .sample_maker import Sample
+from .samples import Samples, first_tokens, in_batches
 
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_TOKENS = 4096
@@ -80,6 +82,7 @@ def recover(options: Namespace, pattern: dict[str, Any]) -> str | None:
         model, tokenizer = load_pretrained(
             options.model, config=_without_dropout(config), dtype=options.dtype
         )
+        fix_for_plain_text(model)
         sparse = SparseModel(model, settings)
         if dense := sparse.dense_weights():
             raise ASPError(f"{options.model} is not {sparse.pattern}: {first_few(dense)}. Prune it first.")
@@ -117,6 +120,8 @@ def _arguments(options: Namespace, settings: ASPConfig) -> ASPTrainingArguments:
         per_device_train_batch_size=1,
         learning_rate=options.learning_rate,
         warmup_ratio=0.05,
+        # In so short a run, more momentum overshoots.
+        adam_beta1=0.7,
         adam_beta2=0.99,
         adam_epsilon=1e-12,
         logging_steps=10,
@@ -135,7 +140,7 @@ def _read_text(options: Namespace, model: PretrainedModel, tokenizer: Any) -> tu
     if len(samples) < 2:
         raise ASPError(f"{options.train_file} gives one sample, and one must be held out. Give more text.")
     samples = [samples[index] for index in random.permutation(len(samples))]
-    if type(model).__name__.endswith(("MaskedLM", "Pretraining")):
+    if type(model).__name__.endswith(("MaskedLM", "Pretraining", "Generator")):
         # With nothing hidden, such a head would only copy its input.
         for ids in (sample["input_ids"][1:-1] for sample in samples):
             ids[random.random(len(ids)) < _MASKED_SHARE] = tokenizer.mask_token_id

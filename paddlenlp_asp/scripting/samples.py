@@ -1,6 +1,6 @@
 """A user's text as a model's inputs, to calibrate or evaluate on. No more of it is read than is used."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, cast
 
@@ -9,44 +9,44 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
 from ..files import user_path
-from ..models.config import is_encoder
+from .chats import holds_chats, read_chats
 from .documents import Chunk, RawText
 from .formats import Format, format_of
 from .labelled import read_texts
+from .sample_maker import Sample, SampleMaker
 from .tokens import TokenFile, encode, indexed_prefixes, sources_at
 
-_DEFAULT_LENGTH = 512
 _BATCH_TOKENS = 1024
 _SPARE_WINDOWS = 16
 _SPARE_ROWS = 256
 
-Sample = dict[str, np.ndarray]
-"""A model's inputs for one text, without padding."""
-
 
 class Samples:
-    """Each row of a table is a sample. Anything else is one run of text, cut into windows."""
+    """Each row of a table is a sample, and so is each chat. Anything else is one text, cut into windows."""
 
     def __init__(self, name: str, encoding: str | None = None) -> None:
         self._name, path = name, user_path(name)
         is_table = path.is_file() and not indexed_prefixes(name) and format_of(path, encoding) is Format.TABLE
         self._rows = read_texts(path, encoding) if is_table else []
         self._sources = [] if is_table else sources_at(name, encoding)
+        self._chats = [text for text in self._sources if isinstance(text, RawText) and holds_chats(text)]
 
     def take(
         self, tokenizer: Any, config: Any, count: int | None, length: int | None, by_line: bool = False
     ) -> list[Sample]:
         """Return up to `count` samples. With `by_line`, an encoder gets each line of a text by itself."""
-        length = _checked_length(tokenizer, config, length)
+        maker = SampleMaker(tokenizer, config, length)
+        is_text = not any(isinstance(source, TokenFile) for source in self._sources)
+        made: Iterable[Sample | None]
         if self._rows:
-            return _encoded_rows(_spread(self._rows, count), tokenizer, config, length)
-        added = tokenizer.num_special_tokens_to_add() if is_encoder(config) else 0
-        if added and by_line and not any(isinstance(source, TokenFile) for source in self._sources):
-            windows = islice(self._lines(tokenizer, config, max(length - added, 1)), count)
+            made = map(maker.of_row, _spread(self._rows, count))
+        elif self._chats:
+            made = map(maker.of_chat, read_chats(self._chats[0]))
+        elif maker.reads_sentences and by_line and is_text:
+            made = map(maker.of_ids, self._lines(tokenizer, max(maker.room, 1)))
         else:
-            windows = islice(self._windows(tokenizer, config, max(length - added, 2)), count)
-        rows = (tokenizer.build_inputs_with_special_tokens(ids) if added else ids for ids in windows)
-        if samples := [_sample({"input_ids": row, "attention_mask": [1] * len(row)}) for row in rows]:
+            made = map(maker.of_ids, self._windows(maker, max(maker.room, 2)))
+        if samples := list(islice(filter(None, made), count)):
             return samples
         raise self._no_text()
 
@@ -55,17 +55,14 @@ class Samples:
     ) -> tuple[list[Sample], list[Sample]]:
         """Return `count` samples, and a few others. A text that falls short gives up a tenth for those."""
         if len(self._rows) > count:
-            chosen, length = (
-                _spread(range(len(self._rows)), count),
-                _checked_length(tokenizer, config, length),
-            )
+            chosen, maker = _spread(range(len(self._rows)), count), SampleMaker(tokenizer, config, length)
             spare = _spread(sorted(set(range(len(self._rows))) - set(chosen)), _SPARE_ROWS)
-            samples = _encoded_rows([self._rows[at] for at in (*chosen, *spare)], tokenizer, config, length)
+            samples = list(filter(None, (maker.of_row(self._rows[at]) for at in (*chosen, *spare))))
         else:
             samples = self.take(tokenizer, config, count + _SPARE_WINDOWS, length)
         if len(samples) >= count:
             return samples[:count], samples[count:]
-        if not self._rows:
+        if not (self._rows or self._chats):
             logger.warning(f"{self._name} fills only {len(samples)} of the {count} windows.")
         return [sample for at, sample in enumerate(samples) if at % 10 < 9], samples[9::10]
 
@@ -73,43 +70,51 @@ class Samples:
         self, tokenizer: Any, config: Any, count: int | None, length: int | None
     ) -> Iterator[list[int]]:
         """Yield full windows from the start, without special tokens. A shorter text gives what it has."""
-        length, made = _checked_length(tokenizer, config, length), 0
-        for window in islice(self._windows(tokenizer, config, length), count):
+        maker, made = SampleMaker(tokenizer, config, length), 0
+        for window in islice(self._windows(maker, maker.length), count):
+            maker.check(window)
             yield window
             made += 1
         if not made:
             raise self._no_text()
         if count and made < count:
-            logger.warning(f"{self._name} fills only {made} of the {count} windows of {length} tokens.")
+            logger.warning(f"{self._name} fills only {made} of the {count} windows of {maker.length} tokens.")
 
-    def _windows(self, tokenizer: Any, config: Any, length: int) -> Iterator[list[int]]:
-        ids, fewest = self._ids(tokenizer), 2
+    def chat_prompts(self, tokenizer: Any, config: Any) -> Iterator[list[int]]:
+        """Yield the ids of each chat up to its first answer, or nothing if the text holds no chats."""
+        maker = SampleMaker(tokenizer, config, None)
+        for chat in read_chats(self._chats[0]) if self._chats else ():
+            yield maker.ids_of_chat(chat.prompt(), as_prompt=True)
+
+    def _windows(self, maker: SampleMaker, length: int) -> Iterator[list[int]]:
+        ids, fewest = self._ids(maker), 2
         while len(window := list(islice(ids, length))) >= fewest:
-            _check_ids(window, config)
             yield window
             fewest = length
 
-    def _lines(self, tokenizer: Any, config: Any, length: int) -> Iterator[list[int]]:
+    def _lines(self, tokenizer: Any, length: int) -> Iterator[list[int]]:
         rest = ""
         for chunk in (chunk for source in self._sources for chunk in cast(RawText, source).chunks()):
             lines = (rest + chunk.text).split("\n")
             rest = "" if chunk.ends_document or len(lines) == 1 else lines.pop()
             for ids in (encode(tokenizer, line) for line in lines if line.strip()):
-                _check_ids(ids, config)
                 yield from (ids[start : start + length] for start in range(0, len(ids), length))
 
     def _no_text(self) -> ASPError:
         return ASPError(f"{self._name} has no text, or only one token.")
 
-    def _ids(self, tokenizer: Any) -> Iterator[int]:
+    def _ids(self, maker: SampleMaker) -> Iterator[int]:
         chunks: Iterable[Chunk] = (Chunk(" ".join(texts), True) for texts in self._rows)
         for source in self._sources:
             if isinstance(source, TokenFile):
                 for ids in source.chunks():
                     yield from ids.tolist()
+            elif self._chats:
+                for chat in read_chats(source):
+                    yield from maker.ids_of_chat(chat)
             else:
                 chunks = source.chunks()
-        between = False
+        between, tokenizer = False, maker.tokenizer
         for chunk in chunks:
             if between and tokenizer.eos_token_id is not None:
                 yield tokenizer.eos_token_id
@@ -118,10 +123,14 @@ class Samples:
 
 
 def in_batches(samples: list[Sample], tokens: int = _BATCH_TOKENS) -> list[Sample]:
-    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right."""
+    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right.
+
+    Samples without a mask cannot be padded, so they go together only with those of the same length.
+    """
     groups: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda sample: -len(sample["input_ids"])):
-        if not groups or (len(groups[-1]) + 1) * len(groups[-1][0]["input_ids"]) > tokens:
+    for sample in sorted(samples, key=_lengths, reverse=True):
+        fits = groups and (len(groups[-1]) + 1) * len(groups[-1][0]["input_ids"]) <= tokens
+        if not (fits and ("attention_mask" in sample or _lengths(sample) == _lengths(groups[-1][0]))):
             groups.append([])
         groups[-1].append(sample)
     return [{name: _padded([sample[name] for sample in group]) for name in group[0]} for group in groups]
@@ -132,6 +141,10 @@ def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
     return samples[: np.searchsorted(np.cumsum([len(sample["input_ids"]) for sample in samples]), tokens) + 1]
 
 
+def _lengths(sample: Sample) -> list[int]:
+    return [len(values) for values in sample.values()]
+
+
 def _padded(rows: list[np.ndarray]) -> np.ndarray:
     return np.stack([np.pad(row, (0, len(rows[0]) - len(row))) for row in rows])
 
@@ -139,32 +152,3 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
 def _spread(rows: Sequence[Any], count: int | None) -> Sequence[Any]:
     """Take rows from all through a table, since it may be sorted by label."""
     return rows[:: max(len(rows) // count, 1)][:count] if count else rows
-
-
-def _encoded_rows(rows: Sequence[tuple[str, ...]], tokenizer: Any, config: Any, length: int) -> list[Sample]:
-    encoded = (
-        tokenizer(*texts, max_length=length, truncation=True, return_attention_mask=True) for texts in rows
-    )
-    samples = [_sample(inputs) for inputs in encoded if inputs["input_ids"]]
-    for sample in samples:
-        _check_ids(sample["input_ids"].tolist(), config)
-    return samples
-
-
-def _sample(inputs: Mapping[str, list[int]]) -> Sample:
-    return {name: np.array(values, np.int64) for name, values in inputs.items()}
-
-
-def _checked_length(tokenizer: Any, config: Any, length: int | None) -> int:
-    if tokenizer is None:
-        raise ASPError("The model has no tokenizer files, so it cannot read text.")
-    most = getattr(config, "max_position_embeddings", None) or float("inf")
-    if length is not None and not 2 <= length <= most:
-        raise ASPError(f"max_seq_length must be from 2 to the model's {most}, not {length}.")
-    return length or int(min(_DEFAULT_LENGTH, most))
-
-
-def _check_ids(ids: list[int], config: Any) -> None:
-    most = config.vocab_size
-    if wrong := [index for index in ids if not 0 <= index < most]:
-        raise ASPError(f"The tokenizer gives the id {max(wrong)}, but the model has {most} tokens.")

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from ..checkpoint.output_folder import partial_folder
 from ..errors import ASPError, naming_write_errors
 from ..files import user_path
+from .chats import holds_chats, read_chats
 from .corpus_folder import files_in, warn_of_unread
 from .documents import RawText
 
@@ -70,7 +71,8 @@ def sources_at(name: str, encoding: str | None) -> Sequence[RawText | TokenFile]
 def check_text(name: str, encoding: str | None) -> None:
     """Raise if `name` is missing, or if its text starts wrongly. It does not import Paddle."""
     if not indexed_prefixes(name):
-        next(RawText.at(name, encoding).chunks(), None)
+        text = RawText.at(name, encoding)
+        next(read_chats(text) if holds_chats(text) else text.chunks(), None)
 
 
 def open_indexed(prefix: str) -> TokenFile:
@@ -131,4 +133,5 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)["input_ids"]

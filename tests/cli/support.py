@@ -64,8 +64,34 @@ def run(capsys, *words):
 
 def assert_rejected(result, message):
     assert (result.status, result.out) == (2, "")
-    assert message in result.err.splitlines()[-1] and "Traceback" not in result.err
+    assert message in result.err.splitlines()[-1] and "Traceback" not in result.err, result.err
 
 
 def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}\n"
+)
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 3], "min_p": 0.1}
+
+
+def chat_model(folder, **options):
+    model = build("LlamaForCausalLM", vocab_size=320, max_position_embeddings=128, use_cache=False)
+    save(model, folder, tokenizer=True, **options)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "generation_config.json").write_text(json.dumps(SAMPLING))
+    return folder
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def succeed(capsys, *words):
+    result = run(capsys, *words)
+    assert result.status == 0, result.err
+    return result

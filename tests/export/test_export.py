@@ -156,7 +156,7 @@ def test_globs_on_fused_weights_find_their_parts(tmp_path, capsys):
     assert run(capsys, "verify", export(capsys, source, "hf"), "--json").json()["checked"] == 7
 
 
-@pytest.mark.parametrize(("glob", "checked"), [("*[qkv]_proj*", 8), ("*.[!0].mlp*", 11)])
+@pytest.mark.parametrize(("glob", "checked"), [("*[qkv]_proj*", 8), ("*[v]_proj*", 12), ("*.[!0].mlp*", 11)])
 def test_globs_with_brackets(glob, checked, tmp_path, capsys):
     source = saved("llama", tmp_path, exclude=glob)[1]
     result = run(capsys, "verify", export(capsys, source, "hf"), "--json").json()
@@ -247,6 +247,33 @@ def test_inference_runs_in_paddle_inference(dtype, tolerance, tmp_path, capsys):
     assert json.loads((output / "model_config.json").read_text())["id2label"]["2"] == "maybe"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DistilBertForQuestionAnswering",
+        "RobertaForSequenceClassification",
+        "XLMRobertaForTokenClassification",
+        "ErnieForMaskedLM",
+        "ElectraForSequenceClassification",
+        "MPNetModel",
+    ],
+)
+def test_each_family_of_encoders_runs_as_both_graphs(name, tmp_path, capsys):
+    imported = export(capsys, save(build(name), tmp_path / "model"), "hf")
+    model = load_pretrained(imported)[0]
+    session = onnxruntime.InferenceSession(export(capsys, imported, "onnx") / "model.onnx")
+    folder = export(capsys, imported, "inference")
+    config = inference.Config(str(folder / "model.json"), str(folder / "model.pdiparams"))
+    config.disable_glog_info()
+    predictor, names = inference.create_predictor(config), [given.name for given in session.get_inputs()]
+    assert names == predictor.get_input_names() and ("token_type_ids" in names) == name.startswith("E")
+    for feed in ({key: FEED[key] for key in names}, {key: FEED[key][:1, :4] for key in names}):
+        expected = logits(model, **feed)
+        np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
+        found = predictor.run(list(map(paddle.to_tensor, feed.values())))[0]
+        np.testing.assert_allclose(found.numpy(), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("format", ["hf", "onnx", "inference"])
 def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, capsys):
     prune_model(model := build("BertForSequenceClassification"))
@@ -274,7 +301,7 @@ def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, ca
             ["hf", "--dtype", "float16"],
             "not finite in float16",
         ),
-        ("ErnieModel", {}, ["hf"], "only BERT, Llama, Qwen2 and GPT"),
+        ("AlbertModel", {}, ["hf"], "only the usual classes of BERT, DistilBERT"),
         ("BertModel", {}, ["onnx", "--dtype", "bfloat16"], "no bfloat16"),
         ("BertForMultipleChoice", {}, ["inference"], "use --format hf"),
         ("BertModel", {}, ["tensorrt"], "invalid choice"),

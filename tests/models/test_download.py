@@ -15,9 +15,10 @@ import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import reset_sessions
 
-from paddlenlp_asp import ASPError
+from paddlenlp_asp import ASPError, load_pretrained
 from paddlenlp_asp.errors import warn_once
 from paddlenlp_asp.models.source import find_folder
+from tests.cli.support import assert_rejected, run
 
 NAME = "team/tiny"
 INDEX = "model.safetensors.index.json"
@@ -46,7 +47,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in hub.files]
             text = json.dumps({"id": NAME, "sha": hub.commit, "siblings": siblings})
         else:
-            status, text = 200, hub.files[self.path.split("/")[-1]]
+            status, text = 200, hub.files[self.path.split("/", 5)[-1]]
             headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(text.encode()).hexdigest()}
         self.send_response(status)
         for header in (headers | {"Content-Length": len(text)}).items():
@@ -238,3 +239,31 @@ assert "paddle" not in sys.modules
     env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "again in 0 s" in done.stderr, done.stderr
+
+
+def test_side_files_come_along(hub):
+    hub.files |= {"README.md": "card", "1_Pooling/config.json": "pooling", "model.onnx": "graph"}
+    folder = find_folder(NAME)
+    assert [(folder / name).read_text() for name in ("README.md", "1_Pooling/config.json")] == [
+        "card",
+        "pooling",
+    ]
+    assert not any("onnx" in request for request in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "qwen3"}, "'qwen3' cannot be imported"),
+        ({"model_type": "mistral", "head_dim": 7}, "head_dim=7"),
+    ],
+)
+def test_what_cannot_be_computed_is_rejected_before_its_weights_are_downloaded(
+    config, message, hub, tmp_path, capsys
+):
+    hub.files["config.json"] = json.dumps(config | {"transformers_version": "5.0.0"})
+    with pytest.raises(ASPError, match=message):
+        load_pretrained(NAME)
+    for words in (["prune"], ["export", "--format", "hf"]):
+        assert_rejected(run(capsys, *words, NAME, "--output_dir", tmp_path / "out"), message)
+    assert not any(request.endswith(".safetensors") for request in hub.requests)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddlenlp.trainer import Trainer
@@ -12,6 +13,7 @@ from paddlenlp.utils.log import logger
 from ...checkpoint.semi_auto import save_config, save_unsharded_model
 from ...errors import ASPError
 from ...metadata import Metadata, config_of, save_metadata_file
+from ...models.carried import save_carried
 from ...parallel.sharded import layout_of
 from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
 from ...patches.kernels import fix_kernel_switches
@@ -211,6 +213,7 @@ class ASPTrainerMixin(_Trainer):
                 super()._save_checkpoint(*args, **kwargs)
             if staging.writes_shared_files:
                 save_metadata_file(self.model, staging.folder, metadata)
+                save_carried(self.model, staging.folder)
                 save_inputs(self.args, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
@@ -244,6 +247,7 @@ class ASPTrainerMixin(_Trainer):
             result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
                 save_metadata_file(self.model, staged, metadata)
+                save_carried(self.model, Path(staged), Path(folder))
         return result
 
     def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:

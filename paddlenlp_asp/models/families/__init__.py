@@ -7,16 +7,28 @@ without an error.
 from pathlib import Path
 from typing import Any
 
+from paddlenlp.transformers import PretrainedConfig
+
+from ... import metadata
 from ...checkpoint.weights import in_hf_layout
 from ...errors import ASPError
 from ...files import read_json
+from .. import origin
 from .base import ModelFamily
 from .bert import Bert
+from .distilbert import DistilBert
+from .electra import Electra
+from .ernie import Ernie
 from .gpt2 import GPT2
 from .llama import Llama
+from .mistral import Mistral
+from .mpnet import MPNet
 from .qwen2 import Qwen2
+from .roberta import Roberta
+from .xlm_roberta import XLMRoberta
 
-FAMILIES: dict[str, ModelFamily] = {family.hf_type: family for family in (Bert(), Llama(), Qwen2(), GPT2())}
+_ALL = (Bert, DistilBert, Roberta, XLMRoberta, Ernie, Electra, MPNet, Llama, Mistral, Qwen2, GPT2)
+FAMILIES: dict[str, ModelFamily] = {family.hf_type: family() for family in _ALL}
 
 
 def hf_config_in(folder: Path | None, from_torch: bool | None) -> dict[str, Any] | None:
@@ -24,8 +36,27 @@ def hf_config_in(folder: Path | None, from_torch: bool | None) -> dict[str, Any]
     if folder is None or from_torch is False or not (folder / "config.json").is_file():
         return None
     saved = read_json(folder / "config.json")
-    can_tell = from_torch or str(saved.get("model_type")) in FAMILIES
-    return saved if can_tell and in_hf_layout(saved, from_torch) else None
+    by_transformers = "transformers_version" in saved
+    if from_torch is None and not by_transformers and any(folder.glob("*.pdparams")):
+        return None
+    can_tell = from_torch or by_transformers or str(saved.get("model_type")) in FAMILIES
+    if not (can_tell and in_hf_layout(saved, from_torch)):
+        return None
+    # An embedder's config may still name the class that it was pretrained as, whose head it has lost.
+    if "ForMaskedLM" in str(saved.get("architectures")) and any(folder.glob("[0-9]_Pooling")):
+        saved["architectures"] = [name.replace("ForMaskedLM", "Model") for name in saved["architectures"]]
+    return saved
+
+
+def imported_config(hf_config: dict[str, Any]) -> PretrainedConfig:
+    """Return PaddleNLP's config for one of Hugging Face's, with a copy of the original in it."""
+    family = family_to_import(hf_config)
+    original = origin.Origin({name: value for name, value in hf_config.items() if name != metadata.KEY})
+    return family.config_class.from_dict(family.import_config(hf_config) | {origin.KEY: original.to_dict()})
+
+
+def family_of(config: PretrainedConfig) -> ModelFamily | None:
+    return next((family for family in FAMILIES.values() if type(config) is family.config_class), None)
 
 
 def family_to_import(hf_config: dict[str, Any]) -> ModelFamily:
@@ -43,4 +74,6 @@ def family_to_export(class_name: str) -> ModelFamily:
         if class_name in family.classes.values():
             return family
     *first, last = (family.title for family in FAMILIES.values())
-    raise ASPError(f"A {class_name} cannot be exported as hf, only {', '.join(first)} and {last} models.")
+    raise ASPError(
+        f"A {class_name} cannot be exported as hf, only the usual classes of {', '.join(first)} and {last}."
+    )

@@ -8,7 +8,7 @@ from .base import ModelFamily
 
 
 class GPT2(ModelFamily):
-    title, hf_type, config_class, prefix = "GPT", "gpt2", GPTConfig, "transformer"
+    title, hf_type, config_class, prefix = "GPT-2", "gpt2", GPTConfig, "transformer"
     classes = {"GPT2Model": "GPTModel", "GPT2LMHeadModel": "GPTForCausalLM"}
     settings = {
         "n_embd": "hidden_size",
@@ -33,7 +33,7 @@ class GPT2(ModelFamily):
     }
     fused = {"c_attn": ("q_proj", "k_proj", "v_proj")}
     # GPT-2's own Conv1D layers are [in, out] already.
-    transposed = r"(classifier|score)\.weight$"
+    same_layout = r"(embeddings|decoder)\."
     hf_only = {
         "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5,
@@ -43,6 +43,7 @@ class GPT2(ModelFamily):
     }
     paddle_only = {
         "normalize_before": True,
+        "scale_qk_coeff": 1.0,
         "hidden_activation": "gelu",
         "use_long_sequence_strategies": False,
     }
@@ -55,5 +56,5 @@ class GPT2(ModelFamily):
         # PaddleNLP's ignore_index of 0 would leave the token "!" out of the loss.
         return defaults | config | {"ignore_index": -100}
 
-    def export_config(self, config: PretrainedConfig) -> dict[str, Any]:
-        return super().export_config(config) | {"embd_pdrop": config.hidden_dropout_prob}
+    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
+        return super().export_config(config, kind) | {"embd_pdrop": config.hidden_dropout_prob}

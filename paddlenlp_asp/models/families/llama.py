@@ -5,14 +5,14 @@ from typing import Any
 from paddlenlp.transformers import LlamaConfig, PretrainedConfig
 
 from ...errors import ASPError
-from .base import SIZES, ModelFamily, same
+from .base import SIZES, ModelFamily, cannot_compute, same
 
 
 class Llama(ModelFamily):
     title, hf_type, config_class, prefix = "Llama", "llama", LlamaConfig, "model"
     classes = same("LlamaModel", "LlamaForCausalLM")
     settings = same(*SIZES, "max_position_embeddings", "num_key_value_heads", "rms_norm_eps", "rope_theta")
-    hf_only = {"hidden_act": "silu", "use_sliding_window": False, "partial_rotary_factor": 1.0}
+    hf_only: dict[str, Any] = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
     paddle_only = {"alibi": False, "use_long_sequence_strategies": False, "rope_scaling_type": None}
     rope_scalings: tuple[str, ...] = ("llama3",)
 
@@ -20,6 +20,12 @@ class Llama(ModelFamily):
         config = super().import_config(hf_config)
         rope = dict(config.pop("rope_parameters", None) or config.pop("rope_scaling", None) or {})
         config["rope_theta"] = float(rope.pop("rope_theta", config.get("rope_theta", 10000.0)))
+        if (fraction := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
+            raise cannot_compute(f"PaddleNLP's {self.title} model", "partial_rotary_factor", fraction)
+        # PaddleNLP works the size of a head out for itself.
+        size = config.pop("head_dim", None)
+        if size and size * config.get("num_attention_heads", 32) != config.get("hidden_size", 4096):
+            raise cannot_compute(f"PaddleNLP's {self.title} model", "head_dim", size)
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind in self.rope_scalings:
             config["rope_scaling"] = rope | {"rope_type": kind}
@@ -27,7 +33,13 @@ class Llama(ModelFamily):
             raise ASPError(f"Rotary scaling of type {kind!r} cannot be imported.")
         return config
 
-    def export_config(self, config: PretrainedConfig) -> dict[str, Any]:
+    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
         scaling = getattr(config, "rope_scaling", None) or {}
-        is_computed = scaling.get("rope_type") in self.rope_scalings
-        return super().export_config(config) | ({"rope_scaling": scaling} if is_computed else {})
+        scaling = scaling if scaling.get("rope_type") in self.rope_scalings else None
+        return super().export_config(config, kind) | {
+            "head_dim": config.hidden_size // config.num_attention_heads,
+            "partial_rotary_factor": 1.0,
+            # Release 4 of transformers reads the first, and release 5 the second.
+            "rope_scaling": scaling,
+            "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": config.rope_theta},
+        }

@@ -1,0 +1,96 @@
+"""Merging a LoRA adapter into its base model."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.transformers import PretrainedModel
+
+from ..checkpoint.weights import Reader, open_weights
+from ..errors import ASPError, first_few, summary
+from ..files import read_json, read_optional_json, user_path
+from ..metadata import model_metadata, set_metadata
+from ..models.config import first_difference, load_config, resolve_class
+from ..models.load_state_dict import assign
+from ..models.pretrained import load_pretrained
+from ..pruning.lora import adapters_of, check_lora_config, was_masked
+
+_WEIGHT_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
+_FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_up_fused_proj"}
+_LABELS = ("id2label", "label2id", "problem_type")
+
+
+def adapter_weights(adapter: str) -> Path:
+    """Return the file that holds an adapter's weights, or raise if `adapter` is not an adapter's folder."""
+    folder = user_path(adapter)
+    if not (folder / "lora_config.json").is_file():
+        cause = (
+            "has no lora_config.json, so it holds no PaddleNLP adapter" if folder.is_dir() else "is no folder"
+        )
+        raise ASPError(f"{adapter} {cause}.")
+    if found := [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]:
+        return max(found, key=lambda path: path.stat().st_mtime_ns)
+    raise ASPError(
+        f"{adapter} has no {_WEIGHT_FILES[-1]} or {_WEIGHT_FILES[1]}. If its weights are split by rank, save "
+        "them with unified_checkpoint true."
+    )
+
+
+def load_merged(name: str, adapter: str, switches: dict[str, bool]) -> tuple[PretrainedModel, Any]:
+    """Return the model `name` with the masked update of `adapter` in its weights, and its tokenizer."""
+    tensors, folder = open_weights(adapter_weights(adapter)).tensors, user_path(adapter)
+    trained, base = read_optional_json(folder / "config.json"), load_config(name)
+    # An adapter may bring a head of its own.
+    labels = {key: trained[key] for key in _LABELS if trained.get(key)}
+    if difference := first_difference({key: trained[key] for key in trained.keys() - labels.keys()}, base):
+        raise ASPError(f"{adapter} was trained on a model with {difference}, so {name} is not its base.")
+    if "id2label" in labels:
+        labels["id2label"] = {int(index): label for index, label in labels["id2label"].items()}
+    base.architectures = trained.get("architectures") or base.architectures
+    fusion = {switch: True for switch, layer in _FUSED_LAYERS.items() if any(layer in key for key in tensors)}
+    model, tokenizer = load_pretrained(name, resolve_class(base, None), **switches | labels | fusion)
+    _check_masking(model, trained, name, adapter)
+    if fresh := [key for key in model.asp_new_weights if key not in tensors]:
+        raise ASPError(f"Neither {name} nor {adapter} has {first_few(fresh)}: add it to trainable_modules.")
+    _merge(model, folder, tensors, adapter)
+    return model, tokenizer
+
+
+def _check_masking(model: PretrainedModel, trained: dict[str, Any], name: str, adapter: str) -> None:
+    if was_masked(trained) and not model_metadata(model):
+        raise ASPError(f"{adapter} was trained on a pruned model, and {name} is dense. Give the pruned one.")
+    if trained and not was_masked(trained) and model_metadata(model):
+        raise ASPError(
+            f"{adapter} was trained without masks, so merging it would make {name} dense. Export it with its "
+            "dense base and --allow_dense, and prune the result."
+        )
+
+
+def _merge(model: PretrainedModel, folder: Path, tensors: dict[str, Reader], adapter: str) -> None:
+    settings = read_json(folder / "lora_config.json") | {"dtype": "float32", "tensor_parallel_degree": -1}
+    layers, metadata = dict(model.named_sublayers(include_self=True)), model_metadata(model)
+    try:
+        config = LoRAConfig(
+            **{key: settings[key] for key in settings.keys() & {f.name for f in fields(LoRAConfig)}}
+        )
+        check_lora_config(model, config)
+        adapted = LoRAModel(model, config)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise ASPError(f"Cannot use the lora_config.json of {adapter}: {summary(error)}") from None
+    state = model.state_dict()
+    tensors = {key if key in state else key.removeprefix("model."): read for key, read in tensors.items()}
+    if missing := [key for key in adapted.get_trainable_state_dict() if key not in tensors]:
+        raise ASPError(f"{adapter} lacks {first_few(missing)}.")
+    for key, read in tensors.items():
+        if key not in state or list((array := read()).shape) != state[key].shape:
+            raise ASPError(f"{adapter} has a {key} that does not fit the model.")
+        assign(state[key], array)
+    adapted.merge()
+    # The original layers share their weights with the adapters. PaddleNLP's way back would add biases.
+    for path, layer in list(model.named_sublayers()):
+        if layer in adapters_of(layer):
+            parent, _, child = path.rpartition(".")
+            setattr(layers[parent], child, layers[path])
+    set_metadata(model, metadata)
+    model.eval()

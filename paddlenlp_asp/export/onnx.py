@@ -1,0 +1,84 @@
+"""An encoder as an ONNX file, converted from its graph for Paddle Inference."""
+
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddlenlp.transformers import PretrainedModel
+
+from ..errors import ASPError
+from .graph import check_output, probe, write_graph
+
+_ERRORS_ONLY = 3
+_LARGEST_ONNX_BYTES = 2**31
+
+
+def require_onnx(dtype: str | None) -> None:
+    if dtype == "bfloat16":
+        raise ASPError("ONNX export has no bfloat16: use --dtype float16.")
+    if not all(map(find_spec, ("paddle2onnx", "onnxruntime"))):
+        raise ASPError("ONNX export needs paddle2onnx and onnxruntime: install this package as '.[onnx]'.")
+
+
+def write_onnx(model: PretrainedModel, folder: Path, dtype: str) -> None:
+    import onnx
+    import paddle2onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    if 4 * sum(int(weight.size) for weight in model.parameters()) >= _LARGEST_ONNX_BYTES:
+        raise ASPError("The model is over 2 GiB, which one ONNX file cannot hold: use --format hf.")
+    feed, expected = probe(model)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        write_graph(model, Path(scratch), "float32")
+        Path(scratch, "model_config.json").rename(folder / "model_config.json")
+        try:
+            # Opset 17 is the first with LayerNormalization.
+            data = paddle2onnx.export(f"{scratch}/model.json", f"{scratch}/model.pdiparams", opset_version=17)
+        except UnboundLocalError:
+            # It logs the real error, swallows it, and then fails with this one.
+            raise ASPError(f"paddle2onnx cannot convert this {type(model).__name__}.") from None
+    graph = onnx.load_from_string(data)
+    _weights_as_initializers(graph.graph)
+    _name_outputs(graph.graph, model)
+    if dtype == "float16":
+        graph = convert_float_to_float16(graph, keep_io_types=True)
+        OnnxModel(graph).topological_sort()
+    onnx.save(graph, folder / "model.onnx")
+    check_output(run_onnx(open_session(folder / "model.onnx"), feed)[0], expected, dtype)
+
+
+def open_session(path: Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ERRORS_ONLY
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def run_onnx(session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    return session.run(None, {given.name: feed[given.name] for given in session.get_inputs()})
+
+
+def _weights_as_initializers(graph: Any) -> None:
+    """Turn paddle2onnx's Constant nodes into initializers, where tools look for sparse weights."""
+    for node in [n for n in graph.node if n.op_type == "Constant" and len(n.attribute[0].t.dims) > 1]:
+        node.attribute[0].t.name = node.output[0]
+        graph.initializer.append(node.attribute[0].t)
+        graph.node.remove(node)
+
+
+def _name_outputs(graph: Any, model: PretrainedModel) -> None:
+    if model.base_model is model:
+        names = ["last_hidden_state", "pooler_output"]
+    elif "QuestionAnswering" in type(model).__name__:
+        names = ["start_logits", "end_logits"]
+    else:
+        names = ["logits", "next_sentence_logits"]
+    new = {output.name: name for output, name in zip(graph.output, names, strict=False)}
+    for output in graph.output:
+        output.name = new.get(output.name, output.name)
+    for ends in (ends for node in graph.node for ends in (node.input, node.output)):
+        ends[:] = [new.get(name, name) for name in ends]

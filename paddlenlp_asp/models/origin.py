@@ -1,0 +1,33 @@
+"""The `hf_origin` key of a model's config: what the model was in Hugging Face's format, for its export."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..errors import ASPError
+
+KEY = "hf_origin"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: dict[str, Any]
+    """The original `config.json`."""
+    has_pooler: bool = False
+    """Whether the weights had a pooler, which some classes keep without using it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": _FORMAT_VERSION, **asdict(self)}
+
+
+def origin_of(config: Any) -> Origin | None:
+    """Return None for a model that was not imported."""
+    if (stored := getattr(config, KEY, None)) is None:
+        return None
+    if not isinstance(stored, dict) or not isinstance(stored.get("config"), dict):
+        raise ASPError(f'"{KEY}" in the checkpoint\'s config.json is damaged.')
+    if stored.get("format_version") != _FORMAT_VERSION:
+        raise ASPError(
+            f'"{KEY}" in the checkpoint\'s config.json is of a later release. Upgrade paddlenlp-asp.'
+        )
+    return Origin(stored["config"], bool(stored.get("has_pooler")))

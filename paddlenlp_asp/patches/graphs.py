@@ -1,0 +1,42 @@
+"""Fixes the encoders that Paddle turns into a wrong graph, or into none."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.jit.dy2static.transformers import call_transformer
+from paddle.jit.dy2static.utils import ast_to_source_code
+from paddlenlp.transformers.mpnet.modeling import MPNetEncoder
+
+from .patching import patch, wrap
+
+
+def fix_for_graph(model: nn.Layer) -> None:
+    _convert_chained_calls()
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, MPNetEncoder):
+            _look_up_buckets(layer, model.config.max_position_embeddings)
+
+
+@functools.cache
+def _convert_chained_calls() -> None:
+    """To classify `paddle.f(...).g(...)`, `to_static` evaluates the inner call, and deadlocks."""
+
+    def is_paddle_api(original: Callable[[Any], bool], node: Any) -> bool:
+        return "_jst.Call(" not in ast_to_source_code(node.func) and original(node)
+
+    wrap(call_transformer, "is_paddle_api", is_paddle_api)
+
+
+def _look_up_buckets(encoder: MPNetEncoder, positions: int) -> None:
+    """Use a table for MPNet's relative positions. oneDNN's passes drop a sign from its arithmetic."""
+    table = encoder.relative_position_bucket(paddle.arange(-positions, positions))
+    encoder.register_buffer("asp_buckets", table)
+
+    def buckets(relative_position: paddle.Tensor, num_buckets: int) -> paddle.Tensor:
+        indices = paddle.add(relative_position, paddle.full_like(relative_position, positions))
+        return paddle.gather(encoder.asp_buckets, indices.flatten()).reshape(paddle.shape(indices))
+
+    patch(encoder, "relative_position_bucket", buckets)

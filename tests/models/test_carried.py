@@ -1,0 +1,141 @@
+"""What goes in comes out, through the commands and through a Trainer."""
+
+import json
+import shutil
+
+import pytest
+from paddlenlp.transformers import AutoModelForSequenceClassification
+
+from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
+from paddlenlp_asp.checkpoint import side_files
+from tests.cli.support import SAMPLING, TEMPLATE, TEXT, build, chat_model, save, succeed
+from tests.support import trainer_for
+
+CARRIED = {
+    "LICENSE": b"Apache",
+    "README.md": "# 模型".encode(),
+    "modules.json": b"[]",
+    "1_Pooling/config.json": b"{}",
+    "2_Dense/model.safetensors": b"\x00\xff",
+    "sparse_linear.pt": b"\x80",
+    "notes/unknown.yaml": b"a: 1",
+}
+LEFT = ["onnx/model.onnx", "tf_model.h5", ".git/HEAD", "checkpoint-5/config.json", "trainer_state.json"]
+LEFT += ["older/model.safetensors", "older/config.json"]
+
+
+def with_side_files(folder):
+    for name, content in (CARRIED | dict.fromkeys(LEFT, b"{}")).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    for file, more in {"config.json": {"mine": {"a": 1}}, "tokenizer_config.json": {"mine": 2}}.items():
+        (folder / file).write_text(json.dumps(read(folder / file) | more))
+    return folder
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def assert_carried(folder):
+    assert {name: (folder / name).read_bytes() for name in CARRIED} == CARRIED
+    assert not [name for name in LEFT if (folder / name).exists() and name != "trainer_state.json"]
+    assert (
+        read(folder / "config.json")["mine"] == {"a": 1}
+        and read(folder / "tokenizer_config.json")["mine"] == 2
+    )
+    assert (folder / "chat_template.jinja").read_text() == TEMPLATE
+    assert read(folder / "generation_config.json") == SAMPLING
+
+
+def test_through_prune_recover_and_export(tmp_path, capsys):
+    dense = with_side_files(chat_model(tmp_path / "dense", pruned=False))
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    pruned, recovered, exported = (tmp_path / name for name in ("pruned", "recovered", "hf"))
+    succeed(capsys, "prune", dense, "--output_dir", pruned)
+    succeed(capsys, "recover", pruned, "--teacher", dense, "--train_file", text, "--output_dir", recovered)
+    succeed(capsys, "export", recovered, "--format", "hf", "--output_dir", exported)
+    for folder in (pruned, recovered, exported):
+        assert_carried(folder)
+    assert not (exported / "trainer_state.json").exists()
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_through_a_trainer_whose_source_is_gone(unified, tmp_path):
+    model, tokenizer = load_pretrained(source := with_side_files(chat_model(tmp_path / "source")))
+    shutil.move(source / "1_Pooling", tmp_path / "elsewhere")
+    flags = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2, "unified_checkpoint": unified}
+    trainer = trainer_for(model, out := tmp_path / "out", [ASPCallback], **flags)
+    trainer.tokenizer = tokenizer
+    trainer.train()
+    trainer.save_model()
+    assert_carried(out)
+    assert_carried(out / "checkpoint-2")
+    assert load_pretrained(out)[1].apply_chat_template("a", tokenize=False) == "[user] a</s>[assistant] "
+
+    (out / "README.md").write_text("Mine")
+    model.generation_config.top_k = 7
+    trainer.save_model()
+    assert (out / "README.md").read_text() == "Mine"
+    assert read(out / "generation_config.json") == SAMPLING | {"top_k": 7}
+
+
+def test_an_embedders_files_do_not_go_with_another_head(tmp_path):
+    source = with_side_files(save(build("BertModel"), tmp_path / "source", tokenizer=True))
+    model = load_pretrained(source, AutoModelForSequenceClassification)[0]
+    trainer_for(model, tmp_path / "out", [ASPCallback]).save_model()
+    assert [name for name in CARRIED if (tmp_path / "out" / name).exists()] == [
+        "LICENSE",
+        *list(CARRIED)[-2:],
+    ]
+
+
+def test_an_embedder_whose_config_names_a_head_that_it_lacks(tmp_path, capsys):
+    succeed(
+        capsys,
+        "export",
+        save(build("MPNetModel"), tmp_path / "a"),
+        "--format",
+        "hf",
+        "--output_dir",
+        hf := tmp_path / "hf",
+    )
+    (hf / "config.json").write_text(
+        json.dumps(read(hf / "config.json") | {"architectures": ["MPNetForMaskedLM"]})
+    )
+    (hf / "1_Pooling").mkdir()
+    assert type(load_pretrained(hf)[0]).__name__ == "MPNetModel"
+
+
+def test_a_file_that_is_too_large_is_named(monkeypatch, log):
+    monkeypatch.setattr(side_files, "_MOST_BYTES", 100)
+    assert side_files.side_files({"data.csv": 99, "LICENSE": 2, "vocab.txt": 500}, "it") == [
+        "LICENSE",
+        "vocab.txt",
+    ]
+    assert "too large to go along with the model: data.csv." in log.text
+
+
+def test_changed_settings_replace_the_originals_in_an_export(tmp_path, capsys):
+    succeed(
+        capsys,
+        "export",
+        save(build("LlamaForCausalLM"), tmp_path / "a"),
+        "--format",
+        "hf",
+        "--output_dir",
+        hf := tmp_path / "hf",
+    )
+    (hf / "config.json").write_text(
+        json.dumps(original := read(hf / "config.json") | {"use_cache": True, "odd": None})
+    )
+    load_pretrained(hf, rope_theta=7.0)[0].save_pretrained(str(saved := tmp_path / "b"))
+    succeed(capsys, "export", saved, "--format", "hf", "--output_dir", tmp_path / "again")
+    rope = {"rope_theta": 7.0, "rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
+    assert read(tmp_path / "again/config.json") == original | rope
+
+    config = read(saved / "config.json")
+    config["hf_origin"]["format_version"] = 2
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ASPError, match="later release"):
+        load_pretrained(saved)
