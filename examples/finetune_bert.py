@@ -86,12 +86,12 @@ def read_data(task: TaskArguments) -> Any:
     raise ASPError("Give either --train_file and --validation_file, or --dataset_name.")
 
 
-def encode(examples: list[Example], tokenizer: Any, length: int) -> MapDataset:
+def encode(examples: list[Example], tokenizer: Any, length: int, inputs: set[str]) -> MapDataset:
     def features(example: Example) -> dict[str, Any]:
         encoded = tokenizer.encode(
             *example.texts, max_length=length, truncation=True, return_attention_mask=True
         )
-        return {**encoded, "labels": example.label}
+        return {name: encoded[name] for name in encoded if name in inputs} | {"labels": example.label}
 
     return MapDataset(examples).map(features)
 
@@ -136,15 +136,15 @@ def run(task: TaskArguments, args: FinetuningArguments) -> None:
         )
     model.config.use_cache = False
     length = min(task.max_seq_length, scripting.longest_input(model.config))
-    # DistilBERT and MPNet compute no loss themselves.
-    takes_labels = "labels" in inspect.signature(model.forward).parameters
+    # DistilBERT and MPNet take neither segments nor labels.
+    inputs = set(inspect.signature(model.forward).parameters)
 
     trainer = ASPTrainer(
         model=model,
-        criterion=None if takes_labels else nn.CrossEntropyLoss(),
+        criterion=None if "labels" in inputs else nn.CrossEntropyLoss(),
         args=args,
-        train_dataset=encode(data.train, tokenizer, length),
-        eval_dataset=encode(data.validation, tokenizer, length),
+        train_dataset=encode(data.train, tokenizer, length, inputs),
+        eval_dataset=encode(data.validation, tokenizer, length, inputs),
         tokenizer=tokenizer,
         compute_metrics=accuracy,
     )

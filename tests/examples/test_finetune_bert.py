@@ -5,6 +5,8 @@ import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
 
 from paddlenlp_asp import ASPError, scripting
+from paddlenlp_asp.cli import main as run_command
+from tests.cli.support import build
 from tests.support import bert, is_2_4, linears, run_example, weights
 
 WORDS = ["good", "bad", "film", "book", "a", "the"]
@@ -146,3 +148,13 @@ def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, s
     model = one_still_step(settings, new_head=True)
     assert model.config.id2label == {0: "no", 1: "yes"}
     assert (model.classifier.weight.numpy() != head).all()
+
+
+@pytest.mark.parametrize("name", ["DistilBertModel", "MPNetModel", "RobertaModel"])
+def test_other_families_of_encoders_learn_too(name, settings):
+    build(name, initializer_range=0.05, max_position_embeddings=20).save_pretrained(
+        str(settings["model_name_or_path"])
+    )
+    write_data(settings["train_file"], pairs=True)
+    assert run_example("finetune_bert", asp=True, **settings)["eval_accuracy"] == 1
+    assert run_command(["verify", str(settings["output_dir"])]) == 0

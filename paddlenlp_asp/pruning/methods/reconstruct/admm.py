@@ -47,7 +47,8 @@ class Spectrum:
     def levelled(self, gradient: Array) -> Array:
         """Shrink a gradient `[inputs, outputs]` along each of these directions to the weakest one's level."""
         scaled, excess = gradient / self.scales[:, None], 1 - self.values[:1] / self.values
-        return scaled - self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
+        scaled -= self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
+        return scaled
 
 
 def admm(weight: Array, hessian: Spectrum, pattern: Pattern) -> Array:

@@ -70,13 +70,21 @@ class FittedWeight:
         return result if cut is None else as_array(split.local_shard(as_tensor(result), cut))
 
     def update(self, gradient: Array, step: int, rate: float) -> None:
-        """Take one Adam step. `step` counts from 1, and `rate` is relative to the weight's scale."""
+        """Take one Adam step, and use `gradient` up. `step` counts from 1, and `rate` is relative."""
         (first, second), xp = _BETAS, library(gradient)
-        self._mean += (1 - first) * (gradient - self._mean)
-        self._square += (1 - second) * (gradient * gradient - self._square)
-        size = rate * (1 - second**step) ** 0.5 / (1 - first**step)
-        change = self._mean / (xp.sqrt(self._square) + 1e-20) * self._sizes
-        self.shard = as_tensor(as_array(self.shard) - change * size)
+        # In place, because on a CPU a temporary costs as much as the arithmetic.
+        self._mean *= first
+        self._mean += gradient
+        gradient *= gradient
+        self._square *= second
+        self._square += gradient
+        change = xp.sqrt(self._square)
+        change += 1e-20
+        change = self._mean / change
+        change *= self._sizes
+        change *= -rate * (1 - first) / (1 - first**step) * ((1 - second**step) / (1 - second)) ** 0.5
+        change += as_array(self.shard)
+        self.shard = as_tensor(change)
 
 
 def fit_block(
