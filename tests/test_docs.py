@@ -14,7 +14,7 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
 from paddlenlp_asp.cli import main, parse
-from tests.cli.support import chat_model, write_lines
+from tests.cli.support import chat_model, run, write_lines
 from tests.models.family_table import table
 from tests.ranks import on_ranks
 from tests.support import (
@@ -54,6 +54,11 @@ def is_tuned_sparse(code, folder):
     write_lines(folder / "chats.jsonl", [records[0]] * 2)
     write_lines(folder / "pairs.jsonl", [records[-1]] * 2)
     exec(code, names := {})
+    if "sft" in code and "DPO" not in code:
+        assert (
+            names["tokenizer"].eos_token_id
+            in next(iter(names["trainer"].get_train_dataloader()))["labels"].numpy()
+        )
     output = Path(names["trainer"].args.output_dir)
     assert_trained_sparse(weights(load_pretrained(output)[0]), before, moved=0.9)
     return (output / "chat_template.jinja").is_file()
@@ -139,6 +144,17 @@ def test_commands_parse():
         "verify",
         "export",
     }
+
+
+@pytest.mark.parametrize("command", ["prune", "recover", "compare", "eval", "verify", "export"])
+def test_the_example_in_a_commands_help_parses(command, capsys):
+    program, *words = shlex.split(run(capsys, command, "--help").out.partition("example:")[2])
+    assert program == "paddlenlp-asp" and parse(words).command == command
+
+
+def test_the_version_is_the_packages(capsys):
+    number = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[1]
+    assert run(capsys, "--version").out == f"paddlenlp-asp {number}\n"
 
 
 def test_the_flag_table_is_the_code():

@@ -6,6 +6,7 @@ sentence-transformers, a chat template, a licence and a model card.
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
 from itertools import accumulate, islice
@@ -20,15 +21,18 @@ EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"]
 CHAT_TEMPLATE = "chat_template.jinja"
 
 # A copy of the weights in any format would be stale.
-_WEIGHTS = ["*.safetensors*", "*.pd*", "pytorch_model*", "*_model.h5", "*.msgpack", "*.ot", "consolidated*"]
-_WEIGHTS += ["*.onnx*", "*.gguf", "*.tflite", "*.ckpt*", "openvino_*", "model.json", "model.pt*", "*.distcp"]
-_OF_A_RUN = ["config.json", "model_config.json", "lora_config.json", "asp*.json", "model_meta.json", "*.log"]
-_OF_A_RUN += ["training_args.bin", "trainer_state.json", "*_results.json", "optimizer*", "scheduler*"]
-_OF_A_RUN += ["rng_state*", "scaler*", "*.metadata"]
-_OTHER_FOLDERS = ["checkpoint-*", "overwritten*", "runs", "log", "logs", "data_cache", "dist_ckpt"]
-_OTHER_FOLDERS += ["onnx", "openvino", "coreml", "original", "__pycache__"]
-# A module of sentence-transformers, which may have weights of its own.
-_MODULE = re.compile(r"\d+_[A-Z]\w+")
+_WEIGHTS = ["*.safetensors*", "*.pdparams*", "*.pdiparams*", "*.pdmodel", "*.pdopt", "model.json", "*.distcp"]
+_WEIGHTS += ["pytorch_model*", "*_model.h5", "*.msgpack", "*.ot", "consolidated*", "*.onnx*", "*.gguf"]
+_WEIGHTS += ["*.tflite", "*.ckpt*", "openvino_*"]
+# Such a file may also be a small head of its own, so its name and its size decide.
+_TENSORS, _NAMES_OF_WEIGHTS = (".pt", ".pth", ".bin"), re.compile("model|weights|best|checkpoint")
+_OF_A_RUN = ["config.json", "model_config.json", "lora_config.json", "asp.json", "asp_inputs.json", "*.log"]
+_OF_A_RUN += ["training_args.bin", "trainer_state.json", "*_results.json", "model_meta.json", "*.metadata"]
+_OF_A_RUN += ["optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*.pdscaler", "events.out.*"]
+_OTHER_FOLDERS = ["checkpoint-*", "overwritten*", "runs", "log", "logs", "wandb", "mlruns", "data_cache"]
+_OTHER_FOLDERS += ["dist_ckpt", "onnx", "openvino", "coreml", "original", "__pycache__"]
+# A module of sentence-transformers may have weights of its own, but its Transformer is the model itself.
+_MODULE = re.compile(r"\d\d?_(?!.*(Transformer|BERT))[A-Z]\w+")
 _MOST_BYTES = 128 << 20
 _MOST_FILES_IN_FOLDER = 100
 
@@ -40,15 +44,24 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 
 def side_files(sizes: Mapping[str, int], source: str) -> list[str]:
     """Choose among the files of a model's folder or repository, which come as relative paths with sizes."""
-    with_weights = {name.partition("/")[0] for name in sizes if matches(Path(name).name, _WEIGHTS)}
+    model_bytes = sum(size for name, size in sizes.items() if "/" not in name and matches(name, _WEIGHTS))
+
+    def is_weights(name: str) -> bool:
+        file = name.rpartition("/")[2]
+        is_likely = bool(_NAMES_OF_WEIGHTS.search(file)) or 4 * sizes[name] > model_bytes
+        return matches(file, _WEIGHTS) or (file.endswith(_TENSORS) and is_likely)
+
+    with_weights = {name.partition("/")[0] for name in filter(is_weights, sizes)}
+    counts = Counter(name.partition("/")[0] for name in sizes)
 
     def is_side_file(name: str) -> bool:
         top, nested, _ = name.partition("/")
-        if any(part.startswith(".") for part in name.split("/")):
+        # A larger tree is a data set or an environment.
+        if any(part.startswith(".") for part in name.split("/")) or counts[top] > _MOST_FILES_IN_FOLDER:
             return False
-        if nested:
-            return bool(_MODULE.fullmatch(top)) or not (top in with_weights or matches(top, _OTHER_FOLDERS))
-        return not matches(name, _WEIGHTS + _OF_A_RUN)
+        if nested and _MODULE.fullmatch(top):
+            return True
+        return top not in with_weights and not matches(top, _OTHER_FOLDERS if nested else _OF_A_RUN)
 
     names = sorted(filter(is_side_file, sizes), key=lambda name: (sizes[name], name))
     totals = accumulate(0 if matches(name, TOKENIZER_FILES) else sizes[name] for name in names)
@@ -63,15 +76,11 @@ def side_files(sizes: Mapping[str, int], source: str) -> list[str]:
 
 
 def side_files_in(folder: Path) -> list[str]:
-    paths = []
+    files: list[Path] = []
     for entry in folder.iterdir():
-        if entry.is_dir() and not matches(entry.name, (".*", *_OTHER_FOLDERS)):
-            inside = list(islice(entry.rglob("*"), _MOST_FILES_IN_FOLDER + 1))
-            # A larger tree is a data set or an environment.
-            paths += inside if len(inside) <= _MOST_FILES_IN_FOLDER else []
-        else:
-            paths.append(entry)
-    files = [path for path in paths if path.is_file() and os.access(path, os.R_OK)]
+        is_wanted = entry.is_dir() and not matches(entry.name, (".*", *_OTHER_FOLDERS))
+        found = filter(Path.is_file, entry.rglob("*") if is_wanted else [entry])
+        files += (path for path in islice(found, _MOST_FILES_IN_FOLDER + 1) if os.access(path, os.R_OK))
     return side_files(
         {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}, str(folder)
     )

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import NoReturn
 
 from ..errors import ASPError, nearest, short_errors
@@ -33,10 +34,18 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         "paddlenlp-asp", description="Prune, recover, compare, verify and export N:M sparse models."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('paddlenlp-asp')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        about = module.__doc__
-        module.add_arguments(commands.add_parser(name, help=about, description=about, allow_abbrev=False))
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example:\n  paddlenlp-asp {name} {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
     options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
     if unknown:
         word = unknown[0].partition("=")[0]

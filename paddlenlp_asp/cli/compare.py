@@ -17,6 +17,8 @@ _LAYER_TOKENS = 1024
 _LAYERS_SHOWN = 10
 _LAYERS_TO_EXCLUDE = 3
 
+EXAMPLE = "my-model recovered --text_file test.txt --layers"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dense", metavar="DENSE", help="the original model's folder or name")

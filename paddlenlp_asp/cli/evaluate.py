@@ -15,6 +15,8 @@ from .common import (
     using_paddle,
 )
 
+EXAMPLE = "recovered --text_file test.txt --num_samples 16"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)

@@ -7,6 +7,8 @@ from ..config import DTYPES, ASPConfig
 from ..models.source import check_model_name
 from .common import add_model, add_pattern, given_pattern, using_paddle
 
+EXAMPLE = "recovered --format hf --dtype float16 --output_dir exported"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)

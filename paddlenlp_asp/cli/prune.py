@@ -24,6 +24,8 @@ from .common import (
 # The dense model's outputs for these wait in host memory while the model is pruned.
 _COMPARED_TOKENS = 2048
 
+EXAMPLE = "my-model --calibration_file train.txt --output_dir pruned"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)

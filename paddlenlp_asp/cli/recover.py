@@ -20,6 +20,8 @@ from .common import (
     using_paddle,
 )
 
+EXAMPLE = "pruned --teacher my-model --train_file train.txt --output_dir recovered"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="PRUNED", help="the pruned model's folder or name")

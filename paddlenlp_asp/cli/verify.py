@@ -13,6 +13,8 @@ from ..models.source import find_folder
 from ..pruning.report import table
 from .common import add_pattern, given_pattern, picture_path
 
+EXAMPLE = "recovered --plot layers.png"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, one weights file, or a Hugging Face name")

@@ -49,6 +49,7 @@ def account_for(
     """Decide for each matrix. No name or record can excuse a large part of the model."""
     backbone = _backbone(list(shapes)) if config else ""
     widest = max((max(shape) for shape in shapes.values() if len(shape) >= 2), default=math.inf)
+    routers = {name.partition("experts.")[0] + "gate.weight" for name in shapes if "experts." in name}
     accounts = {}
     for name, shape in shapes.items():
         if len(shape) == 1 and shape[0] > widest:
@@ -57,6 +58,7 @@ def account_for(
         elif len(shape) >= 2 and 0 not in shape:
             # The metadata's axes are for Paddle's layout. A weight that it omits is judged by its name.
             recorded = metadata.of_weight(name) if metadata and not hf else None
+            recorded = "router" if recorded is None and name in routers else recorded
             axis = recorded if isinstance(recorded, int) else _guess_axis(name, shape, hf, config)
             skipped = _why_skipped(name, backbone, settings, recorded)
             skipped = skipped or (_UNKNOWN if _is_disguised(name, shape, axis, settings, recorded) else None)

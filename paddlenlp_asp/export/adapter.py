@@ -12,9 +12,10 @@ from ..errors import ASPError, first_few, summary
 from ..files import read_json, read_optional_json, user_path
 from ..metadata import model_metadata, set_metadata
 from ..models.config import first_difference, load_config, resolve_class
+from ..models.families.base import TOKEN_IDS
 from ..models.load_state_dict import assign
 from ..models.pretrained import load_pretrained
-from ..pruning.lora import adapters_of, check_lora_config, was_masked
+from ..pruning.lora import adapters_of, check_lora_config, is_base_of, was_masked
 
 _WEIGHT_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
 _FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_up_fused_proj"}
@@ -41,19 +42,23 @@ def load_merged(name: str, adapter: str, switches: dict[str, bool]) -> tuple[Pre
     """Return the model `name` with the masked update of `adapter` in its weights, and its tokenizer."""
     tensors, folder = open_weights(adapter_weights(adapter)).tensors, user_path(adapter)
     trained, base = read_optional_json(folder / "config.json"), load_config(name)
-    # An adapter may bring a head of its own.
-    labels = {key: trained[key] for key in _LABELS if trained.get(key)}
-    if difference := first_difference({key: trained[key] for key in trained.keys() - labels.keys()}, base):
+    # An adapter may bring a head of its own, and other special tokens.
+    own = {key: trained[key] for key in (*_LABELS, *TOKEN_IDS) if trained.get(key) is not None}
+    if difference := first_difference({key: trained[key] for key in trained.keys() - own.keys()}, base):
         raise ASPError(f"{adapter} was trained on a model with {difference}, so {name} is not its base.")
-    if "id2label" in labels:
-        labels["id2label"] = {int(index): label for index, label in labels["id2label"].items()}
+    if "id2label" in own:
+        own["id2label"] = {int(index): label for index, label in own["id2label"].items()}
     base.architectures = trained.get("architectures") or base.architectures
     fusion = {switch: True for switch, layer in _FUSED_LAYERS.items() if any(layer in key for key in tensors)}
-    model, tokenizer = load_pretrained(name, resolve_class(base, None), **switches | labels | fusion)
+    model, tokenizer = load_pretrained(name, resolve_class(base, None), **switches | own | fusion)
     _check_masking(model, trained, name, adapter)
     if fresh := [key for key in model.asp_new_weights if key not in tensors]:
         raise ASPError(f"Neither {name} nor {adapter} has {first_few(fresh)}: add it to trainable_modules.")
-    _merge(model, folder, tensors, adapter)
+    if model.can_generate():
+        model.generation_config.update(
+            **{key: own[key] for key in TOKEN_IDS if own.get(key, 0) != getattr(base, key) and key in own}
+        )
+    _merge(model, folder, tensors, adapter, trained)
     return model, tokenizer
 
 
@@ -67,7 +72,9 @@ def _check_masking(model: PretrainedModel, trained: dict[str, Any], name: str, a
         )
 
 
-def _merge(model: PretrainedModel, folder: Path, tensors: dict[str, Reader], adapter: str) -> None:
+def _merge(
+    model: PretrainedModel, folder: Path, tensors: dict[str, Reader], adapter: str, trained: dict[str, Any]
+) -> None:
     settings = read_json(folder / "lora_config.json") | {"dtype": "float32", "tensor_parallel_degree": -1}
     layers, metadata = dict(model.named_sublayers(include_self=True)), model_metadata(model)
     try:
@@ -78,6 +85,10 @@ def _merge(model: PretrainedModel, folder: Path, tensors: dict[str, Reader], ada
         adapted = LoRAModel(model, config)
     except (TypeError, ValueError, AssertionError) as error:
         raise ASPError(f"Cannot use the lora_config.json of {adapter}: {summary(error)}") from None
+    if not is_base_of(trained, adapted):
+        raise ASPError(
+            f"{adapter} was trained on other weights than these. Give the model that it was added to."
+        )
     state = model.state_dict()
     tensors = {key if key in state else key.removeprefix("model."): read for key, read in tensors.items()}
     if missing := [key for key in adapted.get_trainable_state_dict() if key not in tensors]:

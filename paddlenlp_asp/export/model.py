@@ -12,14 +12,19 @@ import numpy as np
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.side_files import CHAT_TEMPLATE
 from ..checkpoint.weights import Reader, open_weights
 from ..config import DTYPES, ASPConfig
 from ..errors import ASPError, first_few, naming_write_errors
 from ..files import user_path
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, with_defaults_from
-from ..models.carried import carried_by, save_carried, save_vocabulary_files, translate_generation
+from ..models.carried import (
+    carried_by,
+    chosen_generation,
+    save_carried,
+    save_vocabulary_files,
+    translate_generation,
+)
 from ..models.config import load_config, resolve_class
 from ..models.families import family_to_export
 from ..models.load_state_dict import load_state_dict
@@ -86,9 +91,9 @@ def export(request: Request, folder: Path) -> str:
             (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
         if with_tokenizer := _write_tokenizer(tokenizer, model, folder, format):
             save_vocabulary_files(vocabulary, folder)
-        save_carried(model, folder)
+        save_carried(model, tokenizer, folder)
         if format == "hf":
-            translate_generation(folder)
+            translate_generation(folder, model.config)
     weights = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
     return f"{weights}{'' if with_tokenizer else ' without a tokenizer'}, as {format} in {dtype}"
 
@@ -117,12 +122,11 @@ def _load(request: Request, config: Any) -> tuple[PretrainedModel, Any, Path | N
     model, tokenizer = load_merged(request.name, request.adapter, switches)
     if any(getattr(model.config, switch) for switch in _FUSIONS):
         model = _unfused(model)
-    if (own := tokenizer_in(folder := user_path(request.adapter))) is None:
-        return model, tokenizer, source
-    # Finetuning may have given the model a chat template, which the base's file must not hide.
-    if own.chat_template:
-        carried_by(model).files.pop(CHAT_TEMPLATE, None)
-    return model, own, folder
+    folder = user_path(request.adapter)
+    if model.can_generate():
+        carried_by(model).generation |= chosen_generation(folder, load_config(request.name))
+    own = tokenizer_in(folder)
+    return (model, tokenizer, source) if own is None else (model, own, folder)
 
 
 def _unfused(fused: PretrainedModel) -> PretrainedModel:

@@ -6,7 +6,13 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
-from paddlenlp.transformers import Llama3Tokenizer, LlamaTokenizer, RobertaBPETokenizer, XLMRobertaTokenizer
+from paddlenlp.transformers import (
+    BertJapaneseTokenizer,
+    Llama3Tokenizer,
+    LlamaTokenizer,
+    RobertaBPETokenizer,
+    XLMRobertaTokenizer,
+)
 from paddlenlp.transformers.convert_slow_tokenizer import (
     BertConverter,
     SentencePieceExtractor,
@@ -20,7 +26,11 @@ from ..models.config import longest_input, text_inputs
 
 _PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
 # transformers builds these from their vocabulary files, by itself.
-_READ_AS_THEY_ARE = {RobertaBPETokenizer: "RobertaTokenizer", XLMRobertaTokenizer: "XLMRobertaTokenizer"}
+_READ_AS_THEY_ARE = {
+    RobertaBPETokenizer: "RobertaTokenizer",
+    XLMRobertaTokenizer: "XLMRobertaTokenizer",
+    BertJapaneseTokenizer: "BertJapaneseTokenizer",
+}
 # The settings that describe the files as they were.
 _OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "name_or_path", "tokenizer_object")
 
@@ -34,7 +44,7 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
     settings = {
         name: value
         for name, value in tokenizer.init_kwargs.items()
-        if not (name in _OUTDATED or name.endswith(("_file", "_tokens")) or hasattr(value, "content"))
+        if not (name in _OUTDATED or name.endswith("_file"))
     }
     for name, value in tokenizer.special_tokens_map.items():
         settings[name] = list(map(str, value)) if isinstance(value, list) else str(value)
@@ -44,7 +54,7 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
         "model_max_length": min(tokenizer.model_max_length, longest_input(config)),
         "model_input_names": text_inputs(config),
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2, default=str) + "\n")
 
 
 def _backend(tokenizer: Any) -> Tokenizer:

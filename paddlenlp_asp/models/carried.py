@@ -5,11 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.model_folder import set_aside
 from ..checkpoint.side_files import CHAT_TEMPLATE, EMBEDDER_FILES, TOKENIZER_FILES, matches, side_files_in
 from ..errors import naming_write_errors
-from ..files import read_json, read_optional_json
+from ..files import read_optional_json
+from .chat_template import source_of_template
+from .families.base import TOKEN_IDS
 
 _GENERATION = "generation_config.json"
+# PaddleNLP writes these for a model that has no generation settings.
+_PADDLES_DEFAULTS = {
+    "_from_model_config": True,
+    "max_length": 20,
+    "no_repeat_ngram_size": 0,
+    "use_cache": False,
+}
 
 
 @dataclass
@@ -39,19 +49,36 @@ def carried_by(model: Any) -> Carried:
     return getattr(model, "asp_carried", None) or Carried()
 
 
-def save_carried(model: Any, folder: Path, destination: Path | None = None) -> None:
-    """Add the side files to a saved model. A user's own file in the folder's final `destination` is kept."""
-    carried = carried_by(model)
+def save_carried(model: Any, tokenizer: Any, folder: Path, destination: Path | None = None) -> None:
+    """Add the side files to a model that is saved in `folder`, from where it may move to `destination`."""
+    carried, template = carried_by(model), source_of_template(tokenizer)
+    files = dict(carried.files)
+    if template and (CHAT_TEMPLATE in files or "chat_template" not in tokenizer.init_kwargs):
+        files[CHAT_TEMPLATE] = template.encode()
     with naming_write_errors(folder):
-        for name, content in carried.files.items():
-            is_users = destination and (destination / name).exists()
-            if not is_users or matches(name, (CHAT_TEMPLATE, *EMBEDDER_FILES)):
+        if destination and hasattr(model, "asp_carried"):
+            _set_others_aside(files, destination)
+        for name, content in files.items():
+            if not (destination and (destination / name).exists()):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
         if carried.generation:
             now = model.generation_config.to_dict()
             changed = {name: value for name, value in now.items() if value != carried.as_loaded.get(name)}
             _write_generation(carried.generation | changed, folder)
+
+
+def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
+    """Move away the files of another model that would change what this one does."""
+
+    def is_own(path: Path) -> bool:
+        inside = filter(Path.is_file, [path, *path.rglob("*")])
+        return all(
+            files.get(file.relative_to(destination).as_posix()) == file.read_bytes() for file in inside
+        )
+
+    found = (path for glob in (CHAT_TEMPLATE, *EMBEDDER_FILES) for path in destination.glob(glob))
+    set_aside(destination, [path.name for path in found if not is_own(path)])
 
 
 def save_vocabulary_files(source: Path | None, folder: Path) -> None:
@@ -62,16 +89,24 @@ def save_vocabulary_files(source: Path | None, folder: Path) -> None:
             (folder / name).write_bytes((source / name).read_bytes())
 
 
-def translate_generation(folder: Path) -> None:
-    """Put the folder's generation settings into the terms of `transformers`, where PaddleNLP's differ."""
-    if not (folder / _GENERATION).is_file():
-        return
-    settings = read_json(folder / _GENERATION)
-    if settings.pop("paddlenlp_version", None) and settings.get("max_length"):
-        settings["max_new_tokens"] = settings.pop("max_length")
+def chosen_generation(folder: Path, config: Any) -> dict[str, Any]:
+    """Return a folder's generation settings in the terms of `transformers`, without PaddleNLP's defaults."""
+    settings = read_optional_json(folder / _GENERATION)
+    if settings.get("_from_model_config") and "transformers_version" not in settings:
+        defaults = _PADDLES_DEFAULTS | {name: getattr(config, name) for name in TOKEN_IDS}
+        settings = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
     if strategy := settings.pop("decode_strategy", None):
         settings["do_sample"] = strategy == "sampling"
-    _write_generation(settings, folder)
+    return settings
+
+
+def translate_generation(folder: Path, config: Any) -> None:
+    if settings := chosen_generation(folder, config):
+        # With a file of its own, transformers no longer takes the token ids from the config.
+        own = read_optional_json(folder / _GENERATION)
+        _write_generation({name: own[name] for name in TOKEN_IDS if name in own} | settings, folder)
+    else:
+        (folder / _GENERATION).unlink(missing_ok=True)
 
 
 def _write_generation(settings: dict[str, Any], folder: Path) -> None:

@@ -88,7 +88,8 @@ def text_inputs(config: PretrainedConfig) -> list[str]:
 
 def longest_input(config: PretrainedConfig) -> int:
     """Return how many tokens the model has positions for."""
-    positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    # XLNet says -1 for no limit.
+    positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or sys.maxsize
     # These count their positions from behind the padding token's id.
     is_offset = config.model_type in ("roberta", "xlm-roberta", "mpnet")
     return positions - config.pad_token_id - 1 if is_offset else positions

@@ -40,7 +40,7 @@ def save_offloaded(model: PretrainedModel, tokenizer: Any, source: str, folder: 
         if tokenizer is not None:
             tokenizer.save_pretrained(str(folder))
             save_vocabulary_files(find_folder(source, weights=False), folder)
-        save_carried(model, folder)
+        save_carried(model, tokenizer, folder)
 
 
 def _converted(array: np.ndarray, dtype: str, name: str) -> np.ndarray:

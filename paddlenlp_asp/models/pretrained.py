@@ -44,7 +44,7 @@ def load_model(
     name_or_path: Name, model_class: type | None, config: dict[str, Any], as_stored: bool
 ) -> tuple[PretrainedModel, Any]:
     """With `as_stored`, each parameter takes over its saved array and its dtype."""
-    folder = _folder_with_weights(name_or_path)
+    folder = _folder_with_weights(name_or_path, model_class)
     weights = open_weights(folder) if folder else None
     settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
     saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
@@ -82,12 +82,12 @@ def load_model(
     return model, tokenizer
 
 
-def _folder_with_weights(name_or_path: Name) -> Path | None:
+def _folder_with_weights(name_or_path: Name, model_class: type | None) -> Path | None:
     folder = find_folder(name_or_path, weights=False)
     if folder is None or user_path(os.fspath(name_or_path)).is_dir():
         return folder
     # This rejects a model that cannot be computed, before its weights are downloaded.
-    saved_config(name_or_path, folder, None)
+    resolve_class(saved_config(name_or_path, folder, None), model_class)
     return find_folder(name_or_path)
 
 

@@ -1,16 +1,16 @@
 """Tokenizers that PaddleNLP's `AutoTokenizer` cannot load, in classes that it can load again once saved."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from paddlenlp import transformers
 from paddlenlp.transformers.bert.tokenizer_fast import BertTokenizerFast
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
-from ..checkpoint.side_files import CHAT_TEMPLATE
 from ..errors import ASPError, warn_once
-from ..files import open_text, read_json, read_optional_json
+from ..files import read_optional_json
+from .chat_template import load_chat_template
 from .families import FAMILIES
 from .families.encoder import Encoder
 from .source import Name, find_folder
@@ -61,7 +61,7 @@ def tokenizer_in(folder: Path) -> Any:
         raise ASPError(f"Cannot load the tokenizer in {folder}: its vocabulary file is damaged.")
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
-    _load_chat_template(tokenizer, folder)
+    load_chat_template(tokenizer, folder)
     return tokenizer
 
 
@@ -77,7 +77,9 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
 
     family, complete = FAMILIES.get(model_type), folder / "tokenizer.json"
     options["model_input_names"] = list(family.model_inputs if family else ("input_ids", "attention_mask"))
-    if model_type in _WITH_BERT_TOKENIZER and (folder / "vocab.txt").is_file():
+    if settings.get("tokenizer_class") == "BertJapaneseTokenizer":
+        return transformers.BertJapaneseTokenizer.from_pretrained(str(folder), **options)
+    if model_type in _WITH_BERT_TOKENIZER and _is_plain_bert(folder, settings):
         return transformers.BertTokenizer.from_pretrained(str(folder), **options)
     if model_type == "bert" and read_optional_json(complete).get("model", {}).get("type") == "WordPiece":
         return BertTokenizerFast.from_pretrained(str(folder), **options)
@@ -113,25 +115,17 @@ def _roberta_backend(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     return backend
 
 
-def _load_chat_template(tokenizer: Any, folder: Path) -> None:
-    """Load it as `transformers` does, where the file comes before the setting."""
-    stored = (
-        read_json(path).get("chat_template") if (path := folder / "tokenizer_config.json").is_file() else None
-    )
-    if (folder / CHAT_TEMPLATE).is_file():
-        with open_text(folder / CHAT_TEMPLATE, "utf-8") as file:
-            stored = file.read()
-    if stored is None:
-        return
-    # This makes the tokenizer save it.
-    tokenizer.init_kwargs["chat_template"] = template = stored
-    if isinstance(stored, list):
-        template = next((named["template"] for named in stored if named["name"] == "default"), "")
-    try:
-        if not tokenizer.chat_template:
-            # Unlike transformers, PaddleNLP would render the line break that ends a file.
-            tokenizer.init_chat_template(
-                template.removesuffix("\n") if isinstance(template, str) else template
-            )
-    except TemplateSyntaxError:
-        warn_once(f"PaddleNLP cannot compile the chat template of {folder}. It is kept, but cannot be used.")
+def _is_plain_bert(folder: Path, settings: dict[str, Any]) -> bool:
+    """Return whether `vocab.txt` says all. Release 5 of transformers lists added tokens only elsewhere."""
+    if not (folder / "vocab.txt").is_file():
+        return False
+    if not (complete := read_optional_json(folder / "tokenizer.json")):
+        if not re.match(
+            "(Bert|DistilBert|Electra|Ernie)Tokenizer",
+            kind := settings.get("tokenizer_class") or "BertTokenizer",
+        ):
+            warn_once(f"Reading the {kind} in {folder} as a BertTokenizer, which may give other ids.")
+        return True
+    vocabulary = complete.get("model", {}).get("vocab", {})
+    added = [token for token in complete.get("added_tokens", ()) if token["content"] not in vocabulary]
+    return complete.get("model", {}).get("type", "WordPiece") == "WordPiece" and not added

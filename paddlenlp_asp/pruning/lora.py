@@ -8,6 +8,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddlenlp.utils.log import logger
@@ -15,6 +16,7 @@ from paddlenlp.utils.log import logger
 from ..errors import ASPError
 from ..files import read_optional_json
 from ..masks import Pattern
+from ..masks.arrays import to_host
 from ..masks.weights import has_pattern
 from ..metadata import KEY, config_of, model_metadata, set_metadata
 from ..patches.layers import substituted
@@ -27,6 +29,8 @@ from .selection import reduction_axis
 
 # This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
 _MASKED = "masked_adapters"
+# This one tells their base from another with the same mask, such as the same model before `recover`.
+_CORNER = "adapted_corner"
 
 
 def adapters_of(model: nn.Layer) -> list[nn.Layer]:
@@ -49,7 +53,28 @@ def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> Non
         if mask_state.mask_of(layer.weight) or (pattern and has_pattern(layer.weight, pattern, axis)):
             layer.asp_masked = True
     if any(map(_is_pruned, adapters_of(model))):
-        getattr(config_of(model), KEY, {})[_MASKED] = True
+        getattr(config_of(model), KEY, {}).update({_MASKED: True, _CORNER: _corner(model)})
+
+
+def _corner(model: nn.Layer) -> list[list[float]]:
+    """Return a few values of the first adapted weight. The first rank has them under any split or fusion."""
+    layer = next(filter(_is_pruned, adapters_of(model)))
+    if layer.merged or layer.weight.ndim != 2 or layer.weight.is_dist():
+        return []
+    return to_host(layer.weight.detach()[:8, :4].astype("float32")).tolist()
+
+
+def is_base_of(config: dict[str, Any], model: nn.Layer) -> bool:
+    """Return whether `model` has the values that an adapter's `config.json` shows, if it shows any."""
+    if not (
+        was_masked(config)
+        and (saved := config[KEY].get(_CORNER))
+        and any(map(_is_pruned, adapters_of(model)))
+    ):
+        return True
+    own = np.array(_corner(model))[: len(saved), : len(saved[0])]
+    # Training may have held the weights in half precision.
+    return own.shape == np.shape(saved) and np.allclose(own, saved, rtol=2**-7, atol=1e-7)
 
 
 def check_lora_config(model: nn.Layer, config: Any = None) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -51,9 +50,19 @@ def _checked_messages(messages: Any, where: str) -> list[dict[str, Any]]:
             f'In {where[0].lower()}{where[1:]}, "messages" must list objects with "role" and "content".'
         )
     # Parquet gives each message the keys of all.
-    return [
-        {"content": ""} | {key: value for key, value in one.items() if value is not None} for one in messages
-    ]
+    given = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    return [message | {"content": _text_of(message.get("content", ""), where)} for message in given]
+
+
+def _text_of(content: Any, where: str) -> str:
+    parts = (
+        [part.get("text") if isinstance(part, dict) else part for part in content]
+        if isinstance(content, list)
+        else [content]
+    )
+    if not all(isinstance(part, str) for part in parts):
+        raise ASPError(f'{where} has a "content" that is not text.')
+    return "".join(parts)
 
 
 def _from_turns(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
@@ -69,7 +78,9 @@ def _from_turns(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
         raise ASPError(
             f'In {where[0].lower()}{where[1:]}, "src" and "tgt" must be texts, or lists of as many texts.'
         )
-    messages = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+    context = record["context"] if isinstance(record.get("context"), dict) else {}
+    system = record.get("system") or context.get("system")
+    messages = [{"role": "system", "content": _text_of(system, where)}] if system else []
     for question, answer in zip(questions, answers, strict=True):
         messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return messages
@@ -78,7 +89,8 @@ def _from_turns(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
 def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
     """With `as_prompt`, the ids end where the model's answer begins."""
     if not (template := tokenizer.chat_template):
-        raise ASPError(f"{chat.where} is a chat, but the model has no chat template. Give plain text.")
+        cause = getattr(tokenizer, "asp_template_error", "The model has no chat template.")
+        raise ASPError(f"{chat.where} is a chat, and cannot be read. {cause}")
     try:
         if not hasattr(template, "render"):
             return _by_paddles_template(chat, tokenizer, as_prompt)
@@ -86,7 +98,6 @@ def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
             messages=chat.messages,
             tools=chat.tools,
             add_generation_prompt=as_prompt,
-            strftime_now=datetime.now().strftime,
             **tokenizer.special_tokens_map,
         )
     except Exception as error:  # a template is a program, and may fail in any way

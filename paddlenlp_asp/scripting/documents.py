@@ -156,7 +156,9 @@ def encodable(text: str) -> str:
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
     while line := file.readline(_LINE_CHARACTERS):
         if line.lstrip().startswith("[") or line.strip() == "{":
-            raise ASPError(f'{path} is not JSON Lines: write one {{"text": ...}} object on each line.')
+            raise ASPError(
+                f'{path} is not JSON Lines: write one object, such as {{"text": ...}}, on each line.'
+            )
         if len(line) == _LINE_CHARACTERS and not line.endswith("\n"):
             raise ASPError(f"{path} has a line of over {_LINE_CHARACTERS:,} characters. Save it as .txt.")
         yield line

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddlenlp.trainer import TrainerCallback, set_seed
+from paddlenlp.trainer import ProgressCallback, TrainerCallback, set_seed
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
@@ -66,6 +66,12 @@ class _Text(paddle.io.Dataset):
 class _SaveLastStep(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save |= state.global_step >= state.max_steps
+
+
+class _ProgressWithLoss(ProgressCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.training_bar is not None and "loss" in logs:
+            self.training_bar.set_postfix_str(f"distance from the teacher {logs['loss']:.4g}", refresh=False)
 
 
 def recover(options: Namespace, pattern: dict[str, Any]) -> str | None:
@@ -170,6 +176,8 @@ def _train(
         data_collator=itemgetter(0),
         callbacks=[_SaveLastStep],
     )
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(_ProgressWithLoss)
     trainer.train(resume_from_checkpoint=checkpoint)
 
 

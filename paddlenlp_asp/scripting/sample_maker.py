@@ -51,7 +51,7 @@ class SampleMaker:
         return self._sample({"input_ids": ids}) if ids else None
 
     def ids_of_chat(self, chat: Chat, as_prompt: bool = False) -> list[int]:
-        if self.tokenizer.chat_template or not chat.is_pair:
+        if self.tokenizer.chat_template or hasattr(self.tokenizer, "asp_template_error") or not chat.is_pair:
             return chat_ids(chat, self.tokenizer, as_prompt)
         # Without a template, PaddleNLP's finetuning puts the answer straight after the question.
         question, *answer = (encodable(message["content"]) for message in chat.messages)

@@ -3,6 +3,7 @@
 import pytest
 from paddlenlp import transformers
 
+from paddlenlp_asp.models.config import longest_input
 from tests.cli.support import TEXT, WORDS, succeed
 from tests.support import SIZES, fresh_names
 
@@ -33,7 +34,7 @@ OTHER_SIZES |= {"pooler_hidden_size": 16, "embedding_size": 16, "num_choices": 2
 def test_prune_verify_compare_and_recover(name, tokenizer, tmp_path, capsys):
     fresh_names(0)
     cls, dense, pruned = getattr(transformers, name), tmp_path / "dense", tmp_path / "pruned"
-    sizes = {key: size for key, size in (SIZES | OTHER_SIZES).items() if hasattr(cls.config_class(), key)}
+    sizes = {key: size for key, size in (SIZES | OTHER_SIZES).items() if key in vars(cls.config_class())}
     cls(cls.config_class(**sizes)).save_pretrained(str(dense))
     (tmp_path / "vocab.txt").write_text("\n".join(WORDS))
     getattr(transformers, tokenizer)(str(tmp_path / "vocab.txt")).save_pretrained(str(dense))
@@ -49,3 +50,8 @@ def test_prune_verify_compare_and_recover(name, tokenizer, tmp_path, capsys):
     words = ["--teacher", dense, "--train_file", text, *short, "--max_steps", 1]
     succeed(capsys, "recover", pruned, *words, "--output_dir", tmp_path / "recovered")
     succeed(capsys, "verify", tmp_path / "recovered")
+
+
+def test_the_longest_input_of_each_kind_of_positions():
+    assert longest_input(transformers.BertConfig()) == longest_input(transformers.MPNetConfig()) == 512
+    assert longest_input(transformers.XLNetConfig()) > 10**6

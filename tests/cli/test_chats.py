@@ -27,6 +27,10 @@ def ids_of(path, folder):
     [
         ({"messages": MESSAGES}, RENDERED),
         (PAIR, RENDERED),
+        (
+            {"messages": [one | {"content": [{"type": "text", "text": one["content"]}]} for one in MESSAGES]},
+            RENDERED,
+        ),
         ({name: [text] * 2 for name, text in PAIR.items()}, RENDERED * 2),
         (PAIR | {"system": "{{ 1 + 1 }}"}, "[system] {{ 1 + 1 }}</s>" + RENDERED),
     ],
@@ -87,5 +91,19 @@ def test_a_template_that_fails_or_does_not_compile(tmp_path, capsys, log):
     (folder / "chat_template.jinja").write_text("{% unknown %}")
     succeed(capsys, "export", folder, "--format", "hf", "--output_dir", tmp_path / "hf")
     assert (
-        "cannot compile" in log.text and (tmp_path / "hf/chat_template.jinja").read_text() == "{% unknown %}"
+        "does not compile" in log.text
+        and (tmp_path / "hf/chat_template.jinja").read_text() == "{% unknown %}"
     )
+    assert_rejected(run(capsys, "eval", folder, "--text_file", chats), "template does not compile")
+
+
+def test_a_template_has_the_tags_and_filters_of_transformers(tmp_path):
+    template = (
+        "{% for m in messages %}{%- generation %}{{ m | tojson }}{% endgeneration -%} {% break %}{% endfor %}"
+    )
+    (chat_model(tmp_path / "model") / "chat_template.jinja").write_text(template)
+    tokenizer = load_pretrained(tmp_path / "model")[1]
+    found = tokenizer.apply_chat_template([{"role": "user", "content": "it's 天"}] * 2, tokenize=False)
+    assert found == """{"role": "user", "content": "it's 天"}"""
+    tokenizer.save_pretrained(str(tmp_path / "saved"))
+    assert type(tokenizer).from_pretrained(str(tmp_path / "saved"))

@@ -102,3 +102,15 @@ def test_of_two_sets_of_weights_the_newer_is_read(newer, tmp_path, capsys, caplo
     assert run(capsys, "verify", folder).status == 0
     assert f"Reading {newer}, which is newer" in caplog.text
     assert all(map(is_2_4, linears(weights(load_pretrained(folder)[0])).values()))
+
+
+def test_a_gate_beside_experts_is_a_router(tmp_path, capsys):
+    experts = {
+        name: w
+        for at in range(4)
+        for name, w in in_each_layer(f"mlp.experts.{at}.up_proj.weight", sparse(32, 32).T).items()
+    }
+    result = run(
+        capsys, "verify", write(tmp_path, experts | in_each_layer("mlp.gate.weight", dense(4, 32))), "--json"
+    ).json()
+    assert result["ok"] and sum(weight["skipped"] == "router" for weight in result["weights"]) == 2

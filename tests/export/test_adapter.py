@@ -70,6 +70,19 @@ def test_a_trainers_adapter_merges_with_the_tokenizer_and_the_chat_files(unified
     assert json.loads((tmp_path / "hf/generation_config.json").read_text()) == SAMPLING
 
 
+def test_an_adapters_end_of_text_token_and_settings_win(tmp_path, capsys):
+    model = load_pretrained(base := chat_model(tmp_path / "base"))[0]
+    model.config.eos_token_id = 9
+    with_random_adapters(model).save_pretrained(str(tmp_path / "adapter"))
+    (tmp_path / "adapter/generation_config.json").write_text('{"top_p": 0.5}')
+    assert export(capsys, base, tmp_path / "adapter").status == 0
+    assert json.loads((tmp_path / "hf/generation_config.json").read_text()) == SAMPLING | {
+        "top_p": 0.5,
+        "eos_token_id": 9,
+    }
+    assert json.loads((tmp_path / "hf/config.json").read_text())["eos_token_id"] == 9
+
+
 def test_an_adapter_on_fused_layers(tmp_path, capsys):
     base = save(build("LlamaForCausalLM"), tmp_path / "base")
     model = load_pretrained(base, fuse_attention_qkv=True, fuse_attention_ffn=True)[0]
@@ -100,6 +113,11 @@ def test_the_wrong_base_or_folder_is_rejected(tmp_path, capsys):
     assert_rejected(export(capsys, dense, tmp_path / "on pruned"), "was trained on a pruned model")
     assert_rejected(export(capsys, pruned, tmp_path / "on dense"), "was trained without masks")
     assert_rejected(export(capsys, wide, tmp_path / "on pruned"), "hidden_size 16, not 32")
+    (recovered := load_pretrained(pruned)[0]).set_state_dict(
+        {name: w * 1.02 for name, w in recovered.state_dict().items()}
+    )
+    recovered.save_pretrained(str(tmp_path / "recovered"))
+    assert_rejected(export(capsys, tmp_path / "recovered", tmp_path / "on pruned"), "on other weights")
     assert_rejected(export(capsys, pruned, dense), "has no lora_config.json")
     assert export(capsys, dense, tmp_path / "on dense", "--allow_dense").status == 0
     (tmp_path / "on pruned/lora_model_state.pdparams").unlink()

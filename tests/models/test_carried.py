@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification
+from tokenizers import Tokenizer
 
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
 from paddlenlp_asp.checkpoint import side_files
@@ -18,10 +19,10 @@ CARRIED = {
     "1_Pooling/config.json": b"{}",
     "2_Dense/model.safetensors": b"\x00\xff",
     "sparse_linear.pt": b"\x80",
-    "notes/unknown.yaml": b"a: 1",
+    "notes/unknown.pdf": b"%PDF",
 }
 LEFT = ["onnx/model.onnx", "tf_model.h5", ".git/HEAD", "checkpoint-5/config.json", "trainer_state.json"]
-LEFT += ["older/model.safetensors", "older/config.json"]
+LEFT += ["older/model.safetensors", "older/config.json", "best.pt", "0_Transformer/model.safetensors"]
 
 
 def with_side_files(folder):
@@ -78,6 +79,41 @@ def test_through_a_trainer_whose_source_is_gone(unified, tmp_path):
     trainer.save_model()
     assert (out / "README.md").read_text() == "Mine"
     assert read(out / "generation_config.json") == SAMPLING | {"top_k": 7}
+
+
+@pytest.mark.parametrize("template", ["New {{ messages }}", "{% generation %}New{% endgeneration %}"])
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_template_that_is_set_is_the_one_saved(template, had_one, tmp_path):
+    source = chat_model(tmp_path / "source")
+    if not had_one:
+        (source / "chat_template.jinja").unlink()
+    model, tokenizer = load_pretrained(source)
+    tokenizer.init_chat_template(template)
+    trainer = trainer_for(model, tmp_path / "out", [ASPCallback])
+    trainer.tokenizer = tokenizer
+    trainer.save_model()
+    assert load_pretrained(tmp_path / "out")[1].apply_chat_template("a", tokenize=False).startswith("New")
+
+
+def test_another_models_template_is_set_aside_and_no_settings_are_made_up(tmp_path, capsys):
+    plain = save(build("LlamaForCausalLM"), tmp_path / "plain")
+    (plain / "generation_config.json").unlink()
+    for source in (chat_model(tmp_path / "chat"), plain):
+        trainer_for(load_pretrained(source)[0], out := tmp_path / "out", [ASPCallback]).save_model()
+    assert [path.relative_to(out).parent.name for path in out.rglob("*.jinja")] == ["overwritten"]
+    succeed(capsys, "export", out, "--format", "hf", "--output_dir", tmp_path / "hf")
+    assert not (tmp_path / "hf/generation_config.json").exists()
+
+
+def test_tokens_that_only_tokenizer_json_lists_are_kept(tmp_path, capsys):
+    source = save(build("BertModel"), tmp_path / "source", tokenizer=True)
+    succeed(capsys, "export", source, "--format", "hf", "--output_dir", hf := tmp_path / "hf")
+    (backend := Tokenizer.from_file(str(hf / "tokenizer.json"))).add_tokens(["covid19"])
+    backend.save(str(hf / "tokenizer.json"))
+    succeed(capsys, "prune", hf, "--output_dir", tmp_path / "pruned")
+    succeed(capsys, "export", tmp_path / "pruned", "--format", "hf", "--output_dir", tmp_path / "again")
+    for folder in (hf, tmp_path / "pruned", tmp_path / "again"):
+        assert load_pretrained(folder)[1]("a covid19")["input_ids"] == [2, 5, 16, 3]
 
 
 def test_an_embedders_files_do_not_go_with_another_head(tmp_path):

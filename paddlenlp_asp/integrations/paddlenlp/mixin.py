@@ -213,7 +213,7 @@ class ASPTrainerMixin(_Trainer):
                 super()._save_checkpoint(*args, **kwargs)
             if staging.writes_shared_files:
                 save_metadata_file(self.model, staging.folder, metadata)
-                save_carried(self.model, staging.folder)
+                save_carried(self.model, self.tokenizer, staging.folder)
                 save_inputs(self.args, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
@@ -247,7 +247,7 @@ class ASPTrainerMixin(_Trainer):
             result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
                 save_metadata_file(self.model, staged, metadata)
-                save_carried(self.model, Path(staged), Path(folder))
+                save_carried(self.model, self.tokenizer, Path(staged), Path(folder))
         return result
 
     def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:

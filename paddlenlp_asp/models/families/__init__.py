@@ -73,6 +73,11 @@ def family_to_export(class_name: str) -> ModelFamily:
     for family in FAMILIES.values():
         if class_name in family.classes.values():
             return family
+    for family in FAMILIES.values():
+        if class_name.startswith(f"{family.config_class.__name__.removesuffix('Config')}For"):
+            raise ASPError(
+                f"A {class_name} cannot be exported as hf, only {', '.join(family.classes.values())}."
+            )
     *first, last = (family.title for family in FAMILIES.values())
     raise ASPError(
         f"A {class_name} cannot be exported as hf, only the usual classes of {', '.join(first)} and {last}."

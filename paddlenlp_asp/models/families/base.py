@@ -65,6 +65,8 @@ class ModelFamily:
                 raise cannot_compute(owner, name, hf_config[name])
         kept = [name for name, value in hf_config.items() if name not in _TORCH_ONLY and value is not None]
         classes = [self.classes.get(name, name) for name in hf_config.get("architectures") or ()]
+        # A setting that the family translates wins over a stray one of PaddleNLP's name.
+        kept.sort(key=self.settings.__contains__)
         config = {self.settings.get(name, name): hf_config[name] for name in kept}
         self._check_activation(config.get("hidden_act"), classes, owner)
         return config | {"model_type": self.config_class.model_type, "architectures": classes}

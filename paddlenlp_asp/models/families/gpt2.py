@@ -49,7 +49,9 @@ class GPT2(ModelFamily):
     }
 
     def import_config(self, hf_config: dict[str, Any]) -> dict[str, Any]:
-        config = super().import_config(hf_config)
+        config = super().import_config(
+            {name: hf_config[name] for name in hf_config if name != "intermediate_size"}
+        )
         config.pop("activation_function", None)
         config["architectures"] = [name.replace("GPT2", "GPT") for name in config["architectures"]]
         defaults = {"intermediate_size": 4 * config.get("hidden_size", 768), "max_position_embeddings": 1024}
