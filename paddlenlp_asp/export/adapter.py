@@ -22,7 +22,7 @@ _FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_u
 _LABELS = ("id2label", "label2id", "problem_type")
 
 
-def adapter_weights(adapter: str) -> Path:
+def _weights_file(adapter: str) -> Path:
     """Return the file that holds an adapter's weights, or raise if `adapter` is not an adapter's folder."""
     folder = user_path(adapter)
     if not (folder / "lora_config.json").is_file():
@@ -40,7 +40,7 @@ def adapter_weights(adapter: str) -> Path:
 
 def load_merged(name: str, adapter: str, switches: dict[str, bool]) -> tuple[PretrainedModel, Any]:
     """Return the model `name` with the masked update of `adapter` in its weights, and its tokenizer."""
-    tensors, folder = open_weights(adapter_weights(adapter)).tensors, user_path(adapter)
+    tensors, folder = open_weights(_weights_file(adapter)).tensors, user_path(adapter)
     trained, base = read_optional_json(folder / "config.json"), load_config(name)
     # An adapter may bring a head of its own, and other special tokens.
     own = {key: trained[key] for key in (*_LABELS, *TOKEN_IDS) if trained.get(key) is not None}
@@ -55,9 +55,8 @@ def load_merged(name: str, adapter: str, switches: dict[str, bool]) -> tuple[Pre
     if fresh := [key for key in model.asp_new_weights if key not in tensors]:
         raise ASPError(f"Neither {name} nor {adapter} has {first_few(fresh)}: add it to trainable_modules.")
     if model.can_generate():
-        model.generation_config.update(
-            **{key: own[key] for key in TOKEN_IDS if own.get(key, 0) != getattr(base, key) and key in own}
-        )
+        changed = [key for key in TOKEN_IDS if key in own and own[key] != getattr(base, key)]
+        model.generation_config.update(**{key: own[key] for key in changed})
     _merge(model, folder, tensors, adapter, trained)
     return model, tokenizer
 
@@ -78,9 +77,8 @@ def _merge(
     settings = read_json(folder / "lora_config.json") | {"dtype": "float32", "tensor_parallel_degree": -1}
     layers, metadata = dict(model.named_sublayers(include_self=True)), model_metadata(model)
     try:
-        config = LoRAConfig(
-            **{key: settings[key] for key in settings.keys() & {f.name for f in fields(LoRAConfig)}}
-        )
+        known = settings.keys() & {field.name for field in fields(LoRAConfig)}
+        config = LoRAConfig(**{key: settings[key] for key in known})
         check_lora_config(model, config)
         adapted = LoRAModel(model, config)
     except (TypeError, ValueError, AssertionError) as error:

@@ -55,7 +55,7 @@ def _checked_messages(messages: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _text_of(content: Any, where: str) -> str:
-    parts = (
+    parts: list[Any] = (
         [part.get("text") if isinstance(part, dict) else part for part in content]
         if isinstance(content, list)
         else [content]
