@@ -17,6 +17,7 @@ from paddlenlp.transformers.llama import fusion_ops
 from paddlenlp.utils.log import logger
 from paddlenlp.utils.tools import get_env_device
 
+from .layer_norm import fix_frozen_layer_norm
 from .patching import Overlay, patch
 
 # The switches that choose a GPU's kernels, and do not change what a model computes.
@@ -30,8 +31,12 @@ GPU_KERNELS = (
 
 
 def fix_kernel_switches(config: Any) -> None:
-    """Make the switches in a model's `config` safe. Call it before the model is built, if you can."""
+    """Make the switches in a model's `config` safe. Call it before the model is built, if you can.
+
+    It also fixes the kernels that compute wrongly, for all models.
+    """
     _keep_attention_masks()
+    fix_frozen_layer_norm()
     if get_env_device() in ("npu", "xpu", "mlu", "gcu", "intel_hpu"):
         # These have fused norms of their own.
         return

@@ -134,4 +134,5 @@ def tokenize(text: RawText, tokenizer: Any, cache: Path) -> TokenFile:
 
 def encode(tokenizer: Any, text: str) -> list[int]:
     # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)["input_ids"]
+    run = tokenizer.encode if type(tokenizer).__module__.startswith("paddlenlp.") else tokenizer
+    return run(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -127,3 +127,15 @@ def test_under_the_launcher(options, tmp_path):
             launcher.send_signal(signal.SIGTERM)
     assert "After:" in printed, printed[-3000:]
     assert_only_kept_weights_changed(tmp_path)
+
+
+def test_the_gradient_passes_rightly_through_frozen_norms(tmp_path, capsys):
+    words = twins(tmp_path)
+    for name in ("dense", "pruned"):
+        model = load_pretrained(tmp_path / name)[0]
+        for key, weight in model.named_parameters():
+            if "norm" in key and key.endswith("weight"):
+                weight.set_value(-weight)
+        model.save_pretrained(str(tmp_path / name), safe_serialization=True)
+    assert "After:" in recover(capsys, *words, "--max_steps", 30).out
+    assert distance(capsys, tmp_path, "out") < 0.9 * distance(capsys, tmp_path, "pruned")

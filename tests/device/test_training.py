@@ -84,7 +84,8 @@ def test_each_method_and_recipe_on_two_devices_in_bf16(mode, recipe, tmp_path):
     reference = one_process(**RECIPES[recipe])
     for result in results:
         assert result.dtypes == {"paddle.bfloat16"}
-        assert result.losses == pytest.approx(reference.losses, abs=0.03)
+        # reconstruct amplifies differences in rounding.
+        assert result.losses == pytest.approx(reference.losses, abs=0.05 if recipe == "reconstruct" else 0.03)
 
 
 def test_semi_auto_parallel_on_one_device(tmp_path):

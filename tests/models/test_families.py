@@ -49,7 +49,11 @@ CASES |= {key: CASES[key.split()[0]] for key in VARIANTS}
 def settings(key):
     """In PaddleNLP's names."""
     family = CASES[key]
-    more = {"layer_norm_eps": 1e-3} if "layer_norm_eps" in family.settings else {}
+    more = (
+        {"layer_norm_eps": 1e-3}
+        if "layer_norm_eps" in family.settings and key != "ElectraForMaskedLM"
+        else {}
+    )
     more |= {"num_labels": 3} if "Classification" in key else {}
     return SIZES | more | OWN_SETTINGS.get(family.hf_type, {}) | VARIANTS.get(key, {})
 
@@ -132,7 +136,9 @@ def test_models_that_paddlenlp_made_compute_the_same_in_transformers(tmp_path, c
     for key, family in CASES.items():
         segments = {"type_vocab_size": 2} if "type_vocab_size" in family.settings else {}
         pad = {"pad_token_id": 1} if family.hf_type == "roberta" else {}
-        models[key] = model = build(family.classes[key.split()[0]], **segments | pad | settings(key))
+        models[key] = model = build(
+            family.classes[key.split()[0]], num_choices=2, **segments | pad | settings(key)
+        )
         model.save_pretrained(str(tmp_path / key))
         words = ["--format", "hf", "--allow_dense", "--output_dir", tmp_path / f"{key} hf"]
         command(capsys, "export", tmp_path / key, *words)

@@ -1,8 +1,11 @@
 """ELECTRA."""
 
-from paddlenlp.transformers import ElectraConfig
+from typing import Any
 
-from .base import same
+from paddlenlp.transformers import ElectraConfig, PretrainedConfig
+
+from ..origin import origin_of
+from .base import cannot_compute, same
 from .encoder import BLOCK_NAMES, WITH_SEGMENTS, Encoder, task_classes
 
 
@@ -26,3 +29,9 @@ class Electra(Encoder):
     # The heads follow the setting in PaddleNLP, and use GELU in transformers.
     activations = ("gelu",)
     model_inputs = WITH_SEGMENTS
+
+    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
+        # PaddleNLP's own generator follows this setting in its blocks, but not in its head.
+        if kind == "ElectraGenerator" and config.layer_norm_eps != 1e-12 and not origin_of(config):
+            raise cannot_compute("The electra model of transformers", "layer_norm_eps", config.layer_norm_eps)
+        return super().export_config(config, kind)
