@@ -3,8 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import ASPError, nearest, short_errors
 from . import compare, evaluate, export, prune, recover, verify
@@ -24,6 +23,16 @@ class _Parser(argparse.ArgumentParser):
         raise ASPError(f"{message}. See {self.prog} --help.")
 
 
+class _PrintVersion(argparse.Action):
+    """Look the release up only when asked, so that no command pays for it or needs an installed package."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("paddlenlp-asp"))
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     with short_errors():
         options = parse(sys.argv[1:] if argv is None else argv)
@@ -34,7 +43,13 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         "paddlenlp-asp", description="Prune, recover, compare, verify and export N:M sparse models."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('paddlenlp-asp')}")
+    parser.add_argument(
+        "--version",
+        action=_PrintVersion,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the release and exit",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(

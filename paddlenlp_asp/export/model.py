@@ -124,7 +124,7 @@ def _load(request: Request, config: Any) -> tuple[PretrainedModel, Any, Path | N
         model = _unfused(model)
     folder = user_path(request.adapter)
     if model.can_generate():
-        carried_by(model).generation |= chosen_generation(folder, load_config(request.name))
+        carried_by(model).generation |= chosen_generation(folder, config)
     own = tokenizer_in(folder)
     return (model, tokenizer, source) if own is None else (model, own, folder)
 
