@@ -48,8 +48,6 @@ class FinetuningArguments(ASPTrainingArguments):
         False, "Resume even if the base model or the data is not the run's own."
     )
     asp_start_step: float = flag(0.5, "Dense steps before pruning. A value below 1 is a share of the run.")
-    asp_method: str = flag("reconstruct", "Or, quicker and less accurate: sparsegpt, wanda, magnitude.")
-    asp_calibration_samples: int = flag(1024, "Training samples that a calibrated method reads.")
     num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
     learning_rate: float = flag(1e-4, "The peak of the schedule.")
     warmup_ratio: float = flag(0.05, "The share of the run that leads up to it.")

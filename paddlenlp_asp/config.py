@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -23,6 +23,8 @@ RECIPES = {
     "sr_ste": "paddlenlp_asp.training.recipes.sr_ste:SRSTE",
 }
 METHODS = ("magnitude", *CALIBRATED_METHODS)
+# About a thousand sentences, or 48 windows of 512 tokens.
+CALIBRATION_TOKENS = 24576
 DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -31,7 +33,9 @@ def flag(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
     if not (isinstance(value, Real) and float(value) >= 1 and float(value).is_integer()):
         raise ASPError(f"{name} must be an integer of at least 1, not {value!r}.")
     return int(float(value))
@@ -91,12 +95,18 @@ class ASPConfig:
 
     pattern: Pattern = flag("2:4", "N weights kept of every M.")
     mask_algo: str = flag("mask_1d", "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.")
-    method: str = _setting("magnitude", partial(parse_choice, METHODS), f"One of {', '.join(METHODS)}.")
+    method: str = _setting(
+        "auto",
+        partial(parse_choice, ("auto", *METHODS)),
+        f"One of {', '.join(METHODS)}. auto is reconstruct for trained weights, and magnitude for new ones.",
+    )
     recipe: str = _setting("fixed", partial(parse_choice, RECIPES), f"One of {', '.join(RECIPES)}.")
     start_step: float = _setting(0, _step, "Dense steps before pruning. Below 1, a fraction of the run.")
     include: tuple[str, ...] = _setting(None, _globs, "Globs of weights to prune besides the default ones.")
     exclude: tuple[str, ...] = _setting(None, _globs, "Globs of weights to leave dense.")
-    calibration_samples: int = _setting(128, _count, "Training samples that a calibrated method reads.")
+    calibration_samples: int | None = _setting(
+        None, _count, f"Training samples to calibrate on. Default: about {CALIBRATION_TOKENS:,} tokens."
+    )
     decay: float = _setting(2.0, _non_negative, "For sr_ste, the weight decay of the pruned weights.")
     distill: bool = _setting(False, _boolean, "After pruning, learn from the model as it was just before.")
     teacher: str | None = _setting(None, _model_name, "Learn from this dense model: a folder or a hub name.")
@@ -122,6 +132,15 @@ class ASPConfig:
     @property
     def calibrated(self) -> bool:
         return self.method in CALIBRATED_METHODS
+
+    @property
+    def needs_no_labels(self) -> bool:
+        return self.distill and self.distill_weight == 1
+
+    def with_method_for(self, trained: bool) -> "ASPConfig":
+        """Return these settings with a method in the place of `auto`."""
+        chosen = "reconstruct" if trained else "magnitude"
+        return replace(self, method=chosen) if self.method == "auto" else self
 
     def pattern_settings(self) -> dict[str, Any]:
         """Return the settings that say which weights have which pattern."""

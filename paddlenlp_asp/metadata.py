@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from .errors import ASPError
 from .files import read_json
 
 KEY = "asp"
+UNUSED = "not used by the model"
 _FORMAT_VERSION = 1
 # Holds the key for a model that has no config.
 _OWN_FILE = "asp.json"
@@ -27,6 +28,8 @@ class Metadata:
     """Whether the weights are the dense ones of an unfinished recipe, which have the pattern once masked."""
     weights: dict[str, int | str] = field(default_factory=dict)
     """By name, a pruned weight's reduction axis, or the reason why a weight is dense. Old files have none."""
+    hf: bool = False
+    """Whether those names and axes are the ones of `transformers`."""
 
     def of_weight(self, name: str) -> int | str | None:
         return self.weights.get(name, self.weights.get(without_indices(name)))
@@ -37,6 +40,8 @@ class Metadata:
             stored["latent"] = True
         if self.weights:
             stored["weights"] = _collapsed(self.weights)
+        if self.hf:
+            stored["layout"] = "hf"
         return stored
 
 
@@ -45,11 +50,30 @@ def without_indices(name: str) -> str:
     return re.sub(r"\b\d+\b", "*", name)
 
 
+def absent_from_blocks(names: Iterable[str]) -> set[str]:
+    """Return the names that a block lacks, where another block has those and all of its own too."""
+    blocks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for match in filter(None, (re.match(r"(.*?)\b(\d+)(\..*)", name) for name in names)):
+        blocks[match[1]][match[2]].add(match[3])
+    return {
+        prefix + number + lacking
+        for prefix, numbered in blocks.items()
+        for other in set(map(frozenset, numbered.values()))
+        for number, own in numbered.items()
+        if own < other
+        for lacking in other - own
+    }
+
+
 def _collapsed(weights: dict[str, int | str]) -> dict[str, int | str]:
     """Give repeated blocks one entry where they all agree, so that the config stays short at any depth."""
     values = defaultdict(set)
     for name, value in weights.items():
         values[without_indices(name)].add(value)
+    # An entry for all blocks would claim a pruned weight in those that have none.
+    for name in map(without_indices, absent_from_blocks(weights)):
+        if any(isinstance(value, int) for value in values[name]):
+            values[name].add("absent")
     return {
         without_indices(name) if len(values[without_indices(name)]) == 1 else name: value
         for name, value in weights.items()
@@ -67,6 +91,11 @@ def find_config(model: Any) -> tuple[str, Any]:
         if hasattr(config := vars(layer).get("config"), "to_json_string"):
             return name, config
     return "", None
+
+
+def config_owner(model: Any) -> Any:
+    """Return the outermost layer that has a PaddleNLP config, or `model` itself if none has."""
+    return dict(model.named_sublayers(include_self=True))[find_config(model)[0]]
 
 
 def config_of(model: Any) -> Any:
@@ -125,7 +154,7 @@ def config_metadata(config: dict[str, Any], source: str = "the checkpoint's conf
     except ASPError as error:
         # Without this prefix it would read as a complaint about the user's own flags.
         raise ASPError(f'"{KEY}" in {source} is damaged. {str(error)[:300]}') from None
-    return Metadata(settings, bool(stored.get("latent")), weights)
+    return Metadata(settings, bool(stored.get("latent")), weights, stored.get("layout") == "hf")
 
 
 def _is_axis_or_reason(value: Any) -> bool:

@@ -25,6 +25,16 @@ def checkpoints_in(folder: str | os.PathLike[str]) -> set[str]:
     return {path.name for path in Path(folder).glob("*") if _NAME.fullmatch(path.name) and path.is_dir()}
 
 
+def in_order_of_deletion(output_dir: str, step: int, best: str | None) -> list[str]:
+    """Return the checkpoints, those to keep longest last. Any beyond `step` is left from an earlier run."""
+
+    def worth(path: Path) -> tuple[bool, bool, bool, int]:
+        saved_at = int(path.name.partition("-")[2])
+        return saved_at == step, path == Path(best or ""), saved_at < step, saved_at
+
+    return list(map(str, sorted((Path(output_dir, name) for name in checkpoints_in(output_dir)), key=worth)))
+
+
 def last_complete_checkpoint(output_dir: str, with_optimizer: bool) -> str | None:
     named = checkpoints_in(output_dir)
     views = all_gather_objects((named, checkpoints_in(Path(output_dir, staging.FOLDER)) - named))

@@ -15,25 +15,29 @@ from pathlib import Path
 
 from paddlenlp.utils.log import logger
 
-from .output_folder import flush
-from .side_files import CHAT_TEMPLATE, EMBEDDER_FILES
+from .output_folder import finish_files, flush
+from .side_files import CHAT_TEMPLATE, EMBEDDER_FILES, TOKENIZER_FILES, UNUSED_TENSORS
 
 STAGING_PREFIX = ".saving-model-"
 _STAGED = ("old", "new", "current", "link")
 # A save replaces all the files of a kind, or none: an adapter may lie beside its base model.
 _KINDS = (
-    ("model*.safetensors", "model.safetensors.index.json", "model_state*.pdparams*", "asp.json"),
+    (
+        "model*.safetensors",
+        "model.safetensors.index.json",
+        "model_state*.pdparams*",
+        "asp.json",
+        UNUSED_TENSORS,
+    ),
     ("peft_model*.safetensors*", "lora_model_state*.pdparams"),
 )
 _CONFIGS = ("config.json", "generation_config.json", "lora_config.json", "training_args.bin")
-_TOKENIZER = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json")
-_TOKENIZER_MODELS = ("merges.txt", "sentencepiece.bpe.model", "tokenizer.model")
 _RESULTS = ("trainer_state.json", "*_results.json")
 
 
 def files_of_a_run(folder: Path) -> list[str]:
     """Return the names of a final model's files and its results, starting with its config."""
-    globs = [*_CONFIGS, *_KINDS[0], *_KINDS[1], *_TOKENIZER, *_TOKENIZER_MODELS, *_RESULTS]
+    globs = [*_CONFIGS, *_KINDS[0], *_KINDS[1], *TOKENIZER_FILES, *_RESULTS]
     globs += [CHAT_TEMPLATE, *EMBEDDER_FILES]
     return list(dict.fromkeys(path.name for glob in globs for path in sorted(folder.glob(glob))))
 
@@ -64,7 +68,7 @@ def replacing_model(folder: Path) -> Iterator[Path]:
 def replace_model(folder: Path, staging: Path) -> None:
     """Move the files of `staging/new` into `folder`, all at once. Weights that they outdate are set aside."""
     new = staging / "new"
-    flush([*new.rglob("*"), new])
+    finish_files(new)
     names = [str(path.relative_to(new)) for path in sorted(new.rglob("*")) if not path.is_dir()]
     stale = _outdated_by(names, folder)
     for name in names:

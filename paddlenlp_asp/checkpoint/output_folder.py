@@ -1,6 +1,5 @@
 """A command's output folder, which is written atomically and replaces nothing."""
 
-import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -29,17 +28,28 @@ def new_folder(output: str, source: str) -> Iterator[Path]:
     try:
         with partial_folder(final) as partial:
             yield partial
-            for file in filter(Path.is_file, partial.rglob("*")):
-                # Only its owner can read a file that safetensors writes, whatever the umask.
-                file.chmod(partial.stat().st_mode & 0o666)
-            flush([*partial.rglob("*"), partial])
-            partial.rename(final)
+            publish(partial, final)
     except BaseException:
         for parent in made:
             with suppress(OSError):
                 parent.rmdir()
         raise
+
+
+def publish(folder: Path, final: Path) -> None:
+    """Give a finished folder its name."""
+    finish_files(folder)
+    folder.rename(final)
     flush([final.parent])
+
+
+def finish_files(folder: Path) -> None:
+    """Flush a new folder's files, and give them the usual mode. safetensors writes for the owner alone."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        # Some file systems have no modes.
+        with suppress(PermissionError):
+            file.chmod(folder.stat().st_mode & 0o666)
+    flush([*folder.rglob("*"), folder])
 
 
 @contextmanager
@@ -53,10 +63,6 @@ def partial_folder(final: Path) -> Iterator[Path]:
         if not is_held_here(lock):
             with suppress(LockedError), locked(lock):
                 shutil.rmtree(str(lock).removesuffix(_LOCK), ignore_errors=True)
-    # Earlier releases left no lock.
-    for old in final.parent.glob(f".{glob.escape(final.name)}.partial-*"):
-        if not os.path.exists(f"{old}{_LOCK}"):
-            shutil.rmtree(old, ignore_errors=True)
     partial = final.with_name(f".{final.name}.partial-{uuid4().hex[:8]}")
     with locked(Path(f"{partial}{_LOCK}"), wait=True):
         try:

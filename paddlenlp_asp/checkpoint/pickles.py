@@ -1,9 +1,11 @@
 """The arrays in a pickle of Paddle or PyTorch, built from their bytes alone: no code in the file runs."""
 
 import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from functools import cache
+from itertools import pairwise
 from operator import index
 from pathlib import Path
 from types import SimpleNamespace
@@ -115,3 +117,18 @@ def read_torch(path: Path) -> dict[str, np.ndarray]:
             state = TorchUnpickler(file, path.stat().st_size, allowed).load()
         read.cache_clear()
     return {name: array for name, array in state.items() if isinstance(array, np.ndarray)}
+
+
+def plain_attributes(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
+    """Return those of a pickled object's attributes `names` that are text, integers or true.
+
+    The object is not built, because its class may be one of a script that is not running.
+    """
+    steps = [
+        (op.name, value) for op, value, _ in pickletools.genops(path.read_bytes()) if "MEMOIZE" not in op.name
+    ]
+    found = {}
+    for (_, name), (op, value) in pairwise(steps):
+        if name in names and (op == "NEWTRUE" or "UNICODE" in op or op.startswith("BININT")):
+            found[name] = op == "NEWTRUE" or value
+    return found

@@ -1,40 +1,44 @@
-"""The files beside a model's weights, which go wherever the model goes.
+"""The files beside a model's weights that belong to it, and so go wherever it goes.
 
-Whatever is not known to be weights or the state of a run is carried over, such as the files of
-sentence-transformers, a chat template, a licence and a model card.
+Only known names do. A model's folder often holds other things too, such as data and credentials.
 """
 
-import os
+import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
-from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
-from ..errors import first_few, warn_once
+from ..errors import ASPError
+from ..files import read_optional_json
 
-TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt"]
-TOKENIZER_FILES += ["*.model", "*.tiktoken", "chat_template.json"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+TOKENIZER_FILES += ["vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "tekken.json", "*.tiktoken"]
+TOKENIZER_FILES += ["tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm.model"]
+TOKENIZER_FILES += ["sentencepiece.model", "sentencepiece.bpe.model", "chat_template.json"]
 EMBEDDER_FILES = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
 EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"]
-CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
+UNUSED_TENSORS = "asp_unused.safetensors"
 
-# A copy of the weights in any format would be stale.
-_WEIGHTS = ["*.safetensors*", "*.pdparams*", "*.pdiparams*", "*.pdmodel", "*.pdopt", "model.json", "*.distcp"]
-_WEIGHTS += ["pytorch_model*", "*_model.h5", "*.msgpack", "*.ot", "consolidated*", "*.onnx*", "*.gguf"]
-_WEIGHTS += ["*.tflite", "*.ckpt*", "openvino_*"]
-# Such a file may also be a small head of its own, so its name and its size decide.
-_TENSORS, _NAMES_OF_WEIGHTS = (".pt", ".pth", ".bin"), re.compile("model|weights|best|checkpoint")
-_OF_A_RUN = ["config.json", "model_config.json", "lora_config.json", "asp.json", "asp_inputs.json", "*.log"]
-_OF_A_RUN += ["training_args.bin", "trainer_state.json", "*_results.json", "model_meta.json", "*.metadata"]
-_OF_A_RUN += ["optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "*.pdscaler", "events.out.*"]
-_OTHER_FOLDERS = ["checkpoint-*", "overwritten*", "runs", "log", "logs", "wandb", "mlruns", "data_cache"]
-_OTHER_FOLDERS += ["dist_ckpt", "onnx", "openvino", "coreml", "original", "__pycache__"]
-# A module of sentence-transformers may have weights of its own, but its Transformer is the model itself.
-_MODULE = re.compile(r"\d\d?_(?!.*(Transformer|BERT))[A-Z]\w+")
-_MOST_BYTES = 128 << 20
-_MOST_FILES_IN_FOLDER = 100
+_LICENCE_OR_CARD = re.compile(
+    r"(licen[cs]e|copying|notice|use_policy)([-_](apache|mit|bsd|model|code))?(\.(md|txt|rst))?|readme\.md",
+    re.I,
+)
+_IN_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+# These are not worth naming when they stay behind: the weights, their config, and the state of a run.
+_USUAL = ["config.json", "model_config.json", "asp.json", "asp_*", "model*.safetensors*", "model_state*"]
+_USUAL += ["pytorch_model*", "checkpoint-*", "overwritten*", "runs", "data_cache", "*_results.json"]
+_USUAL += [
+    "training_args.bin",
+    "trainer_state.json",
+    "optimizer*",
+    "master_weights*",
+    "scheduler*",
+    "scaler*",
+]
+_USUAL += ["rng_state*", "saved_signal_*", ".git*", ".cache", ".saving*", ".*.lock", ".checkpoint_done"]
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
@@ -42,45 +46,77 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatch(name.partition("/")[0], glob) for glob in globs)
 
 
-def side_files(sizes: Mapping[str, int], source: str) -> list[str]:
-    """Choose among the files of a model's folder or repository, which come as relative paths with sizes."""
-    model_bytes = sum(size for name, size in sizes.items() if "/" not in name and matches(name, _WEIGHTS))
+def is_side_file(name: str) -> bool:
+    """Judge a relative path by its name alone."""
+    folder, _, file = name.rpartition("/")
+    if folder == "additional_chat_templates":
+        return file.endswith(".jinja")
+    if folder:
+        return "/" not in folder and matches(folder, EMBEDDER_FILES) and file in _IN_MODULE
+    globs = [*TOKENIZER_FILES, *EMBEDDER_FILES, CHAT_TEMPLATE, GENERATION]
+    return matches(file, globs) or bool(_LICENCE_OR_CARD.fullmatch(file))
 
-    def is_weights(name: str) -> bool:
-        file = name.rpartition("/")[2]
-        is_likely = bool(_NAMES_OF_WEIGHTS.search(file)) or 4 * sizes[name] > model_bytes
-        return matches(file, _WEIGHTS) or (file.endswith(_TENSORS) and is_likely)
 
-    with_weights = {name.partition("/")[0] for name in filter(is_weights, sizes)}
-    counts = Counter(name.partition("/")[0] for name in sizes)
-
-    def is_side_file(name: str) -> bool:
-        top, nested, _ = name.partition("/")
-        # A larger tree is a data set or an environment.
-        if any(part.startswith(".") for part in name.split("/")) or counts[top] > _MOST_FILES_IN_FOLDER:
-            return False
-        if nested and _MODULE.fullmatch(top):
-            return True
-        return top not in with_weights and not matches(top, _OTHER_FOLDERS if nested else _OF_A_RUN)
-
-    names = sorted(filter(is_side_file, sizes), key=lambda name: (sizes[name], name))
-    totals = accumulate(0 if matches(name, TOKENIZER_FILES) else sizes[name] for name in names)
-    large = [
-        name
-        for name, total in zip(names, totals, strict=True)
-        if total > _MOST_BYTES and not matches(name, TOKENIZER_FILES)
-    ]
-    if large:
-        warn_once(f"These files of {source} are too large to go along with the model: {first_few(large)}.")
-    return sorted(set(names) - set(large))
+def may_be_needed(name: str) -> bool:
+    """Return whether to download a file. Only the others can tell whether it is a side file."""
+    folder, _, file = name.rpartition("/")
+    if folder:
+        return is_side_file(name) or (
+            folder[0].isdigit() and "Transformer" not in folder and file in _IN_MODULE
+        )
+    return is_side_file(name) or matches(file, ["*.py", "*.model", "vocab*"])
 
 
 def side_files_in(folder: Path) -> list[str]:
-    files: list[Path] = []
-    for entry in folder.iterdir():
-        is_wanted = entry.is_dir() and not matches(entry.name, (".*", *_OTHER_FOLDERS))
-        found = filter(Path.is_file, entry.rglob("*") if is_wanted else [entry])
-        files += (path for path in islice(found, _MOST_FILES_IN_FOLDER + 1) if os.access(path, os.R_OK))
-    return side_files(
-        {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}, str(folder)
+    """Return the relative paths of a model's side files: those with known names, and those that they name."""
+    inside = [*folder.iterdir(), *folder.glob("[0-9]_*/*"), *folder.glob("additional_chat_templates/*")]
+    names = set(filter(is_side_file, (path.relative_to(folder).as_posix() for path in inside)))
+    modules = _modules(folder)
+    for module in modules:
+        # The Transformer module is the model itself, and a copy of it would be stale.
+        if re.fullmatch(r"\w+", path := str(module.get("path"))) and "Transformer" not in str(
+            module.get("type")
+        ):
+            names.update(f"{path}/{file}" for file in _IN_MODULE)
+    names |= _remote_code(folder, [str(module.get("type")) for module in modules])
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def left_behind(folder: Path, taken: Iterable[str]) -> list[str]:
+    """Return the names in `folder` that a user might have expected to go along."""
+    tops = {name.partition("/")[0] for name in taken}
+    return sorted(
+        path.name for path in folder.iterdir() if not (path.name in tops or matches(path.name, _USUAL))
     )
+
+
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "modules.json"
+    try:
+        return [dict(module) for module in json.loads(path.read_bytes())] if path.is_file() else []
+    except (ValueError, TypeError):
+        raise ASPError(f"{path} is not a list of sentence-transformers modules.") from None
+
+
+def _remote_code(folder: Path, classes: list[str]) -> set[str]:
+    """Return the Python files of `classes` and of the configs' `auto_map`, with those that they import."""
+    for name in ("config.json", "tokenizer_config.json"):
+        config = read_optional_json(folder / name)
+        classes = [*classes, *_texts_in([config.get("auto_map"), config.get("custom_pipelines")])]
+    found: set[str] = set()
+    wanted = [name.rpartition(".")[0] for name in classes]
+    while wanted:
+        name = f"{(module := wanted.pop())}.py"
+        if module.isidentifier() and name not in found and (folder / name).is_file():
+            found.add(name)
+            code = (folder / name).read_text(errors="replace")
+            wanted += re.findall(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", code, re.M)
+    return found
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

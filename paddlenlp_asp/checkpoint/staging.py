@@ -8,7 +8,7 @@ from pathlib import Path
 from paddle import distributed
 
 from ..patches.ranks import fail_together
-from .output_folder import flush
+from .output_folder import finish_files, flush
 
 FOLDER = ".saving"
 _BUSY = ".busy-rank-"
@@ -49,7 +49,7 @@ class Staging:
             self.folder.rename(claimed)
         except FileNotFoundError:
             return
-        flush([*claimed.rglob("*"), claimed])
+        finish_files(claimed)
         if self.final.exists():
             self.final.rename(self.root / f"replaced-{self.final.name}")
         claimed.rename(self.final)

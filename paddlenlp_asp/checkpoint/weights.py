@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
-from ..errors import ASPError, first_few, summary, warn_once
+from ..errors import ASPError, first_few, summary
 from ..files import LFS_POINTER, read_json, read_optional_json
 from .pickles import named_bfloat16, read_pdparams, read_torch
 
@@ -66,8 +66,14 @@ def open_weights(folder: Path) -> SavedWeights:
     return SavedWeights(tensors, shapes, shards[0].from_torch)
 
 
+def written_by_torch(folder: Path) -> bool | None:
+    """Return `from_torch` without reading a pickle."""
+    first = shard_files(weights_file(folder))[0]
+    return _open_file(first).from_torch if first.suffix == ".safetensors" else first.suffix == ".bin"
+
+
 def weights_file(folder: Path) -> Path:
-    """Return the file or the index that holds a folder's weights. Of two saves, that is the newer."""
+    """Return the file or the index that holds a folder's weights. Two saves in one folder are an error."""
     if folder.is_file():
         if not folder.name.endswith((".safetensors", ".pdparams", ".bin", ".index.json")):
             raise ASPError(f"{folder} is no .safetensors, .pdparams or .bin file. Give the model's folder.")
@@ -78,17 +84,24 @@ def weights_file(folder: Path) -> Path:
         raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
     # Hugging Face's repositories hold a pytorch_model.bin as a copy, and an index may list a single file.
     others = [path for path in found[1:] if "pytorch" not in path.name and path not in shard_files(found[0])]
-    if not others:
-        return found[0]
     # PaddleNLP's conversion leaves a .pdparams beside Hugging Face's files, but only a save marks the config.
-    was_saved_over = _is_paddles(read_optional_json(folder / "config.json"))
-    chosen = (
-        max([found[0], *others], key=lambda path: path.stat().st_mtime_ns) if was_saved_over else found[0]
-    )
-    ignored = first_few(path.name for path in [found[0], *others] if path != chosen)
-    which = ", which is newer," if was_saved_over else ""
-    warn_once(f"{folder} has two sets of weights. Reading {chosen.name}{which} and not {ignored}.")
-    return chosen
+    if (
+        others
+        and "pdparams" not in found[0].name
+        and in_hf_layout(read_optional_json(folder / "config.json"), None)
+    ):
+        others = [path for path in others if "pdparams" not in path.name]
+    check_one_set([found[0], *others])
+    return found[0]
+
+
+def check_one_set(paths: list[Path]) -> None:
+    """Nothing tells which of two saves is the later one: a copy of the folder changes the files' times."""
+    if len(paths) > 1:
+        raise ASPError(
+            f"{paths[0].parent} has two sets of weights, {paths[0].name} and {paths[1].name}. Move the one "
+            "that you do not want out of the folder."
+        )
 
 
 def in_hf_layout(config: dict[str, Any], from_torch: bool | None) -> bool:

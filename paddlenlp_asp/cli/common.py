@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import DTYPES, PATTERN_SETTINGS, ASPConfig
-from ..errors import ASPError, require_paddle
+from ..errors import ASPError, printable, require_paddle
 from ..files import user_path
 
 _MOST_THREADS = 8
@@ -28,6 +29,17 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_compute_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="half precision needs a GPU")
+
+
+def add_saved_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", choices=("paddle",), help="save for PaddleNLP (default: as the model came)"
+    )
+
+
+def command_line(*words: str) -> str:
+    """Return a command of this program that is safe to paste into a shell."""
+    return printable(shlex.join(["paddlenlp-asp", *words]))
 
 
 def add_text_options(parser: argparse.ArgumentParser) -> None:

@@ -67,7 +67,7 @@ def _compare(options: argparse.Namespace) -> dict[str, Any]:
     if model_metadata(dense) and not model_metadata(pruned):
         raise ASPError(f"{options.dense} is the pruned model of the two. Give the dense one first.")
     tokenizer = own_tokenizer if tokenizer is None else tokenizer
-    samples = text.take(tokenizer, dense.config, options.num_samples, options.max_seq_length, by_line=True)
+    samples = text.take(tokenizer, dense.config, options.num_samples, options.max_seq_length)
     batches, comparison = in_batches(samples), Comparison(dense)
     for batch in tqdm(batches, desc="Comparing", unit=" batches"):
         comparison.add(batch, predict(dense, batch), predict(pruned, batch))

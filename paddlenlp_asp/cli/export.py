@@ -1,6 +1,7 @@
 """Write a sparse model for another runtime, as dense weights with zeros."""
 
 import argparse
+import sys
 
 from ..checkpoint.output_folder import new_folder
 from ..config import DTYPES, ASPConfig
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     ASPConfig.parse(**given_pattern(options))
     _check_quantization(options)
     with new_folder(options.output_dir, options.model) as folder, using_paddle():
-        from ..export.model import Calibration, Request, export
+        from ..export.model import REJECTED, Calibration, Request, export
         from ..scripting.samples import Samples
 
         int8 = None
@@ -45,11 +46,19 @@ def run(options: argparse.Namespace) -> int:
             text = Samples(options.calibration_file, options.encoding)
             int8 = Calibration(text, options.num_samples or _DEFAULT_SAMPLES, options.max_seq_length)
         given = options.dtype, given_pattern(options), options.allow_dense, options.adapter, int8
-        summary, report = export(Request(options.model, options.format, *given), folder)
-    print(f"Exported {summary}, to {options.output_dir}.")
-    if report:
-        print(report)
-    return 0
+        exported = export(Request(options.model, options.format, *given), folder)
+    if not exported.is_poor:
+        print(f"Exported {exported.summary}, to {options.output_dir}.")
+    if exported.report:
+        print(exported.report, flush=True)
+    if exported.is_poor:
+        print(
+            f"error: The INT8 model agrees poorly with the float32 one, so {options.output_dir} has it only "
+            f"as {REJECTED}. Calibrate on more text like that which it will see, or export with --dtype "
+            "float16 and without --quantize.",
+            file=sys.stderr,
+        )
+    return int(exported.is_poor)
 
 
 def _check_quantization(options: argparse.Namespace) -> None:

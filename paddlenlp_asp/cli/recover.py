@@ -14,7 +14,9 @@ from .common import (
     add_compute_dtype,
     add_device,
     add_pattern,
+    add_saved_format,
     add_text_options,
+    command_line,
     count,
     given_pattern,
     using_paddle,
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pattern(parser)
     add_device(parser)
     add_compute_dtype(parser)
+    add_saved_format(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -57,7 +60,8 @@ def run(options: argparse.Namespace) -> int:
 
         summary = recover(options, given_pattern(options))
     if summary:
-        print(summary)
+        words = options.teacher, options.output_dir, "--text_file", "OTHER_TEXT"
+        print(f"{summary}\nNext, see what is still lost: {command_line('compare', *words)}")
     return 0
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..config import ASPConfig
 from ..errors import ASPError
-from ..metadata import Metadata
-from ..pruning.names import dense_by_name, first_match
+from ..metadata import Metadata, absent_from_blocks, without_indices
+from ..pruning.names import FUSIONS, dense_by_name, first_match
 
 Shape = tuple[int, ...]
 
@@ -64,8 +64,8 @@ def account_for(
             # No bias is this long: it holds flattened weights.
             accounts[name] = Account(0, _why_skipped(name, backbone, settings, _UNKNOWN))
         elif len(shape) >= 2 and 0 not in shape:
-            # The metadata's axes are for Paddle's layout. A weight that it omits is judged by its name.
-            recorded = metadata.of_weight(name) if metadata and not hf else None
+            # The metadata's axes are for one layout. A weight that it omits is judged by its name.
+            recorded = metadata.of_weight(name) if metadata and metadata.hf == hf else None
             recorded = "router" if recorded is None and name in routers else recorded
             axis = recorded if isinstance(recorded, int) else _guess_axis(name, shape, hf, config)
             skipped = _why_skipped(name, backbone, settings, recorded)
@@ -91,6 +91,29 @@ def account_for_graph(
         else:
             weights[name] = recorded
     return account_for(shapes, settings, Metadata(settings, weights=weights), {}, hf=False, one_head=True)
+
+
+def missing_weights(
+    names: list[str], accounts: dict[str, Account], metadata: Metadata, hf: bool
+) -> list[str]:
+    """Return the weights that `metadata` records as pruned, and that are not among the file's `names`."""
+    recorded = [name for name, value in metadata.weights.items() if isinstance(value, int)]
+    if not recorded or metadata.hf != hf:
+        # The record has no list for this layout, so the blocks can only be held against each other.
+        recorded = [without_indices(name) for name, account in accounts.items() if not account.skipped]
+    # The model may since have been saved with another head, or with its weights fused.
+    fusions = [
+        fusion for fusion in FUSIONS.values() if any(fusion[1] in name for name in (*names, *recorded))
+    ]
+
+    def endings(name: str) -> set[str]:
+        for parts, fused in fusions:
+            name = re.sub(parts, fused, name)
+        return {name, name.partition(".")[2]} - {"weight"}
+
+    present = set().union(*(endings(name) | endings(without_indices(name)) for name in names))
+    gaps = sorted(name for name in absent_from_blocks(names) if without_indices(name) in recorded)
+    return [*gaps, *(name for name in recorded if not endings(name) & present)]
 
 
 def can_judge(name: str, shape: Shape) -> bool:

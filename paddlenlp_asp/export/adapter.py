@@ -7,7 +7,7 @@ from typing import Any
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import PretrainedModel
 
-from ..checkpoint.weights import Reader, open_weights
+from ..checkpoint.weights import Reader, check_one_set, open_weights, shard_files
 from ..errors import ASPError, first_few, summary
 from ..files import read_json, read_optional_json, user_path
 from ..metadata import model_metadata, set_metadata
@@ -15,10 +15,10 @@ from ..models.config import first_difference, load_config, resolve_class
 from ..models.families.base import TOKEN_IDS
 from ..models.load_state_dict import assign
 from ..models.pretrained import load_pretrained
-from ..pruning.lora import adapters_of, check_lora_config, is_base_of, was_masked
+from ..pruning.lora import adapters_of, check_base, check_lora_config, was_masked, without_notice
+from ..pruning.names import FUSIONS
 
 _WEIGHT_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
-_FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_up_fused_proj"}
 _LABELS = ("id2label", "label2id", "problem_type")
 
 
@@ -31,7 +31,8 @@ def _weights_file(adapter: str) -> Path:
         )
         raise ASPError(f"{adapter} {cause}.")
     if found := [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]:
-        return max(found, key=lambda path: path.stat().st_mtime_ns)
+        check_one_set([found[0], *(path for path in found[1:] if path not in shard_files(found[0]))])
+        return found[0]
     raise ASPError(
         f"{adapter} has no {_WEIGHT_FILES[-1]} or {_WEIGHT_FILES[1]}. If its weights are split by rank, save "
         "them with unified_checkpoint true."
@@ -49,44 +50,39 @@ def load_merged(name: str, adapter: str, switches: dict[str, bool]) -> tuple[Pre
     if "id2label" in own:
         own["id2label"] = {int(index): label for index, label in own["id2label"].items()}
     base.architectures = trained.get("architectures") or base.architectures
-    fusion = {switch: True for switch, layer in _FUSED_LAYERS.items() if any(layer in key for key in tensors)}
+    fusion = {switch: True for switch, (_, layer) in FUSIONS.items() if any(layer in key for key in tensors)}
     model, tokenizer = load_pretrained(name, resolve_class(base, None), **switches | own | fusion)
-    _check_masking(model, trained, name, adapter)
+    _check_masking(model, was_masked(folder), name, adapter)
     if fresh := [key for key in model.asp_new_weights if key not in tensors]:
         raise ASPError(f"Neither {name} nor {adapter} has {first_few(fresh)}: add it to trainable_modules.")
     if model.can_generate():
         changed = [key for key in TOKEN_IDS if key in own and own[key] != getattr(base, key)]
         model.generation_config.update(**{key: own[key] for key in changed})
-    _merge(model, folder, tensors, adapter, trained)
+    _merge(model, folder, tensors, adapter)
     return model, tokenizer
 
 
-def _check_masking(model: PretrainedModel, trained: dict[str, Any], name: str, adapter: str) -> None:
-    if was_masked(trained) and not model_metadata(model):
+def _check_masking(model: PretrainedModel, masked: bool | None, name: str, adapter: str) -> None:
+    if masked and not model_metadata(model):
         raise ASPError(f"{adapter} was trained on a pruned model, and {name} is dense. Give the pruned one.")
-    if trained and not was_masked(trained) and model_metadata(model):
+    if masked is False and model_metadata(model):
         raise ASPError(
             f"{adapter} was trained without masks, so merging it would make {name} dense. Export it with its "
             "dense base and --allow_dense, and prune the result."
         )
 
 
-def _merge(
-    model: PretrainedModel, folder: Path, tensors: dict[str, Reader], adapter: str, trained: dict[str, Any]
-) -> None:
+def _merge(model: PretrainedModel, folder: Path, tensors: dict[str, Reader], adapter: str) -> None:
     settings = read_json(folder / "lora_config.json") | {"dtype": "float32", "tensor_parallel_degree": -1}
     layers, metadata = dict(model.named_sublayers(include_self=True)), model_metadata(model)
     try:
         known = settings.keys() & {field.name for field in fields(LoRAConfig)}
-        config = LoRAConfig(**{key: settings[key] for key in known})
+        config = without_notice(LoRAConfig(**{key: settings[key] for key in known}))
         check_lora_config(model, config)
         adapted = LoRAModel(model, config)
     except (TypeError, ValueError, AssertionError) as error:
         raise ASPError(f"Cannot use the lora_config.json of {adapter}: {summary(error)}") from None
-    if not is_base_of(trained, adapted):
-        raise ASPError(
-            f"{adapter} was trained on other weights than these. Give the model that it was added to."
-        )
+    check_base(adapted, folder)
     state = model.state_dict()
     tensors = {key if key in state else key.removeprefix("model."): read for key, read in tensors.items()}
     if missing := [key for key in adapted.get_trainable_state_dict() if key not in tensors]:

@@ -1,29 +1,20 @@
 """A model under the names, layouts and settings of `transformers`."""
 
-import json
 import math
-from dataclasses import replace
-from glob import escape
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import split_state_dict_into_shards_factory
 from paddlenlp.transformers import PretrainedModel
-from safetensors.numpy import save_file
 
 from ..masks.arrays import to_host
-from ..metadata import KEY, Metadata
+from ..metadata import KEY
+from ..models.carried import carried_by
 from ..models.families import family_to_export
 from ..models.families.base import ModelFamily
+from ..models.hf_folder import Sources, hf_metadata, write_json, write_shards
 from ..pruning.sparse_model import SparseModel
 from .hf_config import hf_config
-
-_SHARD_BYTES = 5 * 10**9
-
-Sources = dict[str, list[str]]
-"""For each tensor in `transformers`, the names of the weights that it is made of."""
 
 
 def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseModel | None) -> None:
@@ -36,10 +27,16 @@ def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseMod
         config["tie_word_embeddings"] = False
         if family.lm_bias:
             sources[family.lm_head.replace("weight", "bias")] = sources[family.lm_bias]
+    unused = {
+        new: family.export_array(name, array, model.config)
+        for name, array in carried_by(model).unused.items()
+        if (new := family.export_name(name, model)) and new not in sources
+    }
     if sparse:
-        config[KEY] = _metadata(sparse, sources).to_dict()
-    _write_json(folder / "config.json", config)
-    _write_weights(model, family, sources, dtype, folder)
+        matrices: Sources = {new: [] for new, array in unused.items() if array.ndim > 1}
+        config[KEY] = hf_metadata(sparse, family, sources | matrices).to_dict()
+    write_json(folder / "config.json", config)
+    _write_weights(model, family, sources, unused, dtype, folder)
 
 
 def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
@@ -65,38 +62,24 @@ def _head_is_embedding(model: PretrainedModel, family: ModelFamily, sources: Sou
 
 
 def _write_weights(
-    model: PretrainedModel, family: ModelFamily, sources: Sources, dtype_name: str, folder: Path
+    model: PretrainedModel,
+    family: ModelFamily,
+    sources: Sources,
+    unused: dict[str, np.ndarray],
+    dtype_name: str,
+    folder: Path,
 ) -> None:
-    """Convert and write one file at a time, so that no more than one file's arrays are in memory."""
     weights = dict(model.named_parameters())
     dtype = np.dtype(ml_dtypes.bfloat16 if dtype_name == "bfloat16" else dtype_name)
 
     def converted(new: str) -> np.ndarray:
+        if new in unused:
+            return unused[new]
         array = np.concatenate([to_host(weights[name]) for name in sources[new]], -1)
         return np.ascontiguousarray(family.export_array(sources[new][0], array, model.config), dtype)
 
-    split = split_state_dict_into_shards_factory(
-        sources,
-        get_storage_size=lambda names: dtype.itemsize * sum(math.prod(weights[name].shape) for name in names),
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=_SHARD_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
-        save_file({name: converted(name) for name in names}, folder / file, {"format": "pt"})
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
-
-
-def _metadata(sparse: SparseModel, sources: Sources) -> Metadata:
-    """List the weights that globs decided by their new names, which the globs themselves would not match."""
-    reasons = {candidate.name: candidate.reason for candidate in sparse.candidates}
-    by_default = SparseModel(sparse.model, replace(sparse.settings, include=(), exclude=())).report.pruned
-    matrices = {escape(new): names for new, names in sources.items() if names[0] in reasons}
-    pruned = {new for new, names in matrices.items() if not any(reasons[name] for name in names)}
-    usual = {new for new, names in matrices.items() if names[0] in by_default}
-    return Metadata(replace(sparse.settings, include=tuple(pruned - usual), exclude=tuple(usual - pruned)))
+    sizes = {
+        new: dtype.itemsize * sum(math.prod(weights[name].shape) for name in names)
+        for new, names in sources.items()
+    }
+    write_shards(folder, sizes | {new: array.nbytes for new, array in unused.items()}, converted)

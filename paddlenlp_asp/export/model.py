@@ -22,17 +22,17 @@ from ..models.carried import (
     carried_by,
     chosen_generation,
     save_carried,
-    save_vocabulary_files,
+    save_unused,
     translate_generation,
 )
 from ..models.config import load_config, resolve_class
-from ..models.families import family_to_export
+from ..models.families import family_to_export, fix_arithmetic
 from ..models.load_state_dict import load_state_dict
 from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
 from ..models.tokenizer import tokenizer_in
 from ..patches.kernels import GPU_KERNELS
-from ..pruning.names import first_match
+from ..pruning.names import FUSIONS, first_match
 from ..pruning.sparse_model import SparseModel
 from ..scripting.samples import Samples
 from .adapter import load_merged
@@ -42,12 +42,10 @@ from .onnx import require_onnx, write_onnx
 from .tokenizer import write_tokenizer
 from .verify import verify
 
-_FUSIONS = {
-    "fuse_attention_qkv": (r"\b[qkv]_proj\b", "qkv_proj"),
-    "fuse_attention_ffn": (r"\b(gate|up)_proj\b", "gate_up_fused_proj"),
-}
+# Runtimes that look through a folder for an .onnx file do not find this one.
+REJECTED = "model.onnx.rejected"
 # These change a model's layout or need a GPU, but do not change what it computes.
-_TRAINING_SWITCHES = (*_FUSIONS, *GPU_KERNELS, "use_fast_layer_norm", "sequence_parallel", "recompute")
+_TRAINING_SWITCHES = (*FUSIONS, *GPU_KERNELS, "use_fast_layer_norm", "sequence_parallel", "recompute")
 
 
 @dataclass(frozen=True)
@@ -72,8 +70,17 @@ class Request:
     int8: Calibration | None = None
 
 
-def export(request: Request, folder: Path) -> tuple[str, str]:
-    """Export a model into `folder`. Return a few words on what was exported, and the report on INT8."""
+@dataclass(frozen=True)
+class Exported:
+    summary: str
+    report: str
+    """On INT8."""
+    is_poor: bool
+    """Whether the INT8 file is too far from the float model to ship, and so has the name `REJECTED`."""
+
+
+def export(request: Request, folder: Path) -> Exported:
+    """Export a model into `folder`."""
     name, format, config = request.name, request.format, load_config(request.name)
     if format == "onnx":
         require_onnx(request.dtype)
@@ -84,7 +91,7 @@ def export(request: Request, folder: Path) -> tuple[str, str]:
     if request.int8 or (format, dtype) == ("onnx", "bfloat16"):
         # The quantizer starts from float32. ONNX runtimes lack bfloat16 kernels, and float16 its range.
         dtype = "float32"
-    model, tokenizer, vocabulary = _load(request, config)
+    model, tokenizer = _load(request, config)
     _check_class(type(model), model.config, format)
     settings = ASPConfig.parse(**with_defaults_from(model_metadata(model), request.pattern))
     sparse = SparseModel(model, _for_unfused_weights(settings, model, stored_names))
@@ -95,8 +102,8 @@ def export(request: Request, folder: Path) -> tuple[str, str]:
             "or --exclude, or pass --allow_dense."
         )
     _check_range(model, dtype)
-    int8, report = request.int8, ""
-    samples = int8.text.take(tokenizer, model.config, int8.count, int8.length, by_line=True) if int8 else []
+    int8, report, is_poor = request.int8, "", False
+    samples = int8.text.take(tokenizer, model.config, int8.count, int8.length) if int8 else []
     set_metadata(model, None if dense else sparse.metadata())
     with naming_write_errors(folder):
         if format == "hf":
@@ -108,16 +115,20 @@ def export(request: Request, folder: Path) -> tuple[str, str]:
             # It imports onnxruntime, which only this format needs.
             from .quantization import quantize
 
-            dtype, report = "int8", quantize(folder / "model.onnx", model, samples)
+            dtype, (report, is_poor) = "int8", quantize(folder / "model.onnx", model, samples)
             if not dense:
                 _check_written(folder / "model.onnx", sparse)
-        if with_tokenizer := _write_tokenizer(tokenizer, model, folder, format):
-            save_vocabulary_files(vocabulary, folder)
+            if is_poor:
+                (folder / "model.onnx").rename(folder / REJECTED)
+        with_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
+        if format != "hf":
+            save_unused(model, folder)
         save_carried(model, tokenizer, folder)
         if format == "hf":
             translate_generation(folder, model.config)
     weights = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
-    return f"{weights}{'' if with_tokenizer else ' without a tokenizer'}, as {format} in {dtype}", report
+    summary = f"{weights}{'' if with_tokenizer else ' without a tokenizer'}, as {format} in {dtype}"
+    return Exported(summary, report, is_poor)
 
 
 def _check_written(path: Path, sparse: SparseModel) -> None:
@@ -141,28 +152,28 @@ def _check_class(model_class: type, config: Any, format: str) -> None:
         check_graph_class(model_class, config)
 
 
-def _load(request: Request, config: Any) -> tuple[PretrainedModel, Any, Path | None]:
-    """Return the model in its plain form, its tokenizer, and the folder which that came from."""
+def _load(request: Request, config: Any) -> tuple[PretrainedModel, Any]:
+    """Return the model in its plain form, and its tokenizer."""
     switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
-    source = find_folder(request.name, weights=False)
     if not request.adapter:
-        return *load_pretrained(request.name, None, **switches), source
+        return load_pretrained(request.name, None, **switches)
     model, tokenizer = load_merged(request.name, request.adapter, switches)
-    if any(getattr(model.config, switch) for switch in _FUSIONS):
+    if any(getattr(model.config, switch) for switch in FUSIONS):
         model = _unfused(model)
     folder = user_path(request.adapter)
     if model.can_generate():
         carried_by(model).generation |= chosen_generation(folder, config)
     own = tokenizer_in(folder)
-    return (model, tokenizer, source) if own is None else (model, own, folder)
+    return model, tokenizer if own is None else own
 
 
 def _unfused(fused: PretrainedModel) -> PretrainedModel:
     config = copy.deepcopy(fused.config)
-    config.update(dict.fromkeys(_FUSIONS, False))
+    config.update(dict.fromkeys(FUSIONS, False))
     model = type(fused).from_config(config)
     tensors: dict[str, Reader] = {name: partial(to_host, value) for name, value in fused.state_dict().items()}
     load_state_dict(model, tensors, "The merged model", keeps_head=True)
+    fix_arithmetic(model)
     model.asp_carried, model.generation_config = carried_by(fused), fused.generation_config
     model.eval()
     return model
@@ -187,7 +198,7 @@ def _for_unfused_weights(settings: ASPConfig, model: PretrainedModel, stored_nam
     """Replace each glob that matched a fused weight with the names of its parts, which the export holds."""
     saved_names = {name: name for name, weight in model.state_dict().items() if weight.ndim > 1}
     # A saved config does not always say that its weights were fused.
-    for parts, fused in _FUSIONS.values():
+    for parts, fused in FUSIONS.values():
         if any(fused in name for name in stored_names):
             saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
 

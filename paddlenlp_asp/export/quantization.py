@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddlenlp.transformers import PretrainedModel
-from paddlenlp.utils.log import logger
 from tqdm import tqdm
 
 from ..evaluation.comparison import Batch, Comparison, Outputs, describe
@@ -31,8 +30,8 @@ _POOR_AGREEMENT = 0.95
 _LEAST_GAIN = 0.1
 
 
-def quantize(path: Path, model: PretrainedModel, samples: list[Sample]) -> str:
-    """Replace the float32 graph of `model` in `path` by its INT8 form, and return a report."""
+def quantize(path: Path, model: PretrainedModel, samples: list[Sample]) -> tuple[str, bool]:
+    """Replace the float32 graph of `model` in `path` by INT8. Return a report, and whether it is poor."""
     # A table may be sorted by label, and only the first samples serve in trials.
     samples = [samples[at] for at in np.random.default_rng(0).permutation(len(samples))]
     held_out, calibration = samples[: len(samples) // 4], samples[len(samples) // 4 :]
@@ -47,20 +46,15 @@ def quantize(path: Path, model: PretrainedModel, samples: list[Sample]) -> str:
     for batch in in_batches(held_out or calibration):
         comparison.add(batch, _outputs(reference, batch), _outputs(quantized, batch))
     result = comparison.result()
-    if _loss(result) > _POOR or result.get("top1_agreement", 1) < _POOR_AGREEMENT:
-        logger.warning(
-            "The INT8 model agrees poorly with the float32 one. Check it on your task, calibrate on more "
-            "text like that which it will see, or export with --dtype float16 and without --quantize."
-        )
+    is_poor = not _loss(result) <= _POOR or result.get("top1_agreement", 1) < _POOR_AGREEMENT
     kind = "held-out samples" if held_out else "calibration samples, as the file has no others,"
     new_size = path.stat().st_size
-    return "\n".join(
-        [
-            f"{path.name} has {new_size / 1e6:,.1f} MB, {new_size / size:.2f} of its size in float32.",
-            _describe_choice(graph, chosen, ranges),
-            describe(result, kind, reference="float32"),
-        ]
-    )
+    lines = [
+        f"{path.name} has {new_size / 1e6:,.1f} MB, {new_size / size:.2f} of its size in float32.",
+        _describe_choice(graph, chosen, ranges),
+        describe(result, kind, reference="float32"),
+    ]
+    return "\n".join(lines), is_poor
 
 
 def _histograms(graph: QDQGraph, batches: list[Batch]) -> dict[str, Histogram]:

@@ -23,8 +23,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 
 from ..errors import ASPError
 from ..models.config import longest_input, text_inputs
+from ..models.tokenizer import PROBE
+from ..models.tokenizer_source import own_limits, set_limits, without_borrowed_token, write_source_files
 
-_PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
 # transformers builds these from their vocabulary files, by itself.
 _READ_AS_THEY_ARE = {
     RobertaBPETokenizer: "RobertaTokenizer",
@@ -37,16 +38,21 @@ _OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "name_
 
 def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
     """Write the tokenizer's files. If it cannot be converted, raise before anything is written."""
-    if hf_class := _READ_AS_THEY_ARE.get(type(tokenizer)):
+    hf_class = _READ_AS_THEY_ARE.get(type(tokenizer))
+    backend = None if hf_class else _backend(tokenizer)
+    write_source_files(tokenizer, folder)
+    if backend is None:
         tokenizer.save_resources(str(folder))
     else:
-        _backend(tokenizer).save(str(folder / "tokenizer.json"))
+        backend.save(str(folder / "tokenizer.json"))
     settings = {
         name: value
         for name, value in tokenizer.init_kwargs.items()
         if not (name in _OUTDATED or name.endswith("_file"))
     }
-    for name, value in tokenizer.special_tokens_map.items():
+    with without_borrowed_token(tokenizer):
+        special_tokens = tokenizer.special_tokens_map
+    for name, value in special_tokens.items():
         settings[name] = list(map(str, value)) if isinstance(value, list) else str(value)
     settings |= {
         "tokenizer_class": hf_class or "PreTrainedTokenizerFast",
@@ -59,11 +65,11 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
 
 def _backend(tokenizer: Any) -> Tokenizer:
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else _converted(tokenizer)
-    backend.no_padding()
-    backend.no_truncation()
-    probes = [(_PROBE,), (_PROBE, _PROBE)] if hasattr(tokenizer, "basic_tokenizer") else [(_PROBE,)]
+    set_limits(backend, (None, None))
+    probes = [(PROBE,), (PROBE, PROBE)] if hasattr(tokenizer, "basic_tokenizer") else [(PROBE,)]
     if any(backend.encode(*texts).ids != tokenizer.encode(*texts)["input_ids"] for texts in probes):
         raise ASPError(f"The {type(tokenizer).__name__} cannot be exported: its copy gives other ids.")
+    set_limits(backend, own_limits(tokenizer))
     return backend
 
 

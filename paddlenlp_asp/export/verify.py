@@ -17,13 +17,22 @@ from ..masks.arrays import widen
 from ..masks.weights import count_nonzero, first_bad_group, has_pattern, is_finite
 from ..metadata import Metadata, folder_metadata, with_defaults_from
 from ..pruning.names import check_globs
-from .accounting import Account, Shape, account_for, account_for_graph, can_judge, check_all_layers
+from .accounting import (
+    Account,
+    Shape,
+    account_for,
+    account_for_graph,
+    can_judge,
+    check_all_layers,
+    missing_weights,
+)
 from .onnx_weights import onnx_file, open_onnx
 
 # cuSPARSELt's rule for half precision. PyTorch's CUTLASS kernels ask for 32 outputs and 64 inputs.
 KERNEL_MULTIPLE = 16
 _PATCH = (32, 64)
 _NOT_FINITE = "has NaN or infinite values."
+_MISSING = "is missing, although the model records it as pruned."
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,8 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
             raise ASPError("--layout is not for ONNX files, whose graph says how each weight is used.")
         saved, roles, metadata = open_onnx(graph)
         settings, shapes = _settings_and_shapes(saved, metadata, given)
-        return _judge(path, saved, account_for_graph(shapes, settings, metadata, roles), settings, "onnx")
+        accounts = account_for_graph(shapes, settings, metadata, roles)
+        return _judge(path, saved, accounts, settings, "onnx", metadata)
     saved = open_weights(path)
     folder = path if path.is_dir() else path.parent
     config = read_optional_json(folder / "config.json")
@@ -78,13 +88,15 @@ def verify(path: Path, given: dict[str, Any], layout: str | None = None) -> Verd
     check_all_layers(path, list(shapes), config)
     layout = layout or ("hf" if in_hf_layout(config, saved.from_torch) else "paddle")
     accounts = account_for(shapes, settings, metadata, config, layout == "hf")
-    return _judge(path, saved, accounts, settings, layout, metadata is not None and metadata.latent)
+    return _judge(path, saved, accounts, settings, layout, metadata)
 
 
 def _settings_and_shapes(
     saved: SavedWeights, metadata: Metadata | None, given: dict[str, Any]
 ) -> tuple[ASPConfig, dict[str, Shape]]:
-    settings = ASPConfig.parse(**with_defaults_from(metadata, given))
+    # Recorded globs are in PaddleNLP's names, and could match other weights among those of transformers.
+    no_globs = {"include": None, "exclude": None} if metadata and metadata.hf else {}
+    settings = ASPConfig.parse(**with_defaults_from(metadata, no_globs | given))
     names = sorted(saved.tensors, key=_in_layer_order)
     check_globs(names, ASPConfig.parse(**given))
     return settings, {name: saved.shapes[name] for name in names}
@@ -96,7 +108,7 @@ def _judge(
     accounts: dict[str, Account],
     settings: ASPConfig,
     layout: str,
-    latent: bool = False,
+    metadata: Metadata | None,
 ) -> Verdict:
     weights: list[WeightCheck] = []
     patches: dict[bool, tuple[str, np.ndarray]] = {}
@@ -114,7 +126,11 @@ def _judge(
     if not patches:
         reasons = first_few(f"{weight.name} ({weight.skipped})" for weight in weights)
         raise ASPError(f"{path} has no weight to check" + (f": skipped {reasons}." if reasons else "."))
-    return Verdict(settings.pattern, layout, weights, latent, patches[max(patches)])
+    for name in missing_weights(list(saved.shapes), accounts, metadata, layout == "hf") if metadata else ():
+        weights.append(WeightCheck(name, (0,), "missing", 0.0, False, True, None, _MISSING))
+    return Verdict(
+        settings.pattern, layout, weights, bool(metadata and metadata.latent), patches[max(patches)]
+    )
 
 
 def _check(name: str, saved: np.ndarray, account: Account, pattern: Pattern) -> WeightCheck:

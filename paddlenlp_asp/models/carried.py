@@ -1,18 +1,38 @@
 """What a model carries from the folder that it was loaded from to each folder that it is saved in."""
 
+import functools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from paddle import distributed
+from paddlenlp.utils.log import logger
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
 from ..checkpoint.model_folder import set_aside
-from ..checkpoint.side_files import CHAT_TEMPLATE, EMBEDDER_FILES, TOKENIZER_FILES, matches, side_files_in
-from ..errors import naming_write_errors
+from ..checkpoint.side_files import (
+    CHAT_TEMPLATE,
+    EMBEDDER_FILES,
+    GENERATION,
+    TOKENIZER_FILES,
+    UNUSED_TENSORS,
+    left_behind,
+    matches,
+    side_files_in,
+)
+from ..checkpoint.weights import Reader, open_weights
+from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
 from ..files import read_optional_json
+from ..patches.saving import around_every_save
 from .chat_template import source_of_template
 from .families.base import TOKEN_IDS
 
-_GENERATION = "generation_config.json"
+_UNUSED_FORMAT_VERSION = "1"
 # PaddleNLP writes these for a model that has no generation settings.
 _PADDLES_DEFAULTS = {
     "_from_model_config": True,
@@ -31,22 +51,69 @@ class Carried:
     """The settings in `generation_config.json`, many of which PaddleNLP does not know."""
     as_loaded: dict[str, Any] = field(default_factory=dict)
     """The model's own `generation_config` at the start, which tells the changes that a user makes."""
+    unused: dict[str, np.ndarray] = field(default_factory=dict)
+    """The checkpoint's tensors that the model has no place for, such as a CRF's transitions."""
+    left: list[str] = field(default_factory=list)
+    """The files of the folder that are not the model's own."""
 
 
-def carry_from(folder: Path, model: Any, same_head: bool = True) -> None:
+def carry_from(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
     """Have `model` carry the side files of `folder`. Those that describe another head stay behind."""
-    left = (*TOKENIZER_FILES, _GENERATION, *(() if same_head else (*EMBEDDER_FILES, "README*")))
-    carried = Carried(
-        {name: (folder / name).read_bytes() for name in side_files_in(folder) if not matches(name, left)}
+    model.asp_carried = carried = Carried(
+        unused={name: np.array(read(), order="C") for name, read in unused.items()}
     )
+    if unused:
+        logger.info(f"A {type(model).__name__} does not use {first_few(unused)}. They are kept as they are.")
+        _keep_unused_at_every_save()
+    if folder is None:
+        return
+    names = side_files_in(folder)
+    others = (*TOKENIZER_FILES, GENERATION, *(() if same_head else (*EMBEDDER_FILES, "README*")))
+    carried.files = {name: (folder / name).read_bytes() for name in names if not matches(name, others)}
+    carried.left = left_behind(folder, names)
     if model.can_generate():
-        carried.generation = read_optional_json(folder / _GENERATION)
+        carried.generation = read_optional_json(folder / GENERATION)
         carried.as_loaded = model.generation_config.to_dict()
-    model.asp_carried = carried
 
 
 def carried_by(model: Any) -> Carried:
     return getattr(model, "asp_carried", None) or Carried()
+
+
+def unused_tensors_in(folder: Path) -> dict[str, Reader]:
+    if not (path := folder / UNUSED_TENSORS).is_file():
+        return {}
+    tensors = open_weights(path).tensors
+    with safe_open(path, "np") as file:
+        if (file.metadata() or {}).get("asp_format_version") != _UNUSED_FORMAT_VERSION:
+            raise ASPError(f"{path} is of a later release. Upgrade paddlenlp-asp.")
+    return tensors
+
+
+def save_unused(model: Any, folder: Path) -> None:
+    if unused := carried_by(model).unused:
+        with naming_write_errors(folder / UNUSED_TENSORS):
+            save_file(unused, folder / UNUSED_TENSORS, {"asp_format_version": _UNUSED_FORMAT_VERSION})
+
+
+@functools.cache
+def _keep_unused_at_every_save() -> None:
+    @contextmanager
+    def with_unused(model: Any, folder: Path, state: Any) -> Iterator[None]:
+        yield
+        if distributed.get_rank() == 0 and not carried_by(model).unused.keys() <= (state or {}).keys():
+            save_unused(model, folder)
+
+    around_every_save(with_unused)
+
+
+def name_files_left(model: Any) -> None:
+    if left := carried_by(model).left:
+        warn_once(
+            printable(
+                f"These files stay behind, because they are not the model's own: {first_few(left, 12)}."
+            )
+        )
 
 
 def save_carried(model: Any, tokenizer: Any, folder: Path, destination: Path | None = None) -> None:
@@ -55,6 +122,7 @@ def save_carried(model: Any, tokenizer: Any, folder: Path, destination: Path | N
     files = dict(carried.files)
     if template and (CHAT_TEMPLATE in files or "chat_template" not in tokenizer.init_kwargs):
         files[CHAT_TEMPLATE] = template.encode()
+    name_files_left(model)
     with naming_write_errors(folder):
         if destination and hasattr(model, "asp_carried"):
             _set_others_aside(files, destination)
@@ -81,17 +149,9 @@ def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
     set_aside(destination, [path.name for path in found if not is_own(path)])
 
 
-def save_vocabulary_files(source: Path | None, folder: Path) -> None:
-    """Copy those files of an unchanged tokenizer that saving it has not written, for other libraries."""
-    for name in side_files_in(source) if source else ():
-        if source and matches(name, TOKENIZER_FILES) and not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes((source / name).read_bytes())
-
-
 def chosen_generation(folder: Path, config: Any) -> dict[str, Any]:
     """Return a folder's generation settings in the terms of `transformers`, without PaddleNLP's defaults."""
-    settings = read_optional_json(folder / _GENERATION)
+    settings = read_optional_json(folder / GENERATION)
     if settings.get("_from_model_config") and "transformers_version" not in settings:
         defaults = _PADDLES_DEFAULTS | {name: getattr(config, name) for name in TOKEN_IDS}
         settings = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
@@ -103,11 +163,11 @@ def chosen_generation(folder: Path, config: Any) -> dict[str, Any]:
 def translate_generation(folder: Path, config: Any) -> None:
     if settings := chosen_generation(folder, config):
         # With a file of its own, transformers no longer takes the token ids from the config.
-        own = read_optional_json(folder / _GENERATION)
+        own = read_optional_json(folder / GENERATION)
         _write_generation({name: own[name] for name in TOKEN_IDS if name in own} | settings, folder)
     else:
-        (folder / _GENERATION).unlink(missing_ok=True)
+        (folder / GENERATION).unlink(missing_ok=True)
 
 
 def _write_generation(settings: dict[str, Any], folder: Path) -> None:
-    (folder / _GENERATION).write_text(json.dumps(settings, indent=2) + "\n")
+    (folder / GENERATION).write_text(json.dumps(settings, indent=2) + "\n")

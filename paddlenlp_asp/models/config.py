@@ -15,11 +15,12 @@ from ..errors import ASPError, nearest
 from ..files import read_optional_json
 from ..metadata import set_metadata
 from ..patches.kernels import fix_kernel_switches
-from .families import family_of, hf_config_in, imported_config
+from .families import family_of, fix_arithmetic, hf_config_in, imported_config
 from .families.base import SIZES
 from .families.encoder import WITH_SEGMENTS
 from .origin import origin_of
 from .source import Name, check_has_config, find_folder
+from .tokenizer import check_same_tokenizer, saved_tokenizer
 
 # Two configs that differ in one of these describe different models or tasks.
 _SHAPES = ("vocab_size", *SIZES, "num_key_value_heads")
@@ -105,13 +106,14 @@ def is_causal(model: PretrainedModel) -> bool:
 
 
 def check_twins(dense: str, pruned: str) -> None:
-    """Raise unless the two models have the same class, sizes and labels."""
+    """Raise unless the two models have the same class, sizes, labels and tokenizer."""
     first, second = load_config(dense), load_config(pruned)
     kinds = [resolve_class(config, None).__name__ for config in (first, second)]
     if kinds[0] != kinds[1]:
         raise ASPError(f"{dense} is a {kinds[0]}, but {pruned} is a {kinds[1]}.")
     if difference := first_difference(json.loads(first.to_json_string(use_diff=False)), second):
         raise ASPError(f"{dense} has {difference}, so it is not the original of {pruned}.")
+    check_same_tokenizer(dense, saved_tokenizer(pruned))
 
 
 def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | None:
@@ -125,6 +127,7 @@ def new_model(config: PretrainedConfig, model_class: type) -> PretrainedModel:
     """Build a model with random weights. `model_class` may be an `AutoModel...` class."""
     fix_kernel_switches(config)
     model = resolve_class(config, model_class).from_config(config)
+    fix_arithmetic(model)
     # The metadata in the config describes saved weights, and not these.
     set_metadata(model, None)
     return model

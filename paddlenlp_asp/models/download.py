@@ -13,11 +13,11 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from requests import RequestException, Response
 
-from ..checkpoint.side_files import side_files
+from ..checkpoint.side_files import UNUSED_TENSORS, may_be_needed
 from ..checkpoint.weights import WEIGHT_FILES, shard_files
 from ..errors import ASPError, warn_once
 
-_CONFIGS = ("config.json", "model_config.json", "asp.json", "lora_config.json")
+_CONFIGS = ("config.json", "model_config.json", "asp.json", "lora_config.json", UNUSED_TENSORS)
 _WAITS = (5, 15, 40)  # seconds, where the hub names none
 _LONGEST_WAIT = 60
 
@@ -63,13 +63,13 @@ def download(name: str, weights: bool) -> Path:
 
 
 def _fetch(name: str, weights: bool) -> Path:
-    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT, files_metadata=True)
-    files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    files = [file.rfilename for file in info.siblings or ()]
     if not files:
         raise Unavailable("Its repository on Hugging Face is empty")
     indexes = [file for file in WEIGHT_FILES if file.endswith(".json")]
-    small = [file for file in (*_CONFIGS, *indexes) if file in files] + side_files(files, name)
-    first_file = (small or list(files))[0]
+    small = [file for file in (*_CONFIGS, *indexes) if file in files] + list(filter(may_be_needed, files))
+    first_file = (small or files)[0]
     # The first goes by the branch, which the cache notes. By commit, a cached file costs no request.
     folder = Path(hf_hub_download(name, first_file)).parents[first_file.count("/")]
     with ThreadPoolExecutor(8) as pool:

@@ -1,5 +1,6 @@
 """Putting saved tensors into a model, with an error for any weight that is missing or has no place."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,19 +15,21 @@ from ..checkpoint.weights import Reader
 from ..config import DTYPES
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
+from ..parallel.split import ModelSplit
 from ..patches.offload import back_with
 from ..pruning.selection import names_by_id
 
 
 def load_state_dict(
     model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool, as_stored: bool = False
-) -> list[str]:
-    """Load `tensors` one at a time, and return the names of the weights that went unused.
+) -> dict[str, Reader]:
+    """Load `tensors` one at a time, and return those that went unused.
 
     With `keeps_head` the head, too, must come from the checkpoint. With `as_stored`, a parameter takes over
     its array and that array's dtype. `tensors` is emptied, so that a pickle's arrays are freed in turn.
     """
     prefix, kind = f"{model.base_model_prefix}.", type(model).__name__
+    saved_names = {name.removeprefix(prefix): name for name in tensors}
     tensors = _match_fusion(model, {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors)})
     state = model.state_dict()
     has_head = any(name.startswith(prefix) for name in state)
@@ -61,14 +64,20 @@ def load_state_dict(
     # Dropping a weight of a backbone layer, such as a bias that PaddleNLP lacks, would change the result.
     backbone = [name for name in state if name.startswith(prefix) or not has_head]
     layers = {name.removeprefix(prefix).rpartition(".")[0] for name in backbone}
-    stray = [name for name in tensors if name.rpartition(".")[0] in layers]
     # LoRA's restore_original_model gives each layer a bias of zeros.
-    if stray := [name for name in stray if not name.endswith(".bias") or tensors[name]().any()]:
+    for name in [name for name in tensors if name.rpartition(".")[0] in layers and name.endswith(".bias")]:
+        if not tensors[name]().any():
+            del tensors[name]
+    if stray := [name for name in tensors if name.rpartition(".")[0] in layers]:
         raise ASPError(f"{source} has weights that {kind} has no place for: {first_few(stray)}.")
     model.asp_new_weights = [name for name in fresh if ".pooler." not in f".{name}"]
     if fresh:
         logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
-    return [name for name in tensors if name.endswith(".weight") and not name.startswith(("cls.", "pooler."))]
+    # A pipeline stage leaves the other stages' weights unused.
+    split = ModelSplit.of(model)
+    stages = Counter(split.gather_from_stages(list(tensors)))
+    unused = (name for name in tensors if stages[name] == (split.pipeline.nranks if split.pipeline else 1))
+    return {saved_names.get(name, name): tensors[name] for name in unused}
 
 
 def _match_fusion(model: PretrainedModel, tensors: dict[str, Reader]) -> dict[str, Reader]:

@@ -7,24 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
-from paddlenlp.utils.log import logger
 
 from ..checkpoint.weights import Reader, SavedWeights, open_weights
-from ..errors import ASPError, first_few, summary
+from ..errors import ASPError, summary
 from ..files import read_json, user_path
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
+from ..patches.embeddings import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
 from ..patches.offload import build_without_weights, is_empty
 from ..pruning.loaded import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from . import origin
-from .carried import carry_from
+from .carried import carry_from, unused_tensors_in
 from .config import override, resolve_class, saved_config
-from .families import family_of, family_to_import, hf_config_in
+from .families import family_of, family_to_import, fix_arithmetic, hf_config_in
 from .load_state_dict import load_state_dict
 from .source import Name, find_folder
 from .tokenizer import load_tokenizer, tokenizer_in
+
+_HEADS = ("classifier.weight", "score.weight")
 
 
 def load_pretrained(
@@ -35,7 +37,8 @@ def load_pretrained(
     `model_class` is a PaddleNLP model class or an `AutoModel...` class; the default is the class that was
     saved. Keywords override the model's config, `config=` replaces it, and `dtype` is float32 unless given.
     The model is in evaluation mode. The tokenizer is None if the checkpoint has none.
-    A missing backbone weight is an error. A sparse model keeps its masks under `decorate`.
+    A missing backbone weight is an error, and a tensor that the saved class does not use goes along with it.
+    A sparse model keeps its masks under `decorate`.
     """
     return load_model(name_or_path, model_class, config, as_stored=False)
 
@@ -48,30 +51,34 @@ def load_model(
     weights = open_weights(folder) if folder else None
     settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
     saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
-    saved_labels = settings.num_labels
+    saved_labels, saved_depth = settings.num_labels, getattr(settings, "num_hidden_layers", None)
     if "config" in config:
         settings = copy.deepcopy(config.pop("config"))
         config = {"dtype": settings.dtype, "tensor_parallel_degree": settings.tensor_parallel_degree} | config
     built = resolve_class(override(settings, config), model_class)
     weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
     tensors = _in_paddles_layout(weights, folder, settings)
+    tensors |= unused_tensors_in(folder) if folder else {}
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
     model = _build(built, settings, as_stored, name_or_path)
     model.config.architectures = [kind := built.__name__.removesuffix("Pipe")]
-    same_head = kind == saved_class and settings.num_labels == saved_labels
-    unused = load_state_dict(model, tensors, str(name_or_path), same_head, as_stored)
+    # Without `architectures`, only the weights show that there is a trained head.
+    has_own_head = kind == saved_class or (not saved_class and any(name in tensors for name in _HEADS))
+    unused = load_state_dict(
+        model, tensors, str(name_or_path), has_own_head and settings.num_labels == saved_labels, as_stored
+    )
     # With a class or a depth of their own, callers mean to leave weights out.
-    if unused and model_class is None and "num_hidden_layers" not in config:
-        logger.warning(f"By its config, {name_or_path} is a {built.__name__} without {first_few(unused)}.")
+    is_same_model = model_class is None or has_own_head or kind == f"{saved_class}3DAuto"
+    if not (is_same_model and getattr(settings, "num_hidden_layers", None) == saved_depth):
+        unused = {}
     for weight in filter(is_empty, model.parameters()):
         weight.initialize()
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
-    if folder:
-        carry_from(folder, model, same_head=saved_class in (kind, ""))
-    if origin.origin_of(settings) and (family := family_of(settings)):
-        family.match_transformers(model)
+    carry_from(folder, model, unused, same_head=saved_class in (kind, ""))
+    fix_arithmetic(model)
+    resize_heads_too(model)
     model.eval()
     metadata = folder_metadata(folder) if folder else model_metadata(model)
     if metadata and metadata.latent:

@@ -10,13 +10,16 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
 from ..errors import ASPError, warn_once
 from ..files import read_optional_json
+from . import origin
 from .chat_template import load_chat_template
 from .families import FAMILIES
 from .families.encoder import Encoder
 from .source import Name, find_folder
+from .tokenizer_source import BorrowedToken, remember_source
 
+PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
 _VOCABULARY_FILES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tokenizer_config.json")
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token")
 # Many repositories leave an encoder's special tokens to the defaults of its class in transformers.
 _ENCODER_TOKENS = {
     "cls_token": ("<s>", "[CLS]"),
@@ -37,6 +40,21 @@ def load_tokenizer(name_or_path: Name) -> Any:
     return tokenizer
 
 
+def saved_tokenizer(name: Name) -> Any:
+    """Return the tokenizer in a model's folder or Hugging Face repository, or None."""
+    folder = find_folder(name, weights=False)
+    return tokenizer_in(folder) if folder else None
+
+
+def check_same_tokenizer(dense: Name, tokenizer: Any) -> None:
+    """Raise if the model `dense` has a tokenizer that gives other ids than this one, which may be None."""
+    if tokenizer is None or (other := saved_tokenizer(dense)) is None:
+        return
+    same_ids = other.encode(PROBE)["input_ids"] == tokenizer.encode(PROBE)["input_ids"]
+    if not (same_ids and other.get_vocab() == tokenizer.get_vocab()):
+        raise ASPError(f"{dense} has another tokenizer than the pruned model, so it is not its original.")
+
+
 def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
     """Copy the checkpoint's tokenizer, if any, to `folder` and return it. The checkpoint may be deleted."""
     tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None
@@ -53,16 +71,29 @@ def tokenizer_in(folder: Path) -> Any:
     config = read_optional_json(folder / "config.json")
     try:
         tokenizer = _load(folder, config)
+        if tokenizer is not False:
+            remember_source(tokenizer, folder)
     except ASPError:
         raise
     except Exception as error:  # tokenizers raises plain Exception
         raise ASPError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if tokenizer is False:
         raise ASPError(f"Cannot load the tokenizer in {folder}: its vocabulary file is damaged.")
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.pad_token_id is None and (token := _stand_in_for_padding(tokenizer, config)):
+        tokenizer.pad_token = BorrowedToken(token)
     load_chat_template(tokenizer, folder)
     return tokenizer
+
+
+def _stand_in_for_padding(tokenizer: Any, config: dict[str, Any]) -> str | None:
+    """Return the token that Hugging Face's config pads with, or else the end-of-text token."""
+    if "paddlenlp_version" in config:
+        config = config.get(origin.KEY, {}).get("config", {})
+    index = config.get("pad_token_id")
+    is_known = isinstance(index, int) and 0 <= index < len(tokenizer)
+    return (
+        tokenizer.convert_ids_to_tokens(index) if is_known else tokenizer.special_tokens_map.get("eos_token")
+    )
 
 
 def _load(folder: Path, config: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
-"""`sharding_parallel_config`, parsed once and checked against the other flags."""
+"""The parallel flags, parsed once and checked against each other and the number of processes."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, fields
 from typing import Any
@@ -30,6 +31,20 @@ def parse_stages(value: Any) -> list[str]:
     if isinstance(value, list):
         value = [getattr(entry, "value", entry) for entry in value]
     return [parse_choice(_STAGES, "sharding", word) for word in option_words("sharding", value)]
+
+
+def check_degrees(flags: dict[str, Any], processes: int) -> None:
+    """Reject degrees that the processes cannot give. PaddleNLP would drop some of them in silence."""
+    names = [f"{kind}_parallel_degree" for kind in ("tensor", "pipeline", "sharding", "sep", "context")]
+    degrees = {name: flags[name] for name in names if flags[name] > 1}
+    if flags["sharding_degree"] > degrees.get("sharding_parallel_degree", 1):
+        degrees["sharding_parallel_degree"] = flags["sharding_degree"]
+    if processes % (needed := math.prod(degrees.values())):
+        asked = " with ".join(f"{name} {degree}" for name, degree in degrees.items())
+        raise ASPError(
+            f"{asked} needs a multiple of {needed} processes, and this run has {processes}. Start it with "
+            "python -m paddle.distributed.launch on that many devices, or lower the degrees."
+        )
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def embed_padding(model: nn.Layer) -> None:
 def apply_sliding_window(model: nn.Layer, window: int) -> None:
     """Let each token of a Mistral see only the last `window` tokens. PaddleNLP's sees all."""
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, MistralModel):
+        if isinstance(layer, MistralModel) and "_prepare_decoder_attention_mask" not in vars(layer):
             patch(layer, "_prepare_decoder_attention_mask", _SlidingMask(layer, window))
 
 

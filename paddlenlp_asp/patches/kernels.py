@@ -35,7 +35,7 @@ def fix_kernel_switches(config: Any) -> None:
 
     It also fixes the kernels that compute wrongly, for all models.
     """
-    _keep_attention_masks()
+    keep_attention_masks(fusion_ops)
     fix_frozen_layer_norm()
     if get_env_device() in ("npu", "xpu", "mlu", "gcu", "intel_hpu"):
         # These have fused norms of their own.
@@ -56,9 +56,10 @@ def _turn_off_without(config: Any, switch: str, extension: str) -> None:
 
 
 @functools.cache
-def _keep_attention_masks() -> None:
-    """Patch the attention for good, because a recompute runs it long after the forward pass."""
-    patch(fusion_ops, "F", Overlay(functional, scaled_dot_product_attention=_attention))
+def keep_attention_masks(module: Any) -> None:
+    """Patch a module's attention for good, because a recompute runs it long after the forward pass."""
+    if hasattr(module, "F"):
+        patch(module, "F", Overlay(functional, scaled_dot_product_attention=_attention))
 
 
 def _attention(*inputs: paddle.Tensor, attn_mask: Any = None, **options: Any) -> paddle.Tensor:

@@ -22,7 +22,9 @@ LINEAR_ADAPTERS = (
 ADAPTERS = (*LINEAR_ADAPTERS, lora_layers.LoRAConv2D)
 
 
-def wrap_lora_classes(forward: Around, merge: Around, conv: Around, init: Around, load: Around) -> None:
+def wrap_lora_classes(
+    forward: Around, merge: Around, conv: Around, init: Around, load: Around, save: Around
+) -> None:
     """Wrap the classes and not their instances, because adapters may be added after pruning."""
     for cls in LINEAR_ADAPTERS:
         wrap(cls, "forward", forward)
@@ -32,6 +34,7 @@ def wrap_lora_classes(forward: Around, merge: Around, conv: Around, init: Around
         wrap(lora_layers.LoRAConv2D, name, conv)
     wrap(LoRAModel, "__init__", init)
     wrap(LoRAModel, "from_pretrained", load)
+    wrap(LoRAModel, "save_pretrained", save)
 
 
 def wrap_other_adapters(replace_layer: Around) -> None:

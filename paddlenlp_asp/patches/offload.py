@@ -51,7 +51,7 @@ def is_empty(weight: paddle.Tensor) -> bool:
 def back_with(weight: paddle.Tensor, array: np.ndarray) -> None:
     """Make `array` the memory of `weight`, which takes its dtype too."""
     bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-    _share(weight, paddle.Tensor(bits, place=paddle.CPUPlace(), zero_copy=True))
+    share_memory(weight, paddle.Tensor(bits, place=paddle.CPUPlace(), zero_copy=True))
 
 
 def fetched(weight: paddle.Tensor) -> paddle.Tensor:
@@ -74,7 +74,7 @@ def share_buffers(model: nn.Layer) -> None:
     for same in (same for groups in by_name.values() for same in groups):
         moved = on_current_device(same[0])
         for buffer in (buffer for buffer in same if buffer is not moved):
-            _share(buffer, moved)
+            share_memory(buffer, moved)
 
 
 def release_freed_memory() -> None:
@@ -83,5 +83,5 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _share(target: paddle.Tensor, source: paddle.Tensor) -> None:
+def share_memory(target: paddle.Tensor, source: paddle.Tensor) -> None:
     target.get_tensor()._share_data_with(source.get_tensor())

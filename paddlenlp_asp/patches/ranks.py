@@ -22,6 +22,11 @@ def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
     return gathered
 
 
+def sum_over_ranks(*values: float) -> list[Any]:
+    """Return the sum of each value over all ranks. It is collective."""
+    return [sum(of_ranks) for of_ranks in zip(*all_gather_objects(values), strict=True)]
+
+
 @contextmanager
 def fail_together(group: Any = None) -> Iterator[None]:
     """Raise on all ranks if the block raises on one, so that none is left waiting. It ends in a barrier."""

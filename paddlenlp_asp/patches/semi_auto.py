@@ -5,6 +5,7 @@
 - On a resume it miscounts an epoch's steps under accumulation, and shuffles as in the first epoch.
 - Every rank writes the files that all share, at the same time.
 - It never deletes an old checkpoint, and never loads the best one.
+- Its models drop a batch's attention mask under flash attention, and fail on it otherwise.
 """
 
 import os
@@ -15,10 +16,17 @@ from importlib import import_module
 from typing import Any
 
 import paddle
+from paddle import distributed, nn
 from paddle.distributed.flex_checkpoint.dcp.utils import flatten_state_dict
 from paddlenlp.trainer import Trainer, TrainerState, TrainingArguments
+from paddlenlp.transformers import PretrainedModel
 
+from ..errors import ASPError
+from .kernels import keep_attention_masks
+from .outputs import inputs_by_name
 from .patching import Overlay, replaced
+from .ranks import all_gather_objects
+from .tensors import local
 
 
 def auto_trainer_class() -> Any:
@@ -75,3 +83,53 @@ def one_writer(trainer: Trainer, is_writer: bool) -> Iterator[None]:
         replaced(trainer, "tokenizer", None),
     ):
         yield
+
+
+def loss_on_all_ranks(loss: paddle.Tensor) -> float:
+    """Return the mean of a loss. If it is a distributed tensor, only one mesh may hold it."""
+    if not loss.is_dist():
+        return float(loss.astype("float32").mean())
+    own = float(_replicated(loss).astype("float32").mean()) if loss._is_initialized() else None
+    return next(found for found in all_gather_objects(own) if found is not None)
+
+
+def honour_attention_mask(model: nn.Layer) -> None:
+    for layer in model.sublayers(include_self=True):
+        is_backbone = isinstance(layer, PretrainedModel) and type(layer).__name__.endswith(
+            ("ModelAuto", "ModelNet")
+        )
+        if is_backbone and not hasattr(layer, "asp_config"):
+            layer.asp_config = layer.config
+            keep_attention_masks(sys.modules[type(layer).__module__])
+            layer.register_forward_pre_hook(_pass_mask_on, with_kwargs=True)
+            layer.register_forward_post_hook(_restore_config, always_call=True)
+
+
+def _pass_mask_on(backbone: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The backbone distributes the mask and the positions by itself, so it needs them as plain tensors."""
+    inputs = inputs_by_name(backbone, args, kwargs)
+    for name in ("attention_mask", "position_ids"):
+        if inputs.get(name) is not None and inputs[name].is_dist():
+            inputs[name] = _replicated(inputs[name])
+    mask = inputs.get("attention_mask")
+    # Causal attention alone hides padding on the right from every real token.
+    if mask is None or (
+        mask.ndim == 2 and (mask[:, 1:].astype("int32") <= mask[:, :-1].astype("int32")).all()
+    ):
+        return (), inputs
+    if getattr(backbone.config, "use_flash_attention", False):
+        if not type(backbone).__name__.startswith("Llama"):
+            kind = type(backbone).__name__
+            raise ASPError(f"{kind} ignores attention_mask under use_flash_attention: turn that off.")
+        # Only the backbone sees this config. Its layers keep their flash kernel, which takes a mask.
+        backbone.config = Overlay(backbone.config, use_flash_attention=False)
+    return (), inputs
+
+
+def _restore_config(backbone: nn.Layer, *_: Any) -> None:
+    backbone.config = backbone.asp_config
+
+
+def _replicated(tensor: paddle.Tensor) -> paddle.Tensor:
+    mesh = tensor.process_mesh
+    return local(distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim))

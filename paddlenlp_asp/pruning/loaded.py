@@ -11,6 +11,7 @@ from ..parallel.split import ModelSplit
 from ..patches.tensors import local
 from .lora import enable_adapter_masks
 from .mask_state import adopt_mask
+from .saving import check_every_save
 from .selection import find_candidates, recorded_in
 from .undecorated import UndecoratedWarning
 
@@ -21,6 +22,7 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
     The weights decide, because the model may have been loaded under other names. It is not collective.
     """
     enable_adapter_masks()
+    check_every_save()
     pattern, warning, lacking = metadata.settings.pattern, UndecoratedWarning(), []
     candidates = find_candidates(model, metadata.settings, ModelSplit.of(model))
     recorded = {found.name for found in recorded_in(metadata, model, candidates)}

@@ -4,6 +4,7 @@ PaddleNLP's classes are wrapped when the process first has a pruned model. A lay
 computes as it always did.
 """
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,12 @@ from .selection import reduction_axis
 _MASKED = "masked_adapters"
 # This one tells their base from another with the same mask, such as the same model before `recover`.
 _CORNER = "adapted_corner"
+# PaddleNLP alone would apply a masked adapter without its masks. With this in the place of a setting that it
+# checks and never uses, it raises an error that quotes the text.
+_NOTICE = (
+    "This adapter is masked (paddlenlp_asp format 1). Load its base with paddlenlp_asp.load_pretrained, or "
+    "merge it with `paddlenlp-asp export BASE --adapter FOLDER`"
+)
 
 
 def adapters_of(model: nn.Layer) -> list[nn.Layer]:
@@ -39,7 +46,7 @@ def adapters_of(model: nn.Layer) -> list[nn.Layer]:
 
 @functools.cache
 def enable_adapter_masks() -> None:
-    wrap_lora_classes(_forward, _merge, _reject_convolution, _add_adapters, _load_adapters)
+    wrap_lora_classes(_forward, _merge, _reject_convolution, _add_adapters, _load_adapters, _save_adapters)
     wrap_other_adapters(reject_on_pruned_layer)
 
 
@@ -54,6 +61,20 @@ def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> Non
             layer.asp_masked = True
     if any(map(_is_pruned, adapters_of(model))):
         getattr(config_of(model), KEY, {}).update({_MASKED: True, _CORNER: _corner(model)})
+        _add_notice(model)
+
+
+def _add_notice(model: nn.Layer) -> None:
+    if hasattr(model, "lora_config"):
+        model.lora_config = copy.deepcopy(model.lora_config)
+        model.lora_config.enable_lora_list = _NOTICE
+
+
+def without_notice(lora_config: Any) -> Any:
+    if lora_config.enable_lora_list == _NOTICE:
+        lora_config = copy.deepcopy(lora_config)
+        lora_config.enable_lora_list = None
+    return lora_config
 
 
 def _corner(model: nn.Layer) -> list[list[float]]:
@@ -64,17 +85,20 @@ def _corner(model: nn.Layer) -> list[list[float]]:
     return to_host(layer.weight.detach()[:8, :4].astype("float32")).tolist()
 
 
-def is_base_of(config: dict[str, Any], model: nn.Layer) -> bool:
-    """Return whether `model` has the values that an adapter's `config.json` shows, if it shows any."""
-    if not (
-        was_masked(config)
-        and (saved := config[KEY].get(_CORNER))
-        and any(map(_is_pruned, adapters_of(model)))
-    ):
-        return True
-    own = np.array(_corner(model))[: len(saved), : len(saved[0])]
-    # Training may have held the weights in half precision.
-    return own.shape == np.shape(saved) and np.allclose(own, saved, rtol=2**-7, atol=1e-7)
+def check_base(model: nn.Layer, adapter: Path) -> None:
+    """Raise if the adapter in that folder was trained with masks, on other weights than those of `model`."""
+    if not was_masked(adapter):
+        return
+    if not any(map(_is_pruned, adapters_of(model))):
+        raise ASPError(f"{adapter} was trained on a pruned model, and this one is dense. Load that model.")
+    saved = read_optional_json(adapter / "config.json").get(KEY, {}).get(_CORNER)
+    if saved and paddle.distributed.get_rank() == 0:
+        own = np.array(_corner(model))[: len(saved), : len(saved[0])]
+        # Training may have held the weights in half precision.
+        if own.shape != np.shape(saved) or not np.allclose(own, saved, rtol=2**-7, atol=1e-7):
+            raise ASPError(
+                f"{adapter} was trained on other weights than these. Give the model that it was added to."
+            )
 
 
 def check_lora_config(model: nn.Layer, config: Any = None) -> None:
@@ -88,28 +112,37 @@ def _add_adapters(init: Around, self: Any, model: nn.Layer, lora_config: Any) ->
     metadata = model_metadata(model)
     if metadata or any(map(mask_state.mask_of, model.parameters())):
         check_lora_config(model, lora_config)
-    init(self, model, lora_config)
+    init(self, model, without_notice(lora_config))
     mark_masked_adapters(self, metadata.settings.pattern if metadata else None)
 
 
-def was_masked(config: dict[str, Any]) -> bool:
-    """Return whether the adapter that was saved with this `config.json` was trained with masks."""
+def was_masked(adapter: Path) -> bool | None:
+    """Return whether the adapter in that folder was trained with masks, or None if its files do not say."""
+    if read_optional_json(adapter / "lora_config.json").get("enable_lora_list") == _NOTICE:
+        return True
+    if not (config := read_optional_json(adapter / "config.json")):
+        return None
     return isinstance(metadata := config.get(KEY), dict) and bool(metadata.get(_MASKED))
+
+
+def _save_adapters(save: Around, model: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+    # The model inside may have been pruned by itself, where the LoRA config is out of reach.
+    if any(map(_is_pruned, adapters_of(model))):
+        _add_notice(model)
+    return save(model, *args, **kwargs)
 
 
 def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **kwargs: Any) -> Any:
     """Load adapters so that they compute as they were trained, with or without masks."""
-    path = Path(lora_path, "config.json")
-    masked = was_masked(read_optional_json(path))
-    if masked and not model_metadata(model):
-        raise ASPError(f"{lora_path} was trained on a pruned model, and this one is dense. Load that model.")
     loaded = load(cls, model, lora_path, **kwargs)
-    if path.is_file() and not masked and any(map(_is_pruned, adapters_of(loaded))):
+    check_base(loaded, Path(lora_path))
+    if was_masked(Path(lora_path)) is False and any(map(_is_pruned, adapters_of(loaded))):
         logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
         for layer in adapters_of(loaded):
             layer.asp_masked = False
             mask_state.attach_mask(layer.weight, None)
         set_metadata(loaded, None)
+        loaded.lora_config = without_notice(loaded.lora_config)
     return loaded
 
 

@@ -15,6 +15,11 @@ _DENSE_BY_NAME = {
 }
 # A router has a few columns, which no sparse kernel speeds up, and an error in them changes the experts.
 _ROUTER = re.compile(r"(^|\.)(router(\.\w+)?|\w*moe\.gate|shared_expert_gate)\.weight$")
+# For each of PaddleNLP's switches, the layers that it fuses and the name of the result.
+FUSIONS = {
+    "fuse_attention_qkv": (r"\b[qkv]_proj\b", "qkv_proj"),
+    "fuse_attention_ffn": (r"\b(gate|up)_proj\b", "gate_up_fused_proj"),
+}
 
 
 def dense_by_name(name: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from ..config import CALIBRATED_METHODS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
+from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
 from ..patches.offload import on_host
 from ..patches.programs import is_program
@@ -14,23 +14,27 @@ from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
 from .report import PruneReport
+from .saving import note_unsaved
 from .sparse_model import SparseModel
 from .static_graph import prune_program
 from .undecorated import UndecoratedWarning
+
+_TOKENS_PER_INPUT = 8
 
 
 def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> PruneReport:
     """Prune `model`, a Layer or a static Program, in place, and return what was pruned or skipped and why.
 
-    The settings are `pattern`, `mask_algo`, `method`, `include` and `exclude`, as in the `asp_*` flags. A
-    weight that has the pattern already keeps its mask. To train afterwards, pass the optimizer to `decorate`.
+    The settings are `pattern`, `mask_algo`, `method`, `include` and `exclude`, as in the `asp_*` flags, but
+    the method is `magnitude` unless you give another. A weight that has the pattern already keeps its mask.
+    To train afterwards, pass the optimizer to `decorate`.
 
     Any method but `magnitude` needs `calibration`: batches of the model's inputs, each a dict, a tuple or one
     array. With several ranks, the call is then collective.
     """
     if "start_step" in settings:
         raise ASPError("prune_model prunes at once and takes no start_step: call it at that step.")
-    parsed = ASPConfig.parse(**settings)
+    parsed = ASPConfig.parse(**{"method": "magnitude"} | settings).with_method_for(trained=True)
     for_trainers = sorted(settings.keys() - {*PATTERN_SETTINGS, "method", "recipe"})
     if for_trainers or parsed.recipe != DEFAULTS["recipe"]:
         name = for_trainers[0] if for_trainers else f"recipe {parsed.recipe}"
@@ -47,6 +51,8 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
         raise ASPError("In static mode, prune_model takes the main Program.")
     sparse = SparseModel(model, parsed)
     sparse.check_adapters()
+    if sparse.dense_weights():
+        note_unsaved(model)
     if parsed.calibrated:
         check_calibration_layout(sparse)
         prune_calibrated(sparse, lambda: calibration, nullcontext)
@@ -55,6 +61,12 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
     for chosen in sparse.chosen:
         warning.watch(chosen.name, chosen.weight)
     return sparse.report
+
+
+def calibration_tokens(sparse: SparseModel) -> int:
+    """Return how many tokens to calibrate on by default. A layer's Hessian needs several for each input."""
+    widest = max(entry.shape[entry.axis] for entry in sparse.report if entry.pruned)
+    return max(CALIBRATION_TOKENS, _TOKENS_PER_INPUT * widest)
 
 
 def prune_offloaded(sparse: SparseModel, calibration: Any) -> None:

@@ -1,6 +1,5 @@
 """A model together with its selected weights, their layout on this rank, and their masks."""
 
-import math
 from collections.abc import Callable
 
 import paddle
@@ -14,19 +13,20 @@ from ..metadata import Metadata, find_config, model_metadata, set_metadata
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
-from ..patches.tensors import flat_view, local
+from ..patches.ranks import sum_over_ranks
 from . import mask_state
 from .adapters import check_adapters
 from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters
 from .names import first_match
+from .saving import check_every_save
 from .selection import Candidate, recorded_in, select
 
 
 class SparseModel:
     """Pruning, training and export all go through this class, so they agree on the weights and their axes.
 
-    Building it changes nothing. If the model is split over ranks, that and all methods but `density` and
-    `metadata` are collective.
+    Building it changes nothing. If the model is split over ranks, that and all methods but `metadata` are
+    collective.
     """
 
     def __init__(self, model: nn.Layer, settings: ASPConfig, checks: bool = True) -> None:
@@ -76,6 +76,7 @@ class SparseModel:
         self._warn_of_changed_settings()
         self._mask(self.chosen, store)
         set_metadata(self.model, self.metadata())
+        check_every_save()
         mark_masked_adapters(self.model)
         logger.info(str(self.report))
 
@@ -110,17 +111,15 @@ class SparseModel:
             layout.broadcast_shards([weight for weight, _ in masked])
 
     def density(self) -> dict[str, float]:
-        """Measure the fraction of non-zero values, over the complete groups in this rank's shards."""
+        """Measure the fraction of non-zero values, over the shards of all ranks."""
         nonzero, total = 0, 0
         for candidate in self.chosen:
             layout = mask_state.layout_for(candidate.weight) or Layout()
-            shard = layout.shard(candidate.weight)
-            band = self.pattern.m * math.prod(local(candidate.weight).shape[candidate.axis + 1 :])
-            skipped = -shard.begin % band
-            if (size := (shard.size - skipped) // band * band) > 0:
-                nonzero += count_nonzero(flat_view(layout.values(candidate.weight, shard), skipped, size))
-                total += size
-        return {"asp_density": round(int(nonzero) / total, 6)} if total else {}
+            if (shard := layout.shard(candidate.weight)).size:
+                nonzero += count_nonzero(layout.values(candidate.weight, shard))
+                total += shard.size
+        nonzero, total = sum_over_ranks(int(nonzero), total)
+        return {"asp_density": round(nonzero / total, 6)} if total else {}
 
     def metadata(self, latent: bool = False) -> Metadata:
         """Describe the weights under the names that they have in the layer that owns the config."""

@@ -4,6 +4,7 @@ import logging
 
 from paddlenlp.utils.log import logger
 
+from ..integrations.paddlenlp.pruning_cost import CLOSING_LINE
 from ..patches.call_stack import calling_modules
 
 _LOGGING = ("logging", "paddlenlp.utils.log", __name__)
@@ -22,6 +23,9 @@ def set_verbosity(verbose: bool) -> None:
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     if record.levelno >= logging.WARNING:
         return not record.getMessage().startswith(_IDLE_WARNINGS)
+    # A script prints this line itself, after its last evaluation.
+    if record.getMessage().startswith(CLOSING_LINE):
+        return False
     # PaddleNLP's logger names itself as the source of every record.
     source = next((module for module in calling_modules() if module not in _LOGGING), "")
     return source == _PROGRESS or not source.startswith("paddlenlp.")

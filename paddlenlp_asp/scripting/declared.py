@@ -44,6 +44,8 @@ def declared_settings(script: Path) -> dict[str, Any]:
 def _flag_type(setting_type: Any) -> str:
     if setting_type == tuple[str, ...]:
         return "list[str]"
+    if setting_type == int | None:
+        return "int"
     return setting_type.__name__ if setting_type in (bool, int, float) else "str"
 
 

@@ -51,7 +51,7 @@ def check_same_inputs(
         args.asp_starts_from_output = True
     with fail_together():
         if args.process_index == 0:
-            saved = _saved_inputs(checkpoint) if checkpoint else {}
+            saved = saved_inputs(checkpoint) if checkpoint else {}
             inputs = {
                 "model": saved["model"] if saved and _is_own(model, args) else _digest_of_model(model),
                 "teacher": _digest_of_model(teacher),
@@ -73,7 +73,7 @@ def _report(checkpoint: str, changes: str, allowed: bool) -> None:
     logger.warning(f"{checkpoint} was trained with {changes}. The run goes on from its weights and step.")
 
 
-def _saved_inputs(checkpoint: str) -> dict[str, str | None]:
+def saved_inputs(checkpoint: str) -> dict[str, str | None]:
     path = Path(checkpoint, INPUTS_FILE)
     if not (record := read_optional_json(path)):
         logger.warning(f"{checkpoint} does not record its inputs, so nothing checks that they are the same.")

@@ -12,8 +12,9 @@ from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.discovery import checkpoints_in
-from ..errors import ASPError, first_few, parse_choice
+from ..errors import ASPError, parse_choice
 from ..files import read_optional_json
+from ..integrations.paddlenlp.pruning_cost import closing_line
 from ..integrations.paddlenlp.resume import last_checkpoint
 from ..metadata import model_metadata
 from ..models.config import first_difference
@@ -82,15 +83,12 @@ def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:
-    """Check the weights themselves, print the verdict, and return it as metrics."""
+    """Check the weights themselves, print the verdict beside the losses, and return both as metrics."""
     metadata = model_metadata(trainer.model)
     if metadata is None:
-        if getattr(trainer.args, "asp", False):
-            raise ASPError("asp is true, but the model was never pruned: set do_train or asp_start_step 0.")
-        print("No sparsity check: asp is off.")
+        cause = "only training prunes a dense model" if getattr(trainer.args, "asp", False) else "asp is off"
+        print(f"No sparsity check: {cause}.")
         return {}
-    sparse = SparseModel(trainer.model, metadata.settings)
-    if dense := sparse.dense_weights():
-        raise ASPError(f"Sparsity check failed: not {sparse.pattern}: {first_few(dense)}.")
-    print(f"Sparsity check passed: all {len(sparse.report.pruned)} pruned weights are {sparse.pattern}.")
-    return {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned)}
+    sparse, losses = SparseModel.as_recorded(trainer.model, metadata), getattr(trainer, "asp_losses", {})
+    print(closing_line(sparse, losses))
+    return {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned), **losses}

@@ -26,7 +26,7 @@ from ..integrations.paddlenlp.arguments import ASPTrainingArguments
 from ..integrations.paddlenlp.output_dir import claim_output_dir
 from ..integrations.paddlenlp.trainer import ASPTrainer
 from ..masks.arrays import to_host, widen
-from ..metadata import config_metadata, set_metadata, with_defaults_from
+from ..metadata import config_metadata, with_defaults_from
 from ..models.config import check_twins, load_config
 from ..models.offloaded import load_offloaded, save_offloaded
 from ..models.pretrained import load_pretrained
@@ -38,7 +38,7 @@ from ..pruning.mask_state import write
 from ..pruning.sparse_model import SparseModel
 from .console import set_verbosity
 from .digest import digest_of_arrays
-from .inputs import check_same_inputs
+from .inputs import check_same_inputs, saved_inputs
 from .launch import START_AGAIN, checkpoint_to_resume
 from .sample_maker import Sample
 from .samples import Samples, first_tokens, in_batches
@@ -95,7 +95,7 @@ def recover(options: Namespace, pattern: dict[str, Any]) -> str | None:
         sparse = SparseModel(model, settings)
         if dense := sparse.dense_weights():
             raise ASPError(f"{options.model} is not {sparse.pattern}: {first_few(dense)}. Prune it first.")
-        train, held_out = _read_text(options, model, tokenizer or load_tokenizer(options.teacher))
+        train, held_out = _read_text(options, model, tokenizer or load_tokenizer(options.teacher), checkpoint)
         schedule = f"{options.batch_tokens} {options.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, checkpoint, options.model, train, options.allow_changed_inputs, schedule)
         with fail_together():
@@ -159,20 +159,39 @@ def _arguments(options: Namespace, settings: ASPConfig) -> ASPTrainingArguments:
     )
 
 
-def _read_text(options: Namespace, model: PretrainedModel, tokenizer: Any) -> tuple[_Text, list[Batch]]:
-    """Return the training batches and the held-out ones."""
-    text, random = Samples(options.train_file, options.encoding), np.random.default_rng(0)
-    samples = text.take(tokenizer, model.config, None, options.max_seq_length, by_line=True)
-    if len(samples) < 2:
+def _read_text(
+    options: Namespace, model: PretrainedModel, tokenizer: Any, checkpoint: str | None
+) -> tuple[_Text, list[Batch]]:
+    """Return the training batches, and held-out ones from the part that `prune` never calibrates on."""
+    text, sizes = Samples(options.train_file, options.encoding), (None, options.max_seq_length)
+    samples, held_out = text.split(tokenizer, model.config, *sizes)
+    if not held_out:
         raise ASPError(f"{options.train_file} gives one sample, and one must be held out. Give more text.")
-    samples = [samples[index] for index in random.permutation(len(samples))]
+    found = _batches([held_out, samples], model, tokenizer, options.batch_tokens)
+    if checkpoint and (saved := saved_inputs(checkpoint).get("data")) != found[0].digest():
+        # A checkpoint of release 4d5083e held out any samples, and goes on only with the same ones.
+        earlier = _batches(
+            [text.take(tokenizer, model.config, *sizes)], model, tokenizer, options.batch_tokens
+        )
+        return earlier if earlier[0].digest() == saved else found
+    return found
+
+
+def _batches(
+    parts: list[list[Sample]], model: PretrainedModel, tokenizer: Any, batch_tokens: int
+) -> tuple[_Text, list[Batch]]:
+    """Hold out some samples of the first part, and train on all others."""
+    random = np.random.default_rng(0)
+    samples = [part[index] for part in parts for index in random.permutation(len(part))]
     if type(model).__name__.endswith(("MaskedLM", "Pretraining", "Generator")):
         # With nothing hidden, such a head would only copy its input.
         for ids in (sample["input_ids"][1:-1] for sample in samples):
             ids[random.random(len(ids)) < _MASKED_SHARE] = tokenizer.mask_token_id
-    held_out = first_tokens(samples[: math.ceil(_HELD_OUT_SHARE * len(samples))], _HELD_OUT_TOKENS)
+    held_out = first_tokens(
+        samples[: min(math.ceil(_HELD_OUT_SHARE * len(samples)), len(parts[0]))], _HELD_OUT_TOKENS
+    )
     train = samples[len(held_out) :]
-    return _Text(train, in_batches(train, options.batch_tokens)), in_batches(held_out)
+    return _Text(train, in_batches(train, batch_tokens)), in_batches(held_out)
 
 
 def _train(
@@ -232,7 +251,12 @@ def _save_the_better(trained: SparseModel, options: Namespace, held_out: list[Ba
             f"Training did not help on held-out text. Try more text or a lower learning_rate. {START_AGAIN}"
         )
         lines.append(f"Training gave no better model, so {options.output_dir} has the one that was given.")
-    set_metadata(model, trained.metadata())
     with replacing_model(output) as folder:
-        save_offloaded(model, tokenizer, options.model, folder)
+        save_offloaded(
+            SparseModel(model, trained.settings),
+            tokenizer,
+            options.model,
+            folder,
+            as_paddle=options.format == "paddle",
+        )
     return "\n".join(lines)

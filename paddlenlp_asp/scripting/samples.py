@@ -1,5 +1,7 @@
 """A user's text as a model's inputs, to calibrate or evaluate on. No more of it is read than is used."""
 
+import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, cast
@@ -17,12 +19,13 @@ from .sample_maker import Sample, SampleMaker
 from .tokens import TokenFile, encode, indexed_prefixes, sources_at
 
 _BATCH_TOKENS = 1024
-_SPARE_WINDOWS = 16
-_SPARE_ROWS = 256
+# One part in so many of a text is held out: `prune` never calibrates on it, and `recover` scores on it alone.
+_HELD_OUT_EVERY = 10
+_FEW_SAMPLES = 256
 
 
 class Samples:
-    """Each row of a table is a sample, and so is each chat. Anything else is one text, cut into windows."""
+    """A sample is a table's row, a chat, or for an encoder a line. Any other text is cut into windows."""
 
     def __init__(self, name: str, encoding: str | None = None) -> None:
         self._name, path = name, user_path(name)
@@ -31,47 +34,46 @@ class Samples:
         self._sources = [] if is_table else sources_at(name, encoding)
         self._chats = [text for text in self._sources if isinstance(text, RawText) and holds_chats(text)]
 
-    def take(
-        self, tokenizer: Any, config: Any, count: int | None, length: int | None, by_line: bool = False
-    ) -> list[Sample]:
-        """Return up to `count` samples. With `by_line`, an encoder gets each line of a text by itself."""
+    def take(self, tokenizer: Any, config: Any, count: int | None, length: int | None) -> list[Sample]:
+        """Return up to `count` samples."""
         maker = SampleMaker(tokenizer, config, length)
-        is_text = not any(isinstance(source, TokenFile) for source in self._sources)
-        made: Iterable[Sample | None]
-        if self._rows:
-            made = map(maker.of_row, _spread(self._rows, count))
-        elif self._chats:
-            made = map(maker.of_chat, read_chats(self._chats[0]))
-        elif maker.reads_sentences and by_line and is_text:
-            made = map(maker.of_ids, self._lines(tokenizer, max(maker.room, 1)))
+        if self._has_records(maker):
+            made = (sample for _, sample in self._records(maker, _spread(self._rows, count)))
         else:
-            made = map(maker.of_ids, self._windows(maker, max(maker.room, 2)))
-        if samples := list(islice(filter(None, made), count)):
+            made = (maker.of_ids(window) for window in _windows(self._ids(maker), max(maker.room, 2)))
+        if samples := list(islice(made, count)):
             return samples
         raise self._no_text()
 
+    def count_for(self, tokenizer: Any, config: Any, tokens: int, length: int | None) -> int:
+        """Return about how many samples have `tokens` tokens in all."""
+        few = self.take(tokenizer, config, _FEW_SAMPLES, length)
+        return math.ceil(tokens * len(few) / sum(len(sample["input_ids"]) for sample in few))
+
     def split(
-        self, tokenizer: Any, config: Any, count: int, length: int | None
+        self, tokenizer: Any, config: Any, count: int | None, length: int | None
     ) -> tuple[list[Sample], list[Sample]]:
-        """Return `count` samples, and a few others. A text that falls short gives up a tenth for those."""
-        if len(self._rows) > count:
-            chosen, maker = _spread(range(len(self._rows)), count), SampleMaker(tokenizer, config, length)
-            spare = _spread(sorted(set(range(len(self._rows))) - set(chosen)), _SPARE_ROWS)
-            samples = list(filter(None, (maker.of_row(self._rows[at]) for at in (*chosen, *spare))))
-        else:
-            samples = self.take(tokenizer, config, count + _SPARE_WINDOWS, length)
-        if len(samples) >= count:
-            return samples[:count], samples[count:]
-        if not (self._rows or self._chats):
-            logger.warning(f"{self._name} fills only {len(samples)} of the {count} windows.")
-        return [sample for at, sample in enumerate(samples) if at % 10 < 9], samples[9::10]
+        """Return up to `count` samples to learn from, and held-out ones. None takes the entire text.
+
+        What is held out depends on the text alone, so two commands agree on it whatever their options.
+        """
+        maker = SampleMaker(tokenizer, config, length)
+        split = self._split_records if self._has_records(maker) else self._split_windows
+        samples, held_out = split(maker, count)
+        if not (samples or held_out):
+            raise self._no_text()
+        if not (samples and held_out):
+            # The text is too short to have both kinds, so its last sample stands in.
+            every = samples or held_out
+            samples, held_out = (every[:-1], every[-1:]) if len(every) > 1 else (every, [])
+        return samples[:count], held_out
 
     def windows(
         self, tokenizer: Any, config: Any, count: int | None, length: int | None
     ) -> Iterator[list[int]]:
         """Yield full windows from the start, without special tokens. A shorter text gives what it has."""
         maker, made = SampleMaker(tokenizer, config, length), 0
-        for window in islice(self._windows(maker, maker.length), count):
+        for window in islice(_windows(self._ids(maker), maker.length), count):
             maker.check(window)
             yield window
             made += 1
@@ -86,19 +88,60 @@ class Samples:
         for chat in read_chats(self._chats[0]) if self._chats else ():
             yield maker.ids_of_chat(chat.prompt(), as_prompt=True)
 
-    def _windows(self, maker: SampleMaker, length: int) -> Iterator[list[int]]:
-        ids, fewest = self._ids(maker), 2
-        while len(window := list(islice(ids, length))) >= fewest:
-            yield window
-            fewest = length
+    def _has_records(self, maker: SampleMaker) -> bool:
+        is_text = not any(isinstance(source, TokenFile) for source in self._sources)
+        return bool(self._rows or self._chats) or (maker.reads_sentences and is_text)
 
-    def _lines(self, tokenizer: Any, length: int) -> Iterator[list[int]]:
+    def _split_records(self, maker: SampleMaker, count: int | None) -> tuple[list[Sample], list[Sample]]:
+        parts: tuple[list[Sample], list[Sample]] = [], []
+        rows = [
+            row
+            for held_out, most in ((False, count), (True, count and _FEW_SAMPLES))
+            for row in _spread([row for row in self._rows if _is_held_out(" ".join(row)) == held_out], most)
+        ]
+        for text, sample in self._records(maker, rows):
+            parts[_is_held_out(text)].append(sample)
+            if count and not rows and len(parts[0]) > max(count, _FEW_SAMPLES):
+                break
+        return parts
+
+    def _split_windows(self, maker: SampleMaker, count: int | None) -> tuple[list[Sample], list[Sample]]:
+        """Hold out the end of the text. Of a long one, read only enough to stay clear of that."""
+        room = max(maker.room, 2)
+        ids = np.fromiter(islice(self._ids(maker), count and 2 * (count + 4) * room), np.int64)
+        samples, held_out = (
+            [maker.of_ids(window) for window in _windows(map(int, part), room)]
+            for part in np.split(ids, [len(ids) - len(ids) // _HELD_OUT_EVERY])
+        )
+        if count and 0 < len(samples) < count:
+            logger.warning(f"{self._name} fills only {len(samples)} of the {count} windows.")
+        return samples, held_out
+
+    def _records(self, maker: SampleMaker, rows: Iterable[Sequence[str]]) -> Iterator[tuple[str, Sample]]:
+        """Yield the text and the sample of each of `rows`, or if this is no table, of each chat or line."""
+        made: Iterable[tuple[str, Sample | None]]
+        if self._rows:
+            made = ((" ".join(row), maker.of_row(row)) for row in rows)
+        elif self._chats:
+            chats = read_chats(self._chats[0])
+            made = (
+                (" ".join(said["content"] for said in chat.messages), maker.of_chat(chat)) for chat in chats
+            )
+        else:
+            made = (
+                (line, maker.of_ids(ids)) for line, ids in self._lines(maker.tokenizer, max(maker.room, 1))
+            )
+        return ((text, sample) for text, sample in made if sample)
+
+    def _lines(self, tokenizer: Any, length: int) -> Iterator[tuple[str, list[int]]]:
+        """Yield each line with its ids. A long one comes several times, with `length` of them each time."""
         rest = ""
         for chunk in (chunk for source in self._sources for chunk in cast(RawText, source).chunks()):
             lines = (rest + chunk.text).split("\n")
             rest = "" if chunk.ends_document or len(lines) == 1 else lines.pop()
-            for ids in (encode(tokenizer, line) for line in lines if line.strip()):
-                yield from (ids[start : start + length] for start in range(0, len(ids), length))
+            for line in filter(str.strip, lines):
+                ids = encode(tokenizer, line)
+                yield from ((line, ids[start : start + length]) for start in range(0, len(ids), length))
 
     def _no_text(self) -> ASPError:
         return ASPError(f"{self._name} has no text, or only one token.")
@@ -120,6 +163,18 @@ class Samples:
                 yield tokenizer.eos_token_id
             yield from encode(tokenizer, chunk.text)
             between = chunk.ends_document
+
+
+def _is_held_out(text: str) -> bool:
+    """Go by the content, so that a row has the same part in any file, order and format."""
+    return zlib.crc32(" ".join(text.split()).encode(errors="replace")) % _HELD_OUT_EVERY == 0
+
+
+def _windows(ids: Iterator[int], length: int) -> Iterator[list[int]]:
+    fewest = 2
+    while len(window := list(islice(ids, length))) >= fewest:
+        yield window
+        fewest = length
 
 
 def in_batches(samples: list[Sample], tokens: int = _BATCH_TOKENS) -> list[Sample]:

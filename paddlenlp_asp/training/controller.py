@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+import paddle
 from paddlenlp.utils.log import logger
 
 from ..checkpoint.staging import Staging
@@ -15,9 +15,12 @@ from ..errors import ASPError
 from ..metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ..patches.layers import hooked
 from ..patches.ranks import fail_together
+from ..pruning.lora import adapters_of
 from ..pruning.mask_state import restore_kept_zeros
 from ..pruning.prune import dry_run_calibration, prune_calibrated
+from ..pruning.saving import note_unsaved
 from ..pruning.sparse_model import SparseModel
+from ..pruning.trained import why_trained
 from .distillation import Teacher, logits_in, task_loss
 from .masked_forward import unmask_layers
 from .optimizer_hook import mask_hook_of
@@ -30,8 +33,11 @@ class Host:
     """What the controller needs from the training loop that runs it."""
 
     step: Callable[[], int]
-    draw_batches: Callable[[int], list[Any]]
-    """Return calibration batches with the given number of samples in all."""
+    calibration_batches: Callable[[], list[Any]]
+    trial_batches: Callable[[], list[Any]]
+    """Return a few batches like those, to try the model on before the step of pruning."""
+    check_can_prune: Callable[[SparseModel], None]
+    """Raise if this loop cannot prune the model, which is dense, by the method that was chosen."""
     autocast: Callable[[], AbstractContextManager[Any]]
     announce_pruning: Callable[[], AbstractContextManager[None]]
 
@@ -48,6 +54,7 @@ class Controller:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._optimizer: Any = None
+        self._dense_steps = 0
         self._schedule = Schedule()
         self._recipe: Recipe | None = None
         """None until the model is pruned."""
@@ -57,6 +64,10 @@ class Controller:
     @property
     def in_training(self) -> bool:
         return self._optimizer is not None
+
+    @property
+    def in_dense_phase(self) -> bool:
+        return self.in_training and not self._recipe
 
     def begin(self, optimizer: Any, schedule: Schedule, checkpoint: str | None) -> None:
         """Start a run, after the weights and the optimizer's state have been loaded from `checkpoint`."""
@@ -74,6 +85,8 @@ class Controller:
         if checkpoint:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         is_pruned = latent or sparse.keep_existing_masks()
+        if not is_pruned:
+            self._choose_method(was_pruned=bool(checkpoint and metadata))
         self._find_teacher(checkpoint, is_pruned)
         if is_pruned:
             if not (latent or recipe_class(settings).latent):
@@ -82,19 +95,26 @@ class Controller:
         elif self._host.step() >= schedule.max_steps:
             logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
         self.before_step()
-        if settings.calibrated and not self._recipe:
-            dry_run_calibration(sparse, self._host.draw_batches(2), self._host.autocast)
+        if sparse.settings.calibrated and not self._recipe:
+            dry_run_calibration(sparse, self._host.trial_batches(), self._host.autocast)
 
     def before_step(self) -> None:
         if not self._recipe and self._host.step() >= self._dense_steps:
-            with self._host.announce_pruning():
-                self._prune()
+            self._prune()
         if self._recipe:
             self._recipe.before_step(self._host.step())
 
+    def end_dense_phase(self) -> None:
+        """Have the next step prune, though `asp_start_step` has not come."""
+        self._dense_steps = self._host.step()
+
     @property
     def needs_no_labels(self) -> bool:
-        return bool(self._teacher and self._recipe) and self.sparse.settings.distill_weight == 1
+        return bool(self._teacher and self._recipe) and self.sparse.settings.needs_no_labels
+
+    def teacher_loss(self, run_student: Callable[[], Any]) -> Any:
+        """Return the loss of a run that needs no labels. Until the model is copied, it is its own teacher."""
+        return self._teacher.blend(run_student, None) if self._teacher else paddle.zeros([])
 
     def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
         if self._teacher and self._recipe:
@@ -107,7 +127,9 @@ class Controller:
         return student_loss()
 
     def metrics(self) -> dict[str, float]:
-        return self._recipe.metrics() if self._recipe else self.sparse.density()
+        if not self._recipe:
+            return self.sparse.density()
+        return self._recipe.metrics() | (self._teacher.metrics() if self._teacher else {})
 
     def end(self, reloaded_weights: bool) -> None:
         """Leave the model with fixed masks. `reloaded_weights` says that it came back from a checkpoint."""
@@ -116,8 +138,7 @@ class Controller:
                 f"Training stopped before asp_start_step ({self._dense_steps}). The model is pruned now, "
                 "without the steps that would recover its accuracy."
             )
-            with self._host.announce_pruning():
-                self._prune()
+            self._prune()
         optimizer, self._optimizer = self._optimizer, None
         mask_hook_of(optimizer).follow_recipe(None)
         if self._is_latent() or reloaded_weights:
@@ -133,7 +154,6 @@ class Controller:
     @contextmanager
     def sparse_weights(self) -> Iterator[None]:
         """Inside, the parameters and the config are those of the sparse model, under any recipe."""
-        self._prune_outside_training()
         with self._recipe.sparse_weights() if self._recipe else nullcontext():
             if not self._is_latent():
                 yield
@@ -149,7 +169,6 @@ class Controller:
         return self.sparse.metadata(self._is_latent()) if self._recipe else None
 
     def before_save(self) -> None:
-        self._prune_outside_training()
         # Marking is collective. Doing it only once a step lets one rank save by itself after training.
         if self._zeros_marked_at != self._host.step():
             self._zeros_marked_at = self._host.step()
@@ -163,20 +182,30 @@ class Controller:
     def _is_latent(self) -> bool:
         return self._recipe is not None and self._recipe.latent
 
-    def _prune_outside_training(self) -> None:
-        """Prune for an evaluation or a save that comes before any training."""
-        if not (self._recipe or self.in_training or self.sparse.settings.start_step):
-            self._prune()
+    def _choose_method(self, was_pruned: bool) -> None:
+        sparse, choice = self.sparse, None
+        if sparse.settings.method == "auto" and was_pruned and adapters_of(sparse.model):
+            # An adapter's checkpoint lacks its base, which no other method prunes under a Trainer.
+            trained, choice = False, "the checkpoint's adapter needs its base pruned again"
+        elif sparse.settings.method == "auto":
+            has_dense_steps = self._dense_steps or self._host.step()
+            sign = "it takes dense steps first" if has_dense_steps else why_trained(sparse)
+            trained = bool(sign)
+            choice = f"the model counts as trained: {sign}" if sign else "the model is newly initialised"
+        if choice:
+            sparse.settings = sparse.settings.with_method_for(trained)
+            logger.info(f"asp_method auto chose {sparse.settings.method}, because {choice}.")
+        self._host.check_can_prune(sparse)
 
     def _prune(self) -> None:
         sparse, settings = self.sparse, self.sparse.settings
-        if settings.distill and self._teacher is None and sparse.dense_weights():
-            self._teacher = Teacher.copy_of(sparse)
-        if settings.calibrated:
-            draw = partial(self._host.draw_batches, settings.calibration_samples)
-            prune_calibrated(sparse, draw, self._host.autocast)
-        # Outside training, a model that has the pattern needs no latent weights.
-        self._switch_to(recipe_class(settings) if self.in_training or sparse.dense_weights() else FixedMasks)
+        with self._host.announce_pruning():
+            if settings.distill and self._teacher is None:
+                self._teacher = Teacher.copy_of(sparse)
+            if settings.calibrated:
+                prune_calibrated(sparse, self._host.calibration_batches, self._host.autocast)
+            note_unsaved(sparse.model)
+            self._switch_to(recipe_class(settings))
 
     def _switch_to(self, recipe_type: type[Recipe] | None) -> None:
         if self._recipe:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ..models.config import first_difference, load_config
 from ..models.pretrained import load_pretrained
 from ..patches.layers import evaluating_with, hooked
 from ..patches.outputs import inputs_by_name, predictions
+from ..patches.ranks import sum_over_ranks
 from ..pruning.sparse_model import SparseModel
 from .divergence import distance
 
@@ -40,6 +42,8 @@ class Teacher:
         self._by_id = {id(weight): values[name] for name, weight in _parameters(self._model).items()}
         self._named = named
         self._last_file: Path | None = None
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._batches = 0
 
     @classmethod
     def copy_of(cls, sparse: SparseModel) -> "Teacher":
@@ -112,10 +116,27 @@ class Teacher:
             result = compute_loss()
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
-        loss = self._share * sum(self._distance(*call, labels) for call in calls) / len(calls)
+        parts: dict[str, Any] = {
+            "asp_teacher_loss": sum(self._distance(*call, labels) for call in calls) / len(calls)
+        }
+        loss = self._share * parts["asp_teacher_loss"]
+        if self._share < 1 or _has_loss(result):
+            parts["asp_task_loss"] = task_loss(result).astype("float32")
         if self._share < 1:
-            loss += (1 - self._share) * task_loss(result).astype("float32")
+            loss += (1 - self._share) * parts["asp_task_loss"]
+        if self._model.training:
+            self._batches += 1
+            for name, part in parts.items():
+                self._sums[name] += part.detach().mean()
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def metrics(self) -> dict[str, float]:
+        """Return the mean of each part of the loss since the last call. It is collective."""
+        batches, *sums = sum_over_ranks(self._batches, *map(float, self._sums.values()))
+        means = {name: round(total / batches, 8) for name, total in zip(self._sums, sums, strict=True)}
+        self._sums.clear()
+        self._batches = 0
+        return means
 
     def _distance(self, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
         logits, base = logits_in(output), _base(self._model)
@@ -131,13 +152,17 @@ class Teacher:
 
 def task_loss(result: Any) -> paddle.Tensor:
     """Return the loss that `compute_loss` gave. Without labels, it gives the logits in its place."""
-    loss = result[0] if isinstance(result, tuple) else result
-    if loss.ndim > 1:
+    if not _has_loss(result):
         raise ASPError(
             "The model returned no loss, as when the data has no labels. To train without labels, set "
             "asp_distill_weight to 1 and asp_start_step to 0."
         )
-    return loss
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _has_loss(result: Any) -> bool:
+    loss = result[0] if isinstance(result, tuple) else result
+    return isinstance(loss, paddle.Tensor) and loss.ndim <= 1
 
 
 def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:

@@ -12,7 +12,7 @@ from paddlenlp.trainer import TrainingArguments
 from ...config import ASPConfig, flag
 from ...errors import ASPError
 from ...masks import Pattern
-from ...parallel.options import ShardingOptions, option_words, parse_stages
+from ...parallel.options import ShardingOptions, check_degrees, option_words, parse_stages
 from ...patches.call_stack import trainer_in_train
 from ...patches.cpu import enable_cpu_parallel
 from .callback import settings_from
@@ -20,7 +20,8 @@ from .checkpointing import DEFAULT_MERGE_CHUNK_MB
 from .checks import keeps_pattern
 
 # PdArgumentParser understands Optional[X], but not X | None.
-_FLAG_TYPES: dict[Any, Any] = {Pattern: str, tuple[str, ...]: Optional[list[str]], str | None: Optional[str]}
+_FLAG_TYPES: dict[Any, Any] = {Pattern: str, tuple[str, ...]: Optional[list[str]]}
+_FLAG_TYPES |= {str | None: Optional[str], int | None: Optional[int]}
 _FLAGS = [("asp", bool, flag(False, "Train with N:M sparse weights."))]
 for _field in fields(ASPConfig):
     _type = _FLAG_TYPES.get(_field.type, _field.type)
@@ -45,6 +46,7 @@ class ASPTrainingArguments(_SparsityFlags):
         ASPConfig.parse(**settings_from(self))
         self.use_casual_mask = self.use_causal_mask = bool(self.use_casual_mask or self.use_causal_mask)
         self._parse_parallel_options()
+        check_degrees(vars(self), paddle.distributed.get_world_size())
         if self.device == "cpu":
             paddle.set_device("cpu")
         if paddle.distributed.get_world_size() > 1 or self.enable_auto_parallel or self.fp16 or self.bf16:

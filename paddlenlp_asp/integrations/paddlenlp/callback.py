@@ -61,8 +61,8 @@ class ASPCallback(TrainerCallback):
         if exact_resume.only_spare_batches_remain(self._trainer):
             control.should_epoch_stop = True
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._running_controller().end(bool(args.load_best_model_at_end and state.best_model_checkpoint))
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._trainer.asp_end(self._running_controller())
 
     def _attach(self, trainer: Trainer) -> None:
         extend(trainer)
@@ -76,9 +76,7 @@ class ASPCallback(TrainerCallback):
             self._must_begin = False
             args, steps = trainer.args, trainer.state.max_steps
             schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
-            controller.begin(trainer.optimizer, schedule, trainer.asp_resumed_from)
-            if trainer.asp_resumed_from:
-                exact_resume.restore_data_order(trainer, trainer.asp_resumed_from)
+            trainer.asp_begin(controller, schedule)
         if not (controller and controller.in_training):
             raise ASPError(f"ASPCallback joined this Trainer after training had begun. {_ADD_IT}")
         return controller

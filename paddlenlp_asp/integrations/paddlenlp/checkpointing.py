@@ -169,11 +169,16 @@ class Checkpointer:
 
     def _delete_old(self, staging: Staging) -> None:
         args, state = self._trainer.args, self._trainer.state
-        with replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)):
+        # After an asynchronous save, training has gone on.
+        step = int(staging.final.name.partition("-")[2])
+        with (
+            replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)),
+            replaced(state, "global_step", step),
+        ):
             for folder in {args.output_dir, args.output_signal_dir}:
                 # PaddleNLP compares paths as text, and fails on a best checkpoint in another folder.
                 best = state.best_model_checkpoint
                 here = os.path.join(folder, Path(best).name) if best else ""
                 with replaced(state, "best_model_checkpoint", here if os.path.isdir(here) else None):
-                    self._trainer._rotate_checkpoints(use_mtime=True, output_dir=folder)
+                    self._trainer._rotate_checkpoints(output_dir=folder)
         shutil.rmtree(staging.root, ignore_errors=True)

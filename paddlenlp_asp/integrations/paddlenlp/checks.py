@@ -12,17 +12,13 @@ from ...pruning.lora import adapters_of
 from ...pruning.mask_state import attach_mask
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import recipe_class
+from .lora_base import check_base_can_be_saved
 
 
 def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     if args.enable_auto_parallel and args.to_static:
         raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
-    modes = {
-        "to_static": args.to_static,
-        "semi-auto parallel": args.enable_auto_parallel,
-        "pipeline parallel": args.pipeline_parallel_degree > 1,
-    }
-    mode = next((name for name, applies in modes.items() if applies), None)
+    mode = _mode_without_layers(args)
     settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
         raise ASPError(f"Distillation does not support {mode}: turn asp_distill and asp_teacher off.")
@@ -38,10 +34,27 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
         )
     # A model that has been pruned first needs no calibration.
     if settings.calibrated and sparse.dense_weights():
-        if mode or adapters:
-            lora = "LoRA, whose checkpoints would not hold the changed weights"
-            raise cannot_calibrate(settings, f"under {mode or lora}")
+        check_can_prune(args, sparse)
+
+
+def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:
+    """Raise if a run with these arguments cannot prune a dense model by its method."""
+    if sparse.settings.calibrated:
+        lora = adapters_of(sparse.model) and "LoRA, whose checkpoints would not hold the changed weights"
+        if obstacle := _mode_without_layers(args) or lora:
+            raise cannot_calibrate(sparse.settings, f"under {obstacle}")
         check_calibration_layout(sparse)
+    check_base_can_be_saved(args, sparse.model)
+
+
+def _mode_without_layers(args: TrainingArguments) -> str | None:
+    """Return the mode, if any, in which a rank cannot run the model's layers one by one."""
+    modes = {
+        "to_static": args.to_static,
+        "semi-auto parallel": args.enable_auto_parallel,
+        "pipeline parallel": args.pipeline_parallel_degree > 1,
+    }
+    return next((name for name, applies in modes.items() if applies), None)
 
 
 def keeps_pattern(trainer: Trainer) -> bool:

@@ -1,6 +1,9 @@
-"""What must happen at a Trainer's events before any callback sees them."""
+"""What must happen at a Trainer's events apart from what its callbacks do."""
 
 from typing import Any
+
+from paddlenlp.trainer import EarlyStoppingCallback
+from paddlenlp.utils.log import logger
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
 from ...patches import semi_auto, stage1
@@ -30,7 +33,25 @@ class EventsMixin:
             layout_of(trainer.optimizer).finish_gathers()
             trainer.asp_checkpointer.wait()
             semi_auto.load_best_model(trainer)
-        return super().call_event(event, *args, **kwargs)  # type: ignore[misc]
+        was_stopping = trainer.control.should_training_stop
+        control = super().call_event(event, *args, **kwargs)  # type: ignore[misc]
+        if event == "on_evaluate" and control.should_training_stop and not was_stopping:
+            control.should_training_stop = not self._end_dense_phase()
+        return control
+
+    def _end_dense_phase(self) -> bool:
+        """Answer early stopping by pruning, if the model is still dense. Return whether it was."""
+        controller = self.asp_trainer.asp_controller()
+        if not (controller and controller.in_dense_phase):
+            return False
+        logger.info("Early stopping ends the dense phase. The model is pruned now, and trains on.")
+        controller.end_dense_phase()
+        return True
+
+    def reset_patience(self) -> None:
+        for callback in self.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                callback.early_stopping_patience_counter = 0
 
     def call_optional_event(self, event: str) -> None:
         """Call an event of this package's own, on the callbacks that define it."""

@@ -1,4 +1,4 @@
-"""Checking the weights at the point of saving, so that no folder claims a pattern that its weights lack."""
+"""Checking the weights of all ranks before a Trainer saves them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,8 @@ from typing import Any
 
 from paddlenlp.utils.log import logger
 
-from ...errors import first_few
-from ...metadata import Metadata, model_metadata, without_metadata
+from ...metadata import Metadata, model_metadata
+from ...pruning.saving import saving_as
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller
 
@@ -17,25 +17,16 @@ from ...training.controller import Controller
 def true_metadata(
     model: Any, controller: Controller | None, in_checkpoint: bool
 ) -> Iterator[Metadata | None]:
-    """Yield the metadata that the weights bear out. If they bear out none, the config has none inside."""
+    """Yield the metadata if the weights have the pattern. Otherwise the config has no `asp` key inside."""
     metadata = model_metadata(model) or (controller.metadata() if controller else None)
     if metadata and controller and not in_checkpoint:
         # A final save has masked a recipe's latent weights.
         metadata = replace(metadata, latent=False)
-    if metadata is None:
-        if controller and not in_checkpoint:
-            logger.warning("The model is saved dense, because training has not reached asp_start_step.")
-        yield None
-    elif metadata.latent or not (dense := _dense_weights(model, controller, metadata)):
-        yield metadata
-    else:
-        logger.warning(
-            f"The model is saved as a dense one, because these weights are no longer "
-            f"{metadata.settings.pattern}: {first_few(dense)}. Something has written to them outside the "
-            "optimizer, as an average of the weights or set_state_dict does. To prune them, call prune_model."
-        )
-        with without_metadata(model):
-            yield None
+    if metadata is None and controller and not in_checkpoint:
+        logger.warning("The model is saved dense, because training has not reached asp_start_step.")
+    dense = _dense_weights(model, controller, metadata) if metadata and not metadata.latent else []
+    with saving_as(model, dense):
+        yield None if dense else metadata
 
 
 def _dense_weights(model: Any, controller: Controller | None, metadata: Metadata) -> list[str]:

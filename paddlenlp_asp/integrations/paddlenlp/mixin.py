@@ -10,31 +10,40 @@ from typing import TYPE_CHECKING, Any
 from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
+from ...checkpoint.discovery import in_order_of_deletion
 from ...checkpoint.semi_auto import save_config, save_unsharded_model
 from ...errors import ASPError
-from ...metadata import Metadata, config_of, save_metadata_file
-from ...models.carried import save_carried
+from ...metadata import Metadata, config_of, config_owner, save_metadata_file
+from ...models.carried import save_carried, save_unused
+from ...models.families import fix_arithmetic
+from ...models.tokenizer import check_same_tokenizer
 from ...parallel.sharded import layout_of
 from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
+from ...patches.embeddings import mend_resized
 from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
-from ...patches.patching import add_mixin, overrides_attribute, replaced
+from ...patches.patching import Overlay, add_mixin, overrides_attribute, replaced
 from ...patches.pipeline import count_shared_weights_once
 from ...patches.random_state import restoring_on_any_devices
 from ...patches.split_param_load import loading_slices_lazily
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller, Host
-from .calibration_data import draw_batches, has_read_ahead, keep_first_batches
+from ...training.recipes.base import Schedule
+from .calibration_data import draw, has_read_ahead, keep_first_batches, model_inputs
 from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
-from .checks import check_supported, warn_if_turning_dense
+from .checks import check_can_prune, check_supported, warn_if_turning_dense
 from .events import EventsMixin
 from .label import true_metadata
+from .lora_base import keep_base
 from .output_dir import claim_output_dir, save_inputs, set_earlier_run_aside
 from .overlap import without_pinned_memory
-from .resume import checkpoint_to_load
+from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
+from .resume import checkpoint_to_load, with_settings_of
 
 _Trainer: Any = Trainer if TYPE_CHECKING else object
+# Every checkpoint holds the history, so it must not grow with the run.
+_LOG_HISTORY_ENTRIES = 1000
 
 
 def _outputs_alone(model: Any, inputs: Mapping[str, Any], return_outputs: bool = False) -> Any:
@@ -52,7 +61,11 @@ def extend(trainer: Trainer) -> None:
     trainer.callback_handler.asp_trainer = trainer
     trainer.asp_checkpointer = Checkpointer(trainer)
     fix_kernel_switches(config_of(trainer.model))
+    fix_arithmetic(trainer.model)
+    mend_resized(config_owner(trainer.model))
     fix_trainer_scaler(trainer)
+    if trainer.args.enable_auto_parallel:
+        semi_auto.honour_attention_mask(trainer.model)
     count_shared_weights_once(trainer.model)
     if getattr(trainer.args, "use_casual_mask", False):
         skip_causal_masks(trainer.model, traced=trainer.args.to_static)
@@ -63,6 +76,9 @@ class ASPTrainerMixin(_Trainer):
 
     asp_checkpointer: Checkpointer
     asp_resumed_from: str | None = None
+    asp_losses: Mapping[str, float] = {}
+    """After training, the losses before pruning, after it and at the end."""
+    _asp_probe: LossProbe
     _asp_callback: Any = None
     _asp_controller: Controller | None = None
     _asp_shuffles_as_ranks = False
@@ -76,11 +92,18 @@ class ASPTrainerMixin(_Trainer):
         if not callbacks:
             return None
         if self._asp_controller is None:
-            step, draw = lambda: self.state.global_step, partial(draw_batches, self)
-            autocast = self.autocast_smart_context_manager
-            self._asp_controller = Controller(Host(step, draw, autocast, self._announcing_pruning))
+            host = Host(
+                step=lambda: self.state.global_step,
+                calibration_batches=partial(self._asp_batches, True),
+                trial_batches=partial(self._asp_batches, False),
+                check_can_prune=lambda sparse: check_can_prune(self.args, sparse),
+                autocast=self.autocast_smart_context_manager,
+                announce_pruning=self._announcing_pruning,
+            )
+            self._asp_controller = Controller(host)
         if reread_settings or callbacks[0] is not self._asp_callback:
-            sparse = SparseModel(self.model, callbacks[0].asp_settings(self.args))
+            settings = with_settings_of(self.asp_resumed_from, callbacks[0].asp_settings(self.args))
+            sparse = SparseModel(self.model, settings)
             check_supported(self.args, sparse)
             self._asp_controller.sparse, self._asp_callback = sparse, callbacks[0]
         return self._asp_controller
@@ -101,12 +124,42 @@ class ASPTrainerMixin(_Trainer):
             kwargs["resume_from_checkpoint"] = checkpoint
         self.asp_resumed_from, self._asp_shuffles_as_ranks = checkpoint, False
         warn_if_turning_dense(self, checkpoint)
+        self.asp_controller(reread_settings=True)
         try:
             with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
                 return super().train(*args, **kwargs)
         finally:
             if self._asp_controller:
                 self._asp_controller.detach()
+
+    def asp_begin(self, controller: Controller, schedule: Schedule) -> None:
+        """Start a sparse run, once the weights and the optimizer's state are loaded."""
+        self._asp_probe, self.asp_losses = LossProbe(self, controller), {}
+        if teacher := controller.sparse.settings.teacher:
+            check_same_tokenizer(teacher, self.tokenizer)
+        controller.begin(self.optimizer, schedule, self.asp_resumed_from)
+        if not controller.in_dense_phase:
+            keep_base(self, controller.sparse)
+        if self.asp_resumed_from:
+            exact_resume.restore_data_order(self, self.asp_resumed_from)
+
+    def asp_end(self, controller: Controller) -> None:
+        controller.end(bool(self.args.load_best_model_at_end and self.state.best_model_checkpoint))
+        if losses := logged_losses(self):
+            self.asp_losses = losses | self._asp_probe.measure(FINAL)
+        try:
+            logger.info(closing_line(controller.sparse, self.asp_losses))
+        except ASPError as error:
+            # Raising here would lose the run, which can still be saved as a dense model.
+            logger.warning(str(error))
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if "split_param" not in (self.args.sharding_parallel_config or ""):
+            return super().create_optimizer(*args, **kwargs)
+        # Paddle's split_param takes no frozen parameter, as LoRA has.
+        trainable = [weight for weight in self.model.parameters() if not weight.stop_gradient]
+        with replaced(self, "model", Overlay(self.model, parameters=lambda: trainable)):
+            return super().create_optimizer(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any = None) -> None:
         if resume_from_checkpoint is True:
@@ -152,19 +205,35 @@ class ASPTrainerMixin(_Trainer):
             return earlier
         with without_pinned_memory(self.args):
             loader = super().get_train_dataloader(*args, **kwargs)
-        if (controller := self.asp_controller()) and controller.sparse.settings.calibrated:
-            keep_first_batches(self, loader, controller.sparse.settings.calibration_samples)
+        if controller := self.asp_controller():
+            keep_first_batches(self, loader, controller.sparse)
         return loader
 
     # A step. The callback's on_step_begin prunes when it is time, and the optimizer hook applies the masks.
 
+    def _asp_batches(self, to_calibrate: bool) -> list[Any]:
+        assert self._asp_controller
+        drawn = draw(self, self._asp_controller.sparse, to_calibrate)
+        if not (to_calibrate or drawn.held_out):
+            return self._asp_batches(True)
+        return [
+            model_inputs(self, batch) for batch in (drawn.calibration if to_calibrate else drawn.held_out)
+        ]
+
     @contextmanager
     def _announcing_pruning(self) -> Iterator[None]:
+        assert self._asp_controller
         set_earlier_run_aside(self.args)
         self.callback_handler.call_optional_event("on_prune_begin")
+        # A resumed LoRA run prunes its base again, and has these figures from the first time.
+        losses = {} if logged_losses(self) else self._asp_probe.measure(DENSE)
         yield
-        # No dense checkpoint may come back through load_best_model_at_end.
+        if losses:
+            self.log(losses | self._asp_probe.measure(PRUNED))
+        keep_base(self, self._asp_controller.sparse)
+        # No dense checkpoint may come back through load_best_model_at_end, or use up the patience.
         self.state.best_metric = self.state.best_model_checkpoint = None
+        self.callback_handler.reset_patience()
         self.callback_handler.call_optional_event("on_prune_end")
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,10 +247,19 @@ class ASPTrainerMixin(_Trainer):
         return loss()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        # A callback would be too late, because the reporters come ahead of it.
-        if ("loss" in logs or "train_loss" in logs) and (controller := self.asp_controller()):
+        if not (controller := self.asp_controller()):
+            return super().log(logs, *args, **kwargs)
+        # A callback would be too late, because the reporters come ahead of it. Only the Trainer's own
+        # lines get the metrics, which are collective.
+        if "train_runtime" in logs or ("loss" in logs and self.control.should_log):
             logs.update(controller.metrics())
+        # PaddleNLP empties the history at each line.
+        history = self.state.log_history
         super().log(logs, *args, **kwargs)
+        if len(history) >= _LOG_HISTORY_ENTRIES:
+            del history[1 if DENSE in history[0] else 0]
+        numbers = {name: value for name, value in logs.items() if isinstance(value, (int, float))}
+        self.state.log_history = [*history, numbers | {"step": self.state.global_step}]
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._sparse_weights():
@@ -255,11 +333,16 @@ class ASPTrainerMixin(_Trainer):
             result = super()._save(folder, *args, **kwargs)
         if self.args.enable_auto_parallel and not self.args.to_static:
             save_unsharded_model(self.model, folder)
+            if self.args.process_index == 0:
+                save_unused(self.model, Path(folder))
         return result
 
     @overrides_attribute
     def _save_ckpt_func(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.asp_checkpointer.write_state(save, *args, **kwargs)
+
+    def _sorted_checkpoints(self, output_dir: str, *_: Any, **__: Any) -> list[str]:
+        return in_order_of_deletion(output_dir, self.state.global_step, self.state.best_model_checkpoint)
 
     def _rotate_checkpoints(self, *args: Any, **kwargs: Any) -> None:
         # The checkpointer calls it again when the new checkpoint is complete.

@@ -1,13 +1,17 @@
 """What `train(resume_from_checkpoint=...)` settles before anything is loaded."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from paddlenlp.trainer import TrainingArguments
+from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 from paddlenlp.trainer.trainer_utils import ShardingOption
 
-from ...checkpoint.discovery import TEACHER, check_resumable, last_complete_checkpoint
+from ...checkpoint.discovery import check_resumable, last_complete_checkpoint
+from ...checkpoint.pickles import plain_attributes
+from ...config import ASPConfig
 from ...errors import ASPError
 from ...files import read_optional_json
 from ...patches.ranks import all_gather_objects, fail_together
@@ -24,6 +28,24 @@ def checkpoint_to_load(args: TrainingArguments, given: Any) -> str | None:
         check_resumable(folder, with_optimizer=not args.ignore_load_lr_and_optim)
         _check_format(args, Path(folder))
     return folder
+
+
+def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
+    """Fill in the method and the samples that the checkpoint's run had, where they are not given now.
+
+    So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
+    It is collective.
+    """
+    if not checkpoint:
+        return settings
+    path = Path(checkpoint, TRAINING_ARGS_NAME)
+    own = plain_attributes(path, ("asp", "asp_method", "asp_calibration_samples")) if path.is_file() else {}
+    saved = next(filter(None, all_gather_objects(own)), {})
+    if not saved.get("asp"):
+        return settings
+    method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
+    samples = settings.calibration_samples or saved.get("asp_calibration_samples")
+    return replace(settings, method=method, calibration_samples=samples)
 
 
 def _folder(args: TrainingArguments, given: Any) -> str | None:
@@ -51,7 +73,7 @@ def _check_format(args: TrainingArguments, folder: Path) -> None:
                 raise ASPError(f"{folder} is not from a semi-auto parallel run: load it as a new model.")
         elif "dist_ckpt" in names:
             raise ASPError(f"{folder} is from a semi-auto parallel run: resume with enable_auto_parallel.")
-        elif any(name.endswith(".safetensors") and not name.startswith(TEACHER) for name in names):
+        elif any(name.endswith(".safetensors") and not name.startswith("asp_") for name in names):
             _check_unified(args, folder)
         elif not (args.ignore_load_lr_and_optim or args.load_sharded_model):
             needed = ".".join(filter(None, ["optimizer", args.optimizer_name_suffix, "pdopt"]))

@@ -13,6 +13,7 @@ from ... import metadata
 from ...checkpoint.weights import in_hf_layout
 from ...errors import ASPError
 from ...files import read_json
+from ...patches.heads import score_last_real_token
 from .. import origin
 from .base import ModelFamily
 from .bert import Bert
@@ -52,11 +53,24 @@ def imported_config(hf_config: dict[str, Any]) -> PretrainedConfig:
     """Return PaddleNLP's config for one of Hugging Face's, with a copy of the original in it."""
     family = family_to_import(hf_config)
     original = origin.Origin({name: value for name, value in hf_config.items() if name != metadata.KEY})
-    return family.config_class.from_dict(family.import_config(hf_config) | {origin.KEY: original.to_dict()})
+    config = family.import_config(hf_config) | {origin.KEY: original.to_dict()}
+    if isinstance(record := config.get(metadata.KEY), dict):
+        # Its list of weights has the names and the axes of transformers.
+        config[metadata.KEY] = {name: record[name] for name in record if name not in ("weights", "layout")}
+    return family.config_class.from_dict(config)
 
 
 def family_of(config: PretrainedConfig) -> ModelFamily | None:
     return next((family for family in FAMILIES.values() if type(config) is family.config_class), None)
+
+
+def fix_arithmetic(model: Any) -> None:
+    """Make a model compute what its config says, however it was built. A second call changes nothing."""
+    owner = metadata.config_owner(model)
+    config = metadata.config_of(owner)
+    if origin.origin_of(config) and (family := family_of(config)):
+        family.match_transformers(owner)
+    score_last_real_token(owner)
 
 
 def family_to_import(hf_config: dict[str, Any]) -> ModelFamily:

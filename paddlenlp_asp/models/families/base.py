@@ -115,13 +115,18 @@ class ModelFamily:
         for saved_name in sorted(tensors, key=lambda name: not name.startswith(f"{self.prefix}.")):
             if _DERIVED.search(saved_name):
                 continue
-            name, read = self.import_name(saved_name, kind), tensors[saved_name]
-            if layer := next((layer for layer in self.fused if f".{layer}." in name), None):
-                for index, part in enumerate(parts := self.fused[layer]):
-                    result[name.replace(layer, part)] = partial(_columns, read, index, len(parts))
+            names, read = self.imported_names(saved_name, kind), tensors[saved_name]
+            if len(names) > 1:
+                result |= {name: partial(_columns, read, at, len(names)) for at, name in enumerate(names)}
             else:
-                result[name] = partial(_transposed, read) if self.is_transposed(name) else read
+                result[names[0]] = partial(_transposed, read) if self.is_transposed(names[0]) else read
         return result
+
+    def imported_names(self, saved_name: str, kind: str) -> list[str]:
+        """Return the names of the weights that a tensor becomes, which are several if it is fused."""
+        name = self.import_name(saved_name, kind)
+        layer = next((layer for layer in self.fused if f".{layer}." in name), None)
+        return [name.replace(layer, part) for part in self.fused[layer]] if layer else [name]
 
     def is_tied(self, hf_config: dict[str, Any]) -> bool:
         return bool({**self.hf_defaults, **self.hf_only, **hf_config}.get("tie_word_embeddings"))

@@ -21,6 +21,7 @@ from .tracing import Group, enter_chain, trace
 
 # Layers outside any chain share one pass of the model until their Hessians have this many values.
 _LOOSE_VALUES = 1 << 26
+FORCE_MAGNITUDE = 'asp_method="magnitude" forces pruning without calibration, which loses far more accuracy.'
 
 
 def check_calibration_layout(sparse: SparseModel) -> None:
@@ -39,9 +40,11 @@ def check_calibration_layout(sparse: SparseModel) -> None:
 
 
 def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
+    method = "" if settings.method == "reconstruct" else f"--method {settings.method} "
     return ASPError(
-        f"{settings.method} cannot calibrate {where}. Prune first, with `paddlenlp-asp prune --method "
-        f"{settings.method}` or prune_model, and train the saved model: it keeps its mask."
+        f"{settings.method} cannot calibrate {where}. Prune first, with `paddlenlp-asp prune MODEL "
+        f"{method}--calibration_file TEXT --output_dir pruned`, and train the saved model: it keeps "
+        f"its mask. {FORCE_MAGNITUDE}"
     )
 
 

@@ -16,7 +16,7 @@ from ...masks.arrays import operands
 from ...masks.weights import unchecked_mask
 from ...parallel.layout import Layout, ParamShard
 from ...patches.patching import replaced
-from ...patches.ranks import all_gather_objects
+from ...patches.ranks import sum_over_ranks
 from ...patches.tensors import flat_view, host_copy, local, moved_to, size_of
 from ...pruning import mask_state
 from ...pruning.selection import Candidate
@@ -94,7 +94,7 @@ class SRSTE(Recipe):
             now, ops = operands(self._mask(candidate, layout.full(candidate.weight)))
             then = operands(before)[0]
             flips, used, size = flips + ops.total(now ^ then), used + ops.total(then), size + size_of(before)
-        flips, used, size = map(sum, zip(*all_gather_objects((int(flips), int(used), size)), strict=True))
+        flips, used, size = sum_over_ranks(int(flips), int(used), size)
         return {"asp_flip_rate": round(flips / size, 8), "asp_density": round(used / size, 6)} if size else {}
 
     def detach(self) -> None:

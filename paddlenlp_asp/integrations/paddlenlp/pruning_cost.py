@@ -1,0 +1,105 @@
+"""What pruning cost: the Trainer's own loss on the same few batches, before it, after it and at the end."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp.utils.log import logger
+
+from ...errors import ASPError, first_few, summary
+from ...patches.layers import evaluating_with
+from ...patches.patching import replaced
+from ...patches.semi_auto import loss_on_all_ranks
+from ...pruning.sparse_model import SparseModel
+from ...training.controller import Controller
+from .calibration_data import draw, own_random_state
+
+DENSE, PRUNED, FINAL = "asp_dense_loss", "asp_pruned_loss", "asp_final_loss"
+CLOSING_LINE = "Sparsity check passed"
+
+
+def logged_losses(trainer: Any) -> dict[str, float]:
+    """Return the losses at the step of pruning, which a checkpoint keeps in its `log_history`."""
+    entry: dict[str, float] = next((entry for entry in trainer.state.log_history if DENSE in entry), {})
+    return {name: entry[name] for name in (DENSE, PRUNED) if name in entry}
+
+
+def closing_line(sparse: SparseModel, losses: Mapping[str, float]) -> str:
+    """Check the weights themselves, and raise if one lacks the pattern. It is collective."""
+    if dense := sparse.dense_weights():
+        raise ASPError(f"Sparsity check failed: not {sparse.pattern}: {first_few(dense)}.")
+    line = f"{CLOSING_LINE}: all {len(sparse.report.pruned)} pruned weights are {sparse.pattern}."
+    moments = {DENSE: "before pruning", PRUNED: "after it", FINAL: "at the end"}
+    figures = [f"{losses[name]:.4f} {when}" for name, when in moments.items() if name in losses]
+    return f"{line} Loss: {', '.join(figures)}." if figures else line
+
+
+class LossProbe:
+    """Measures the loss on the batches that are held out of calibration. All its methods are collective."""
+
+    def __init__(self, trainer: Any, controller: Controller) -> None:
+        self._trainer, self._controller = trainer, controller
+        self._batches: list[Any] | None = None
+
+    def measure(self, name: str) -> dict[str, float]:
+        """Return the loss under the key `name`, or nothing if this Trainer has no way to give it."""
+        try:
+            if self._batches is None:
+                self._batches = self._held_out()
+            return {name: round(self._mean_loss(self._batches), 6)} if self._batches else {}
+        except Exception as error:  # a Trainer with a training_step of its own may fail here in any way
+            logger.warning(f"Cannot measure what pruning costs: {type(error).__name__}: {summary(error)}")
+            self._batches = []
+            return {}
+
+    def _held_out(self) -> list[Any]:
+        drawn = draw(self._trainer, self._controller.sparse, with_calibration=False)
+        if not drawn.held_out and self._controller.sparse.settings.calibrated:
+            logger.warning(f"Calibration takes all of the training data, so {PRUNED} is not a held-out loss.")
+        return drawn.held_out or draw(self._trainer, self._controller.sparse, True).calibration[:1]
+
+    def _mean_loss(self, batches: list[Any]) -> float:
+        trainer, controller = self._trainer, self._controller
+        with ExitStack() as stack:
+            stack.enter_context(own_random_state(trainer.args.seed))
+            stack.enter_context(controller.sparse_weights())
+            stack.enter_context(evaluating_with(trainer.model, controller.sparse.layout().full))
+            stack.enter_context(paddle.no_grad())
+            if hasattr(trainer, "_stored_metrics"):
+                # DPOTrainer would add these batches to its next evaluation.
+                stack.enter_context(
+                    replaced(trainer, "_stored_metrics", copy.deepcopy(trainer._stored_metrics))
+                )
+            return float(np.mean([self._loss(batch) for batch in batches]))
+
+    def _loss(self, batch: Any) -> float:
+        trainer, args = self._trainer, self._trainer.args
+        rows = None
+        if args.enable_auto_parallel:
+            rows = args.per_device_train_batch_size * args.dataset_world_size
+        elif args.pipeline_parallel_degree > 1:
+            rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        inputs = {name: _as_tensors(value, rows) for name, value in batch.items()}
+        loss = None
+        if not args.enable_auto_parallel:
+            model = trainer.model_wrapped if rows else trainer.model
+            loss = trainer.prediction_step(model, dict(inputs), prediction_loss_only=True)[0]
+        with trainer.autocast_smart_context_manager():
+            if loss is None and self._controller.sparse.settings.needs_no_labels:
+                loss = self._controller.teacher_loss(partial(trainer.model, **inputs))
+            elif loss is None:
+                loss = trainer.compute_loss(trainer.model, inputs)
+        return loss_on_all_ranks(loss)
+
+
+def _as_tensors(value: Any, rows: int | None) -> Any:
+    """A pipeline or a mesh takes only batches of `rows` rows, so a smaller one is repeated to fill them."""
+    if isinstance(value, list):
+        return [_as_tensors(item, rows) for item in value]
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+        return value
+    return paddle.to_tensor(np.resize(value, (rows, *value.shape[1:])) if rows else value)

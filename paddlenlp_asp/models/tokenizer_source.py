@@ -1,0 +1,91 @@
+"""What a tokenizer was when it was loaded, so that a save holds nothing of the run that used it.
+
+Each call of a fast tokenizer leaves its truncation and padding in the backend, which is what gets saved.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..checkpoint.side_files import TOKENIZER_FILES, matches, side_files_in
+
+Limits = tuple[dict[str, Any] | None, dict[str, Any] | None]
+"""A backend's truncation and its padding."""
+
+
+class BorrowedToken(str):
+    """The padding token of a tokenizer that has none of its own. It pads batches, and is never saved."""
+
+
+@dataclass(frozen=True)
+class _Source:
+    files: dict[str, bytes]
+    size: int
+    limits: Limits
+
+
+def remember_source(tokenizer: Any, folder: Path) -> None:
+    files = {
+        name: (folder / name).read_bytes() for name in side_files_in(folder) if matches(name, TOKENIZER_FILES)
+    }
+    tokenizer.asp_source = _Source(files, len(tokenizer), _limits_in(files.get("tokenizer.json")))
+    tokenizer.save_pretrained = partial(_save_as_loaded, tokenizer)
+
+
+def own_limits(tokenizer: Any) -> Limits:
+    return tokenizer.asp_source.limits if hasattr(tokenizer, "asp_source") else (None, None)
+
+
+def set_limits(backend: Tokenizer, limits: Limits) -> None:
+    truncation, padding = limits
+    backend.no_truncation()
+    backend.no_padding()
+    if truncation:
+        backend.enable_truncation(**truncation)
+    if padding:
+        backend.enable_padding(**padding)
+
+
+def write_source_files(tokenizer: Any, folder: Path) -> None:
+    """Write the files that the tokenizer came from, for other libraries, unless it has more tokens now."""
+    source = getattr(tokenizer, "asp_source", None)
+    for name, content in source.files.items() if source and source.size == len(tokenizer) else ():
+        (folder / name).write_bytes(content)
+
+
+@contextmanager
+def without_borrowed_token(tokenizer: Any) -> Iterator[None]:
+    token = tokenizer.special_tokens_map_extended.get("pad_token")
+    if not isinstance(token, BorrowedToken):
+        yield
+        return
+    tokenizer.pad_token = None
+    try:
+        yield
+    finally:
+        tokenizer.pad_token = token
+
+
+def _save_as_loaded(tokenizer: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    Path(save_directory).mkdir(parents=True, exist_ok=True)
+    write_source_files(tokenizer, Path(save_directory))
+    if tokenizer.is_fast:
+        set_limits(tokenizer.backend_tokenizer, own_limits(tokenizer))
+    with without_borrowed_token(tokenizer):
+        return type(tokenizer).save_pretrained(tokenizer, save_directory, *args, **kwargs)
+
+
+def _limits_in(file: bytes | None) -> Limits:
+    """Let the library read the two settings, from a copy that has no vocabulary to build."""
+    settings = json.loads(file or "{}")
+    empty = {"model": {"type": "WordLevel", "vocab": {}, "unk_token": ""}}
+    backend = Tokenizer.from_str(
+        json.dumps(empty | {name: settings.get(name) for name in ("truncation", "padding")})
+    )
+    return backend.truncation, backend.padding

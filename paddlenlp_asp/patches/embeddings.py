@@ -1,0 +1,75 @@
+"""Fixes `resize_token_embeddings`, which leaves an untied head and a head's bias at their old size.
+
+A model like that saves weights that do not fit its own config, and so never loads again.
+"""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddlenlp.transformers import PretrainedModel
+
+from ..errors import ASPError
+from .offload import build_without_weights, share_memory
+
+
+def resize_heads_too(model: PretrainedModel) -> None:
+    # Assigning the attribute would make PaddleNLP warn of an outdated patch.
+    vars(model)["resize_token_embeddings"] = partial(_resize, model)
+
+
+def mend_resized(model: nn.Layer) -> None:
+    """Resize the head of a model whose embedding PaddleNLP has resized, which leaves this attribute."""
+    # A user's own class may need more than a config to be built.
+    if (
+        type(model).__module__.startswith("paddlenlp.")
+        and "vocab_size" in vars(model)
+        and not _is_split(model)
+    ):
+        _fit_to_vocabulary(model)
+
+
+def _resize(model: PretrainedModel, new_num_tokens: int | None = None) -> nn.Embedding:
+    if new_num_tokens and new_num_tokens != model.config.vocab_size:
+        if _is_split(model):
+            raise ASPError("A model that is split over ranks cannot resize its vocabulary. Do that first.")
+        model.config.vocab_size = model.base_model.config.vocab_size = new_num_tokens
+        _fit_to_vocabulary(model)
+        model.get_input_embeddings()._num_embeddings = new_num_tokens
+    return model.get_input_embeddings()
+
+
+def _is_split(model: PretrainedModel) -> bool:
+    is_distributed = any(weight.is_dist() for weight in model.parameters())
+    return is_distributed or model.config.tensor_parallel_degree > 1 or type(model).__name__.endswith("Pipe")
+
+
+def _fit_to_vocabulary(model: PretrainedModel) -> None:
+    """Give each weight the shape and the ties that it has in a new model of the same config."""
+    with paddle.utils.unique_name.guard():
+        wanted = build_without_weights(type(model), model.config).state_dict()
+    own, layers = model.state_dict(), dict(model.named_sublayers(include_self=True))
+    ties = defaultdict(list)
+    for name in (name for name in wanted if name in own and own[name].ndim == wanted[name].ndim):
+        ties[id(wanted[name])].append(name)
+    for names in ties.values():
+        shape = wanted[names[0]].shape
+        if all(own[name].shape == shape for name in names) or model.config.vocab_size not in shape:
+            continue
+        weight = next((own[name] for name in names if own[name].shape == shape), own[names[0]])
+        # In place, so that whatever refers to the weight still does.
+        share_memory(weight, _resized(weight.detach(), shape))
+        for layer, _, attribute in (name.rpartition(".") for name in names):
+            setattr(layers[layer], attribute, weight)
+
+
+def _resized(values: Any, shape: list[int]) -> paddle.Tensor:
+    """A new token gets the mean of the others, so that it changes no prediction much until it is trained."""
+    for axis, size in enumerate(shape):
+        if (more := size - values.shape[axis]) > 0:
+            mean = values.astype("float32").mean(axis, keepdim=True).astype(values.dtype)
+            values = paddle.concat([values, *[mean] * more], axis)
+        values = paddle.slice(values, [axis], [0], [size])
+    return values.contiguous().clone()
