@@ -115,13 +115,19 @@ def assert_same(first, second):
 
 
 def watch_forward(model):
-    """A list that gets, for each call of a pruned layer, whether its weight was 2:4 at that moment."""
+    """A list that gets, for each call of a pruned layer, whether its weight was 2:4 at that moment.
+
+    It starts with the first pass of training, because the dense loss is measured before that.
+    """
+
+    def look(layer, *_):
+        if seen or layer.training:
+            seen.append(is_2_4(layer.weight.astype("float32").numpy()))
+
     seen = []
     for name, layer in model.named_sublayers():
         if name.endswith(("_proj", "linear1", "linear2")):
-            layer.register_forward_post_hook(
-                lambda layer, *_: seen.append(is_2_4(layer.weight.astype("float32").numpy()))
-            )
+            layer.register_forward_post_hook(look)
     return seen
 
 
@@ -134,6 +140,10 @@ class Logs(TrainerCallback):
 
     def of(self, key):
         return [entry[key] for entry in self.entries if "loss" in entry]
+
+    def once(self, key):
+        (value,) = (entry[key] for entry in self.entries if key in entry)
+        return value
 
 
 ROOT = Path(__file__).parents[1]

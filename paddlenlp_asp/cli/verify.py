@@ -99,5 +99,7 @@ def _remarks(verdict: Verdict) -> list[str]:
     if (pattern.n, pattern.m) != (2, 4):
         remarks.append("Sparse tensor cores take 2:4 weights.")
     if verdict.latent:
-        remarks.append("These are latent weights of an unfinished sr_ste run: `paddlenlp-asp prune` ends it.")
+        remarks.append(
+            "These are latent weights of an unfinished sr_ste run: prune --method magnitude ends it."
+        )
     return remarks

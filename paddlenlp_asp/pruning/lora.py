@@ -4,8 +4,8 @@ PaddleNLP's classes are wrapped when the process first has a pruned model. A lay
 computes as it always did.
 """
 
-import copy
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,15 +66,12 @@ def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> Non
 
 def _add_notice(model: nn.Layer) -> None:
     if hasattr(model, "lora_config"):
-        model.lora_config = copy.deepcopy(model.lora_config)
-        model.lora_config.enable_lora_list = _NOTICE
+        model.lora_config = replace(model.lora_config, enable_lora_list=_NOTICE)
 
 
 def without_notice(lora_config: Any) -> Any:
-    if lora_config.enable_lora_list == _NOTICE:
-        lora_config = copy.deepcopy(lora_config)
-        lora_config.enable_lora_list = None
-    return lora_config
+    has_notice = lora_config.enable_lora_list == _NOTICE
+    return replace(lora_config, enable_lora_list=None) if has_notice else lora_config
 
 
 def _corner(model: nn.Layer) -> list[list[float]]:

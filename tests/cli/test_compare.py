@@ -100,10 +100,16 @@ def test_layers_are_ranked_by_their_own_cost_and_the_globs_work(llama, pruned, t
     assert len(layers) == 14 and layers == sorted(layers, key=lambda layer: -layer["kl"])
     assert (tmp_path / "costs.png").read_bytes().startswith(b"\x89PNG")
     advice = shlex.split(run(capsys, *words).out.rpartition("with: ")[2])
-    assert "11 weights pruned" in run(capsys, "prune", llama, "--output_dir", tmp_path / "out", *advice).out
+    assert (
+        "11 weights pruned"
+        in run(capsys, "prune", llama, "--method=magnitude", "--output_dir", tmp_path / "out", *advice).out
+    )
     words[2] = tmp_path / "out"
     advice = shlex.split(run(capsys, *words).out.rpartition("with: ")[2])
-    assert "8 weights pruned" in run(capsys, "prune", llama, "--output_dir", tmp_path / "next", *advice).out
+    assert (
+        "8 weights pruned"
+        in run(capsys, "prune", llama, "--method=magnitude", "--output_dir", tmp_path / "next", *advice).out
+    )
 
 
 def test_models_that_cannot_be_compared(llama, pruned, text, tmp_path, capsys):  # noqa: F811

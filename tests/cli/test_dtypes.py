@@ -27,7 +27,7 @@ def test_each_weight_keeps_its_dtype(dtype, safe, tmp_path, capsys):
     model.llama.norm.to(dtype="float32")
     dense, out = save(model, tmp_path / "dense", False, safe, tokenizer=True), tmp_path / "out"
     options = ["--method", "sparsegpt", "--calibration_file", tmp_path / "corpus.txt", "--num_samples", 8]
-    assert run(capsys, "prune", dense, "--output_dir", out, *options).status == 0
+    assert run(capsys, "prune", dense, "--method=magnitude", "--output_dir", out, *options).status == 0
     before, after = stored(dense), stored(out)
     for name, array in before.items():
         assert array.dtype == after[name].dtype
@@ -43,7 +43,9 @@ def test_each_weight_keeps_its_dtype(dtype, safe, tmp_path, capsys):
 
 def test_dtype_converts_and_rejects_what_would_overflow(tmp_path, capsys):
     dense = save(model := build("BertModel"), tmp_path / "dense", pruned=False)
-    run(capsys, "prune", dense, "--output_dir", tmp_path / "half", "--dtype", "bfloat16")
+    run(
+        capsys, "prune", dense, "--method=magnitude", "--output_dir", tmp_path / "half", "--dtype", "bfloat16"
+    )
     assert dtypes(tmp_path / "half") == {"bfloat16"}
     assert (
         "in float32"
@@ -51,5 +53,7 @@ def test_dtype_converts_and_rejects_what_would_overflow(tmp_path, capsys):
     )
     model.pooler.dense.bias.set_value(np.full(16, 1e6, "float32"))
     save(model, dense, pruned=False)
-    result = run(capsys, "prune", dense, "--output_dir", tmp_path / "out", "--dtype", "float16")
+    result = run(
+        capsys, "prune", dense, "--method=magnitude", "--output_dir", tmp_path / "out", "--dtype", "float16"
+    )
     assert_rejected(result, "pooler.dense.bias has a value that is too large for float16")

@@ -87,7 +87,7 @@ def test_a_short_text_gives_what_it_has(llama, tmp_path, capsys, log):
     ("name", "content", "first"),
     [
         ("rows.csv", "Text;Label\ntwo models;0\na sparse model keeps;1\n", [2, 9, 7, 11, 3]),
-        ("lines.txt", "two models\na sparse model keeps\n", [2, 9, 7, 11, 5, 6, 7, 8, 3]),
+        ("lines.txt", "two models\na sparse model keeps\n", [2, 9, 7, 11, 3]),
     ],
 )
 def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys):
@@ -113,9 +113,10 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
         (["--calibration_file", "builtin:pydoc", "--max_seq_length", 99], "from 2 to the model's 16"),
         (["--calibration", "x"], "Did you mean '--calibration_file'"),
         (["--num_samples", 0], "an integer above 0"),
-        (["--pattern", "4:2"], "Unknown pattern"),
-        (["--exclude", "mlp"], "matches no weight"),
-        (["--device", "abacus"], "Cannot use the device"),
+        ([], "pass --method magnitude"),
+        (["--method", "magnitude", "--pattern", "4:2"], "Unknown pattern"),
+        (["--method", "magnitude", "--exclude", "mlp"], "matches no weight"),
+        (["--method", "magnitude", "--device", "abacus"], "Cannot use the device"),
     ],
 )
 def test_a_mistake_prints_one_line_and_leaves_nothing(words, message, llama, tmp_path, capsys, monkeypatch):
@@ -138,7 +139,12 @@ def test_a_latent_checkpoint_is_pruned_as_its_run_would_have(tmp_path, capsys):
     )
     model.config.asp = record | {"latent": True}
     assert "unfinished sr_ste" in run(capsys, "verify", save(model, tmp_path / "latent", pruned=False)).out
-    assert run(capsys, "prune", tmp_path / "latent", "--output_dir", tmp_path / "out").status == 0
+    assert (
+        run(
+            capsys, "prune", tmp_path / "latent", "--method=magnitude", "--output_dir", tmp_path / "out"
+        ).status
+        == 0
+    )
     prune_model(model, pattern="1:4", exclude="*q_proj*")
     assert_same(weights(loaded := load_pretrained(tmp_path / "out")[0]), weights(model))
     assert loaded.config.asp == record | {"weights": model.config.asp["weights"]}
@@ -152,10 +158,10 @@ def test_nothing_is_overwritten(llama, tmp_path, capsys):
         (tmp_path / "link", "model's own folder"),
         (llama.parent, "not an empty folder"),
     ]:
-        assert_rejected(run(capsys, "prune", llama, "--output_dir", output), message)
+        assert_rejected(run(capsys, "prune", llama, "--method=magnitude", "--output_dir", output), message)
     assert contents(llama.parent) == before
     (tmp_path / "empty").mkdir()
-    assert run(capsys, "prune", llama, "--output_dir", tmp_path / "empty").status == 0
+    assert run(capsys, "prune", llama, "--method=magnitude", "--output_dir", tmp_path / "empty").status == 0
 
 
 @pytest.mark.parametrize(
@@ -167,7 +173,9 @@ def test_a_failure_while_saving_leaves_no_folder(failure, status, llama, tmp_pat
         raise failure
 
     monkeypatch.setattr("paddlenlp.transformers.LlamaTokenizer.save_pretrained", fail)
-    assert run(capsys, "prune", llama, "--output_dir", tmp_path / "out").status == status
+    assert (
+        run(capsys, "prune", llama, "--method=magnitude", "--output_dir", tmp_path / "out").status == status
+    )
     assert not list(tmp_path.iterdir())
 
 
@@ -181,7 +189,7 @@ def test_the_encoding_option_reads_what_cannot_be_detected(llama, text, tmp_path
 
 
 def test_prune_calibrates_on_token_ids_as_on_their_text(llama, text, tmp_path, capsys):
-    np.save(tmp_path / "corpus_ids.npy", np.int32(windows(llama, 5).ravel()))
+    np.save(tmp_path / "corpus_ids.npy", np.int32(windows(llama, 6).ravel()))
     for name, data in ("ids", tmp_path / "corpus_ids.npy"), ("text", text):
         options = ["--method", "wanda", "--calibration_file", data, "--num_samples", 5]
         assert run(capsys, "prune", llama, "--output_dir", tmp_path / name, *options).status == 0

@@ -8,6 +8,7 @@ import pytest
 
 from paddlenlp_asp import ASPTrainer, load_pretrained
 from paddlenlp_asp.checkpoint.weights import open_weights
+from paddlenlp_asp.scripting.samples import Samples, in_batches
 from tests.cli.support import WORDS, assert_rejected, build, run, save
 from tests.ranks import ENVIRONMENT, free_ports
 from tests.support import assert_same, fresh_names, linears, weights
@@ -99,6 +100,51 @@ def test_a_teacher_of_the_same_shape_is_told_from_the_original(tmp_path, capsys,
     other.pooler.dense.bias.set_value(other.pooler.dense.bias + 0.01)
     recover(capsys, *words, "--teacher", save(other, tmp_path / "other", pruned=False))
     assert "differ in pooler.dense.bias" in log.text and "not its original" in log.text
+
+
+def test_a_teacher_with_another_tokenizer_is_rejected(tmp_path, capsys):
+    words = twins(tmp_path)
+    (tmp_path / "dense/vocab.txt").write_text("\n".join([*WORDS[:5], *reversed(WORDS[5:])]))
+    assert_rejected(recover(capsys, *words), "another tokenizer")
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("name", ["BertModel", "LlamaForCausalLM"])
+def test_no_held_out_token_is_one_that_calibration_may_read(name, seed, tmp_path):
+    """Whatever the two commands' options, and for rows whatever their order and their file's format."""
+    random = np.random.default_rng(seed)
+    folder = save(
+        build(name, vocab_size=4000), tmp_path / "model", pruned=False, tokenizer=name == "BertModel"
+    )
+    ids = np.arange(5, random.integers(200, 4000))
+    if name == "BertModel":
+        (folder / "vocab.txt").write_text("\n".join([*WORDS[:5], *(f"w{index}" for index in ids)]))
+        lines = [" ".join(f"w{index}" for index in row) for row in np.array_split(ids, len(ids) // 4)]
+        (first := tmp_path / "a.csv").write_text("\n".join(["text", *lines]))
+        (second := tmp_path / "b.txt").write_text("\n".join(random.permutation(lines)))
+    else:
+        np.save(first := (second := tmp_path / "corpus_ids.npy"), np.int32(ids))
+    model, tokenizer = load_pretrained(folder)
+    sizes = int(random.integers(1, 1000)), int(random.integers(8, 17))
+    calibration = Samples(str(first)).split(tokenizer or object(), model.config, *sizes)[0]
+    held_out = Samples(str(second)).split(tokenizer or object(), model.config, None, 16)[1]
+    seen, scored = (
+        set(np.concatenate([sample["input_ids"] for sample in part])) for part in (calibration, held_out)
+    )
+    assert len(scored) > 4 and seen & scored <= {2, 3}
+
+
+def test_it_does_not_score_itself_on_the_rows_of_prune(tmp_path, capsys, monkeypatch):
+    def noting(samples, *args):
+        batches.append({tuple(sample["input_ids"]) for sample in samples})
+        return in_batches(samples, *args)
+
+    words, batches = twins(tmp_path), []
+    monkeypatch.setattr("paddlenlp_asp.scripting.recovery.in_batches", noting)
+    assert recover(capsys, *words, "--max_steps", 1).status == 0
+    model, tokenizer = load_pretrained(tmp_path / "dense")
+    calibration = Samples(str(tmp_path / "text.txt")).split(tokenizer, model.config, 200, None)[0]
+    assert len(batches[1]) == 10 and not batches[1] & {tuple(sample["input_ids"]) for sample in calibration}
 
 
 def test_the_stored_dtype_is_kept(tmp_path, capsys):

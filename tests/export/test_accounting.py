@@ -5,13 +5,14 @@ import os
 
 import ml_dtypes
 import numpy as np
+import paddle
 import pytest
-from safetensors.numpy import save_file
+from paddlenlp.transformers import LlamaForCausalLM
+from safetensors.numpy import load_file, save_file
 
 from paddlenlp_asp import load_pretrained
 from tests.cli.support import assert_rejected, build, run, save
 from tests.export.test_verify import sparse
-from tests.support import is_2_4, linears, weights
 
 HF = {"model_type": "llama", "num_hidden_layers": 2}
 
@@ -93,15 +94,37 @@ def test_a_git_lfs_pointer_is_named(name, tmp_path, capsys):
     assert_rejected(run(capsys, "verify", tmp_path), "Git LFS pointer")
 
 
-@pytest.mark.parametrize("newer", ["model_state.pdparams", "model.safetensors"])
-def test_of_two_sets_of_weights_the_newer_is_read(newer, tmp_path, capsys, caplog):
-    is_safe = newer.endswith("safetensors")
+@pytest.mark.parametrize("is_safe", [False, True])
+def test_two_sets_of_weights_are_an_error_whichever_is_newer(is_safe, tmp_path, capsys):
     older = next(save(build("LlamaForCausalLM"), tmp_path / "old", False, not is_safe).glob("model*[sm]"))
     folder = save(build("LlamaForCausalLM"), tmp_path / "new", safe=is_safe)
     os.utime(older.rename(folder / older.name), (1e9, 1e9))
-    assert run(capsys, "verify", folder).status == 0
-    assert f"Reading {newer}, which is newer" in caplog.text
-    assert all(map(is_2_4, linears(weights(load_pretrained(folder)[0])).values()))
+    assert_rejected(run(capsys, "verify", folder), "two sets of weights")
+
+
+@pytest.mark.parametrize("format", ["paddle", "hf"])
+@pytest.mark.parametrize("gone", ["1.mlp.up_proj", "mlp.up_proj", "0.mlp."])
+def test_a_recorded_weight_that_is_missing_fails(gone, format, tmp_path, capsys):
+    folder = save(build("LlamaForCausalLM"), tmp_path / "paddle")
+    run(capsys, "export", folder, "--format", "hf", "--output_dir", tmp_path / "hf")
+    assert run(capsys, "verify", folder := tmp_path / format).status == 0
+    kept = {name: w for name, w in load_file(folder / "model.safetensors").items() if gone not in name}
+    save_file(kept, folder / "model.safetensors")
+    result = run(capsys, "verify", folder)
+    assert result.status == 1 and gone in result.out.splitlines()[-1] and "is missing" in result.out
+
+
+def test_a_weight_that_only_some_blocks_have_is_not_missed_in_the_others(tmp_path, capsys):
+    model = build("LlamaForCausalLM")
+    model.llama.layers[0].extra = paddle.nn.Linear(16, 16)
+    assert run(capsys, "verify", save(model, tmp_path)).status == 0
+
+
+def test_weights_that_were_fused_or_got_a_head_since_are_not_missing(tmp_path, capsys):
+    fused = load_pretrained(
+        save(build("LlamaModel"), tmp_path / "a"), LlamaForCausalLM, fuse_attention_qkv=True
+    )[0]
+    assert run(capsys, "verify", save(fused, tmp_path / "b", pruned=False)).status == 0
 
 
 def test_a_gate_beside_experts_is_a_router(tmp_path, capsys):

@@ -170,7 +170,7 @@ def test_a_chat_model_keeps_its_settings_through_prune_and_export(tmp_path, caps
     )
     (source / "generation_config.json").write_text(json.dumps(settings))
     (source / "chat_template.jinja").write_text("{{ messages }}")
-    assert run(capsys, "prune", source, "--output_dir", tmp_path / "pruned").status == 0
+    assert run(capsys, "prune", source, "--method=magnitude", "--output_dir", tmp_path / "pruned").status == 0
     output = export(capsys, tmp_path / "pruned", "hf")
     assert json.loads((output / "generation_config.json").read_text()).items() >= settings.items()
     assert (output / "chat_template.jinja").read_text() == "{{ messages }}"

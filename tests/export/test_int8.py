@@ -122,19 +122,21 @@ def with_outliers(layers):
     return model
 
 
-def test_a_matmul_that_no_range_suits_stays_in_float(text, tmp_path, capsys, log):
+def test_a_matmul_that_no_range_suits_stays_in_float(text, tmp_path, capsys):
     path, printed = export(capsys, saved(model := with_outliers([1]), tmp_path), text)
     assert (
         len(quantized_matmuls(path)) == 11 and "Left in float: encoder.layers.1.linear2.weight.\n" in printed
     )
     assert (verdict := run(capsys, "verify", path, "--json").json())["ok"] and verdict["checked"] == 12
-    assert error(path, model) < 0.02 and "agrees poorly" not in log.text
+    assert error(path, model) < 0.02
 
 
-def test_poor_agreement_is_a_warning(text, tmp_path, capsys, log, monkeypatch):
+def test_a_poor_file_fails_and_does_not_get_the_usual_name(text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(quantization, "_LEAST_GAIN", 1)
-    path, _ = export(capsys, saved(model := with_outliers([0, 1]), tmp_path), text)
-    assert error(path, model) > 0.05 and "agrees poorly" in log.text
+    source, output = saved(model := with_outliers([0, 1]), tmp_path), tmp_path / "int8"
+    result = run(capsys, "export", source, *INT8, "--calibration_file", text, "--output_dir", output)
+    assert result.status == 1 and "agrees poorly" in result.err.splitlines()[-1]
+    assert not list(output.glob("*.onnx")) and error(output / "model.onnx.rejected", model) > 0.05
 
 
 def test_a_half_model_with_one_line_of_text(text, tmp_path, capsys):

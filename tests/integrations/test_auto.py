@@ -3,8 +3,11 @@ import paddle
 import pytest
 from paddle import distributed as dist
 from paddlenlp.trainer import TrainerCallback
+from paddlenlp.transformers import LlamaForCausalLM3DAuto, LlamaPretrainingCriterion3DAuto
 
 from paddlenlp_asp import (
+    ASPAutoTrainer,
+    ASPAutoTrainingArguments,
     check_sparsity,
     create_mask,
     decorate,
@@ -15,10 +18,10 @@ from paddlenlp_asp import (
 from paddlenlp_asp.patches.tensors import flat_view, local, overwrite
 from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
-from tests.parallel.checks import STAGE1, TENSOR, assert_close, one_process
+from tests.parallel.checks import STAGE1, TENSOR, assert_close, assert_same_cost_of_pruning, one_process
 from tests.parallel.test_mixed_precision import amp
 from tests.ranks import RankError, on_ranks
-from tests.support import is_2_4, weights
+from tests.support import Tokens, is_2_4, weights
 
 MODES = {"data": (2, {}), "tensor": (2, TENSOR), "stage1": (2, STAGE1)}
 MORE = {
@@ -44,7 +47,8 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
     results = on_ranks(count, auto_job.train, tmp_path, **flags)
     assert_equals_one_process(results, one_process())
     assert results[0].mask_bytes == one_process().mask_bytes // (2 if "tensor" in mode or "3" in mode else 1)
-    assert {entry["asp_density"] for entry in results[0].logs} == {0.5}
+    assert {entry["asp_density"] for entry in results[0].logs if "loss" in entry} == {0.5}
+    assert_same_cost_of_pruning(results, one_process())
     assert_close(weights(load_pretrained(tmp_path)[0]), one_process().weights)
 
 
@@ -245,3 +249,36 @@ def test_pruning_before_shard_tensor_is_rejected():
     assert all(
         "after shard_tensor" in rejection for rejection in on_ranks(2, job.rejection, prune_before_sharding)
     )
+
+
+def loss_with_left_padding(folder, flash):
+    """Returns the losses under semi-auto parallel, with zeros and with other ids in the padding."""
+    ids, mask, losses = Tokens(job.BATCH).ids[:, :8], np.int64(np.arange(8) >= 3), []
+    for filler in (0, 7):
+        args = job.arguments(
+            folder / str(filler), ASPAutoTrainingArguments, asp=True, max_steps=1, logging_steps=1
+        )
+        config = job.config_for("Llama", job.SIZES | {"use_flash_attention": flash})
+        model = LlamaForCausalLM3DAuto(config)
+        model.set_state_dict(job.initial_weights("Llama", job.SIZES))
+        data = [
+            {
+                "input_ids": np.where(mask, row, filler),
+                "attention_mask": mask,
+                "labels": np.where(mask, row, -100),
+            }
+            for row in ids
+        ]
+        criterion = LlamaPretrainingCriterion3DAuto(config)
+        losses.append(
+            ASPAutoTrainer(model=model, criterion=criterion, args=args, train_dataset=data)
+            .train()
+            .training_loss
+        )
+    return losses
+
+
+def test_the_padding_mask_is_honoured_with_and_without_flash_attention(tmp_path):
+    runs = [{"flash": False}, {"flash": True}]
+    for plain, flash in on_ranks(2, job.run_each, loss_with_left_padding, tmp_path, runs):
+        assert [*plain, *flash] == pytest.approx([plain[0]] * 4, abs=1e-5)

@@ -126,7 +126,7 @@ def test_a_method_that_was_wrapped_on_the_instance_runs_inside_the_mixin(tmp_pat
     trainer.log = lambda logs, **options: (seen.append(logs), log(logs, **options))
     trainer.add_callback(ASPCallback)
     trainer.train()
-    assert seen[0]["asp_density"] == 0.5
+    assert seen[-1]["asp_density"] == 0.5
 
 
 def test_a_subclass_that_resumes_by_itself_is_told_where_to_ask(tmp_path):

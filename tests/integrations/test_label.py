@@ -105,10 +105,33 @@ def test_loading_warns_of_a_label_that_another_writer_left(tmp_path, log):
     before = weights(llama())
     model.set_state_dict(before)
     model.save_pretrained(str(tmp_path))
+    model.config.save_pretrained(str(tmp_path))
     loaded = load_pretrained(tmp_path)[0]
     assert "is labelled 2:4, but these weights are not" in log.text
-    trainer_for(loaded, tmp_path / "out", [ASPCallback]).train()
+    trainer_for(loaded, tmp_path / "out", [ASPCallback(method="magnitude")]).train()
     assert_trained_sparse(weights(loaded), before)
+
+
+@pytest.mark.parametrize("unified", [True, False])
+def test_a_stock_trainer_saves_a_loaded_model_as_what_it_has_become(unified, tmp_path):
+    prune_model(model := llama())
+    model.save_pretrained(str(tmp_path / "pruned"))
+    flags = {"unified_checkpoint": unified, "save_strategy": "steps", "save_steps": 6}
+    trainer = trainer_for(model := load_pretrained(tmp_path / "pruned")[0], tmp_path, **flags)
+    trainer.save_model()
+    assert is_labelled(tmp_path)
+    trainer.train()
+    trainer.save_model()
+    assert_saved_dense(tmp_path, model)
+    assert_saved_dense(tmp_path / "checkpoint-6", model)
+
+
+def test_save_pretrained_judges_the_state_that_it_is_given(tmp_path):
+    prune_model(model := llama())
+    model.save_pretrained(str(tmp_path / "other"), state_dict=(dense := llama()).state_dict())
+    model.save_pretrained(str(tmp_path / "own"))
+    assert_saved_dense(tmp_path / "other", dense)
+    assert is_labelled(tmp_path / "own")
 
 
 def save_after_spoiling_the_last_rank(folder, flags):

@@ -20,6 +20,7 @@ from paddlenlp_asp import (
 )
 from tests.support import (
     Logs,
+    Tokens,
     assert_same,
     assert_trained_sparse,
     bert,
@@ -84,7 +85,10 @@ def test_dense_then_pruned_then_retrained(start, tmp_path):
     dense, model, logs, events = bert(), bert(), Logs(), Events()
     trainer_for(dense, tmp_path, max_steps=3, lr_scheduler_type="constant").train()
     trainer_for(
-        model, tmp_path, [logs, events, ASPCallback(start_step=start)], lr_scheduler_type="constant"
+        model,
+        tmp_path,
+        [logs, events, ASPCallback(start_step=start, method="magnitude")],
+        lr_scheduler_type="constant",
     ).train()
     assert logs.of("asp_density") == [1, 1, 1, 0.5, 0.5, 0.5]
     assert (events.step, events.sparse) == (3, True)
@@ -103,14 +107,17 @@ def test_a_sparse_model_keeps_its_mask(start, tmp_path):
     assert_trained_sparse(weights(model), weights(source))
 
 
-def test_evaluating_or_saving_before_training_is_sparse(tmp_path):
-    model = llama()
-    seen = watch_forward(model)
-    trainer_for(model, tmp_path, [ASPCallback]).evaluate()
-    assert seen
-    assert all(seen)
-    trainer_for(llama(), tmp_path, [ASPCallback]).save_model()
-    assert all_sparse(AutoModelForCausalLM.from_pretrained(str(tmp_path)))
+def test_nothing_before_training_changes_a_weight(tmp_path):
+    trainer = trainer_for(model := llama(), tmp_path, [ASPCallback])
+    before, dense_loss = weights(model), trainer_for(llama(), tmp_path).evaluate()["eval_loss"]
+    assert trainer.evaluate()["eval_loss"] == dense_loss
+    assert trainer.predict(trainer.eval_dataset).metrics["test_loss"] == dense_loss
+    trainer.save_model()
+    assert_same(weights(model), before)
+    assert_same(weights(saved := AutoModelForCausalLM.from_pretrained(str(tmp_path))), before)
+    assert not hasattr(saved.config, "asp")
+    trainer.train()
+    assert_trained_sparse(weights(model), before)
 
 
 def test_a_removed_callback_prunes_nothing(tmp_path):
@@ -191,12 +198,16 @@ for folder in sys.argv[1:]:
     assert done.stdout.split() == ["0.5", "0.5"], done.stderr
 
 
-def test_density_reaches_visualdl(tmp_path):
+def test_density_and_the_cost_of_pruning_reach_visualdl(tmp_path):
     flags = {"report_to": "visualdl", "logging_dir": str(tmp_path / "vdl"), "max_steps": 2}
     trainer_for(llama(), tmp_path, [ASPCallback(start_step=1)], **flags).train()
     (path,) = (tmp_path / "vdl").glob("vdlrecords*")
     points = LogReader(file_path=str(path)).get_data("scalar", "train/asp_density")
     assert [(point.id, point.value) for point in points][:2] == [(1, 1.0), (2, 0.5)]
+    for tag in ("asp_dense_loss", "asp_pruned_loss"):
+        assert [point.id for point in LogReader(file_path=str(path)).get_data("scalar", f"train/{tag}")] == [
+            1
+        ]
 
 
 def test_flags_parse_in_a_users_subclass(tmp_path):
@@ -205,8 +216,8 @@ def test_flags_parse_in_a_users_subclass(tmp_path):
         ["--output_dir", str(tmp_path), *flags.split()]
     )
     assert args.use_casual_mask
-    trainer = ASPTrainer(model=llama(), args=args)
-    trainer.save_model()
+    trainer = ASPTrainer(model=llama(), args=args, train_dataset=Tokens(4))
+    trainer.train()
     for name, w in linears(weights(trainer.model)).items():
         assert check_sparsity(w, mask_algo="mask_2d_best") == (".1." in name and "q_proj" not in name)
 
@@ -249,7 +260,7 @@ def test_a_partly_sparse_model_keeps_its_masks_through_the_dense_steps(tmp_path)
     model, logs = llama(), Logs()
     model.set_state_dict(pruned.state_dict())
     before = weights(model)
-    trainer_for(model, tmp_path, [ASPCallback(start_step=3), logs]).train()
+    trainer_for(model, tmp_path, [ASPCallback(start_step=3, method="magnitude"), logs]).train()
     assert 0.5 < logs.of("asp_density")[0] < 0.55
     del before["llama.layers.0.self_attn.q_proj.weight"]
     assert_trained_sparse(weights(model), before)

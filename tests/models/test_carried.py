@@ -8,7 +8,6 @@ from paddlenlp.transformers import AutoModelForSequenceClassification
 from tokenizers import Tokenizer
 
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
-from paddlenlp_asp.checkpoint import side_files
 from tests.cli.support import SAMPLING, TEMPLATE, TEXT, build, chat_model, save, succeed
 from tests.support import trainer_for
 
@@ -18,11 +17,18 @@ CARRIED = {
     "modules.json": b"[]",
     "1_Pooling/config.json": b"{}",
     "2_Dense/model.safetensors": b"\x00\xff",
-    "sparse_linear.pt": b"\x80",
-    "notes/unknown.pdf": b"%PDF",
 }
 LEFT = ["onnx/model.onnx", "tf_model.h5", ".git/HEAD", "checkpoint-5/config.json", "trainer_state.json"]
 LEFT += ["older/model.safetensors", "older/config.json", "best.pt", "0_Transformer/model.safetensors"]
+LEFT += [
+    "credentials.json",
+    "id_rsa",
+    "train.csv",
+    "tokenizer_corpus.txt",
+    "vocab_words.csv",
+    "license_keys.txt",
+]
+LEFT += ["notes/README.md", "1_Pooling/notes.txt", "3_Private/config.json", "train.py"]
 
 
 def with_side_files(folder):
@@ -53,7 +59,7 @@ def test_through_prune_recover_and_export(tmp_path, capsys):
     dense = with_side_files(chat_model(tmp_path / "dense", pruned=False))
     (text := tmp_path / "text.txt").write_text(TEXT)
     pruned, recovered, exported = (tmp_path / name for name in ("pruned", "recovered", "hf"))
-    succeed(capsys, "prune", dense, "--output_dir", pruned)
+    succeed(capsys, "prune", dense, "--method=magnitude", "--output_dir", pruned)
     succeed(capsys, "recover", pruned, "--teacher", dense, "--train_file", text, "--output_dir", recovered)
     succeed(capsys, "export", recovered, "--format", "hf", "--output_dir", exported)
     for folder in (pruned, recovered, exported):
@@ -72,6 +78,9 @@ def test_through_a_trainer_whose_source_is_gone(unified, tmp_path):
     trainer.save_model()
     assert_carried(out)
     assert_carried(out / "checkpoint-2")
+    assert {path.stat().st_mode & 0o777 for path in out.rglob("*") if path.is_file()} == {
+        out.stat().st_mode & 0o666
+    }
     assert load_pretrained(out)[1].apply_chat_template("a", tokenize=False) == "[user] a</s>[assistant] "
 
     (out / "README.md").write_text("Mine")
@@ -110,7 +119,7 @@ def test_tokens_that_only_tokenizer_json_lists_are_kept(tmp_path, capsys):
     succeed(capsys, "export", source, "--format", "hf", "--output_dir", hf := tmp_path / "hf")
     (backend := Tokenizer.from_file(str(hf / "tokenizer.json"))).add_tokens(["covid19"])
     backend.save(str(hf / "tokenizer.json"))
-    succeed(capsys, "prune", hf, "--output_dir", tmp_path / "pruned")
+    succeed(capsys, "prune", hf, "--method=magnitude", "--output_dir", tmp_path / "pruned")
     succeed(capsys, "export", tmp_path / "pruned", "--format", "hf", "--output_dir", tmp_path / "again")
     for folder in (hf, tmp_path / "pruned", tmp_path / "again"):
         assert load_pretrained(folder)[1]("a covid19")["input_ids"] == [2, 5, 16, 3]
@@ -120,10 +129,7 @@ def test_an_embedders_files_do_not_go_with_another_head(tmp_path):
     source = with_side_files(save(build("BertModel"), tmp_path / "source", tokenizer=True))
     model = load_pretrained(source, AutoModelForSequenceClassification)[0]
     trainer_for(model, tmp_path / "out", [ASPCallback]).save_model()
-    assert [name for name in CARRIED if (tmp_path / "out" / name).exists()] == [
-        "LICENSE",
-        *list(CARRIED)[-2:],
-    ]
+    assert [name for name in CARRIED if (tmp_path / "out" / name).exists()] == ["LICENSE"]
 
 
 def test_an_embedder_whose_config_names_a_head_that_it_lacks(tmp_path, capsys):
@@ -143,13 +149,26 @@ def test_an_embedder_whose_config_names_a_head_that_it_lacks(tmp_path, capsys):
     assert type(load_pretrained(hf)[0]).__name__ == "MPNetModel"
 
 
-def test_a_file_that_is_too_large_is_named(monkeypatch, log):
-    monkeypatch.setattr(side_files, "_MOST_BYTES", 100)
-    assert side_files.side_files({"data.csv": 99, "LICENSE": 2, "vocab.txt": 500}, "it") == [
-        "LICENSE",
-        "vocab.txt",
-    ]
-    assert "too large to go along with the model: data.csv." in log.text
+def test_remote_code_goes_along_and_one_line_names_what_stays(tmp_path, capsys, log):
+    source = save(build("BertModel"), tmp_path / "source", pruned=False)
+    (source / "config.json").write_text(
+        json.dumps(
+            read(source / "config.json") | {"auto_map": {"AutoModel": "modeling_own.Own", "Bad": "../up.Up"}}
+        )
+    )
+    code = {
+        "modeling_own.py": "from .layers import Layer",
+        "layers.py": "",
+        "../up.py": "",
+        "deploy.py": "",
+        ".env": "",
+    }
+    for name, text in code.items():
+        (source / name).write_text(text)
+    (source / "linked").symlink_to(tmp_path)
+    succeed(capsys, "prune", source, "--method=magnitude", "--output_dir", out := tmp_path / "new/out")
+    assert {path.name for path in out.parent.rglob("*.py")} == {"modeling_own.py", "layers.py"}
+    assert log.text.count("stay behind") == 1 and ": .env, deploy.py, linked." in log.text
 
 
 def test_changed_settings_replace_the_originals_in_an_export(tmp_path, capsys):

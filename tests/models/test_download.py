@@ -264,6 +264,6 @@ def test_what_cannot_be_computed_is_rejected_before_its_weights_are_downloaded(
     hub.files["config.json"] = json.dumps(config | {"transformers_version": "5.0.0"})
     with pytest.raises(ASPError, match=message):
         load_pretrained(NAME)
-    for words in (["prune"], ["export", "--format", "hf"]):
+    for words in (["prune", "--method=magnitude"], ["export", "--format", "hf"]):
         assert_rejected(run(capsys, *words, NAME, "--output_dir", tmp_path / "out"), message)
     assert not any(request.endswith(".safetensors") for request in hub.requests)

@@ -111,9 +111,13 @@ def test_an_import_computes_the_same_and_comes_back_changed_in_its_pruned_weight
 ):
     assert_close(outputs(load_pretrained(made / key)[0], key), made / f"{key}.json")
     assert "is a" not in log.text
-    command(capsys, "prune", made / key, "--output_dir", tmp_path / "pruned")
+    command(capsys, "prune", made / key, "--method=magnitude", "--output_dir", tmp_path / "pruned")
     command(capsys, "export", tmp_path / "pruned", "--format", "hf", "--output_dir", tmp_path / "hf")
     command(capsys, "verify", tmp_path / "hf")
+    command(capsys, "verify", tmp_path / "pruned")
+    pruned, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("pruned", "hf"))
+    assert pruned.keys() == exported.keys()
+    assert all(np.array_equal(pruned[name], exported[name]) for name in pruned if "bias" not in name)
 
     folders = made / key, tmp_path / "hf"
     before, after = (json.loads((folder / "config.json").read_text()) for folder in folders)

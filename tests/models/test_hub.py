@@ -66,9 +66,9 @@ def test_an_embedder_and_a_reranker_come_out_the_same_in_sentence_transformers(t
         pruned, exported = (tmp_path / f"{stage} {len(names)}" for stage in ("pruned", "exported"))
         # One pruned weight changes the outputs so little that any other change shows.
         others = ["*layers.[1-5].*", "*linear*", "*[qvt]_proj*"]
-        succeed(capsys, "prune", name, "--exclude", *others, "--output_dir", pruned)
+        succeed(capsys, "prune", name, "--exclude", *others, "--method=magnitude", "--output_dir", pruned)
         succeed(capsys, "export", pruned, "--format", "hf", "--output_dir", exported)
-        names += [name, exported]
+        names += [name, exported if names else pruned]
     (dense, sparse), scores = in_transformers("embed", *names)
     np.testing.assert_allclose(np.linalg.norm(sparse, axis=1), 1, atol=1e-5)
     assert (np.sum(np.multiply(dense, sparse), 1) > 0.97).all() and dense != sparse

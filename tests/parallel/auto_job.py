@@ -31,7 +31,9 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), shuffle
             [],
         )
     else:
-        own = [ASPCallback(start_step=flags.pop("asp_start_step", 0))] * (entry == "callback")
+        own = [ASPCallback(method="magnitude", start_step=flags.pop("asp_start_step", 0))] * (
+            entry == "callback"
+        )
         args, cls = (
             job.arguments(folder, AutoTrainingArguments, enable_auto_parallel=True, **flags),
             AutoTrainer,

@@ -70,6 +70,14 @@ def assert_equals_one_process(results, reference, flags):
     assert {name for result in results for name in result.weights} == set(reference.weights)
 
 
+def assert_same_cost_of_pruning(results, reference):
+    expected = next(entry for entry in reference.logs if "asp_dense_loss" in entry)
+    for result in results:
+        (found,) = (entry for entry in result.logs if "asp_dense_loss" in entry)
+        for key in ("asp_dense_loss", "asp_pruned_loss"):
+            np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0)
+
+
 def assert_sparse_from(step, results):
     for result in results:
         assert result.sparse_at_forward == {at: {at >= step} for at in result.sparse_at_forward}

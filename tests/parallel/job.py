@@ -49,6 +49,9 @@ FLAGS = {
 
 def arguments(folder, cls=ASPTrainingArguments, **flags):
     enable_cpu_parallel()
+    if issubclass(cls, ASPTrainingArguments):
+        # The norms of `initial_weights` are random, so the model would count as trained.
+        flags = {"asp_method": "magnitude"} | flags
     args = cls(str(folder), **FLAGS | {"device": current_device()} | flags)
     args.per_device_train_batch_size = BATCH // args.dataset_world_size // args.gradient_accumulation_steps
     args.per_device_eval_batch_size = BATCH // args.dataset_world_size
@@ -122,6 +125,8 @@ def values(tensor):
 class Watch(TrainerCallback):
     """What the forward pass sees, and what a step sends."""
 
+    is_pruning = False
+
     def __init__(self, model):
         self.step, self.sparse, self.pending, self.collectives = 0, {}, [], 0
         for name, layer in model.named_sublayers():
@@ -129,7 +134,14 @@ class Watch(TrainerCallback):
                 layer.register_forward_post_hook(self.look)
 
     def look(self, layer, *_):
-        self.sparse.setdefault(self.step, set()).add(is_2_4(values(local(layer.weight))))
+        if not self.is_pruning:
+            self.sparse.setdefault(self.step, set()).add(is_2_4(values(local(layer.weight))))
+
+    def on_prune_begin(self, *_, **__):
+        self.is_pruning = True
+
+    def on_prune_end(self, *_, **__):
+        self.is_pruning = False
 
     def on_step_begin(self, args, state, control, **_):
         self.step = state.global_step
@@ -154,7 +166,7 @@ def make_trainer(folder, entry, config, callbacks, flags, watching=True):
         args, cls, own = arguments(folder, **{"asp": True} | flags), ASPTrainer, []
     else:
         settings = {name[4:]: flags.pop(name) for name in list(flags) if name.startswith("asp_")}
-        own = [ASPCallback(**settings)] if entry in ("callback", "added") else []
+        own = [ASPCallback(**{"method": "magnitude"} | settings)] if entry in ("callback", "added") else []
         args, cls = arguments(folder, TrainingArguments, **flags), Trainer
     model = build(args, **config or {})
     if adapters:

@@ -11,6 +11,7 @@ from tests.parallel.checks import (
     TENSOR,
     assert_close,
     assert_equals_one_process,
+    assert_same_cost_of_pruning,
     assert_sparse_from,
     one_process,
     saved_weights,
@@ -77,6 +78,7 @@ def test_pruned_at_the_start_by_flags(mode, tmp_path):
     reference = reference_for(flags)
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(0, results)
+    assert_same_cost_of_pruning(results, reference)
     saved = saved_weights(tmp_path / "checkpoint-4")
     assert saved.keys() == reference.weights.keys()
     assert any("fused" in name or "qkv" in name for name in saved) == ("fused" in mode)
@@ -94,6 +96,7 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     results = on_ranks(count, job.train, tmp_path, **run, save_strategy="steps", save_steps=2)
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(3, results)
+    assert_same_cost_of_pruning(results, reference)
     # The checkpoint of step 2 is dense, and that of step 4 sparse.
     for step in (2, 4) if mode in ("tensor", "pipeline", "split_param, overlap", "stage3") else (4,):
         resumed = on_ranks(
@@ -103,3 +106,16 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
         for again, first in zip(resumed, results, strict=True):
             assert again.losses == first.losses[step // 2 :]
             assert_close(again.weights, first.weights, tolerance=0)
+
+
+def test_density_is_logged_when_the_first_of_eight_ranks_holds_no_pruned_weight(tmp_path):
+    flags = OVERLAP | {"max_steps": 2, "config": {"vocab_size": 512}}
+    for densities in on_ranks(8, densities_on_eight_ranks, tmp_path, flags, timeout=400):
+        assert densities == [0.5]
+
+
+def densities_on_eight_ranks(folder, flags):
+    job.BATCH = 8
+    trainer, logs, _ = job.make_trainer(folder, "flags", flags.pop("config"), [], flags)
+    trainer.train()
+    return logs.of("asp_density")

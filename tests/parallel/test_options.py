@@ -9,6 +9,7 @@ from paddlenlp_asp import ASPError, ASPTrainingArguments
 from paddlenlp_asp.cli import parse
 from paddlenlp_asp.parallel.options import ShardingOptions
 from paddlenlp_asp.scripting import is_set, parse_arguments
+from tests.parallel import job
 from tests.ranks import on_ranks
 from tests.support import ROOT, example
 
@@ -48,13 +49,28 @@ def test_rejected_even_on_one_process(options, flags, message, tmp_path):
         ASPTrainingArguments(str(tmp_path), sharding_parallel_config=options, **flags)
 
 
+@pytest.mark.parametrize("kind", ["tensor_parallel", "pipeline_parallel", "sharding_parallel", "sharding"])
+def test_a_degree_that_one_process_cannot_give_is_an_error(kind, tmp_path):
+    with pytest.raises(ASPError, match="degree 2 needs a multiple of 2 processes, and this run has 1"):
+        ASPTrainingArguments(str(tmp_path), sharding="stage1", **{f"{kind}_degree": 2})
+
+
+def test_degrees_count_together(tmp_path):
+    flags = {"tensor_parallel_degree": 2, "sharding": "stage1", "sharding_parallel_degree": 2}
+    for message in on_ranks(2, job.rejection, job.arguments, tmp_path, **flags):
+        assert "needs a multiple of 4 processes, and this run has 2" in message
+
+
 def parse_shipped_configs():
     script = example("run_pretrain")
     parsed = {}
     for path in (ROOT / "llm_configs").rglob("*.json"):
         auto = is_set("enable_auto_parallel", [str(path)])
         cls = script.AutoPretrainingArguments if auto else script.PretrainingArguments
-        parsed[path] = parse_arguments(script.ModelArguments, script.DataArguments, cls, argv=[str(path)])[2]
+        degrees = [f"--{kind}_parallel_degree=1" for kind in ("tensor", "pipeline", "sharding")]
+        parsed[path] = parse_arguments(
+            script.ModelArguments, script.DataArguments, cls, argv=[str(path), *degrees]
+        )[2]
     return {
         str(path.relative_to(ROOT / "llm_configs")): (args.asp, args.sharding_options.overlaps_forward)
         for path, args in parsed.items()
@@ -64,7 +80,7 @@ def parse_shipped_configs():
 def test_no_shipped_config_prunes_a_trained_model_by_magnitude():
     for path in (ROOT / "llm_configs").rglob("*.json"):
         config = json.loads(path.read_text())
-        assert config.get("asp_method") == ("reconstruct" if config.get("continue_training") else None), path
+        assert "asp_method" not in config, path
         cannot_calibrate = config.get("pipeline_parallel_degree", 1) > 1 or config.get("enable_auto_parallel")
         if config.get("continue_training") and cannot_calibrate:
             command = parse(shlex.split(config["_prune_first"])[1:])

@@ -40,7 +40,8 @@ MODES = {
         {"sharding": "stage3", "unified_checkpoint": False},
         ["sparsegpt", "reconstruct", "sr_ste"],
     ),
-    "tensor x split_param": (4, TENSOR | OVERLAP, ["sparsegpt", "reconstruct", "sr_ste"]),
+    "tensor x split_param": (4, TENSOR | OVERLAP, ["sparsegpt", "reconstruct", "sr_ste", "lora"]),
+    "split_param": (2, OVERLAP, ["lora"]),
 }
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -63,6 +64,14 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
             assert_near_and_agreed(results, reference, flags)
         else:
             assert_equals_one_process(results, reference, flags)
+            assert_same_cost_of_pruning(results, reference)
+        if name == "lora":
+            base = saved_weights(tmp_path / str(list(names).index(name)) / "pruned_base")
+            assert_trained_sparse(base, start := job.initial_weights("Llama", job.SIZES), moved=0)
+            assert all(np.array_equal(base[key], w * (base[key] != 0)) for key, w in start.items())
+        if name == "sparsegpt":
+            for key in ("asp_task_loss", "asp_teacher_loss"):
+                assert logged(results[0], key) == pytest.approx(logged(reference, key), abs=1e-4) != []
         if name == "sr_ste":
             flips = logged(reference, "asp_flip_rate")
             assert min(flips) > 0

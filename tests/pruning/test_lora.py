@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.transformers import AutoModelForCausalLM
 
 from paddlenlp_asp import (
     ASPCallback,
@@ -13,7 +14,8 @@ from paddlenlp_asp import (
     load_pretrained,
     prune_model,
 )
-from tests.support import Tokens, is_2_4, llama, trainer_for, weights
+from tests.ranks import on_ranks
+from tests.support import Tokens, assert_same, is_2_4, llama, trainer_for, weights
 
 IDS = Tokens().ids
 
@@ -87,14 +89,18 @@ def test_dropout_touches_the_adapter_alone_and_the_bias_counts_once():
 @pytest.mark.parametrize("unified", [False, True])
 def test_under_the_trainer_then_loaded_onto_the_pruned_model(unified, tmp_path):
     prune_model(base := llama())
-    base.save_pretrained(tmp_path / "base")
     model = with_adapters(llama())
     trainer = trainer_for(
-        model, tmp_path / "adapter", [ASPCallback(distill=True)], unified_checkpoint=unified
+        model,
+        tmp_path / "adapter",
+        [ASPCallback(distill=True, method="magnitude")],
+        unified_checkpoint=unified,
     )
     trainer.train()
     trainer.save_model()
-    loaded = LoRAModel.from_pretrained(load_pretrained(tmp_path / "base")[0], str(tmp_path / "adapter"))
+    loaded = LoRAModel.from_pretrained(
+        load_pretrained(tmp_path / "adapter/pruned_base")[0], str(tmp_path / "adapter")
+    )
     np.testing.assert_allclose(logits(loaded), logits(model), atol=1e-6)
     assert_merges_sparse(loaded, logits(base))
     loaded.merge()
@@ -130,6 +136,43 @@ def test_an_adapter_loads_only_as_it_was_trained(tmp_path, log):
         logits(LoRAModel.from_pretrained(base, str(tmp_path / "plain"))), logits(plain), atol=1e-6
     )
     assert "trained without masks" in log.text and not hasattr(base.config, "asp")
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_run_saves_its_pruned_base_unless_a_folder_has_it(is_saved, tmp_path):
+    prune_model(base := llama(), method="sparsegpt", calibration=IDS)
+    pruned = weights(base)
+    if is_saved:
+        base.save_pretrained(tmp_path / "base")
+    trainer_for(with_adapters(base), tmp_path, [ASPCallback]).train()
+    assert (tmp_path / "pruned_base").exists() != is_saved
+    assert_same(weights(load_pretrained(tmp_path / ("base" if is_saved else "pruned_base"))[0]), pruned)
+
+
+def test_a_masked_adapter_is_rejected_on_another_pruned_base(tmp_path):
+    prune_model(base := llama(), method="sparsegpt", calibration=IDS)
+    trainer_for(with_adapters(base), tmp_path, [ASPCallback], save_strategy="steps", save_steps=3).train()
+    prune_model(other := llama())
+    with pytest.raises(ASPError, match="other weights"):
+        LoRAModel.from_pretrained(copy.deepcopy(other), str(tmp_path / "checkpoint-3"))
+    for wrong in (other, llama()):
+        with pytest.raises(ASPError, match="other weights"):
+            trainer_for(with_adapters(wrong), tmp_path, [ASPCallback]).train(str(tmp_path / "checkpoint-3"))
+
+
+def error_of_paddlenlp_alone(base, adapter):
+    with pytest.raises(TypeError) as error:
+        LoRAModel.from_pretrained(AutoModelForCausalLM.from_pretrained(str(base)), str(adapter))
+    return str(error.value)
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_paddlenlp_alone_refuses_a_masked_adapter(unified, tmp_path):
+    prune_model(base := llama())
+    trainer = trainer_for(with_adapters(base), tmp_path, [ASPCallback], unified_checkpoint=unified)
+    trainer.train()
+    trainer.save_model()
+    assert "load_pretrained" in on_ranks(1, error_of_paddlenlp_alone, tmp_path / "pruned_base", tmp_path)[0]
 
 
 def test_adapters_of_a_dense_model_are_left_alone():

@@ -10,6 +10,7 @@ from paddlenlp.peft import LoRAModel
 
 from paddlenlp_asp import ASPAutoTrainingArguments, ASPTrainingArguments, load_pretrained, prune_model
 from paddlenlp_asp.cli import main
+from tests.released import record_4d5083e
 from tests.released.record import DATA, RUNS, cached_corpus, interface, small_llama, trainer_of
 from tests.support import weights
 
@@ -33,6 +34,20 @@ def test_a_checkpoint_resumes_to_the_same_weights(run, tmp_path):
             weight.scale_(0.5 if weight.trainable else 1)
     trainer.train(resume_from_checkpoint=True)
     assert_released_weights(trainer.model, run)
+
+
+@pytest.mark.parametrize("run", record_4d5083e.RUNS)
+def test_a_run_that_has_yet_to_prune_keeps_the_defaults_that_it_began_with(run, tmp_path):
+    shutil.copytree(record_4d5083e.DATA / run, tmp_path / "checkpoint-2")
+    trainer = record_4d5083e.trainer_of(run, tmp_path)
+    trainer.train(resume_from_checkpoint=True)
+    assert_released_weights(trainer.model, f"4d5083e/{run}")
+
+
+def test_recover_goes_on_with_the_samples_that_it_began_with(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(record_4d5083e.DATA / "recover", tmp_path / "run"))
+    assert_released_weights(record_4d5083e.recover(), "4d5083e/recover")
+    assert "Resuming from" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("run", ["fixed-unified", "fixed-pdparams", "distilled-unified"])
@@ -77,6 +92,11 @@ def test_names_arguments_flags_and_options_remain():
         if name in ("paddlenlp-asp prune", "paddlenlp-asp export"):
             # The default was float32, which doubled a half-precision model. Now it is the stored type.
             released["dtype"] = released["dtype"].replace("'float32'", "None")
+        # CHANGELOG.md has the defaults that now calibrate by tokens.
+        for changed in {"asp_method", "asp_calibration_samples"} & released.keys():
+            released[changed] = now[name][changed]
+        if name == "paddlenlp-asp prune":
+            released |= {changed: now[name][changed] for changed in ("method", "num_samples")}
         assert released.items() <= now[name].items(), name
         if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
             assert list(released) == list(now[name])[: len(released)], name

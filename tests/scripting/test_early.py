@@ -34,7 +34,7 @@ COMMAND = ["-m", "paddlenlp_asp"]
         (FINETUNE, "model_name_or_path is required"),
         ([*FINETUNE, *TABLES[:4]], "Give both"),
         ([*FINETUNE, *TABLES, "--label_column", "lable"], "Did you mean 'label'"),
-        ([*COMMAND, "prune", "./nowhere", "--output_dir", "out"], "No such folder"),
+        ([*COMMAND, "prune", "./nowhere", "--method=magnitude", "--output_dir", "out"], "No such folder"),
         ([*COMMAND, "prune", "model", "--output_dir", "out", "--calibration_file", "b.txt"], "No such file"),
         ([*COMMAND, "eval", "model", "--text_file", "b.txt"], "No such file"),
         ([*COMMAND, "export", ".", "--format", "hf", "--output_dir", "out"], "has no model.safetensors"),
