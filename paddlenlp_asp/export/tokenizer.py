@@ -24,7 +24,13 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from ..errors import ASPError
 from ..models.config import longest_input, text_inputs
 from ..models.tokenizer import PROBE
-from ..models.tokenizer_source import own_limits, set_limits, without_borrowed_token, write_source_files
+from ..models.tokenizer_source import (
+    own_limits,
+    own_settings,
+    set_limits,
+    without_borrowed_token,
+    write_source_files,
+)
 
 # transformers builds these from their vocabulary files, by itself.
 _READ_AS_THEY_ARE = {
@@ -33,7 +39,7 @@ _READ_AS_THEY_ARE = {
     BertJapaneseTokenizer: "BertJapaneseTokenizer",
 }
 # The settings that describe the files as they were.
-_OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "name_or_path", "tokenizer_object")
+_OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "tokenizer_object")
 
 
 def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
@@ -45,11 +51,7 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
         tokenizer.save_resources(str(folder))
     else:
         backend.save(str(folder / "tokenizer.json"))
-    settings = {
-        name: value
-        for name, value in tokenizer.init_kwargs.items()
-        if not (name in _OUTDATED or name.endswith("_file"))
-    }
+    settings = {name: value for name, value in own_settings(tokenizer).items() if name not in _OUTDATED}
     with without_borrowed_token(tokenizer):
         special_tokens = tokenizer.special_tokens_map
     for name, value in special_tokens.items():

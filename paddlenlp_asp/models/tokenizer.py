@@ -81,6 +81,9 @@ def tokenizer_in(folder: Path) -> Any:
         raise ASPError(f"Cannot load the tokenizer in {folder}: its vocabulary file is damaged.")
     if tokenizer.pad_token_id is None and (token := _stand_in_for_padding(tokenizer, config)):
         tokenizer.pad_token = BorrowedToken(token)
+    if not tokenizer.is_fast and (added := list(tokenizer.get_added_vocab())):
+        # PaddleNLP loads the ids of added tokens, but would still cut their text into pieces.
+        tokenizer.add_tokens(added, special_tokens=True)
     load_chat_template(tokenizer, folder)
     return tokenizer
 

@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ..checkpoint.side_files import TOKENIZER_FILES, matches, side_files_in
+from ..patches.patching import replaced
 
 Limits = tuple[dict[str, Any] | None, dict[str, Any] | None]
 """A backend's truncation and its padding."""
@@ -40,6 +41,12 @@ def remember_source(tokenizer: Any, folder: Path) -> None:
 
 def own_limits(tokenizer: Any) -> Limits:
     return tokenizer.asp_source.limits if hasattr(tokenizer, "asp_source") else (None, None)
+
+
+def own_settings(tokenizer: Any) -> dict[str, Any]:
+    """Return the tokenizer's settings, without the paths that it was loaded from."""
+    paths = [name for name in tokenizer.init_kwargs if name.endswith(("_file", "name_or_path"))]
+    return {name: value for name, value in tokenizer.init_kwargs.items() if name not in paths}
 
 
 def set_limits(backend: Tokenizer, limits: Limits) -> None:
@@ -77,7 +84,14 @@ def _save_as_loaded(tokenizer: Any, save_directory: Any, *args: Any, **kwargs: A
     write_source_files(tokenizer, Path(save_directory))
     if tokenizer.is_fast:
         set_limits(tokenizer.backend_tokenizer, own_limits(tokenizer))
-    with without_borrowed_token(tokenizer):
+    # PaddleNLP copies the vocabulary from these paths, and does not write them down.
+    resources = {
+        name: path for name, path in tokenizer.init_kwargs.items() if name in tokenizer.resource_files_names
+    }
+    with (
+        without_borrowed_token(tokenizer),
+        replaced(tokenizer, "init_kwargs", own_settings(tokenizer) | resources),
+    ):
         return type(tokenizer).save_pretrained(tokenizer, save_directory, *args, **kwargs)
 
 

@@ -11,7 +11,6 @@ import paddle
 from paddle import nn
 from paddlenlp.transformers import PretrainedModel
 
-from ..errors import ASPError
 from .offload import build_without_weights, share_memory
 
 
@@ -32,13 +31,19 @@ def mend_resized(model: nn.Layer) -> None:
 
 
 def _resize(model: PretrainedModel, new_num_tokens: int | None = None) -> nn.Embedding:
+    if _is_split(model):
+        return type(model).resize_token_embeddings(model, new_num_tokens)
+    # DistilBERT has no get_input_embeddings.
+    embedding = next(
+        layer
+        for layer in model.sublayers()
+        if isinstance(layer, nn.Embedding) and layer.weight.shape[0] == model.config.vocab_size
+    )
     if new_num_tokens and new_num_tokens != model.config.vocab_size:
-        if _is_split(model):
-            raise ASPError("A model that is split over ranks cannot resize its vocabulary. Do that first.")
         model.config.vocab_size = model.base_model.config.vocab_size = new_num_tokens
         _fit_to_vocabulary(model)
-        model.get_input_embeddings()._num_embeddings = new_num_tokens
-    return model.get_input_embeddings()
+        embedding._num_embeddings = new_num_tokens
+    return embedding
 
 
 def _is_split(model: PretrainedModel) -> bool:

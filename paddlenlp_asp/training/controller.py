@@ -114,7 +114,7 @@ class Controller:
 
     def teacher_loss(self, run_student: Callable[[], Any]) -> Any:
         """Return the loss of a run that needs no labels. Until the model is copied, it is its own teacher."""
-        return self._teacher.blend(run_student, None) if self._teacher else paddle.zeros([])
+        return task_loss(self._teacher.blend(run_student, None)) if self._teacher else paddle.zeros([])
 
     def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
         if self._teacher and self._recipe:

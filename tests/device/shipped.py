@@ -5,7 +5,6 @@ Buckets and budgets are divided by 256. benchmarks/shipped_configs.py runs the f
 """
 
 import functools
-import json
 from contextlib import ExitStack
 
 import numpy as np
@@ -13,7 +12,6 @@ import paddle
 from paddle.distributed import sharding
 from paddlenlp import transformers
 
-from paddlenlp_asp.config import DEFAULTS
 from paddlenlp_asp.masks.arrays import PaddleOps
 from paddlenlp_asp.patches.patching import replaced
 from paddlenlp_asp.pruning import logits
@@ -24,6 +22,8 @@ from tests.support import ROOT, example, fresh_names, run_example
 SCALE = 256
 CAPACITY = 79 * 2**30 // SCALE
 SEQUENCE = 4096 // 16
+# More than the configs take by default.
+CALIBRATION_SAMPLES = 128
 MODELS = {
     "llama": {
         "vocab_size": 128256 // 16,
@@ -83,9 +83,7 @@ def run(folder, config, capacity=CAPACITY, callbacks=(), **flags):
         "tp_merge_chunk_mb": 256 / SCALE,
     }
     settings |= flags
-    shipped = json.loads((ROOT / "llm_configs" / config).read_text())
-    omitted = shipped.get("asp_calibration_samples", DEFAULTS["calibration_samples"])
-    omitted -= settings["asp_calibration_samples"]
+    omitted = CALIBRATION_SAMPLES - settings["asp_calibration_samples"]
     meter = _MeterWithAllSamples(omitted if settings.get("asp_method") != "magnitude" else 0)
     script = example("run_pretrain")
     trainer = functools.partial(script.PretrainingTrainer, callbacks=[*(cls() for cls in callbacks), meter])

@@ -107,7 +107,8 @@ def test_two_sets_of_weights_are_an_error_whichever_is_newer(is_safe, tmp_path, 
 def test_a_recorded_weight_that_is_missing_fails(gone, format, tmp_path, capsys):
     folder = save(build("LlamaForCausalLM"), tmp_path / "paddle")
     run(capsys, "export", folder, "--format", "hf", "--output_dir", tmp_path / "hf")
-    assert run(capsys, "verify", folder := tmp_path / format).status == 0
+    folder = tmp_path / format
+    assert run(capsys, "verify", folder).status == 0
     kept = {name: w for name, w in load_file(folder / "model.safetensors").items() if gone not in name}
     save_file(kept, folder / "model.safetensors")
     result = run(capsys, "verify", folder)

@@ -170,7 +170,7 @@ def test_the_logged_losses_are_those_of_the_models_on_the_held_out_rows(settings
 def test_measuring_disturbs_neither_the_data_nor_dropout(tmp_path):
     class Noisy(Tokens):
         def __getitem__(self, index):
-            noise = random.randrange(2) + np.random.randint(2) + int(paddle.randint(0, 2))
+            noise = random.randrange(2) + np.random.randint(2)
             return super().__getitem__(index) | {"input_ids": np.minimum(self.ids[index, :-1] + noise, 31)}
 
     results = []

@@ -105,6 +105,7 @@ def test_loading_warns_of_a_label_that_another_writer_left(tmp_path, log):
     before = weights(llama())
     model.set_state_dict(before)
     model.save_pretrained(str(tmp_path))
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(str(tmp_path))
     loaded = load_pretrained(tmp_path)[0]
     assert "is labelled 2:4, but these weights are not" in log.text

@@ -12,12 +12,14 @@ from tests.parallel.checks import (
     TENSOR,
     assert_close,
     assert_equals_one_process,
+    assert_same_cost_of_pruning,
     one_process,
     run_each,
+    saved_weights,
     shards_for,
 )
 from tests.ranks import on_ranks
-from tests.support import assert_same, is_2_4, linears
+from tests.support import assert_same, assert_trained_sparse, is_2_4, linears
 
 LATER = {"asp_start_step": 1, "asp_calibration_samples": 16}
 SR_STE = {"asp_recipe": "sr_ste", "asp_decay": 50, "evaluation_strategy": "steps", "eval_steps": 2}
