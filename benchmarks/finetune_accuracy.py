@@ -15,7 +15,11 @@ from harness import report, run_example
 
 HELD_OUT = 1000
 # The script's defaults prune halfway.
-RECIPES = {"recommended": [], "magnitude": ["--asp_method=magnitude"], "distilled": ["--asp_teacher={dense}"]}
+RECIPES = {
+    "recommended": ["--asp_calibration_samples=1024"],
+    "magnitude": ["--asp_method=magnitude"],
+    "distilled": ["--asp_teacher={dense}"],
+}
 
 
 def hold_out(train: Path, folder: Path) -> tuple[Path, Path]:

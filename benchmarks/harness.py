@@ -9,9 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from paddlenlp_asp.cli.common import speed_up_mkl
-
-speed_up_mkl()
+from paddlenlp_asp.cli import kernels as kernels
 
 ROOT = Path(__file__).parents[1]
 # For the simulated device, which is a part of the tests.

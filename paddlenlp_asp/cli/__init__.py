@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from . import kernels as kernels
+
+# isort: split
 from ..errors import ASPError, nearest, short_errors
 from . import compare, evaluate, export, prune, recover, verify
 

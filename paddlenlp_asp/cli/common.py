@@ -79,11 +79,8 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         require_paddle()
     except ImportError as error:
         raise ASPError(str(error)) from None
-    is_first_import = "paddle" not in sys.modules
     # Paddle sets this variable when it is imported, so look first.
-    may_use_all_cores = is_first_import and "OMP_NUM_THREADS" not in os.environ
-    if is_first_import:
-        speed_up_mkl()
+    may_use_all_cores = "paddle" not in sys.modules and "OMP_NUM_THREADS" not in os.environ
     with warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
         import paddle
@@ -106,11 +103,3 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
             yield
         finally:
             logger.logger.setLevel(level)
-
-
-def speed_up_mkl() -> None:
-    """Select MKL's AVX2 kernels on an AMD processor, where its matmul is otherwise four times as slow."""
-    with suppress(OSError):
-        processor = Path("/proc/cpuinfo").read_text()
-        if "AuthenticAMD" in processor and " avx2 " in processor:
-            os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")

@@ -20,14 +20,14 @@ def resize_heads_too(model: PretrainedModel) -> None:
 
 
 def mend_resized(model: nn.Layer) -> None:
-    """Resize the head of a model whose embedding PaddleNLP has resized, which leaves this attribute."""
-    # A user's own class may need more than a config to be built.
-    if (
-        type(model).__module__.startswith("paddlenlp.")
-        and "vocab_size" in vars(model)
-        and not _is_split(model)
-    ):
-        _fit_to_vocabulary(model)
+    """Resize the head of a model whose embedding PaddleNLP has resized."""
+    # Resizing leaves this attribute. A user's own class may need more than a config to be built.
+    is_paddles = isinstance(model, PretrainedModel) and type(model).__module__.startswith("paddlenlp.")
+    if is_paddles and "vocab_size" in vars(model) and not _is_split(model):
+        backbone = set(map(id, model.base_model.parameters()))
+        head = [weight for weight in model.parameters() if id(weight) not in backbone]
+        if any(model.config.vocab_size not in weight.shape for weight in head):
+            _fit_to_vocabulary(model)
 
 
 def _resize(model: PretrainedModel, new_num_tokens: int | None = None) -> nn.Embedding:

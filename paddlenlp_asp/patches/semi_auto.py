@@ -98,8 +98,7 @@ def honour_attention_mask(model: nn.Layer) -> None:
         is_backbone = isinstance(layer, PretrainedModel) and type(layer).__name__.endswith(
             ("ModelAuto", "ModelNet")
         )
-        if is_backbone and not hasattr(layer, "asp_config"):
-            layer.asp_config = layer.config
+        if is_backbone and _pass_mask_on not in layer._forward_pre_hooks.values():
             keep_attention_masks(sys.modules[type(layer).__module__])
             layer.register_forward_pre_hook(_pass_mask_on, with_kwargs=True)
             layer.register_forward_post_hook(_restore_config, always_call=True)
@@ -127,7 +126,8 @@ def _pass_mask_on(backbone: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _restore_config(backbone: nn.Layer, *_: Any) -> None:
-    backbone.config = backbone.asp_config
+    if isinstance(backbone.config, Overlay):
+        backbone.config = backbone.config._base
 
 
 def _replicated(tensor: paddle.Tensor) -> paddle.Tensor:

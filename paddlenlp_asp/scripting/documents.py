@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import ASPError, first_few
-from ..files import encoding_of, open_text, parse_json_object, user_path
+from ..files import open_text, parse_json_object, user_path
 from .corpus_folder import corpus_files
-from .formats import Format, format_by_name, format_of, parquet_records
+from .digest import digest_of_files
+from .formats import Format, format_of, parquet_records
 from .labelled import read_texts
 
 BUILT_IN = "builtin:pydoc"
@@ -56,17 +57,9 @@ class RawText:
         """Return a value that changes when the text does."""
         if not self.files:
             return [chunk.text for chunk in self.chunks()]
-        files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
-        # Unicode is left out, so that the caches of releases without `encoding` keep their names.
-        texts = [file for file in self.files if format_by_name(file) is not Format.PARQUET]
-        encodings = [
-            name for file in texts if not (name := encoding_of(file, self.encoding)).startswith("utf")
-        ]
-        # Those releases read tables, and JSON Lines by any other suffix, as plain text.
-        formats = [
-            kind.name for file in texts if (kind := format_of(file, self.encoding)) and _is_new(kind, file)
-        ]
-        return [*files, *encodings, *formats]
+        # A copy or an archive may restore a file's time, and the digest of a huge file reads only parts.
+        times = [file.stat().st_mtime_ns for file in self.files]
+        return [digest_of_files(self.files), times, [file.name for file in self.files], self.encoding]
 
     def chunks(self) -> Iterator[Chunk]:
         if not self.files:
@@ -83,10 +76,6 @@ class RawText:
                 yield from _records_of(path, kind, self.encoding)
             elif only:
                 raise ASPError(f"{self.name} holds chats, and {path.name} is plain text. Give one kind.")
-
-
-def _is_new(kind: Format, file: Path) -> bool:
-    return kind is Format.TABLE or (kind is Format.JSON_LINES and file.suffix.lower() not in kind.value)
 
 
 def _chunks_of(path: Path, encoding: str | None) -> Iterator[Chunk]:

@@ -89,6 +89,7 @@ def report_sparsity(trainer: Trainer) -> dict[str, Any]:
         cause = "only training prunes a dense model" if getattr(trainer.args, "asp", False) else "asp is off"
         print(f"No sparsity check: {cause}.")
         return {}
-    sparse, losses = SparseModel.as_recorded(trainer.model, metadata), getattr(trainer, "asp_losses", {})
+    sparse = SparseModel.as_recorded(trainer.model, metadata)
+    losses = run.losses if (run := getattr(trainer, "asp_run", None)) else {}
     print(closing_line(sparse, losses))
     return {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned), **losses}

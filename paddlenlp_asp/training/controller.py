@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Protocol
 
 import paddle
 from paddlenlp.utils.log import logger
@@ -28,18 +27,22 @@ from .recipes.base import Recipe, Schedule
 from .recipes.fixed import FixedMasks
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Protocol):
     """What the controller needs from the training loop that runs it."""
 
-    step: Callable[[], int]
-    calibration_batches: Callable[[], list[Any]]
-    trial_batches: Callable[[], list[Any]]
-    """Return a few batches like those, to try the model on before the step of pruning."""
-    check_can_prune: Callable[[SparseModel], None]
-    """Raise if this loop cannot prune the model, which is dense, by the method that was chosen."""
-    autocast: Callable[[], AbstractContextManager[Any]]
-    announce_pruning: Callable[[], AbstractContextManager[None]]
+    def step(self) -> int: ...
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+
+    def calibration_batches(self) -> list[Any]: ...
+
+    def trial_batches(self) -> list[Any]:
+        """Return a few batches like those, to try the model on before the step of pruning."""
+
+    def check_can_prune(self) -> None:
+        """Raise if this loop cannot prune the model, which is dense, by the method that was chosen."""
+
+    def around_pruning(self) -> AbstractContextManager[None]: ...
 
 
 def recipe_class(settings: ASPConfig) -> type[Recipe]:
@@ -86,7 +89,9 @@ class Controller:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         is_pruned = latent or sparse.keep_existing_masks()
         if not is_pruned:
-            self._choose_method(was_pruned=bool(checkpoint and metadata))
+            if settings.method == "auto":
+                self._choose_method(resumes_sparse_run=bool(checkpoint and metadata))
+            self._host.check_can_prune()
         self._find_teacher(checkpoint, is_pruned)
         if is_pruned:
             if not (latent or recipe_class(settings).latent):
@@ -182,24 +187,23 @@ class Controller:
     def _is_latent(self) -> bool:
         return self._recipe is not None and self._recipe.latent
 
-    def _choose_method(self, was_pruned: bool) -> None:
-        sparse, choice = self.sparse, None
-        if sparse.settings.method == "auto" and was_pruned and adapters_of(sparse.model):
-            # An adapter's checkpoint lacks its base, which no other method prunes under a Trainer.
-            trained, choice = False, "the checkpoint's adapter needs its base pruned again"
-        elif sparse.settings.method == "auto":
-            has_dense_steps = self._dense_steps or self._host.step()
-            sign = "it takes dense steps first" if has_dense_steps else why_trained(sparse)
-            trained = bool(sign)
-            choice = f"the model counts as trained: {sign}" if sign else "the model is newly initialised"
-        if choice:
-            sparse.settings = sparse.settings.with_method_for(trained)
-            logger.info(f"asp_method auto chose {sparse.settings.method}, because {choice}.")
-        self._host.check_can_prune(sparse)
+    def _choose_method(self, resumes_sparse_run: bool) -> None:
+        sparse = self.sparse
+        if resumes_sparse_run and adapters_of(sparse.model):
+            # No other method prunes an adapter's base under a Trainer.
+            trained, cause = False, "the checkpoint's adapter needs its base pruned again"
+        elif self._dense_steps or self._host.step():
+            trained, cause = True, "the model takes dense steps first"
+        elif sign := why_trained(sparse):
+            trained, cause = True, f"the model counts as trained: {sign}"
+        else:
+            trained, cause = False, "the model is newly initialised"
+        sparse.settings = sparse.settings.with_method_for(trained)
+        logger.info(f"asp_method auto chose {sparse.settings.method}, because {cause}.")
 
     def _prune(self) -> None:
         sparse, settings = self.sparse, self.sparse.settings
-        with self._host.announce_pruning():
+        with self._host.around_pruning():
             if settings.distill and self._teacher is None:
                 self._teacher = Teacher.copy_of(sparse)
             if settings.calibrated:

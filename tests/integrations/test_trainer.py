@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import numpy as np
 import paddle
 import pytest
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, TrainingArguments
@@ -274,8 +275,20 @@ def test_a_model_pruned_with_other_settings_gets_a_warning(earlier, warning, tmp
     model = llama()
     prune_model(model, **earlier)
     model.save_pretrained(tmp_path)
-    trainer_for(load_pretrained(tmp_path)[0], tmp_path, [ASPCallback], max_steps=1).train()
+    trainer_for(load_pretrained(tmp_path)[0], tmp_path, [ASPCallback(include=[])], max_steps=1).train()
     assert warning in log.text
+
+
+def test_a_pruned_model_keeps_its_choice_of_weights(tmp_path):
+    prune_model(model := llama(), include="lm_head*", exclude="*q_proj*")
+    model.save_pretrained(tmp_path)
+    before = weights(model)
+    for checkpoint in (None, tmp_path / "checkpoint-3"):
+        model = load_pretrained(tmp_path)[0]
+        trainer_for(model, tmp_path, [ASPCallback], save_strategy="steps", save_steps=3).train(checkpoint)
+        for name, weight in weights(model).items():
+            np.testing.assert_array_equal(weight != 0, before[name] != 0)
+            assert (weight != before[name]).any()
 
 
 def test_a_resume_with_other_globs_is_rejected(tmp_path):

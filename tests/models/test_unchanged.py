@@ -164,7 +164,9 @@ def test_added_tokens_are_saved(is_bert, tmp_path, capsys):
     succeed(capsys, "export", out, "--format", "hf", "--output_dir", again := tmp_path / "again")
     for folder in (out, again):
         loaded, other = load_pretrained(folder)
-        assert_same(weights(loaded), weights(model))
+        np.testing.assert_array_equal(
+            logits(loaded, [[5, len(other) - 1]]), logits(model, [[5, len(other) - 1]])
+        )
         assert other("a covid19 <tool>")["input_ids"] == tokenizer("a covid19 <tool>")["input_ids"]
         assert other.pad_token_id == tokenizer.pad_token_id
 

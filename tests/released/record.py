@@ -59,26 +59,6 @@ def trainer_of(run, folder):
     return trainer_for(model, folder, classes=(ASPTrainer, ASPTrainingArguments), **flags)
 
 
-def cached_corpus(cache):
-    """The first training window of a text whose tokens are kept in `cache`."""
-
-    class Bytes:
-        eos_token_id = 0
-
-        def __call__(self, text, **_):
-            return {"input_ids": list(text.encode())}
-
-        def get_vocab(self):
-            return {}
-
-    text = Path("corpus.txt")
-    text.write_text("Sparse tensor cores take two of every four. " * 2)
-    os.utime(text, ns=(0, 0))
-    # The cache's key holds the text's absolute path.
-    with mock.patch.object(Path, "resolve", lambda path: path):
-        return scripting.Corpus(str(text)).split("1", 8, Bytes(), 256, cache)[0][0]["input_ids"].tolist()
-
-
 def interface():
     """For each public name, its parameters, flags or options in order, each with its default."""
     found = {}
@@ -126,8 +106,6 @@ def main():
         shutil.rmtree("out")
     auto = paddlenlp_asp.ASPAutoTrainingArguments("out", asp=True, logging_dir="logs", device="cpu")
     paddle.save(auto, "auto_training_args.bin")
-    cached_corpus(Path("token_cache"))
-    Path("corpus.txt").unlink()
     Path("interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
 
 

@@ -11,7 +11,7 @@ from paddlenlp.peft import LoRAModel
 from paddlenlp_asp import ASPAutoTrainingArguments, ASPTrainingArguments, load_pretrained, prune_model
 from paddlenlp_asp.cli import main
 from tests.released import record_4d5083e
-from tests.released.record import DATA, RUNS, cached_corpus, interface, small_llama, trainer_of
+from tests.released.record import DATA, RUNS, interface, small_llama, trainer_of
 from tests.support import weights
 
 
@@ -77,13 +77,6 @@ def test_an_adapter_merges_to_the_same_weights():
 def test_pickled_arguments_open(file, cls):
     args = paddle.load(str(DATA / file))
     assert type(args) is cls and args.asp and not args.sharding_options.overlaps_forward
-
-
-def test_the_token_cache_is_found_and_read(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cache = shutil.copytree(DATA / "token_cache", tmp_path / "cache")
-    assert bytes(cached_corpus(cache)) == b"Sparse t"
-    assert len(list(cache.iterdir())) == 1
 
 
 def test_names_arguments_flags_and_options_remain():

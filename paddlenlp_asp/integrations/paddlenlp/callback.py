@@ -9,7 +9,6 @@ from ...errors import ASPError
 from ...patches import exact_resume
 from ...patches.call_stack import calling_trainer, notice_add_callback
 from ...training.controller import Controller
-from ...training.recipes.base import Schedule
 from .mixin import extend
 
 _ADD_IT = "Pass it in `callbacks`, or call trainer.add_callback before train()."
@@ -33,8 +32,8 @@ class ASPCallback(TrainerCallback):
         self._must_begin = False
         notice_add_callback(ASPCallback, extend)
 
-    def asp_settings(self, args: TrainingArguments) -> ASPConfig:
-        return ASPConfig.parse(**settings_from(args) | self._settings)
+    def asp_settings(self, args: TrainingArguments) -> dict[str, Any]:
+        return settings_from(args) | self._settings
 
     def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self._attach(calling_trainer(args))
@@ -62,7 +61,8 @@ class ASPCallback(TrainerCallback):
             control.should_epoch_stop = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._trainer.asp_end(self._running_controller())
+        self._running_controller()
+        self._trainer.asp_run.end()
 
     def _attach(self, trainer: Trainer) -> None:
         extend(trainer)
@@ -74,9 +74,7 @@ class ASPCallback(TrainerCallback):
         controller = trainer and trainer.asp_controller()
         if self._must_begin:
             self._must_begin = False
-            args, steps = trainer.args, trainer.state.max_steps
-            schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
-            trainer.asp_begin(controller, schedule)
+            trainer.asp_run.begin()
         if not (controller and controller.in_training):
             raise ASPError(f"ASPCallback joined this Trainer after training had begun. {_ADD_IT}")
         return controller

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from paddlenlp.trainer import EarlyStoppingCallback
 from paddlenlp.utils.log import logger
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
@@ -47,11 +46,6 @@ class EventsMixin:
         logger.info("Early stopping ends the dense phase. The model is pruned now, and trains on.")
         controller.end_dense_phase()
         return True
-
-    def reset_patience(self) -> None:
-        for callback in self.callbacks:
-            if isinstance(callback, EarlyStoppingCallback):
-                callback.early_stopping_patience_counter = 0
 
     def call_optional_event(self, event: str) -> None:
         """Call an event of this package's own, on the callbacks that define it."""

@@ -1,8 +1,8 @@
 """All that this package changes in a Trainer, as ordinary overrides: a run, a step, a save and a resume."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,6 @@ from ...errors import ASPError
 from ...metadata import Metadata, config_of, config_owner, save_metadata_file
 from ...models.carried import save_carried, save_unused
 from ...models.families import fix_arithmetic
-from ...models.tokenizer import check_same_tokenizer
 from ...parallel.sharded import layout_of
 from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
 from ...patches.embeddings import mend_resized
@@ -26,24 +25,20 @@ from ...patches.patching import Overlay, add_mixin, overrides_attribute, replace
 from ...patches.pipeline import count_shared_weights_once
 from ...patches.random_state import restoring_on_any_devices
 from ...patches.split_param_load import loading_slices_lazily
-from ...pruning.sparse_model import SparseModel
-from ...training.controller import Controller, Host
-from ...training.recipes.base import Schedule
-from .calibration_data import draw, has_read_ahead, keep_first_batches, model_inputs
+from ...training.controller import Controller
+from .calibration_data import has_read_ahead, keep_first_batches
 from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
-from .checks import check_can_prune, check_supported, warn_if_turning_dense
+from .checks import warn_if_turning_dense
 from .events import EventsMixin
 from .label import true_metadata
-from .lora_base import keep_base
-from .output_dir import claim_output_dir, save_inputs, set_earlier_run_aside
+from .output_dir import claim_output_dir, save_inputs
 from .overlap import without_pinned_memory
-from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
-from .resume import checkpoint_to_load, with_settings_of
+from .pruning_cost import with_entry
+from .resume import checkpoint_to_load
+from .sparse_run import SparseRun
 
 _Trainer: Any = Trainer if TYPE_CHECKING else object
-# Every checkpoint holds the history, so it must not grow with the run.
-_LOG_HISTORY_ENTRIES = 1000
 
 
 def _outputs_alone(model: Any, inputs: Mapping[str, Any], return_outputs: bool = False) -> Any:
@@ -64,7 +59,7 @@ def extend(trainer: Trainer) -> None:
     fix_arithmetic(trainer.model)
     mend_resized(config_owner(trainer.model))
     fix_trainer_scaler(trainer)
-    if trainer.args.enable_auto_parallel:
+    if trainer.args.enable_auto_parallel and not trainer.args.to_static:
         semi_auto.honour_attention_mask(trainer.model)
     count_shared_weights_once(trainer.model)
     if getattr(trainer.args, "use_casual_mask", False):
@@ -76,11 +71,8 @@ class ASPTrainerMixin(_Trainer):
 
     asp_checkpointer: Checkpointer
     asp_resumed_from: str | None = None
-    asp_losses: Mapping[str, float] = {}
-    """After training, the losses before pruning, after it and at the end."""
-    _asp_probe: LossProbe
+    asp_run: SparseRun | None = None
     _asp_callback: Any = None
-    _asp_controller: Controller | None = None
     _asp_shuffles_as_ranks = False
     _asp_final_save: Callable[..., Any] | None = None
 
@@ -91,22 +83,11 @@ class ASPTrainerMixin(_Trainer):
             raise ASPError("This Trainer has two ASPCallbacks. Note that ASPTrainer adds one if asp is true.")
         if not callbacks:
             return None
-        if self._asp_controller is None:
-            host = Host(
-                step=lambda: self.state.global_step,
-                calibration_batches=partial(self._asp_batches, True),
-                trial_batches=partial(self._asp_batches, False),
-                check_can_prune=lambda sparse: check_can_prune(self.args, sparse),
-                autocast=self.autocast_smart_context_manager,
-                announce_pruning=self._announcing_pruning,
-            )
-            self._asp_controller = Controller(host)
+        self.asp_run = self.asp_run or SparseRun(self)
         if reread_settings or callbacks[0] is not self._asp_callback:
-            settings = with_settings_of(self.asp_resumed_from, callbacks[0].asp_settings(self.args))
-            sparse = SparseModel(self.model, settings)
-            check_supported(self.args, sparse)
-            self._asp_controller.sparse, self._asp_callback = sparse, callbacks[0]
-        return self._asp_controller
+            self.asp_run.configure(callbacks[0].asp_settings(self.args))
+            self._asp_callback = callbacks[0]
+        return self.asp_run.controller
 
     # A run and its resume.
 
@@ -129,29 +110,8 @@ class ASPTrainerMixin(_Trainer):
             with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
                 return super().train(*args, **kwargs)
         finally:
-            if self._asp_controller:
-                self._asp_controller.detach()
-
-    def asp_begin(self, controller: Controller, schedule: Schedule) -> None:
-        """Start a sparse run, once the weights and the optimizer's state are loaded."""
-        self._asp_probe, self.asp_losses = LossProbe(self, controller), {}
-        if teacher := controller.sparse.settings.teacher:
-            check_same_tokenizer(teacher, self.tokenizer)
-        controller.begin(self.optimizer, schedule, self.asp_resumed_from)
-        if not controller.in_dense_phase:
-            keep_base(self, controller.sparse)
-        if self.asp_resumed_from:
-            exact_resume.restore_data_order(self, self.asp_resumed_from)
-
-    def asp_end(self, controller: Controller) -> None:
-        controller.end(bool(self.args.load_best_model_at_end and self.state.best_model_checkpoint))
-        if losses := logged_losses(self):
-            self.asp_losses = losses | self._asp_probe.measure(FINAL)
-        try:
-            logger.info(closing_line(controller.sparse, self.asp_losses))
-        except ASPError as error:
-            # Raising here would lose the run, which can still be saved as a dense model.
-            logger.warning(str(error))
+            if self.asp_run:
+                self.asp_run.controller.detach()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if "split_param" not in (self.args.sharding_parallel_config or ""):
@@ -211,31 +171,6 @@ class ASPTrainerMixin(_Trainer):
 
     # A step. The callback's on_step_begin prunes when it is time, and the optimizer hook applies the masks.
 
-    def _asp_batches(self, to_calibrate: bool) -> list[Any]:
-        assert self._asp_controller
-        drawn = draw(self, self._asp_controller.sparse, to_calibrate)
-        if not (to_calibrate or drawn.held_out):
-            return self._asp_batches(True)
-        return [
-            model_inputs(self, batch) for batch in (drawn.calibration if to_calibrate else drawn.held_out)
-        ]
-
-    @contextmanager
-    def _announcing_pruning(self) -> Iterator[None]:
-        assert self._asp_controller
-        set_earlier_run_aside(self.args)
-        self.callback_handler.call_optional_event("on_prune_begin")
-        # A resumed LoRA run prunes its base again, and has these figures from the first time.
-        losses = {} if logged_losses(self) else self._asp_probe.measure(DENSE)
-        yield
-        if losses:
-            self.log(losses | self._asp_probe.measure(PRUNED))
-        keep_base(self, self._asp_controller.sparse)
-        # No dense checkpoint may come back through load_best_model_at_end, or use up the patience.
-        self.state.best_metric = self.state.best_model_checkpoint = None
-        self.callback_handler.reset_patience()
-        self.callback_handler.call_optional_event("on_prune_end")
-
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss = partial(super().compute_loss, model, inputs, *args, **kwargs)
         if self.model.training and (controller := self.asp_controller()):
@@ -256,10 +191,7 @@ class ASPTrainerMixin(_Trainer):
         # PaddleNLP empties the history at each line.
         history = self.state.log_history
         super().log(logs, *args, **kwargs)
-        if len(history) >= _LOG_HISTORY_ENTRIES:
-            del history[1 if DENSE in history[0] else 0]
-        numbers = {name: value for name, value in logs.items() if isinstance(value, (int, float))}
-        self.state.log_history = [*history, numbers | {"step": self.state.global_step}]
+        self.state.log_history = with_entry(history, logs | {"step": self.state.global_step})
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._sparse_weights():

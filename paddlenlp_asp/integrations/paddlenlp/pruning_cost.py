@@ -20,6 +20,14 @@ from .calibration_data import draw, own_random_state
 
 DENSE, PRUNED, FINAL = "asp_dense_loss", "asp_pruned_loss", "asp_final_loss"
 CLOSING_LINE = "Sparsity check passed"
+# Every checkpoint holds the history, so it must not grow with the run.
+_MOST_ENTRIES = 1000
+
+
+def with_entry(history: list[dict[str, Any]], logs: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a `log_history` with the numbers of one more line. The line of pruning never drops out."""
+    kept = [entry for entry in history[:-_MOST_ENTRIES] if DENSE in entry] + history[-_MOST_ENTRIES:]
+    return [*kept, {name: value for name, value in logs.items() if isinstance(value, (int, float))}]
 
 
 def logged_losses(trainer: Any) -> dict[str, float]:

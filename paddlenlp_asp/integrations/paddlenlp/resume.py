@@ -14,6 +14,7 @@ from ...checkpoint.pickles import plain_attributes
 from ...config import ASPConfig
 from ...errors import ASPError
 from ...files import read_optional_json
+from ...metadata import folder_metadata
 from ...patches.ranks import all_gather_objects, fail_together
 
 
@@ -40,6 +41,9 @@ def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
         return settings
     path = Path(checkpoint, TRAINING_ARGS_NAME)
     own = plain_attributes(path, ("asp", "asp_method", "asp_calibration_samples")) if path.is_file() else {}
+    if folder_metadata(checkpoint):
+        # It has pruned already, perhaps under a layout in which this run could not.
+        own.pop("asp_method", None)
     saved = next(filter(None, all_gather_objects(own)), {})
     if not saved.get("asp"):
         return settings

@@ -1,0 +1,117 @@
+"""A Trainer's sparse run: its settings, and what happens at its start, at pruning and at its end."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from paddlenlp.trainer import EarlyStoppingCallback
+from paddlenlp.utils.log import logger
+
+from ...config import ASPConfig
+from ...errors import ASPError
+from ...metadata import folder_metadata, model_metadata
+from ...models.tokenizer import check_same_tokenizer
+from ...patches import exact_resume
+from ...pruning.names import first_match
+from ...pruning.sparse_model import SparseModel
+from ...training.controller import Controller
+from ...training.recipes.base import Schedule
+from .calibration_data import draw, model_inputs
+from .checks import check_can_prune, check_supported
+from .lora_base import keep_base
+from .output_dir import set_earlier_run_aside
+from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
+from .resume import with_settings_of
+
+
+class SparseRun:
+    """Ties a `Controller` to a Trainer, as its `Host`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.controller = Controller(self)
+        self._probe = LossProbe(trainer, self.controller)
+        self.losses: dict[str, float] = {}
+        """After training, the losses before pruning, after it and at the end."""
+
+    def configure(self, given: dict[str, Any]) -> None:
+        """Complete the `given` settings from the model and the checkpoint, and check them."""
+        trainer = self._trainer
+        settings = with_settings_of(trainer.asp_resumed_from, ASPConfig.parse(**given))
+        sparse = SparseModel(trainer.model, self._with_own_globs(settings, given))
+        check_supported(trainer.args, sparse)
+        self.controller.sparse = sparse
+
+    def begin(self) -> None:
+        """Call it once the weights and the optimizer's state are loaded."""
+        trainer, controller = self._trainer, self.controller
+        args, steps, checkpoint = trainer.args, trainer.state.max_steps, trainer.asp_resumed_from
+        self._probe, self.losses = LossProbe(trainer, controller), {}
+        if teacher := controller.sparse.settings.teacher:
+            check_same_tokenizer(teacher, trainer.tokenizer)
+        schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
+        controller.begin(trainer.optimizer, schedule, checkpoint)
+        if not controller.in_dense_phase:
+            keep_base(trainer, controller.sparse)
+        if checkpoint:
+            exact_resume.restore_data_order(trainer, checkpoint)
+
+    def end(self) -> None:
+        trainer = self._trainer
+        self.controller.end(bool(trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint))
+        if losses := logged_losses(trainer):
+            self.losses = losses | self._probe.measure(FINAL)
+        try:
+            logger.info(closing_line(self.controller.sparse, self.losses))
+        except ASPError as error:
+            # Raising here would lose the run, which can still be saved as a dense model.
+            logger.warning(str(error))
+
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._trainer.autocast_smart_context_manager()
+
+    def check_can_prune(self) -> None:
+        check_can_prune(self._trainer.args, self.controller.sparse)
+
+    def calibration_batches(self) -> list[Any]:
+        drawn = draw(self._trainer, self.controller.sparse, with_calibration=True)
+        return [model_inputs(self._trainer, batch) for batch in drawn.calibration]
+
+    def trial_batches(self) -> list[Any]:
+        drawn = draw(self._trainer, self.controller.sparse, with_calibration=False)
+        return [model_inputs(self._trainer, batch) for batch in drawn.held_out] or self.calibration_batches()
+
+    @contextmanager
+    def around_pruning(self) -> Iterator[None]:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        set_earlier_run_aside(trainer.args)
+        handler.call_optional_event("on_prune_begin")
+        # A resumed LoRA run prunes its base again, and has these figures from the first time.
+        losses = {} if logged_losses(trainer) else self._probe.measure(DENSE)
+        yield
+        if losses:
+            trainer.log(losses | self._probe.measure(PRUNED))
+        keep_base(trainer, self.controller.sparse)
+        # The dense phase must neither come back through load_best_model_at_end, nor use up the patience.
+        trainer.state.best_metric = trainer.state.best_model_checkpoint = None
+        for callback in handler.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                callback.early_stopping_patience_counter = 0
+        handler.call_optional_event("on_prune_end")
+
+    def _with_own_globs(self, settings: ASPConfig, given: dict[str, Any]) -> ASPConfig:
+        """A pruned model keeps its choice of weights, unless the run or its checkpoint makes another."""
+        model, checkpoint = self._trainer.model, self._trainer.asp_resumed_from
+        if not (own := model_metadata(model)):
+            return settings
+        saved, names = (checkpoint and folder_metadata(checkpoint)) or own, list(model.state_dict())
+        for setting in (name for name in ("include", "exclude") if given[name] is None):
+            # Under another head, a glob may have nothing left to match.
+            globs = set(getattr(own.settings, setting)) & set(getattr(saved.settings, setting))
+            matching: Any = tuple(glob for glob in sorted(globs) if first_match((glob,), names))
+            settings = replace(settings, **{setting: matching})
+        return settings
