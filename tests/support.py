@@ -114,14 +114,14 @@ def assert_same(first, second):
         np.testing.assert_array_equal(first[name], second[name], err_msg=name)
 
 
-def watch_forward(model):
+def watch_forward(model, at_once=False):
     """A list that gets, for each call of a pruned layer, whether its weight was 2:4 at that moment.
 
-    It starts with the first pass of training, because the dense loss is measured before that.
+    Unless `at_once`, it starts with the first pass of training, because the dense loss is measured before that.
     """
 
     def look(layer, *_):
-        if seen or layer.training:
+        if at_once or seen or layer.training:
             seen.append(is_2_4(layer.weight.astype("float32").numpy()))
 
     seen = []

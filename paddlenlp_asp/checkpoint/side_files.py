@@ -23,10 +23,10 @@ CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
 UNUSED_TENSORS = "asp_unused.safetensors"
 
 _LICENCE_OR_CARD = re.compile(
-    r"(licen[cs]e|copying|notice|use_policy)([-_](apache|mit|bsd|model|code))?(\.(md|txt|rst))?|readme\.md",
-    re.I,
+    r"(?!.*KEY)([A-Z0-9]+[-_])*(LICEN[CS]E|COPYING|NOTICE|USE_POLICY)([-_.][A-Z0-9]+)*(\.(md|txt|rst))?"
+    r"|(?i:licen[cs]e(\.(md|txt|rst))?|readme([-_.][a-z]{2}){0,2}\.md)"
 )
-_IN_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+_IN_MODULE = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin")
 # These are not worth naming when they stay behind: the weights, their config, and the state of a run.
 _USUAL = ["config.json", "model_config.json", "asp.json", "asp_*", "model*.safetensors*", "model_state*"]
 _USUAL += ["pytorch_model*", "checkpoint-*", "overwritten*", "runs", "data_cache", "*_results.json"]
@@ -52,7 +52,7 @@ def is_side_file(name: str) -> bool:
     if folder == "additional_chat_templates":
         return file.endswith(".jinja")
     if folder:
-        return "/" not in folder and matches(folder, EMBEDDER_FILES) and file in _IN_MODULE
+        return "/" not in folder and matches(folder, EMBEDDER_FILES) and matches(file, _IN_MODULE)
     globs = [*TOKENIZER_FILES, *EMBEDDER_FILES, CHAT_TEMPLATE, GENERATION]
     return matches(file, globs) or bool(_LICENCE_OR_CARD.fullmatch(file))
 
@@ -62,7 +62,7 @@ def may_be_needed(name: str) -> bool:
     folder, _, file = name.rpartition("/")
     if folder:
         return is_side_file(name) or (
-            folder[0].isdigit() and "Transformer" not in folder and file in _IN_MODULE
+            folder[0].isdigit() and "Transformer" not in folder and matches(file, _IN_MODULE)
         )
     return is_side_file(name) or matches(file, ["*.py", "*.model", "vocab*"])
 
@@ -77,17 +77,17 @@ def side_files_in(folder: Path) -> list[str]:
         if re.fullmatch(r"\w+", path := str(module.get("path"))) and "Transformer" not in str(
             module.get("type")
         ):
-            names.update(f"{path}/{file}" for file in _IN_MODULE)
+            names.update(f"{path}/{file.name}" for glob in _IN_MODULE for file in (folder / path).glob(glob))
     names |= _remote_code(folder, [str(module.get("type")) for module in modules])
     return sorted(name for name in names if (folder / name).is_file())
 
 
-def left_behind(folder: Path, taken: Iterable[str]) -> list[str]:
+def left_behind(folder: Path, taken: list[str]) -> list[str]:
     """Return the names in `folder` that a user might have expected to go along."""
-    tops = {name.partition("/")[0] for name in taken}
-    return sorted(
-        path.name for path in folder.iterdir() if not (path.name in tops or matches(path.name, _USUAL))
-    )
+    opened = {name.partition("/")[0] for name in taken if "/" in name}
+    names = [path.name for path in folder.iterdir() if not matches(path.name, _USUAL)]
+    names += [f"{top}/{path.name}" for top in opened for path in (folder / top).iterdir()]
+    return sorted(set(names) - opened - set(taken))
 
 
 def _modules(folder: Path) -> list[dict[str, Any]]:

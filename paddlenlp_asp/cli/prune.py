@@ -61,9 +61,7 @@ def run(options: argparse.Namespace) -> int:
         check_text(options.calibration_file, options.encoding)
     with new_folder(options.output_dir, options.model) as folder, using_paddle(options.device):
         lines = _prune(options, given, folder)
-    text, recovered = options.calibration_file or "TEXT", f"{options.output_dir.rstrip('/')}-recovered"
-    words = options.output_dir, "--teacher", options.model, "--train_file", text, "--output_dir", recovered
-    print(*lines, f"Next, win back accuracy: {command_line('recover', *words)}", sep="\n")
+    print(*lines, sep="\n")
     return 0
 
 
@@ -102,4 +100,19 @@ def _prune(options: argparse.Namespace, given: dict[str, Any], folder: Path) -> 
         kind = "held-out samples" if held_out else "calibration samples, as the file has no others,"
         lines.append(describe(comparison.result(), kind))
     save_offloaded(sparse, tokenizer, options.model, folder, options.dtype, options.format == "paddle")
-    return lines
+    return [*lines, _next_step(options, bool(was_dense))]
+
+
+def _next_step(options: argparse.Namespace, was_dense: bool) -> str:
+    output, text = options.output_dir, options.calibration_file or "TEXT"
+    if not was_dense:
+        return f"Next, check it: {command_line('verify', output)}"
+    words = (
+        "--teacher",
+        options.model,
+        "--train_file",
+        text,
+        "--output_dir",
+        f"{output.rstrip('/')}-recovered",
+    )
+    return f"Next, win back accuracy: {command_line('recover', output, *words)}"

@@ -113,7 +113,9 @@ def missing_weights(
 
     present = set().union(*(endings(name) | endings(without_indices(name)) for name in names))
     gaps = sorted(name for name in absent_from_blocks(names) if without_indices(name) in recorded)
-    return [*gaps, *(name for name in recorded if not endings(name) & present)]
+    absent = [name for name in recorded if not endings(name) & present]
+    # If none is there, another tool has renamed them all, as some ONNX optimisers do.
+    return gaps + absent if len(absent) < len(recorded) else gaps
 
 
 def can_judge(name: str, shape: Shape) -> bool:

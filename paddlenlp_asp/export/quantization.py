@@ -46,7 +46,7 @@ def quantize(path: Path, model: PretrainedModel, samples: list[Sample]) -> tuple
     for batch in in_batches(held_out or calibration):
         comparison.add(batch, _outputs(reference, batch), _outputs(quantized, batch))
     result = comparison.result()
-    is_poor = not _loss(result) <= _POOR or result.get("top1_agreement", 1) < _POOR_AGREEMENT
+    is_poor = not _loss(result) <= _POOR or _rarely_agrees(result)
     kind = "held-out samples" if held_out else "calibration samples, as the file has no others,"
     new_size = path.stat().st_size
     lines = [
@@ -124,6 +124,12 @@ def _loss(result: dict[str, Any]) -> float:
     if "correlation" in result:
         return 1 - result["correlation"] ** 2
     return result["kl"] if "kl" in result else result["squared_error"]
+
+
+def _rarely_agrees(result: dict[str, Any]) -> bool:
+    """Allow for chance, by a one-sided test at 95%. Among ten samples, one near-tie would decide."""
+    margin = 1.645 * (_POOR_AGREEMENT * (1 - _POOR_AGREEMENT) / result["samples"]) ** 0.5
+    return result.get("top1_agreement", 1) < _POOR_AGREEMENT - margin
 
 
 def _describe_choice(graph: QDQGraph, calibration: str, ranges: Ranges) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from paddle import distributed
+from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -62,9 +64,13 @@ def carry_from(folder: Path | None, model: Any, unused: dict[str, Reader], same_
     model.asp_carried = carried = Carried(
         unused={name: np.array(read(), order="C") for name, read in unused.items()}
     )
-    if unused:
-        logger.info(f"A {type(model).__name__} does not use {first_few(unused)}. They are kept as they are.")
+    if unused or (folder and (folder / UNUSED_TENSORS).is_file()):
         _keep_unused_at_every_save()
+    # Most encoders come with some of their pretraining heads.
+    if named := [name for name in unused if not re.search(r"(^|\.)(cls|pooler)\.", name)]:
+        logger.warning(
+            f"A {type(model).__name__} does not use {first_few(named)}. They are kept as they are."
+        )
     if folder is None:
         return
     names = side_files_in(folder)
@@ -101,8 +107,11 @@ def _keep_unused_at_every_save() -> None:
     @contextmanager
     def with_unused(model: Any, folder: Path, state: Any) -> Iterator[None]:
         yield
-        if distributed.get_rank() == 0 and not carried_by(model).unused.keys() <= (state or {}).keys():
-            save_unused(model, folder)
+        if distributed.get_rank() == 0 and isinstance(model, PretrainedModel):
+            # A file of an earlier save would pass for this model's.
+            (folder / UNUSED_TENSORS).unlink(missing_ok=True)
+            if not carried_by(model).unused.keys() <= (state or {}).keys():
+                save_unused(model, folder)
 
     around_every_save(with_unused)
 

@@ -10,6 +10,7 @@ import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
+from ..checkpoint.pickles import named_bfloat16
 from ..checkpoint.side_files import side_files_in
 from ..checkpoint.weights import open_weights
 from ..errors import ASPError, first_few
@@ -82,7 +83,7 @@ def write_like_source(
     changed = {name: parts for name, parts in sources.items() if pruned.intersection(parts)}
 
     def take(name: str) -> np.ndarray:
-        array = to_host(weights[name], copy=True)
+        array = named_bfloat16(to_host(weights[name], copy=True))
         back_with(weights.pop(name), np.zeros(1, "float32"))
         return array
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from paddlenlp.transformers import PretrainedModel
 
+from ..checkpoint.pickles import named_bfloat16
 from ..checkpoint.weights import written_by_torch
 from ..config import DTYPES
 from ..errors import ASPError, naming_write_errors
@@ -34,7 +35,7 @@ def load_offloaded(name: str, dtype: str | None = None) -> tuple[PretrainedModel
         model, tokenizer = load_model(name, None, {}, as_stored=True)
     for weight_name, weight in model.named_parameters():
         if dtype and dtype_name(weight) != dtype:
-            back_with(weight, _converted(dtype, to_host(weight), weight_name))
+            back_with(weight, _converted(dtype, named_bfloat16(to_host(weight)), weight_name))
     share_buffers(model)
     release_freed_memory()
     fix_for_plain_text(model)

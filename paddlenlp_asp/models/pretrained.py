@@ -58,7 +58,8 @@ def load_model(
     built = resolve_class(override(settings, config), model_class)
     weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
     tensors = _in_paddles_layout(weights, folder, settings)
-    tensors |= unused_tensors_in(folder) if folder else {}
+    for name, read in unused_tensors_in(folder).items() if folder else ():
+        tensors.setdefault(name, read)
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
 
     model = _build(built, settings, as_stored, name_or_path)

@@ -1,5 +1,6 @@
 """The layouts of Paddle's sharding stages."""
 
+from collections import defaultdict
 from typing import Any
 
 import paddle
@@ -41,6 +42,10 @@ def check_optimizer(optimizer: Any) -> None:
 def fix_sharded_optimizer(optimizer: Any) -> None:
     stage3.restore_weight_decay(optimizer)
     clear_padding_too(optimizer)
+    for link in optimizers.chain(optimizer):
+        if isinstance(link, DygraphShardingOptimizerV2):
+            # Its overlap looks up every parameter of a layer, and a frozen one has no bucket.
+            link.param2bucket = defaultdict(list, link.param2bucket)
 
 
 def layout_in(model: nn.Layer) -> Layout:

@@ -8,6 +8,7 @@ import paddle
 from paddle import distributed
 
 from ..errors import ASPError
+from ..masks.arrays import is_tensor, to_host
 
 Value = TypeVar("Value")
 _PASSED_ON = (ASPError, OSError, MemoryError)
@@ -20,6 +21,20 @@ def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
     gathered: list[Value] = []
     distributed.all_gather_object(gathered, value, group)
     return gathered
+
+
+def count_over_ranks(*counts: Any) -> list[int]:
+    """Add up integers or integer tensors over all ranks, with one collective and one copy to the host."""
+    if distributed.get_world_size() == 1:
+        return list(map(int, counts))
+    totals = paddle.stack(
+        [
+            count.astype("int64") if is_tensor(count) else paddle.full([], int(count), "int64")
+            for count in counts
+        ]
+    )
+    distributed.all_reduce(totals)
+    return to_host(totals).tolist()
 
 
 def sum_over_ranks(*values: float) -> list[Any]:

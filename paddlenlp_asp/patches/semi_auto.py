@@ -85,6 +85,23 @@ def one_writer(trainer: Trainer, is_writer: bool) -> Iterator[None]:
         yield
 
 
+def on_meshes(trainer: Trainer, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Distribute a batch as the Trainer's loader does: over the data ranks, with the labels on the last mesh."""
+    meshes = trainer._get_meshes_for_loader()
+
+    def placed(name: str, tensor: paddle.Tensor) -> paddle.Tensor:
+        mesh = meshes[-1 if name in trainer.label_names else 0]
+        placements = [
+            distributed.Shard(0) if axis == "dp" else distributed.Replicate() for axis in mesh.dim_names
+        ]
+        return distributed.shard_tensor(tensor, mesh, placements)
+
+    return {
+        name: placed(name, value) if isinstance(value, paddle.Tensor) else value
+        for name, value in inputs.items()
+    }
+
+
 def loss_on_all_ranks(loss: paddle.Tensor) -> float:
     """Return the mean of a loss. If it is a distributed tensor, only one mesh may hold it."""
     if not loss.is_dist():

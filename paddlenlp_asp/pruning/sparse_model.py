@@ -13,7 +13,7 @@ from ..metadata import Metadata, find_config, model_metadata, set_metadata
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
-from ..patches.ranks import sum_over_ranks
+from ..patches.ranks import count_over_ranks
 from . import mask_state
 from .adapters import check_adapters
 from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters
@@ -118,7 +118,7 @@ class SparseModel:
             if (shard := layout.shard(candidate.weight)).size:
                 nonzero += count_nonzero(layout.values(candidate.weight, shard))
                 total += shard.size
-        nonzero, total = sum_over_ranks(int(nonzero), total)
+        nonzero, total = count_over_ranks(nonzero, total)
         return {"asp_density": round(nonzero / total, 6)} if total else {}
 
     def metadata(self, latent: bool = False) -> Metadata:

@@ -53,7 +53,7 @@ class Shuffled(paddle.io.Dataset):
     """Sample i depends on i and the seed alone, so a resume or another parallel layout sees the same data."""
 
     def __init__(self, windows: Windows, samples: int, seed: int) -> None:
-        self._windows = windows
+        self.one_epoch = windows
         self._samples = samples
         self._seed = seed
 
@@ -63,8 +63,8 @@ class Shuffled(paddle.io.Dataset):
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         if index >= self._samples:
             raise IndexError(index)
-        epoch, position = divmod(int(index), len(self._windows))
-        return self._windows.window(_permuted(position, len(self._windows), f"{self._seed} {epoch}"), epoch)
+        epoch, position = divmod(int(index), len(self.one_epoch))
+        return self.one_epoch.window(_permuted(position, len(self.one_epoch), f"{self._seed} {epoch}"), epoch)
 
 
 def _permuted(index: int, size: int, key: str) -> int:

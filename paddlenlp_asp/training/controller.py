@@ -174,6 +174,9 @@ class Controller:
         return self.sparse.metadata(self._is_latent()) if self._recipe else None
 
     def before_save(self) -> None:
+        if not (self._recipe or self.in_training or self._dense_steps or self.sparse.dense_weights()):
+            # A model that came sparse gets its record, even before any training.
+            self._switch_to(FixedMasks)
         # Marking is collective. Doing it only once a step lets one rank save by itself after training.
         if self._zeros_marked_at != self._host.step():
             self._zeros_marked_at = self._host.step()

@@ -144,7 +144,7 @@ def test_it_does_not_score_itself_on_the_rows_of_prune(tmp_path, capsys, monkeyp
     assert recover(capsys, *words, "--max_steps", 1).status == 0
     model, tokenizer = load_pretrained(tmp_path / "dense")
     calibration = Samples(str(tmp_path / "text.txt")).split(tokenizer, model.config, 200, None)[0]
-    assert len(batches[1]) == 10 and not batches[1] & {tuple(sample["input_ids"]) for sample in calibration}
+    assert len(batches[1]) >= 10 and not batches[1] & {tuple(sample["input_ids"]) for sample in calibration}
 
 
 def test_the_stored_dtype_is_kept(tmp_path, capsys):

@@ -45,7 +45,8 @@ def test_learns_and_reports_around_pruning(pairs, settings, capsys):
         f"Accuracy just before pruning: {results['eval_accuracy_before_pruning']:.4f}",
         f"Accuracy just after pruning: {results['eval_accuracy_after_pruning']:.4f}",
         "Accuracy at the end: 1.0000",
-        "Sparsity check passed: all 12 pruned weights are 2:4.",
+        "Sparsity check passed: all 12 pruned weights are 2:4. Loss: {asp_dense_loss:.4f} before pruning, "
+        "{asp_pruned_loss:.4f} after it, {asp_final_loss:.4f} at the end.".format(**results),
     ]
     model = AutoModelForSequenceClassification.from_pretrained(str(settings["output_dir"]))
     assert model.config.id2label == {0: "no", 1: "yes"}

@@ -11,12 +11,12 @@ from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
 from paddlenlp.utils.log import logger
 
 from paddlenlp_asp import ASPError, load_pretrained
+from paddlenlp_asp.config import CALIBRATION_TOKENS
 from paddlenlp_asp.scripting import parse_arguments
 from tests.support import (
     ROOT,
     as_flags,
     assert_same,
-    assert_trained_sparse,
     example,
     is_2_4,
     linears,
@@ -52,9 +52,8 @@ def command(*words):
 
 def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_path):
     done = command(QUICKSTART, *as_flags(TINY | {"output_dir": tmp_path, "max_steps": 60, "save_steps": 60}))
-    assert done.stdout.splitlines()[-1] == "Sparsity check passed: all 14 pruned weights are 2:4.", (
-        done.stderr
-    )
+    closing = "Sparsity check passed: all 14 pruned weights are 2:4. Loss: "
+    assert done.stdout.splitlines()[-1].startswith(closing) and closing not in done.stderr, done.stderr
     assert "14 weights pruned" in done.stderr and "global_step: 60" in done.stderr
     # A progress bar redraws one line, and does so more often on a slow machine.
     lines = [line for line in done.stderr.splitlines() if not line.startswith("Tokenizing")]
@@ -118,12 +117,26 @@ def test_a_model_in_another_format_does_not_shadow_the_new_one(tmp_path):
     assert (tmp_path / "overwritten/model.safetensors.index.json").is_file()
 
 
-def test_continues_a_dense_model(tmp_path):
+def test_continues_a_dense_model(tmp_path, log):
     assert "asp_pattern" not in pretrain(tmp_path / "dense", asp=False)
     assert all(w.all() for w in linears(saved(tmp_path / "dense")).values())
     flags = {"model_name_or_path": tmp_path / "dense", "continue_training": True, "split": "8,1,1"}
     assert "test_perplexity" in pretrain(tmp_path / "sparse", do_predict=True, **flags)
-    assert_trained_sparse(saved(tmp_path / "sparse"), saved(tmp_path / "dense"))
+    assert "auto chose reconstruct" in log.text
+    dense = saved(tmp_path / "dense")
+    assert all(
+        is_2_4(w) and (w != dense[name]).all() for name, w in linears(saved(tmp_path / "sparse")).items()
+    )
+
+
+def test_a_short_run_calibrates_on_the_corpus_and_not_on_its_own_few_samples(tmp_path, monkeypatch):
+    def counting(context, candidates, batches, settings):
+        counts.append(sum(batch.kwargs["input_ids"].size for batch in batches))
+
+    counts = []
+    monkeypatch.setattr("paddlenlp_asp.pruning.prune.calibrate", counting)
+    pretrain(tmp_path, asp_method="wanda", max_steps=1)
+    assert counts == [CALIBRATION_TOKENS]
 
 
 def test_preprocessed_ids_need_no_tokenizer(tmp_path):

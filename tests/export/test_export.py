@@ -13,7 +13,6 @@ from paddlenlp.transformers import Llama3Tokenizer
 from tokenizers import Tokenizer
 
 from paddlenlp_asp import load_pretrained, prune_model
-from paddlenlp_asp.export import hf
 from paddlenlp_asp.patches.outputs import main_output
 from tests.cli.support import assert_rejected, build, run, save
 from tests.support import ROOT, assert_same, is_2_4, weights
@@ -194,7 +193,7 @@ def test_an_edited_config_is_named(tmp_path, capsys, log):
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
     export(capsys, source, "hf")
-    assert "Qwen2ForCausalLM without layers.1." in log.text
+    assert "Qwen2ForCausalLM does not use qwen2.layers.1." in log.text
     (source / "config.json").write_text(json.dumps(config | {"hidden_size": "16"}))
     assert_rejected(
         run(capsys, "export", source, "--format", "hf", "--output_dir", tmp_path / "out"), "makes no"
@@ -202,7 +201,7 @@ def test_an_edited_config_is_named(tmp_path, capsys, log):
 
 
 def test_a_large_model_is_sharded(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(hf, "_SHARD_BYTES", 9000)
+    monkeypatch.setattr("paddlenlp_asp.models.hf_folder._SHARD_BYTES", 9000)
     model, source = saved("qwen2", tmp_path)
     output = export(capsys, source, "hf")
     assert len(list(output.glob("model-0000?-of-0000?.safetensors"))) > 2

@@ -223,7 +223,8 @@ class OtherAxes(paddle.nn.Layer):
 
 def test_the_recorded_axis_is_used_and_the_weights_are_still_judged(tmp_path, capsys):
     paddle.seed(0)
-    trainer_for(OtherAxes(), tmp_path, [ASPCallback]).save_model()
+    prune_model(model := OtherAxes())
+    trainer_for(model, tmp_path, [ASPCallback]).save_model()
     result = run(capsys, "verify", tmp_path, "--json")
     assert (result.status, result.json()["checked"]) == (0, 2)
     state = paddle.load(path := str(tmp_path / "model_state.pdparams"), return_numpy=True)

@@ -214,6 +214,26 @@ def test_without_labels_the_cost_is_the_distance_from_the_teacher(tmp_path):
     assert logs.once("asp_dense_loss") == 0 < logs.once("asp_pruned_loss")
 
 
+class OwnKeys(Trainer):
+    def compute_loss(self, model, inputs):
+        return model(inputs["x"], labels=inputs["y"])[0]
+
+
+def test_a_trainer_with_keys_of_its_own_is_measured_or_told_how_to_prune(tmp_path):
+    def train(model):
+        trainer = trainer_for(
+            model, tmp_path, [ASPCallback], (OwnKeys, TrainingArguments), remove_unused_columns=False
+        )
+        trainer.train_dataset = [{"x": row[:-1], "y": row[1:]} for row in Tokens().ids]
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    assert train(llama())["asp_pruned_loss"] > 0
+    with pytest.raises(ASPError, match="batches of x, y") as error:
+        train(scaled(llama()))
+    assert_says_what_to_do(str(error.value))
+
+
 def test_a_trainer_whose_loss_cannot_be_measured_still_trains(tmp_path, log):
     class OwnStep(Trainer):
         def training_step(self, model, inputs):

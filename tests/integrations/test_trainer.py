@@ -25,6 +25,7 @@ from tests.support import (
     assert_same,
     assert_trained_sparse,
     bert,
+    fresh_names,
     is_2_4,
     linears,
     llama,
@@ -284,6 +285,7 @@ def test_a_pruned_model_keeps_its_choice_of_weights(tmp_path):
     model.save_pretrained(tmp_path)
     before = weights(model)
     for checkpoint in (None, tmp_path / "checkpoint-3"):
+        fresh_names(0)
         model = load_pretrained(tmp_path)[0]
         trainer_for(model, tmp_path, [ASPCallback], save_strategy="steps", save_steps=3).train(checkpoint)
         for name, weight in weights(model).items():

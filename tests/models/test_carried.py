@@ -13,6 +13,9 @@ from tests.support import trainer_for
 
 CARRIED = {
     "LICENSE": b"Apache",
+    "LICENSE-APACHE-2.0.txt": b"",
+    "MODEL_LICENSE": b"",
+    "README_zh.md": b"",
     "README.md": "# 模型".encode(),
     "modules.json": b"[]",
     "1_Pooling/config.json": b"{}",
@@ -129,7 +132,7 @@ def test_an_embedders_files_do_not_go_with_another_head(tmp_path):
     source = with_side_files(save(build("BertModel"), tmp_path / "source", tokenizer=True))
     model = load_pretrained(source, AutoModelForSequenceClassification)[0]
     trainer_for(model, tmp_path / "out", [ASPCallback]).save_model()
-    assert [name for name in CARRIED if (tmp_path / "out" / name).exists()] == ["LICENSE"]
+    assert [name for name in CARRIED if (tmp_path / "out" / name).exists()] == list(CARRIED)[:3]
 
 
 def test_an_embedder_whose_config_names_a_head_that_it_lacks(tmp_path, capsys):

@@ -56,7 +56,9 @@ def test_hub_models_compute_what_transformers_does(name, tmp_path, log):
     tokenizer.save_pretrained(tmp_path)
     stock = transformers.AutoTokenizer.from_pretrained(str(tmp_path))
     assert stock(EXPECTED["text"])["input_ids"] == ids
-    assert (stock.pad_token_id, stock.eos_token_id) == (tokenizer.pad_token_id, tokenizer.eos_token_id)
+    assert stock.eos_token_id == tokenizer.eos_token_id and tokenizer.pad_token_id is not None
+    # A language model only borrows its padding token.
+    assert stock.pad_token_id == (None if model.can_generate() else tokenizer.pad_token_id)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "llama3", "bert_classifier", "gpt2"])

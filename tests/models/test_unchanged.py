@@ -72,6 +72,28 @@ def test_prune_and_recover_change_the_pruned_tensors_and_add_the_record(tmp_path
         assert succeed(capsys, "verify", folder, "--json").json()["checked"] == 11
 
 
+@pytest.mark.parametrize(
+    ("stored", "wanted"), [("bfloat16", None), ("bfloat16", "float16"), ("float32", "bfloat16")]
+)
+def test_every_tensor_has_the_dtype_that_transformers_expects(stored, wanted, tmp_path, capsys):
+    words = "--allow_dense", "--format", "hf", "--dtype", stored
+    succeed(capsys, "export", dense_bert(tmp_path), *words, "--output_dir", source := tmp_path / "hf")
+    succeed(
+        capsys,
+        "prune",
+        source,
+        MAGNITUDE,
+        *(["--dtype", wanted] if wanted else []),
+        "--output_dir",
+        tmp_path / "out",
+    )
+    before = tensors(source)
+    for name, weight in tensors(tmp_path / "out").items():
+        assert weight.dtype.name == (wanted or stored)
+        values = np.float32(weight)
+        np.testing.assert_allclose(values, np.float32(before[name]) * (values != 0), rtol=2**-7, atol=1e-6)
+
+
 def test_format_paddle_loads_in_paddlenlp_alone(tmp_path, capsys):
     source = in_hf_format(capsys, dense_bert(tmp_path), CRF)
     succeed(capsys, "prune", source, MAGNITUDE, "--format", "paddle", "--output_dir", out := tmp_path / "out")
@@ -108,6 +130,12 @@ def test_a_head_that_the_config_does_not_name_is_kept(tmp_path, capsys):
     head = transformers.AutoModelForSequenceClassification
     found = load_pretrained(tmp_path / "saved", head, num_labels=3)[0].classifier.weight.numpy()
     np.testing.assert_array_equal(found.T, tensors(source)["classifier.weight"])
+    # Once the head is in use and trained, the copy that was carried must not come back.
+    model = load_pretrained(tmp_path / "saved", head, num_labels=3)[0]
+    model.classifier.weight.set_value(found + 1)
+    model.save_pretrained(str(tmp_path / "saved"))
+    np.testing.assert_array_equal(load_pretrained(tmp_path / "saved")[0].classifier.weight.numpy(), found + 1)
+    assert not list((tmp_path / "saved").glob("asp_*"))
     with pytest.raises(ASPError, match=r"classifier\.weight as \[16, 3\]"):
         load_pretrained(source, head)
 

@@ -85,9 +85,10 @@ def test_calibration_leaves_the_batches_and_the_random_state_alone(data, tmp_pat
     assert all(is_2_4(w) and ((w != 0) != (ends[0][name] != 0)).any() for name, w in ends[1].items())
 
 
-def test_the_trainer_calibrates_as_prune_model_does_even_before_train(tmp_path):
-    trainer, expected = trainer_for(llama(), tmp_path, [ASPCallback(method="sparsegpt")]), llama()
-    trainer.evaluate()
+def test_the_trainer_calibrates_as_prune_model_does(tmp_path):
+    callback = ASPCallback(method="sparsegpt", calibration_samples=12)
+    trainer, expected = trainer_for(llama(), tmp_path, [callback], max_steps=1, learning_rate=0), llama()
+    trainer.train()
     prune_model(expected, method="sparsegpt", calibration=Tokens().ids[:, :-1])
     for name, weight in weights(expected).items():
         np.testing.assert_allclose(weights(trainer.model)[name], weight, atol=1e-4)
@@ -132,7 +133,7 @@ def test_sr_ste_evaluates_and_saves_sparse_without_disturbing_the_run(tmp_path):
     class Looking(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 3:
-                seen = watch_forward(trainer.model)
+                seen = watch_forward(trainer.model, at_once=True)
                 self.loss = trainer.evaluate()["eval_loss"]
                 assert seen and all(seen)
                 trainer.save_model(str(tmp_path / "asked"))
@@ -202,10 +203,9 @@ def test_the_loss_is_half_the_labels_and_half_the_teachers(tmp_path):
         max_steps=1,
         per_device_train_batch_size=12,
     )
-    task = trainer.evaluate()["eval_loss"]
-    student, teacher = (
-        paddle.nn.functional.softmax(logits(model)).numpy() for model in (trainer.model, llama())
-    )
+    prune_model(pruned := llama())
+    task = trainer_for(pruned, tmp_path, per_device_eval_batch_size=12).evaluate()["eval_loss"]
+    student, teacher = (paddle.nn.functional.softmax(logits(model)).numpy() for model in (pruned, llama()))
     trainer.train()
     assert logs.of("loss")[0] == pytest.approx(
         (task + (teacher * np.log(teacher / student)).sum(-1).mean()) / 2, abs=1e-5
@@ -316,7 +316,8 @@ def test_a_plain_layer_with_its_own_loader_and_loss_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"method": "wanda"}, "cannot run"), ({"distill": True}, "returns none")]
+    ("settings", "message"),
+    [({"method": "wanda"}, "cannot run"), ({"distill": True, "method": "magnitude"}, "returns none")],
 )
 def test_what_would_fail_at_pruning_fails_at_the_start(settings, message, tmp_path):
     class LossOnly(Plain):

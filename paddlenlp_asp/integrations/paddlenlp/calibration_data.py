@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ from ...pruning.sparse_model import SparseModel
 
 _HELD_OUT_TOKENS = 2048
 _MOST_HELD_OUT_BATCHES = 8
+_MOST_SEARCHED = 1000
 # No model reads more, so the order of the others need not be drawn.
 _MOST_SAMPLES = 1 << 20
 
@@ -98,7 +100,10 @@ def keep_first_batches(trainer: Trainer, loader: Any, sparse: SparseModel) -> No
     def is_enough(batches: list[Any]) -> bool:
         if count := sparse.settings.calibration_samples:
             return (len(batches) - 1) * ranks * trainer.args.per_device_train_batch_size >= count
-        return ranks * sum(_tokens_in(trainer, batch) for batch in batches[1:]) >= tokens
+        return (
+            sparse.settings.method == "magnitude"
+            or ranks * sum(_tokens_in(trainer, batch) for batch in batches[1:]) >= tokens
+        )
 
     add_mixin(loader, _ReadAhead)
     loader.asp_is_enough, loader.asp_first, loader.asp_ahead = is_enough, [], deque()
@@ -157,15 +162,27 @@ def _from_data_set(trainer: Trainer, loader: Any, count: int | None, tokens: int
     data = loader.dataset if has_length(getattr(loader, "dataset", None)) else trainer.train_dataset
     if data is None:
         raise ASPError("Calibration draws on train_dataset, and this Trainer has none.")
+    # The scripts' data set has one entry for each sample of the run, whether that is too few or many epochs.
+    data = data if count else getattr(data, "one_epoch", data)
     samples = _shuffled(data, count or 0, trainer.args.seed)
     most = _MOST_HELD_OUT_BATCHES * trainer.args.per_device_train_batch_size
     if count:
-        calibration = _collated(trainer, loader, islice(samples, count), math.inf)
-        return Draw(_collated(trainer, loader, islice(samples, most), _HELD_OUT_TOKENS), calibration)
+        chosen = list(islice(samples, count))
+        others = islice(_unlike(chosen, islice(samples, _MOST_SEARCHED)), most)
+        return Draw(
+            _collated(trainer, loader, others, _HELD_OUT_TOKENS), _collated(trainer, loader, chosen, math.inf)
+        )
     # A small data set gives up a tenth at most.
-    most = min(most, math.ceil((len(data) - 1) / 10)) if has_length(data) else most
-    held_out = _collated(trainer, loader, list(islice(samples, most)), _HELD_OUT_TOKENS)
-    return Draw(held_out, _collated(trainer, loader, samples, tokens))
+    kept = list(islice(samples, min(most, math.ceil((len(data) - 1) / 10)) if has_length(data) else most))
+    held_out = _collated(trainer, loader, kept, _HELD_OUT_TOKENS)
+    # If all samples are alike, nothing else is left to calibrate on.
+    return Draw(held_out, _collated(trainer, loader, _unlike(kept, samples), tokens) or held_out)
+
+
+def _unlike(taken: list[Any], samples: Iterable[Any]) -> Iterator[Any]:
+    """Leave out the samples that repeat one of `taken`."""
+    seen = {pickle.dumps(_on_host(sample)) for sample in taken}
+    return (sample for sample in samples if pickle.dumps(_on_host(sample)) not in seen)
 
 
 def _shuffled(data: Any, count: int, seed: int) -> Iterator[Any]:
@@ -195,13 +212,18 @@ def _collated(trainer: Trainer, loader: Any, samples: Iterable[Any], tokens: flo
 
 def _tokens_in(trainer: Trainer, batch: Any) -> int:
     """Count the tokens that are not padding. Of features or images, count the rows."""
-    named = batch if isinstance(batch, Mapping) else {"": batch[0] if isinstance(batch, list) else batch}
+    named = (
+        batch
+        if isinstance(batch, Mapping)
+        else dict(enumerate(batch if isinstance(batch, list) else [batch]))
+    )
     if np.ndim(mask := named.get("attention_mask", ())) == 2:
         return np.count_nonzero(mask)
-    first = np.asarray(named.get("input_ids", next(iter(named.values()))))
-    if first.dtype.kind not in "iu":
-        return math.prod(first.shape[:-1])
-    return np.count_nonzero(first != getattr(config_of(trainer.model), "pad_token_id", None))
+    arrays = [value for value in named.values() if isinstance(value, np.ndarray)]
+    main = np.asarray(named.get("input_ids", max(arrays, key=np.size, default=1)))
+    if main.dtype.kind not in "iu":
+        return math.prod(main.shape[:-1])
+    return np.count_nonzero(main != getattr(config_of(trainer.model), "pad_token_id", None))
 
 
 def _on_host(value: Any) -> Any:

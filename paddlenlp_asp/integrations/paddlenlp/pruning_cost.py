@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError, first_few, summary
 from ...patches.layers import evaluating_with
 from ...patches.patching import replaced
-from ...patches.semi_auto import loss_on_all_ranks
+from ...patches.semi_auto import loss_on_all_ranks, on_meshes
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller
 from .calibration_data import draw, own_random_state
@@ -93,7 +94,11 @@ class LossProbe:
             rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
         inputs = {name: _as_tensors(value, rows) for name, value in batch.items()}
         loss = None
-        if not args.enable_auto_parallel:
+        # A Trainer with keys of its own may have a prediction_step for them, as DPO's has, or only compute_loss.
+        has_own_step = type(trainer).prediction_step is not Trainer.prediction_step
+        if args.enable_auto_parallel:
+            inputs = on_meshes(trainer, inputs)
+        elif rows or has_own_step or inputs.keys() >= set(trainer.label_names):
             model = trainer.model_wrapped if rows else trainer.model
             loss = trainer.prediction_step(model, dict(inputs), prediction_loss_only=True)[0]
         with trainer.autocast_smart_context_manager():

@@ -9,10 +9,11 @@ from paddlenlp.trainer import EarlyStoppingCallback
 from paddlenlp.utils.log import logger
 
 from ...config import ASPConfig
-from ...errors import ASPError
+from ...errors import ASPError, first_few
 from ...metadata import folder_metadata, model_metadata
 from ...models.tokenizer import check_same_tokenizer
 from ...patches import exact_resume
+from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
 from ...pruning.sparse_model import SparseModel
 from ...training.controller import Controller
@@ -79,11 +80,11 @@ class SparseRun:
 
     def calibration_batches(self) -> list[Any]:
         drawn = draw(self._trainer, self.controller.sparse, with_calibration=True)
-        return [model_inputs(self._trainer, batch) for batch in drawn.calibration]
+        return self._model_inputs(drawn.calibration)
 
     def trial_batches(self) -> list[Any]:
         drawn = draw(self._trainer, self.controller.sparse, with_calibration=False)
-        return [model_inputs(self._trainer, batch) for batch in drawn.held_out] or self.calibration_batches()
+        return self._model_inputs(drawn.held_out) or self.calibration_batches()
 
     @contextmanager
     def around_pruning(self) -> Iterator[None]:
@@ -102,6 +103,13 @@ class SparseRun:
             if isinstance(callback, EarlyStoppingCallback):
                 callback.early_stopping_patience_counter = 0
         handler.call_optional_event("on_prune_end")
+
+    def _model_inputs(self, batches: list[Any]) -> list[Any]:
+        inputs = [model_inputs(self._trainer, batch) for batch in batches]
+        if inputs and isinstance(inputs[0], dict) and inputs[0].keys() <= set(self._trainer.label_names):
+            where = f"on batches of {first_few(batches[0])}, which are not the model's own arguments"
+            raise cannot_calibrate(self.controller.sparse.settings, where)
+        return inputs
 
     def _with_own_globs(self, settings: ASPConfig, given: dict[str, Any]) -> ASPConfig:
         """A pruned model keeps its choice of weights, unless the run or its checkpoint makes another."""
