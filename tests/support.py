@@ -117,7 +117,7 @@ def assert_same(first, second):
 def watch_forward(model, at_once=False):
     """A list that gets, for each call of a pruned layer, whether its weight was 2:4 at that moment.
 
-    Unless `at_once`, it starts with the first pass of training, because the dense loss is measured before that.
+    Unless `at_once`, it starts with the first pass of training, after the dense loss is measured.
     """
 
     def look(layer, *_):

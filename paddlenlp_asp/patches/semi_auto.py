@@ -86,7 +86,7 @@ def one_writer(trainer: Trainer, is_writer: bool) -> Iterator[None]:
 
 
 def on_meshes(trainer: Trainer, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Distribute a batch as the Trainer's loader does: over the data ranks, with the labels on the last mesh."""
+    """Distribute a batch as the loader does: over the data ranks, with the labels on the last mesh."""
     meshes = trainer._get_meshes_for_loader()
 
     def placed(name: str, tensor: paddle.Tensor) -> paddle.Tensor:

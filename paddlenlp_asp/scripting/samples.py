@@ -22,6 +22,8 @@ _BATCH_TOKENS = 1024
 # One part in so many of a text is held out: `prune` never calibrates on it, and `recover` scores on it alone.
 _HELD_OUT_EVERY = 10
 _FEW_SAMPLES = 256
+# A tenth of these is enough to judge a pruned model on.
+_FEWEST_TOKENS_READ = 1 << 15
 
 
 class Samples:
@@ -108,7 +110,9 @@ class Samples:
     def _split_windows(self, maker: SampleMaker, count: int | None) -> tuple[list[Sample], list[Sample]]:
         """Hold out the end of the text. Of a long one, read only enough to stay clear of that."""
         room = max(maker.room, 2)
-        ids = np.fromiter(islice(self._ids(maker), count and 2 * (count + 4) * room), np.int64)
+        ids = np.fromiter(
+            islice(self._ids(maker), count and 2 * count * room + _FEWEST_TOKENS_READ), np.int64
+        )
         samples, held_out = (
             [maker.of_ids(window) for window in _windows(map(int, part), room)]
             for part in np.split(ids, [len(ids) - len(ids) // _HELD_OUT_EVERY])

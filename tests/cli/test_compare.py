@@ -118,9 +118,11 @@ def test_models_that_cannot_be_compared(llama, pruned, text, tmp_path, capsys): 
         assert_rejected(run(capsys, "compare", *models, "--text_file", text), message)
 
 
-def test_prune_ends_with_a_summary_on_the_samples_after_its_own(llama, text, tmp_path, capsys):  # noqa: F811
+def test_prune_ends_with_a_summary_on_the_end_of_the_text(llama, text, tmp_path, capsys):  # noqa: F811
     options = ["--method", "wanda", "--calibration_file", text, "--num_samples", 5]
     printed = run(capsys, "prune", llama, "--output_dir", tmp_path / "out", *options).out
-    ids = paddle.to_tensor(windows(llama, 21)[5:])
+    every = load_pretrained(llama)[1](text.read_text(), add_special_tokens=False)["input_ids"]
+    count = len(tenth := every[-(len(every) // 10) :]) // 16
+    ids = paddle.to_tensor(tenth[: 16 * count]).reshape([count, 16])
     wanted = kl(*(load_pretrained(folder)[0](ids)[0].numpy() for folder in (llama, tmp_path / "out"))).mean()
-    assert "On 16 held-out samples" in printed and f"from the dense model: {wanted:.4f}" in printed
+    assert f"On {count} held-out samples" in printed and f"from the dense model: {wanted:.4f}" in printed

@@ -73,10 +73,13 @@ class LossProbe:
 
     def _mean_loss(self, batches: list[Any]) -> float:
         trainer, controller = self._trainer, self._controller
+        full = controller.sparse.layout().full
         with ExitStack() as stack:
             stack.enter_context(own_random_state(trainer.args.seed))
             stack.enter_context(controller.sparse_weights())
-            stack.enter_context(evaluating_with(trainer.model, controller.sparse.layout().full))
+            stack.enter_context(
+                evaluating_with(trainer.model, lambda weight: weight if weight.is_dist() else full(weight))
+            )
             stack.enter_context(paddle.no_grad())
             if hasattr(trainer, "_stored_metrics"):
                 # DPOTrainer would add these batches to its next evaluation.
@@ -94,7 +97,7 @@ class LossProbe:
             rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
         inputs = {name: _as_tensors(value, rows) for name, value in batch.items()}
         loss = None
-        # A Trainer with keys of its own may have a prediction_step for them, as DPO's has, or only compute_loss.
+        # For keys of its own, a Trainer may have a prediction_step, as DPO's has, or only compute_loss.
         has_own_step = type(trainer).prediction_step is not Trainer.prediction_step
         if args.enable_auto_parallel:
             inputs = on_meshes(trainer, inputs)
