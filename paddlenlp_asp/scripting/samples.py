@@ -1,6 +1,7 @@
 """A user's text as a model's inputs, to calibrate or evaluate on. No more of it is read than is used."""
 
 import math
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -171,7 +172,8 @@ class Samples:
 
 def _is_held_out(text: str) -> bool:
     """Go by the content, so that a row has the same part in any file, order and format."""
-    return zlib.crc32(" ".join(text.split()).encode(errors="replace")) % _HELD_OUT_EVERY == 0
+    words = " ".join(unicodedata.normalize("NFC", text).split())
+    return zlib.crc32(words.encode(errors="replace")) % _HELD_OUT_EVERY == 0
 
 
 def _windows(ids: Iterator[int], length: int) -> Iterator[list[int]]:
