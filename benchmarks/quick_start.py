@@ -14,7 +14,7 @@ TURNS = 3
 
 
 def quick_start(checkout: Path) -> None:
-    command = [
+    command: list[str | Path] = [
         sys.executable,
         checkout / "examples/run_pretrain.py",
         checkout / "llm_configs/quickstart.json",

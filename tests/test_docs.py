@@ -117,7 +117,7 @@ def calibrates_under_the_sft_trainer(code, folder):
     os.chdir(folder)
     dense = weights(load_pretrained(chat_model(folder / "pruned", pruned=False))[0])
     write_lines(folder / "chats.jsonl", [{"messages": [{"role": "user", "content": "A model"}]}] * 2)
-    exec(code.replace("[ASPCallback]", '[ASPCallback(method="reconstruct")]'), {})
+    exec(code, {})
     tuned = linears(weights(load_pretrained("sft")[0]))
     return all(
         is_2_4(weight) and abs(weight - dense[name])[weight != 0].max() > 0.01
@@ -128,6 +128,22 @@ def calibrates_under_the_sft_trainer(code, folder):
 def test_a_dense_model_is_calibrated_under_the_sft_trainer(tmp_path):
     code = re.search(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[1]
     assert on_ranks(1, calibrates_under_the_sft_trainer, code, tmp_path)[0]
+
+
+def history_of_dpo_on_a_dense_model(code, folder):
+    os.chdir(folder)
+    chat_model(folder / "pruned", pruned=False)
+    pair = json.loads(re.findall(r'{"src".*}', PAGES["docs/instruction_tuning.md"])[-1])
+    write_lines(folder / "pairs.jsonl", [pair, pair | {"src": ["A model"]}])
+    exec(code, names := {})
+    return names["trainer"].state.log_history
+
+
+def test_the_dpo_trainer_calibrates_and_says_what_that_cost(tmp_path):
+    code = re.findall(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[1]
+    first = on_ranks(1, history_of_dpo_on_a_dense_model, code, tmp_path)[0][0]
+    # The model starts as its own reference.
+    assert first["asp_dense_loss"] == pytest.approx(np.log(2), abs=1e-4) != first["asp_pruned_loss"]
 
 
 def test_commands_parse():

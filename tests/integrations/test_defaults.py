@@ -179,6 +179,9 @@ def test_measuring_disturbs_neither_the_data_nor_dropout(tmp_path):
         trainer.train_dataset = Noisy(classify=True)
         if is_pruned:
             prune_model(model)
+        # Not the Trainer's seed, which the measurement itself starts from.
+        random.seed(1)
+        np.random.seed(1)
         trainer.train()
         assert any("asp_dense_loss" in entry for entry in logs.entries) != is_pruned
         results.append(weights(model))
