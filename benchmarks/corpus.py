@@ -11,8 +11,8 @@ from typing import Any
 
 from harness import report
 
+from paddlenlp_asp.data.text import BUILT_IN, Text
 from paddlenlp_asp.scripting import Corpus
-from paddlenlp_asp.scripting.documents import BUILT_IN, RawText
 
 VOCAB_SIZE = 2048
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=2, help="size of the smaller corpus")
     size = int(parser.parse_args().megabytes * 1e6)
-    prose = "".join(chunk.text for chunk in RawText.at(BUILT_IN).chunks())
+    prose = "".join(chunk.text for chunk in Text(BUILT_IN).chunks())
     prose = (prose * (size // len(prose) + 1))[:size]
     chinese = "".join(random.Random(0).choices([chr(0x4E00 + at) for at in range(500)], k=size // 3))
     corpora = {

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from harness import report, run_command
+from windows import windows_of
 
 # isort: split
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from paddlenlp_asp import ASPCallback, load_pretrained, prune_model
-from paddlenlp_asp.evaluation.perplexity import perplexity
-from paddlenlp_asp.scripting.samples import Samples
+from paddlenlp_asp.evaluation.language_model import perplexity
 
 MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", "web/train.txt"),
@@ -51,16 +51,14 @@ def measure(key: str, data: Path, work: Path) -> None:
     if not folders["prune"].is_dir():
         run_command("prune", name, "--calibration_file", data / file, "--output_dir", folders["prune"])
     model, tokenizer = load_pretrained(name)
-    own = list(Samples(str(data / file)).windows(tokenizer, model.config, None, LENGTH))
+    own = windows_of(data / file, model, tokenizer, None, LENGTH)
     if not folders["callback"].is_dir():
         prune_by_callback(name, own[:-SCORED_WINDOWS], folders["callback"])
-    wikitext = Samples(str(data / "wikitext2/test.txt")).windows(
-        tokenizer, model.config, SCORED_WINDOWS, LENGTH
-    )
+    wikitext = windows_of(data / "wikitext2/test.txt", model, tokenizer, SCORED_WINDOWS, LENGTH)
     prune_model(model)
     models = {"dense": load_pretrained(name)[0], "magnitude": model}
     models |= {way: load_pretrained(folder)[0] for way, folder in folders.items()}
-    for kind, windows in {"the end of the text": own[-SCORED_WINDOWS:], "WikiText-2": list(wikitext)}.items():
+    for kind, windows in {"the end of the text": own[-SCORED_WINDOWS:], "WikiText-2": wikitext}.items():
         losses = {way: perplexity(pruned, windows)["loss"] for way, pruned in models.items()}
         for way, loss in losses.items():
             report(f"{key}, {way}: loss on {kind}", loss, "")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from paddlenlp_asp.cli import kernels as kernels
+from paddlenlp_asp.runtime import blas as blas
 
 ROOT = Path(__file__).parents[1]
 # For the simulated device, which is a part of the tests.

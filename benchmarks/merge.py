@@ -26,9 +26,9 @@ from paddlenlp.transformers import LlamaConfig, LlamaModel
 from paddlenlp.transformers.conversion_utils import get_tensor_parallel_merge_func
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments
-from paddlenlp_asp.checkpoint.merge import merge_tensor
-from paddlenlp_asp.patches.patching import replaced
-from paddlenlp_asp.patches.ranks import all_gather_objects
+from paddlenlp_asp.runtime.patching import replaced
+from paddlenlp_asp.runtime.ranks import all_gather_objects
+from paddlenlp_asp.storage.merge import merge_tensor
 
 MB = 2**20
 

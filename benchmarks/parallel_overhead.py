@@ -21,8 +21,8 @@ from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments
-from paddlenlp_asp.patches.ranks import all_gather_objects
 from paddlenlp_asp.pruning.mask_state import mask_of
+from paddlenlp_asp.runtime.ranks import all_gather_objects
 
 HALF = {"sharding": "stage1", "bf16": True, "amp_master_grad": True}
 MODES: dict[str, dict[str, Any]] = {

@@ -13,12 +13,12 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 from harness import report
+from windows import windows_of
 
 # isort: split
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.config import METHODS
-from paddlenlp_asp.evaluation.perplexity import perplexity
-from paddlenlp_asp.scripting.samples import Samples
+from paddlenlp_asp.evaluation.language_model import perplexity
 
 CALIBRATION_TOKENS, SCORED_WINDOWS = 16384, 16
 WIKITEXT = "wikitext2/test.txt"
@@ -52,7 +52,7 @@ def measure(name: str, method: str, options: argparse.Namespace) -> float:
     model, tokenizer = load_pretrained(setup.model)
 
     def windows(file: str, count: int) -> list[list[int]]:
-        return list(Samples(str(options.data / file)).windows(tokenizer, model.config, count, setup.length))
+        return windows_of(options.data / file, model, tokenizer, count, setup.length)
 
     count = CALIBRATION_TOKENS // setup.length
     own = windows(setup.calibration, count + SCORED_WINDOWS)

@@ -18,7 +18,7 @@ from harness import chosen_names
 from paddlenlp.trainer import TrainerCallback
 from paddlenlp.utils.log import logger
 
-from paddlenlp_asp.patches.offload import release_freed_memory
+from paddlenlp_asp.runtime.offload import release_freed_memory
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
 

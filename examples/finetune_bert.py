@@ -10,21 +10,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from paddlenlp_asp import scripting
-
-if __name__ == "__main__":
-    # Before Paddle is imported, so that a mistake is reported at once.
-    scripting.check_command_line(__file__, required=["model_name_or_path"])
-
 # First, because it says what to install if Paddle is missing.
-from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments
-from paddlenlp_asp.scripting import Example, flag
+from paddlenlp_asp import scripting
 
 # isort: split
 import numpy as np
 from paddle import nn
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import TrainerCallback
+
+from paddlenlp_asp import ASPError, ASPTrainer, ASPTrainingArguments
+from paddlenlp_asp.scripting import Example, flag
 
 
 @dataclass
@@ -106,9 +102,8 @@ def accuracy(prediction: Any) -> dict[str, float]:
 
 
 def main() -> None:
+    scripting.check_command_line(__file__, required=["model_name_or_path"])
     task, args = scripting.parse_arguments(TaskArguments, FinetuningArguments, about=__doc__)
-    if not task.model_name_or_path:
-        raise ASPError("model_name_or_path is required: a folder or a hub name.")
     if max(args.tensor_parallel_degree, args.pipeline_parallel_degree) > 1:
         raise ASPError("PaddleNLP's BERT has no tensor or pipeline parallel form: use sharding.")
     scripting.set_up(args)

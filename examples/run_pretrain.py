@@ -11,13 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+# First, because it says what to install if Paddle is missing.
 from paddlenlp_asp import scripting
 
-if __name__ == "__main__":
-    # Before Paddle is imported, so that a mistake is reported at once.
-    scripting.check_command_line(__file__, required=["input_dir"])
+# isort: split
+from paddle.io import BatchSampler
+from paddlenlp import transformers
+from paddlenlp.data import default_data_collator
+from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler
+from paddlenlp.utils.log import logger
 
-# First, because it says what to install if Paddle is missing.
 from paddlenlp_asp import (
     ASPAutoTrainer,
     ASPAutoTrainingArguments,
@@ -27,14 +31,6 @@ from paddlenlp_asp import (
     load_pretrained,
 )
 from paddlenlp_asp.scripting import Corpus, flag
-
-# isort: split
-from paddle.io import BatchSampler
-from paddlenlp import transformers
-from paddlenlp.data import default_data_collator
-from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
-from paddlenlp.utils.batch_sampler import DistributedBatchSampler
-from paddlenlp.utils.log import logger
 
 UNUSED = "Accepted so that PaddleNLP's configs run; it changes nothing here."
 SMALL_LLAMA = {
@@ -212,6 +208,7 @@ def evaluate(trainer: ASPTrainer, windows: Any, prefix: str) -> dict[str, float]
 
 
 def main() -> None:
+    scripting.check_command_line(__file__, required=["input_dir"])
     auto = scripting.is_set("enable_auto_parallel")
     model_args, data_args, args = scripting.parse_arguments(
         ModelArguments,
@@ -219,8 +216,6 @@ def main() -> None:
         AutoPretrainingArguments if auto else PretrainingArguments,
         about=__doc__,
     )
-    if not data_args.input_dir:
-        raise ASPError("input_dir is required: a text file, a folder, or builtin:pydoc.")
     if not (args.do_train or args.do_eval or args.do_predict):
         args.do_train = args.do_eval = True
     if args.metric_for_best_model not in (None, "loss", "eval_loss"):

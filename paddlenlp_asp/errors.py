@@ -17,11 +17,19 @@ from safetensors import SafetensorError
 class ASPError(ValueError):
     """Bad input. The message names the cause and is fit to show without a traceback."""
 
+    exit_status = 2
+
 
 @functools.cache
 def warn_once(message: str) -> None:
     """Warn through PaddleNLP's logger, without importing Paddle."""
     logging.getLogger("PaddleNLP").warning(message)
+
+
+@functools.cache
+def tell_once(message: str) -> None:
+    """Print a choice that the package has made for the user, whatever the level of logging."""
+    print(printable(message), file=sys.stderr)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -96,7 +104,7 @@ def short_errors() -> Iterator[None]:
         if (message := _message(error)) is None:
             raise
         print("\n".join(map(printable, f"error: {_shortened(message)}".split("\n"))), file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(getattr(error, "exit_status", 2)) from None
 
 
 def _message(error: Exception) -> str | None:

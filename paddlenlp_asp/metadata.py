@@ -80,9 +80,9 @@ def _collapsed(weights: dict[str, int | str]) -> dict[str, int | str]:
     }
 
 
-def with_defaults_from(metadata: Metadata | None, given: dict[str, Any]) -> dict[str, Any]:
+def settings_of(metadata: Metadata | None, given: dict[str, Any]) -> ASPConfig:
     """Complete the `given` settings with those that a model was pruned with."""
-    return (metadata.settings.pattern_settings() if metadata else {}) | given
+    return ASPConfig.parse(**(metadata.settings.pattern_settings() if metadata else {}) | given)
 
 
 def find_config(model: Any) -> tuple[str, Any]:

@@ -14,7 +14,6 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
 from paddlenlp_asp.cli import main, parse
-from tests.cli.support import chat_model, run, write_lines
 from tests.models.family_table import table
 from tests.ranks import on_ranks
 from tests.support import (
@@ -28,6 +27,7 @@ from tests.support import (
     trainer_for,
     weights,
 )
+from tests.workflows.support import chat_model, run, write_lines
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()

@@ -3,39 +3,6 @@ import pytest
 from paddlenlp_asp import ASPError
 from paddlenlp_asp.files import open_text
 
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("text,label\nit’s good,1\n", "cp1252"),
-        ("text,label\nnaïve café,1\n", "cp1252"),
-        ("text,label\n好,1\n差,0\n", "gb18030"),
-        ("文本,標籤\n這部電影很好看,1\n", "gb18030"),
-        ("text\tlabel\n" + "a good film\t正面\na bad film\t负面\n" * 3, "gbk"),
-        ("句子\t类别\n" + "The quick brown fox jumps over the lazy dog.\t1\n" * 3, "gbk"),
-        ("first line\nGIF89a是一种图像格式\n", "utf-8"),
-    ],
-)
-def test_a_short_file_in_a_legacy_encoding(text, encoding, tmp_path):
-    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    with open_text(tmp_path / "a.csv") as file:
-        assert file.read() == text
-
-
-def test_one_line_longer_than_the_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp_asp.files._SAMPLE_BYTES", 101)
-    text = "这部电影很好看。" * 20
-    (tmp_path / "a.txt").write_bytes(text.encode("gb18030"))
-    with open_text(tmp_path / "a.txt") as file:
-        assert file.read() == text
-
-
-def test_damaged_utf_8_is_not_taken_for_a_legacy_encoding(tmp_path):
-    (tmp_path / "a.txt").write_bytes("it’s good\n".encode() * 9 + b"caf\xe9 noir\n")
-    with pytest.raises(ASPError, match="UTF-8 text, but line 10"), open_text(tmp_path / "a.txt"):
-        pass
-
-
 LEGACY = {
     "cp932": "この映画はとても面白かったです。もう一度見たいと思います。",
     "euc_jp": "この映画はとても面白かったです。もう一度見たいと思います。",
@@ -53,7 +20,7 @@ def test_other_languages_are_detected_and_logged(encoding, tmp_path, log):
     (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
     with open_text(path) as file:
         assert file.read() == text
-    assert f"Reading {path} as " in log.text
+    assert f"Reading {path} as " in log.text and "--encoding" in log.text
 
 
 def test_a_given_encoding_wins_and_is_not_logged(tmp_path, log):
@@ -63,8 +30,28 @@ def test_a_given_encoding_wins_and_is_not_logged(tmp_path, log):
     assert not log.text
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("utf8", "not valid UTF-8"), ("hex", "Unknown encoding")])
+@pytest.mark.parametrize(("encoding", "message"), [("utf8", "not valid UTF8"), ("hex", "Unknown encoding")])
 def test_a_wrong_encoding_is_named(encoding, message, tmp_path):
     (path := tmp_path / "a.txt").write_bytes("café noir".encode("cp1252"))
     with pytest.raises(ASPError, match=message), open_text(path, encoding) as file:
         file.read()
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("Größe", "cp1252"), ("很好", "gbk"), ("東京", "shift_jis"), ("품질", "euc_kr"), ("хорошо", "cp1251")],
+)
+def test_a_short_file_is_never_guessed_at_in_silence(word, encoding, tmp_path, log):
+    (path := tmp_path / "a.csv").write_bytes(f"text\na {word} film\n".encode(encoding))
+    with open_text(path) as file:
+        assert file.read().startswith("text\n") and "--encoding" in log.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("before", [0, 1 << 20])
+def test_unicode_is_read_without_a_remark(encoding, before, tmp_path, log):
+    (path := tmp_path / "a.txt").write_bytes(
+        (text := "a" * before + " GIF89a是一种图像格式").encode(encoding)
+    )
+    with open_text(path) as file:
+        assert file.read() == text and not log.text

@@ -14,12 +14,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from paddlenlp_asp import ASPError
-from paddlenlp_asp.checkpoint.weights import open_weights
-from paddlenlp_asp.export.verify import verify
+from paddlenlp_asp import ASPError, verify
+from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.scripting import Corpus, parse_arguments, read_labelled_files
-from paddlenlp_asp.scripting.documents import RawText
-from paddlenlp_asp.scripting.labelled import read_texts
+from paddlenlp_asp.storage.weights import open_weights
+from tests.scripting.test_labelled import read_texts
 from tests.support import ROOT
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
@@ -72,7 +71,7 @@ def read_labelled(path):
 
 
 def read_documents(path):
-    for chunk in RawText.at(str(path)).chunks():
+    for chunk in Text(str(path)).chunks():
         chunk.text.encode()
 
 
@@ -89,7 +88,7 @@ def read_corpus_settings(path):
 
 
 def read_model(path):
-    verify(path.parent, {})
+    verify(path.parent)
 
 
 def read_torch_pickle(path):

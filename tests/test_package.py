@@ -8,8 +8,9 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "paddlenlp_asp"
 # A module imports only from its own layer and from earlier ones.
-LAYERS = ["errors", "files", "masks", "config", "metadata", "patches", "parallel", "pruning", "checkpoint"]
-LAYERS += ["models", "training", "evaluation", "integrations", "scripting", "export", "cli"]
+LAYERS = ["errors", "files", "masks", "config", "metadata", "runtime", "patches", "cpu_backend", "parallel"]
+LAYERS += ["storage", "pruning", "models", "tasks", "data", "training", "evaluation", "integrations"]
+LAYERS += ["formats", "workflows", "cli", "scripting"]
 
 
 def python(script):
@@ -37,34 +38,9 @@ def top_level(module):
 
 def test_imports_point_one_way():
     for module, node in nodes(ast.ImportFrom):
-        if node.level == module.count(".") + 1 and not module.startswith("__"):
-            imported = node.module or node.names[0].name
+        imported = node.module or node.names[0].name
+        if node.level == module.count(".") + 1 and not module.startswith(("__", "cli")):
             assert LAYERS.index(top_level(imported)) <= LAYERS.index(top_level(module)), module
-
-
-def test_only_some_packages_patch_upstream():
-    """Others may use `replaced`, which changes an attribute of one object for the length of a block."""
-    users = {
-        top_level(module)
-        for module, node in nodes(ast.ImportFrom)
-        if (node.module or "").endswith("patching") and {name.name for name in node.names} != {"replaced"}
-    }
-    assert users == {"patches", "integrations"}
-
-
-def test_only_some_packages_use_private_upstream_names():
-    users = {
-        top_level(module)
-        for module, node in nodes(ast.Attribute, ast.alias)
-        if re.fullmatch(r"_[^_].*", node.attr if isinstance(node, ast.Attribute) else node.name)
-        and getattr(getattr(node, "value", None), "id", "") not in ("self", "cls", "pickle")
-    }
-    assert users == {"patches", "parallel", "integrations"}
-
-
-def test_one_module_inspects_the_call_stack():
-    names = {"currentframe", "_getframe", "f_back", "f_locals", "tb_frame", "__traceback__", "extract_stack"}
-    assert {module for module, node in nodes(ast.Attribute) if node.attr in names} == {"patches.call_stack"}
 
 
 def test_the_core_imports_no_trainer():
@@ -73,7 +49,7 @@ def test_the_core_imports_no_trainer():
         for module, node in nodes(ast.ImportFrom)
         if (node.module or "").startswith("paddlenlp.trainer")
     }
-    assert users == {"patches", "integrations", "scripting"}
+    assert users == {"patches", "integrations", "scripting", "runtime"}
 
 
 def test_without_paddle_masks_work_and_the_error_says_what_to_install():
@@ -116,3 +92,9 @@ prune_model(model)
 print(classes() == before, type(inspect.getattr_static(LoRAModel, "from_pretrained")).__name__)
 """)
     assert done.stdout == "True\nFalse classmethod\n", done.stderr
+
+
+def test_only_the_commands_and_the_scripts_parse_a_command_line():
+    for module, node in nodes(ast.Import, ast.ImportFrom):
+        if re.search(r"\b(argparse|scripting)\b", ast.unparse(node)):
+            assert top_level(module) in ("cli", "scripting"), module

@@ -1,23 +1,25 @@
-"""`paddlenlp-asp`. A command imports Paddle only when it runs, so that the others start at once."""
+"""`paddlenlp-asp`. Each command calls the function of its name, and has its keywords and their help."""
 
 import argparse
+import inspect
+import re
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from . import kernels as kernels
-
-# isort: split
+from .. import compare, evaluate, export, prune, recover, verify
 from ..errors import ASPError, nearest, short_errors
-from . import compare, evaluate, export, prune, recover, verify
+from ..workflows.common import Result, types_in
 
-_COMMANDS = {
-    "prune": prune,
-    "recover": recover,
-    "compare": compare,
-    "eval": evaluate,
-    "verify": verify,
-    "export": export,
+_COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
+    "prune": (prune, "my-model --calibration_file train.txt --output_dir pruned"),
+    "recover": (recover, "pruned --teacher my-model --train_file train.txt --output_dir recovered"),
+    "compare": (compare, "my-model recovered --text_file test.txt --layers"),
+    "eval": (evaluate, "recovered --text_file test.txt --num_samples 16"),
+    "verify": (verify, "recovered --plot layers.png"),
+    "export": (export, "recovered --format onnx --quantize int8 --calibration_file a.txt --output_dir int8"),
 }
 
 
@@ -26,49 +28,62 @@ class _Parser(argparse.ArgumentParser):
         raise ASPError(f"{message}. See {self.prog} --help.")
 
 
-class _PrintVersion(argparse.Action):
-    """Look the release up only when asked, so that no command pays for it or needs an installed package."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(parser.prog, version("paddlenlp-asp"))
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     with short_errors():
-        options = parse(sys.argv[1:] if argv is None else argv)
-        return _COMMANDS[options.command].run(options)
+        options = vars(parse(sys.argv[1:] if argv is None else argv))
+        result = _COMMANDS[options.pop("command")][0](**options)
+        if text := str(result):
+            print(text)
+        return 0 if getattr(result, "ok", True) else 1
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(
-        "paddlenlp-asp", description="Prune, recover, compare, verify and export N:M sparse models."
-    )
-    parser.add_argument(
-        "--version",
-        action=_PrintVersion,
-        nargs=0,
-        default=argparse.SUPPRESS,
-        help="show the release and exit",
-    )
+    parser = _Parser("paddlenlp-asp", description="Prune, recover, compare, verify and export N:M models.")
+    release = version("paddlenlp-asp") if "--version" in words else ""
+    parser.add_argument("--version", action="version", version=f"%(prog)s {release}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, (function, example) in _COMMANDS.items():
+        summary, _, arguments = (inspect.getdoc(function) or "").partition("\n")
         command = commands.add_parser(
             name,
-            help=module.__doc__,
-            description=module.__doc__,
-            epilog=f"example:\n  paddlenlp-asp {name} {module.EXAMPLE}",
+            help=summary,
+            description=summary,
+            epilog=f"example:\n  paddlenlp-asp {name} {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        module.add_arguments(command)
+        helps = dict(re.findall(r"^    (\w+): (.*)", arguments, re.MULTILINE))
+        for parameter in inspect.signature(function).parameters.values():
+            _add_option(command, parameter, helps.get(parameter.name))
     options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
     if unknown:
         word = unknown[0].partition("=")[0]
         raise ASPError(f"Unexpected {word!r}.{nearest(word, (f'--{name}' for name in vars(options)))}")
     return options
+
+
+def _add_option(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: str | None) -> None:
+    if parameter.kind is not parameter.KEYWORD_ONLY:
+        parser.add_argument(parameter.name, metavar=parameter.name.upper(), help=help)
+        return
+    types, is_required = types_in(parameter.annotation), parameter.default is parameter.empty
+    settings: dict[str, Any] = {"required": True} if is_required else {"default": parameter.default}
+    if bool in types:
+        settings["action"] = "store_true"
+    elif int in types or float in types:
+        settings["type"] = _number
+    elif Sequence[str] in types:
+        settings["nargs"] = "+"
+    elif get_origin(types[0]) is Literal:
+        settings["choices"] = get_args(types[0])
+    parser.add_argument(f"--{parameter.name}", help=help, **settings)
+
+
+def _number(text: str) -> float | str:
+    """The workflow checks the value, and says what it has to be."""
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else float(text)
+    return text
 
 
 def _with_underscores(word: str) -> str:

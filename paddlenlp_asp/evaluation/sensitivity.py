@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from glob import escape
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,28 @@ from paddle import nn
 from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
+from ..errors import ASPError
 from ..masks.arrays import to_host
-from ..patches.layers import hooked
-from ..patches.offload import fetched
-from ..patches.patching import replaced
 from ..pruning.sparse_model import SparseModel
+from ..runtime.layers import hooked
+from ..runtime.offload import fetched
+from ..runtime.patching import replaced
+from ..tasks.base import Task
 from .comparison import Batch, Comparison, predict
 
 
-def layer_costs(dense: PretrainedModel, pruned: SparseModel, batches: list[Batch]) -> list[dict[str, Any]]:
+def layer_costs(
+    dense: PretrainedModel, pruned: SparseModel, task: Task, batches: list[Batch]
+) -> list[dict[str, Any]]:
     """Return the name, the glob and the cost of each pruned weight, with the highest cost first."""
-    originals = dense.state_dict()
+    if (originals := dense.state_dict()).keys() != pruned.model.state_dict().keys():
+        raise ASPError("--layers needs models with the same weights, and only one has fused layers.")
     changed = [
         chosen
         for chosen in pruned.chosen
         if not np.array_equal(to_host(chosen.weight), to_host(originals[chosen.name]))
     ]
-    comparisons = {chosen.name: Comparison(dense) for chosen in changed}
+    comparisons = {chosen.name: Comparison(task) for chosen in changed}
     with tqdm(desc="Measuring layers", total=len(batches) * len(changed), unit=" passes") as progress:
         for batch in batches:
             outputs: list[tuple[nn.Layer, Any]] = []
@@ -42,8 +48,11 @@ def layer_costs(dense: PretrainedModel, pruned: SparseModel, batches: list[Batch
                 with _skipping_blocks_before(original, outputs):
                     comparisons[chosen.name].add(batch, wanted, predict(dense, batch, provide))
                 progress.update()
-    ranked = sorted(comparisons.items(), key=lambda item: -item[1].distance())
-    return [{"name": name, "glob": escape(name), cost.measure: cost.distance()} for name, cost in ranked]
+    costs = [
+        {"name": name, "glob": escape(name), task.measure: cost.distance()}
+        for name, cost in comparisons.items()
+    ]
+    return sorted(costs, key=itemgetter(task.measure), reverse=True)
 
 
 def _blocks(model: nn.Layer) -> list[nn.Layer]:

@@ -16,8 +16,11 @@ from paddlenlp.utils.log import logger
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from ..checkpoint.model_folder import set_aside
-from ..checkpoint.side_files import (
+from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
+from ..files import read_optional_json
+from ..patches.saving import around_every_save
+from ..storage.model_folder import set_aside
+from ..storage.side_files import (
     CHAT_TEMPLATE,
     EMBEDDER_FILES,
     GENERATION,
@@ -27,10 +30,7 @@ from ..checkpoint.side_files import (
     matches,
     side_files_in,
 )
-from ..checkpoint.weights import Reader, open_weights
-from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
-from ..files import read_optional_json
-from ..patches.saving import around_every_save
+from ..storage.weights import Reader, open_weights
 from .chat_template import source_of_template
 from .families.base import TOKEN_IDS
 

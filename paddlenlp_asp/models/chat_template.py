@@ -11,9 +11,9 @@ from typing import Any
 from jinja2 import Template, TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..checkpoint.side_files import CHAT_TEMPLATE
 from ..errors import ASPError, warn_once
 from ..files import open_text, read_optional_json
+from ..storage.side_files import CHAT_TEMPLATE
 
 # This tag only marks the answers in a chat, and renders what is inside it.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -34,7 +34,10 @@ def load_chat_template(tokenizer: Any, folder: Path) -> None:
             _set_template(tokenizer, stored)
         except ASPError as error:
             warn_once(f"{error} That of {folder} is kept, but cannot be used.")
-            tokenizer.asp_template_error = str(error)
+            # Whoever uses it gets the cause, and not a chat without its template.
+            tokenizer.chat_template = _sandbox().from_string(
+                "{{ raise_exception(cause) }}", {"cause": str(error)}
+            )
     if setting:
         tokenizer.init_kwargs["chat_template"] = setting
 
@@ -55,16 +58,20 @@ def source_of_template(tokenizer: Any) -> str | None:
     return getattr(getattr(tokenizer, "chat_template", None), "asp_source", None)
 
 
-def _compiled(source: str) -> Template:
-    """Compile it in a sandbox. PaddleNLP's lacks some tags, escapes JSON, and keeps the last line break."""
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    """PaddleNLP's own environment lacks some tags, escapes JSON, and keeps the last line break."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     sandbox.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return sandbox
+
+
+def _compiled(source: str) -> Template:
     plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
     try:
-        template: Any = sandbox.from_string(plain)
+        template: Any = _sandbox().from_string(plain)
     except TemplateSyntaxError as error:
         raise ASPError(f"The chat template does not compile: {error.message}") from None
     template.asp_source = source

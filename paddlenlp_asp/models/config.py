@@ -69,10 +69,14 @@ def _model_classes(base: Any = PretrainedModel) -> Iterator[Any]:
 
 def is_encoder(config: PretrainedConfig) -> bool:
     """Return whether the model reads a text as a whole, with special tokens around it."""
-    family = type(config).__name__.removesuffix("Config")
-    tasks = ("ForQuestionAnswering", "ForMaskedLM")
+
+    def has(head: str) -> bool:
+        return hasattr(transformers, type(config).__name__.removesuffix("Config") + head)
+
     is_named_so = any(name in config.model_type for name in ("bert", "ernie", "electra"))
-    return is_named_so or any(hasattr(transformers, family + task) for task in tasks)
+    # GPT-J, a decoder, has a head for questions too.
+    answers = has("ForQuestionAnswering") and not has("ForCausalLM")
+    return is_named_so or has("ForMaskedLM") or has("ForMultipleChoice") or answers
 
 
 def input_names(config: PretrainedConfig) -> set[str]:
@@ -105,7 +109,7 @@ def is_causal(model: PretrainedModel) -> bool:
     return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def check_twins(dense: str, pruned: str) -> None:
+def check_twins(dense: Name, pruned: Name) -> None:
     """Raise unless the two models have the same class, sizes, labels and tokenizer."""
     first, second = load_config(dense), load_config(pruned)
     kinds = [resolve_class(config, None).__name__ for config in (first, second)]

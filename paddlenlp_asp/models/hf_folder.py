@@ -1,24 +1,22 @@
 """Writing weights in Hugging Face's format, and a pruned model back into the very form that it came in."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
 
-from ..checkpoint.pickles import named_bfloat16
-from ..checkpoint.side_files import side_files_in
-from ..checkpoint.weights import open_weights
 from ..errors import ASPError, first_few
-from ..files import read_json
+from ..files import read_json, write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY, UNUSED, Metadata
-from ..patches.offload import back_with, release_freed_memory
 from ..pruning.sparse_model import SparseModel
+from ..runtime.offload import back_with, release_freed_memory
+from ..storage.pickles import named_bfloat16
+from ..storage.side_files import side_files_in
+from ..storage.weights import open_weights
 from .families import family_to_import
 from .families.base import ModelFamily
 
@@ -26,10 +24,6 @@ _SHARD_BYTES = 5 * 10**9
 
 Sources = dict[str, list[str]]
 """For each tensor in `transformers`, the names of the model's weights that it is made of."""
-
-
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def write_shards(folder: Path, sizes: dict[str, int], read: Callable[[str], np.ndarray]) -> None:

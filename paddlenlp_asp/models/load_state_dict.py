@@ -11,13 +11,13 @@ import paddle
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.weights import Reader
 from ..config import DTYPES
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
 from ..parallel.split import ModelSplit
-from ..patches.offload import back_with
 from ..pruning.selection import names_by_id
+from ..runtime.offload import back_with
+from ..storage.weights import Reader
 
 
 def load_state_dict(

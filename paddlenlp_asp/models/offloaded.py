@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 from paddlenlp.transformers import PretrainedModel
 
-from ..checkpoint.pickles import named_bfloat16
-from ..checkpoint.weights import written_by_torch
 from ..config import DTYPES
 from ..errors import ASPError, naming_write_errors
-from ..files import read_json
+from ..files import read_json, write_json
 from ..masks.arrays import dtype_name, to_host, widen
 from ..masks.weights import is_finite
 from ..metadata import UNUSED, set_metadata
 from ..patches.heads import fix_for_plain_text
-from ..patches.offload import back_with, on_host, release_freed_memory, share_buffers
 from ..pruning.sparse_model import SparseModel
+from ..runtime.offload import back_with, on_host, release_freed_memory, share_buffers
+from ..storage.pickles import named_bfloat16
+from ..storage.weights import written_by_torch
 from .carried import carried_by, name_files_left, save_carried
 from .families import hf_config_in
-from .hf_folder import write_json, write_like_source
+from .hf_folder import write_like_source
 from .pretrained import load_model
-from .source import find_folder
+from .source import Name, find_folder
 
 
-def load_offloaded(name: str, dtype: str | None = None) -> tuple[PretrainedModel, Any]:
+def load_offloaded(name: Name, dtype: str | None = None) -> tuple[PretrainedModel, Any]:
     """Return `(model, tokenizer)`. Each weight has its stored dtype, unless `dtype` is given.
 
     The model runs only inside `evaluating_with(model, fetched)`.
@@ -45,7 +45,7 @@ def load_offloaded(name: str, dtype: str | None = None) -> tuple[PretrainedModel
 def save_offloaded(
     sparse: SparseModel,
     tokenizer: Any,
-    source: str,
+    source: Name,
     folder: Path,
     dtype: str | None = None,
     as_paddle: bool = False,

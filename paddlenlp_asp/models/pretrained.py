@@ -8,16 +8,16 @@ from typing import Any
 
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from ..checkpoint.weights import Reader, SavedWeights, open_weights
 from ..errors import ASPError, summary
 from ..files import read_json, user_path
 from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
-from ..patches.embeddings import resize_heads_too
+from ..patches.heads import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
-from ..patches.offload import build_without_weights, is_empty
 from ..pruning.loaded import adopt_masks
 from ..pruning.sparse_model import SparseModel
+from ..runtime.offload import build_without_weights, is_empty
+from ..storage.weights import Reader, SavedWeights, open_weights
 from . import origin
 from .carried import carry_from, unused_tensors_in
 from .config import override, resolve_class, saved_config

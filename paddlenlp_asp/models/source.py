@@ -2,28 +2,24 @@
 
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
 
-from ..checkpoint.weights import check_not_a_pointer, shard_files, weights_file
-from ..errors import ASPError, warn_once
+from ..errors import ASPError, nearest, warn_once
 from ..files import user_path
+from ..storage.weights import check_not_a_pointer, shard_files, weights_file
 
 Name = str | os.PathLike[str]
 """A model's folder, or its name on a hub."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
-def check_model_name(name: str, config: bool = True, weights: bool = True) -> None:
+def check_model_name(name: Name) -> None:
     """Raise for a path that holds no model, without importing Paddle. A hub's name is left for later."""
-    path = user_path(name)
-    if _HUB_NAME.fullmatch(name) and not (path.exists() or _is_mistyped_path(name)):
-        return
-    find_folder(name, weights=False)
-    if path.is_dir() and weights:
-        for shard in shard_files(weights_file(path)):
+    if folder := _local_folder(name):
+        for shard in shard_files(weights_file(folder)):
             check_not_a_pointer(shard)
-    if path.is_dir() and config:
-        check_has_config(name, path)
+        check_has_config(name, folder)
 
 
 def check_has_config(name: Name, folder: Path) -> None:
@@ -37,21 +33,16 @@ def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = Tru
     A name that only PaddleNLP's hub knows gives None, because only its loaders can fetch those files. The
     hubs' clients are imported only for a name, because importing them takes seconds.
     """
+    if folder := _local_folder(name_or_path):
+        return folder
     name = os.fspath(name_or_path)
-    path = user_path(name)
-    if name and path.is_dir():
-        return path
-    if path.is_file():
-        raise ASPError(f"{name} is a file. Give the folder that holds config.json and the weights.")
-    if not isinstance(name_or_path, str) or not _HUB_NAME.fullmatch(name):
-        raise ASPError(f"No such folder: {name!r}")
     from .download import Unavailable, download
 
     try:
         return download(name, weights)
     except Unavailable as error:
         cause = str(error)
-    if paddle_hub and not _is_mistyped_path(name):
+    if paddle_hub:
         from ..patches import hub
 
         if hub.knows(name):
@@ -60,6 +51,23 @@ def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = Tru
     raise ASPError(f"{name!r} is not a folder, and no model of that name could be downloaded: {cause}.")
 
 
-def _is_mistyped_path(name: str) -> bool:
-    """A name such as checkpoints/typo is not worth asking a second hub about."""
-    return "/" in name and user_path(name).parent.is_dir()
+def _local_folder(name: Name) -> Path | None:
+    """Return the folder, or None for what may be a hub's name. A mistyped path is not sent to any hub."""
+    if not isinstance(name, (str, os.PathLike)):
+        raise ASPError(f"A model is given as its folder or its hub name, not as a {type(name).__name__}.")
+    if name and os.path.isdir(path := user_path(name)):
+        return path
+    if os.path.isfile(path := user_path(name)):
+        raise ASPError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    models = [config.parent.name for config in path.parent.glob("*/config.json")]
+    typo = get_close_matches(
+        path.name, [model for model in models if abs(len(model) - len(path.name)) < 2], 1, 0.8
+    )
+    if (
+        not isinstance(name, str)
+        or not _HUB_NAME.fullmatch(name)
+        or typo
+        or ("/" in name and path.parent.is_dir())
+    ):
+        raise ASPError(f"No such folder: {os.fspath(name)!r}.{nearest(path.name, models)}")
+    return None

@@ -119,6 +119,15 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         return BertTokenizerFast.from_pretrained(str(folder), **options)
     if model_type == "roberta" and not complete.is_file() and (folder / "merges.txt").is_file():
         options["tokenizer_object"] = _roberta_backend(folder, settings)
+    elif (
+        not complete.is_file()
+        and model_type in ("llama", "mistral")
+        and (folder / "tokenizer.model").is_file()
+    ):
+        # PaddleNLP looks for this file under another name.
+        return transformers.LlamaTokenizer.from_pretrained(
+            str(folder), vocab_file=str(folder / "tokenizer.model"), **options
+        )
     elif not complete.is_file():
         older = {"mpnet": transformers.MPNetTokenizer, "xlm-roberta": transformers.XLMRobertaTokenizer}
         if model_type in older:

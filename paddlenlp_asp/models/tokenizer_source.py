@@ -13,8 +13,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ..checkpoint.side_files import TOKENIZER_FILES, matches, side_files_in
-from ..patches.patching import replaced
+from ..runtime.patching import replaced
+from ..storage.side_files import TOKENIZER_FILES, matches, side_files_in
 
 Limits = tuple[dict[str, Any] | None, dict[str, Any] | None]
 """A backend's truncation and its padding."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 
-from ..patches import optimizers
-from ..patches.tensors import flat_view, local, moved_for_now, size_of
+from ..runtime import optimizers
+from ..runtime.tensors import flat_view, local, moved_for_now, size_of
 from .mesh import Bounds, is_on_this_rank, shard_bounds, slice_mask
 
 Copies = list[tuple[paddle.Tensor, Any]]

@@ -14,9 +14,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 
 from ..errors import ASPError
-from ..patches import optimizers, stage3
+from ..patches import sharding
 from ..patches.loss_scaling import clear_padding_too
-from ..patches.tensors import flat_view, size_of
+from ..runtime import optimizers
+from ..runtime.tensors import flat_view, size_of
 from .layout import EMPTY_SHARD, Layout, ParamShard
 
 
@@ -40,7 +41,7 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def fix_sharded_optimizer(optimizer: Any) -> None:
-    stage3.restore_weight_decay(optimizer)
+    sharding.restore_weight_decay(optimizer)
     clear_padding_too(optimizer)
     for link in optimizers.chain(optimizer):
         if isinstance(link, DygraphShardingOptimizerV2):
@@ -50,7 +51,7 @@ def fix_sharded_optimizer(optimizer: Any) -> None:
 
 def layout_in(model: nn.Layer) -> Layout:
     """Return the layout of a model whose optimizer is unknown. Only stage 3 moves the weights themselves."""
-    wrapper = stage3.wrapper_around(model)
+    wrapper = sharding.wrapper_around(model)
     return layout_of(wrapper._optim) if wrapper else Layout()
 
 
@@ -140,10 +141,10 @@ class Stage3(Layout):
         if not slices:
             return ParamShard(0, size_of(weight), weight.name, repeated=True)
         begin, end = slices[self._wrapper._rank]
-        return _clipped(weight, begin, end, stage3.SLICE_PREFIX + weight.name)
+        return _clipped(weight, begin, end, sharding.SLICE_PREFIX + weight.name)
 
     def full(self, weight: paddle.Tensor) -> paddle.Tensor:
-        return stage3.gathered(self._wrapper, weight) if self._is_sliced(weight) else weight
+        return sharding.gathered(self._wrapper, weight) if self._is_sliced(weight) else weight
 
     def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
         if not self._is_sliced(weight):

@@ -11,8 +11,8 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
 from ..masks import Pattern
-from ..patches.pipeline import shared_weights
-from ..patches.ranks import all_gather_objects
+from ..patches.sharding import shared_weights
+from ..runtime.ranks import all_gather_objects
 from .mesh import shard_bounds
 
 Value = TypeVar("Value")

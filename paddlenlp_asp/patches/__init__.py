@@ -1,1 +1,1 @@
-"""Every patch of Paddle or PaddleNLP and every use of their private names, one subject a file."""
+"""Fixes to Paddle and PaddleNLP, grouped by subject."""

@@ -10,7 +10,7 @@ from paddle.jit.dy2static.transformers import call_transformer
 from paddle.jit.dy2static.utils import ast_to_source_code
 from paddlenlp.transformers.mpnet.modeling import MPNetEncoder
 
-from .patching import patch, wrap
+from ..runtime.patching import patch, wrap
 
 
 def fix_for_graph(model: nn.Layer) -> None:

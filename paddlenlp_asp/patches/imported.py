@@ -10,7 +10,7 @@ import paddle
 from paddle import nn
 from paddlenlp.transformers.mistral.modeling import MistralModel
 
-from .patching import patch
+from ..runtime.patching import patch
 
 
 def set_norm_epsilon(model: nn.Layer, epsilon: float) -> None:

@@ -1,24 +1,26 @@
-"""Fixes the switches with which PaddleNLP's models choose a GPU's kernels.
+"""Fixes the kernels that compute wrongly, and the switches with which a model chooses its kernels.
 
 - `use_fused_rms_norm` and `use_fast_layer_norm` import extensions that no wheel has, at the first step.
 - With `use_flash_attention`, Llama and Qwen2 pass a mask together with `is_causal`. Paddle then drops the
   mask, except in the flash kernel itself, which needs half precision and compute capability 8.0.
+- On a CPU, the gradient through a frozen LayerNorm leaves out the norm's weight.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import paddle
 from paddle.nn import functional
 from paddle.nn.attention import SDPBackend, sdpa_kernel
+from paddle.nn.layer import norm
 from paddlenlp.transformers.llama import fusion_ops
 from paddlenlp.utils.log import logger
 from paddlenlp.utils.tools import get_env_device
 
-from .layer_norm import fix_frozen_layer_norm
-from .patching import Overlay, patch
+from ..runtime.patching import Overlay, patch, wrap
 
 # The switches that choose a GPU's kernels, and do not change what a model computes.
 GPU_KERNELS = (
@@ -74,3 +76,16 @@ def _attention(*inputs: paddle.Tensor, attn_mask: Any = None, **options: Any) ->
     # A mask hides all keys from left padding, and memory-efficient kernels give NaN for such rows.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return functional.scaled_dot_product_attention(*inputs, attn_mask, **options | {"is_causal": False})
+
+
+@functools.cache
+def fix_frozen_layer_norm() -> None:
+    wrap(norm, "layer_norm", _layer_norm)
+
+
+def _layer_norm(original: Callable[..., Any], x: Any, *args: Any, weight: Any = None, **options: Any) -> Any:
+    needs_gradient = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and not x.stop_gradient
+    if needs_gradient and weight is not None and weight.stop_gradient and not x.place.is_gpu_place():
+        weight = weight.detach()
+        weight.stop_gradient = False
+    return original(x, *args, weight=weight, **options)

@@ -9,7 +9,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddlenlp.peft import LoKrModel, LoRAModel, VeRAModel
 from paddlenlp.peft.lora import lora_layers
 
-from .patching import wrap
+from ..runtime.patching import wrap
 
 Around = Callable[..., Any]
 LINEAR_ADAPTERS = (

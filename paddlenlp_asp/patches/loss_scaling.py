@@ -23,9 +23,9 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
 )
 from paddlenlp.trainer import Trainer
 
-from . import optimizers
-from .patching import patch, wrap
-from .tensors import local
+from ..runtime import optimizers
+from ..runtime.patching import patch, wrap
+from ..runtime.tensors import local
 
 
 def fix_trainer_scaler(trainer: Trainer) -> None:

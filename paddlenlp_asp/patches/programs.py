@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 
 from ..errors import ASPError
-from .optimizers import master_weight
-from .patching import wrap
+from ..runtime.optimizers import master_weight
+from ..runtime.patching import wrap
 
 _MATMULS = ("pd_op.matmul", "pd_op.linear_v2", "pd_op.fused_gemm_epilogue")
 _CONVOLUTIONS = ("pd_op.conv2d", "pd_op.conv3d", "pd_op.depthwise_conv2d")

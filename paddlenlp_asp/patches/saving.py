@@ -1,17 +1,30 @@
-"""The ways in which PaddleNLP writes a model with its config, for whatever must happen at every save."""
+"""Hooks into how PaddleNLP saves a model, and how it writes the shards of a unified checkpoint.
 
+PaddleNLP copies every host tensor once more. Its `async_save` processes do not report when they are done, and
+they keep a rank that has failed from exiting.
+"""
+
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from paddlenlp.trainer.unified_checkpoint import UnifiedCheckpointHandler
+import paddle
+from paddlenlp.trainer import Trainer
+from paddlenlp.trainer.unified_checkpoint import UnifiedCheckpointHandler, load_save_single_card
+from paddlenlp.trainer.unified_checkpoint.async_handler import quant_unified_optimizer
 from paddlenlp.transformers import PretrainedModel
+from safetensors.numpy import save_file
 
-from .patching import wrap
+from ..errors import naming_write_errors
+from ..masks.arrays import to_host
+from ..runtime.patching import patch, replaced, run_before, wrap
+from ..runtime.tensors import host_copy
 
 AroundSave = Callable[[Any, Path, Mapping[str, Any] | None], AbstractContextManager[None]]
+Work = Callable[[], None]
 
 
 def around_every_save(context: AroundSave) -> None:
@@ -29,3 +42,52 @@ def around_every_save(context: AroundSave) -> None:
 
     wrap(PretrainedModel, "save_pretrained", pretrained)
     wrap(UnifiedCheckpointHandler, "save_unified_checkpoint", unified)
+
+
+def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], None], settle: Work) -> None:
+    """Give `submit` each write, its path and whether to wait for it. Call `settle` when training ends."""
+    if not trainer.args.unified_checkpoint:
+        return
+    handler = trainer.unified_checkpoint_handler
+
+    def save(
+        state_dict: dict[str, Any],
+        path: str,
+        signal_path: str = "",
+        is_sync: bool = True,
+        state_dict_type: str = "model_weight",
+        ckpt_quant_stage: str = "O0",
+    ) -> None:
+        # Training goes on during an asynchronous write, and must not change what is being written.
+        arrays = {key: to_host(value if is_sync else host_copy(value)) for key, value in state_dict.items()}
+
+        def write() -> None:
+            ready = arrays
+            if state_dict_type == "optimizer_weight" and ckpt_quant_stage != "O0":
+                ready = quant_unified_optimizer(arrays, state_dict_type, ckpt_quant_stage, not is_sync)
+            save_file(ready, path, metadata={"format": "np"})
+            if not is_sync:
+                rank = handler.async_handler.global_rank
+                paddle.save(rank, os.path.join(signal_path, f".{state_dict_type}.done.{rank}"))
+
+        submit(write, path, is_sync)
+
+    patch(handler.async_handler, "_file_save_async_or_sync", save)
+    run_before(handler, "unlink_shared_memory", settle)
+
+
+def naming_single_rank_files() -> AbstractContextManager[None]:
+    """Name the file in a failed write of a lone process, which does not go through the handler."""
+    save = load_save_single_card.save_file_sync
+
+    def named(state_dict: dict[str, Any], path: str) -> None:
+        with naming_write_errors(path):
+            save(state_dict, path)
+
+    return replaced(load_save_single_card, "save_file_sync", named)
+
+
+def pending_optimizer_write(trainer: Trainer) -> Work | None:
+    """With `use_async_save`, return a function that waits for the write that has just begun."""
+    result = trainer.args.use_async_save and trainer._async_optimizer_saver.result
+    return result.get if result else None

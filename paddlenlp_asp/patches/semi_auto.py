@@ -22,11 +22,11 @@ from paddlenlp.trainer import Trainer, TrainerState, TrainingArguments
 from paddlenlp.transformers import PretrainedModel
 
 from ..errors import ASPError
+from ..runtime.outputs import inputs_by_name
+from ..runtime.patching import Overlay, replaced
+from ..runtime.ranks import all_gather_objects
+from ..runtime.tensors import local
 from .kernels import keep_attention_masks
-from .outputs import inputs_by_name
-from .patching import Overlay, replaced
-from .ranks import all_gather_objects
-from .tensors import local
 
 
 def auto_trainer_class() -> Any:

@@ -1,23 +1,31 @@
-"""Takes over how a `split_param` optimizer's state is gathered for a unified checkpoint.
+"""Fixes how a unified checkpoint saves and loads the state of a `split_param` optimizer.
 
 - PaddleNLP joins the slices of every weight on the device, and holds them all there until the write.
-- A rank whose slice of a padded weight happens to be as long as the weight takes it for all of it. It then
-  saves shifted values, and the rank that waits for its slice hangs.
+- If a rank's slice of a padded weight is as long as the weight, PaddleNLP takes it for the whole weight. It
+  saves shifted values, and the rank that waits for the slice hangs.
+- A resume reads all tensors in full before it cuts them, which takes several times the checkpoint's size.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from paddle.distributed import fleet
+from paddlenlp.trainer.unified_checkpoint import sharding_split_param_utils as loaders
 from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 from paddlenlp.trainer.unified_checkpoint.utils import generate_base_static_name
+from safetensors import safe_open
 
-from .patching import replaced
-from .ranks import all_gather_objects
-from .tensors import size_of
+from ..runtime.patching import replaced
+from ..runtime.ranks import all_gather_objects
+from ..runtime.tensors import on_current_device, size_of
+from .merging import State
+
+Load = Callable[..., State]
 
 
 @dataclass(frozen=True)
@@ -73,3 +81,44 @@ def gathering_with(gather: Callable[..., Any], around_merge: Callable[..., Any])
         replaced(unified_checkpoint, "merge_tensor_parallel_for_optimizer", merge),
     ):
         yield
+
+
+@contextmanager
+def loading_slices_lazily() -> Iterator[None]:
+    with (
+        replaced(loaders, "load_state_dict", partial(_lazy, loaders.load_state_dict)),
+        replaced(loaders, "reshape_params", partial(_read_and_cut, loaders.reshape_params)),
+    ):
+        yield
+
+
+def _lazy(
+    load: Load, path: str, actions: Any, wanted: Any, device: str, ckpt_quant_stage: str = "O0"
+) -> State:
+    """Return, in place of each tensor of a file, a function that reads it."""
+    if ckpt_quant_stage != "O0":
+        # Quantized moments can be restored only together.
+        return load(path, actions, wanted, device, ckpt_quant_stage)
+    readers = {}
+    # With ignore_merge_optimizer no index says which sharding rank's file holds a tensor.
+    for file in [*_of_other_sharding_ranks(path), path] if wanted is None else [path]:
+        with safe_open(file, "np") as opened:
+            keys = set(opened.keys())
+        for key in keys if wanted is None else keys.intersection(wanted):
+            readers[key] = partial(load, file, actions, {key}, "cpu")
+    return readers
+
+
+def _of_other_sharding_ranks(path: str) -> list[str]:
+    own = Path(path)
+    same_but_for_rank = re.sub(r"shard\d+", "shard[0-9]*", own.name)
+    return [str(file) for file in sorted(own.parent.glob(same_but_for_rank)) if file != own]
+
+
+def _read_and_cut(cut: Load, state: State, names: State, shapes: State, slices: State) -> State:
+    for key in sorted(state):
+        value = state.pop(key)
+        if names.get(key.partition("/")[0]) in slices:
+            full = value() if isinstance(value, partial) else {key: value}
+            state[key] = on_current_device(cut(full, names, shapes, slices)[key])
+    return state

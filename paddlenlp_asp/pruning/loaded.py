@@ -8,7 +8,7 @@ from ..masks.weights import count_nonzero, has_pattern
 from ..metadata import Metadata
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
-from ..patches.tensors import local
+from ..runtime.tensors import local
 from .lora import enable_adapter_masks
 from .mask_state import adopt_mask
 from .saving import check_every_save

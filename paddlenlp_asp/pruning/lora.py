@@ -20,10 +20,10 @@ from ..masks import Pattern
 from ..masks.arrays import to_host
 from ..masks.weights import has_pattern
 from ..metadata import KEY, config_of, model_metadata, set_metadata
-from ..patches.layers import substituted
 from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes, wrap_other_adapters
-from ..patches.patching import replaced
-from ..patches.tensors import as_tensor
+from ..runtime.layers import substituted
+from ..runtime.patching import replaced
+from ..runtime.tensors import as_tensor
 from . import mask_state
 from .adapters import reject_on_pruned_layer
 from .selection import reduction_axis

@@ -11,8 +11,7 @@ from ..masks import Pattern
 from ..masks.arrays import operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
-from ..patches.tensors import as_tensor, flat_view, moved_to, size_of
-from .bits import pack, unpack
+from ..runtime.tensors import as_tensor, flat_view, moved_to, pack, size_of, unpack
 from .undecorated import UndecoratedWarning
 
 

@@ -8,8 +8,8 @@ import paddle
 
 from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
-from ..patches.offload import on_host
 from ..patches.programs import is_program
+from ..runtime.offload import on_host
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout

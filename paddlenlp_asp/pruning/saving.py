@@ -19,8 +19,8 @@ from ..masks.weights import has_pattern
 from ..metadata import Metadata, config_owner, model_metadata, without_metadata
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
-from ..patches.offload import is_empty
 from ..patches.saving import around_every_save
+from ..runtime.offload import is_empty
 from .selection import find_candidates, recorded_in
 
 _is_checked = ContextVar("is_checked", default=False)

@@ -13,7 +13,7 @@ from ..metadata import Metadata, find_config, model_metadata, set_metadata
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
-from ..patches.ranks import count_over_ranks
+from ..runtime.ranks import count_over_ranks
 from . import mask_state
 from .adapters import check_adapters
 from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters

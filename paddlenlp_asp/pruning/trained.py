@@ -4,7 +4,7 @@ import paddle
 
 from ..metadata import config_of
 from ..parallel.mesh import is_on_this_rank
-from ..patches.tensors import size_of
+from ..runtime.tensors import size_of
 from .sparse_model import SparseModel
 
 # A matrix whose values are this many times as large as the initialiser's did not come from it.

@@ -1,23 +1,36 @@
-"""Parsing a config file and flags into dataclasses, with more checks than `PdArgumentParser` makes."""
+"""A script's settings: PaddleNLP's parser, over the values of a config file and then the flags."""
 
-import dataclasses
-import json
 import math
-import reprlib
+import re
 import sys
-import textwrap
-import types
-import typing
+from argparse import SUPPRESS, ArgumentTypeError, RawDescriptionHelpFormatter
 from collections.abc import Sequence
-from enum import Enum
+from contextlib import suppress
+from dataclasses import MISSING, field, fields, make_dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from ..errors import ASPError, nearest
+from paddlenlp.trainer import PdArgumentParser
+
+from ..errors import ASPError, nearest, short_errors
 from ..files import user_path
-from .config_file import read_config
+from .config_file import MAX_CHARACTERS, read_config
+from .console import set_verbosity
 
-_TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+
+class _Parser(PdArgumentParser):
+    """It returns only the values that are given, and takes `1e4` for an integer."""
+
+    def add_argument(self, *names: str, **options: Any) -> Any:
+        if options.get("type") in (int, float):
+            options["type"] = partial(_number, options["type"])
+        options.pop("required", None)
+        return super().add_argument(*names, **options | {"default": SUPPRESS})
+
+    def error(self, message: str) -> NoReturn:
+        raise ASPError(message)
 
 
 def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: str | None = None) -> list[Any]:
@@ -25,147 +38,99 @@ def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: st
 
     If a class has the setting `verbose`, PaddleNLP's own notes are hidden unless that is true.
     """
-    words = list(sys.argv[1:] if argv is None else argv)
-    if asks_for_help(words):
-        print(_help(classes, about))
-        raise SystemExit(0)
-    hints = {name: hint for cls in classes for name, hint in _hints(cls).items()}
-    values = given_values(words, hints)
-    if "verbose" in hints:
-        # It needs Paddle, which the early checks in this module do without.
-        from .console import set_verbosity
-
-        set_verbosity(values.get("verbose", False))
-    return [_build(cls, values) for cls in classes]
-
-
-def asks_for_help(words: Sequence[str]) -> bool:
-    return bool({"-h", "--help"} & set(words))
-
-
-def given_values(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of the config and the flags, each as its type in `hints`. None takes any value."""
-    given = _given(words, hints)
-    for name in given:
-        if name not in hints:
-            raise ASPError(f"Unknown setting {name[:80]!r}.{nearest(name[:80].lower(), hints)}")
-    return {
-        name: _convert(name, value, hints[name]) if hints[name] else value for name, value in given.items()
-    }
-
-
-def check_ranges(values: dict[str, Any]) -> None:
-    """Reject values that PaddleNLP accepts at first and fails on later."""
-    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-    for name, bound in ({"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)).items():
-        if values.get(name, bound) < bound:
-            raise ASPError(f"{name} must be at least {bound}, not {values[name]}.")
+    settings = {setting[0]: setting for cls in classes for setting in _settings_of(cls)}
+    usage = "%(prog)s [CONFIG.json | CONFIG.yaml] [--name value ...]"
+    layout = {"usage": usage, "description": about, "formatter_class": RawDescriptionHelpFormatter}
+    parser = _Parser(make_dataclass("Flags", settings.values()), allow_abbrev=False, **layout)
+    given, unknown = parser.parse_known_args(
+        _words(argv, {name: hint for name, hint, _ in settings.values()})
+    )
+    if unknown:
+        name = unknown[0].removeprefix("--").partition("=")[0][:80]
+        raise ASPError(f"Unknown setting {name!r}.{nearest(name.lower(), settings)}")
+    if "verbose" in settings:
+        set_verbosity(getattr(given, "verbose", False))
+    return [_build(cls, vars(given)) for cls in classes]
 
 
 def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
     """Return whether a boolean setting is true, for a script that chooses its argument classes by it."""
+    parser = _Parser(make_dataclass("Flags", [(name, bool, True)]), add_help=False, allow_abbrev=False)
+    return getattr(parser.parse_known_args(_words(argv, {}))[0], name, False)
+
+
+def check_command_line(script: str, required: Sequence[str] = ()) -> None:
+    """Exit with a short message unless the `required` settings are given. `script` is the caller's file."""
+    with short_errors():
+        given = {word.partition("=")[0] for word in _words(None, {})}
+        for name in required if given.isdisjoint(("-h", "--help")) else ():
+            if f"--{name}" not in given:
+                raise ASPError(f"{name} is required. See {Path(script).name} --help.")
+
+
+def _settings_of(cls: type) -> list[tuple[str, Any, Any]]:
+    """Return each field in the form that PaddleNLP's parser takes, which does not know `X | None`."""
+    hints, settings = get_type_hints(cls), []
+    # A subclass's own flags come last in a dataclass, and matter most.
+    for one in reversed(fields(cls)) if len(cls.__mro__) > 2 else fields(cls):
+        hint = get_args(hint)[0] if get_origin(hint := hints[one.name]) in (Union, UnionType) else hint
+        default = "required" if one.default is MISSING else f"default: {one.default}"
+        help = f"{one.metadata.get('help', '')} ({default})".replace("%", "%%")
+        if one.init:
+            # The default True gives each boolean its --no_ flag.
+            settings.append((one.name, hint, field(default=True, metadata={"help": help})))
+    return settings
+
+
+def _words(argv: Sequence[str] | None, hints: dict[str, Any]) -> list[str]:
+    """Return the config's settings as flags, followed by the flags of the command line."""
     words = list(sys.argv[1:] if argv is None else argv)
-    given = {} if asks_for_help(words) else _given(words, {name: bool})
-    return _convert(name, given.get(name, False), bool)
-
-
-def _given(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
-    if words and not words[0].startswith("--"):
-        return read_config(user_path(words[0])) | _flags(words[1:], hints)
-    return _flags(words, hints)
-
-
-def _hints(cls: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {field.name: _without_none(hints[field.name]) for field in dataclasses.fields(cls) if field.init}
-
-
-def _without_none(hint: Any) -> Any:
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        return next(option for option in typing.get_args(hint) if option is not type(None))
-    return hint
-
-
-def _flags(words: list[str], hints: dict[str, Any]) -> dict[str, Any]:
-    flags: dict[str, list[str]] = {}
+    config = read_config(user_path(words.pop(0))) if words and not words[0].startswith("-") else {}
+    given = {name: value for name, value in config.items() if value != []}
+    if words and not words[0].startswith("-"):
+        raise ASPError(f"Unexpected {words[0]!r}: give one config file, then flags as --name value.")
     values: list[str] = []
     for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            name = name.replace("-", "_")
-            values = [value] if equals else []
-            if name not in hints and hints.get(name.removeprefix("no_")) is bool and not equals:
-                name, values = name.removeprefix("no_"), ["false"]
-            flags[name] = values
-        elif flags:
-            values.append(word)
+        if word.startswith("--") or word == "-h":
+            name, equals, value = word.removeprefix("--").partition("=")
+            given.pop(name := "help" if word == "-h" else name.replace("-", "_"), None)
+            given[name] = values = [value] if equals else []
         else:
-            raise ASPError(f"Unexpected {word!r}: give one config file, then flags as --name value.")
-    for name, values in flags.items():
-        if not values and hints.get(name, bool) is not bool:
-            raise ASPError(f"--{name} needs a value.")
-    return {name: values[0] if len(values) == 1 else values or True for name, values in flags.items()}
+            values.append(word)
+    return [word for name, value in given.items() for word in _flag(name, value, hints.get(name))]
 
 
-def _convert(name: str, value: Any, hint: Any) -> Any:
-    try:
-        return _as_type(value, hint, name)
-    except (ValueError, TypeError, OverflowError, RecursionError):
-        raise ASPError(f"{name} must be {_describe(hint)}, not {reprlib.repr(value)}.") from None
+def _flag(name: str, value: Any, hint: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if (
+        any(isinstance(item, (list, dict)) for item in items)
+        or sum(len(str(item)) for item in items) > MAX_CHARACTERS
+    ):
+        raise ASPError(f"{name} must be one value or a flat list, of up to {MAX_CHARACTERS:,} characters.")
+    texts = [str(item).strip() for item in items]
+    if any("\0" in text for text in texts):
+        raise ASPError(f"{name} must be text without a NUL character.")
+    if get_origin(hint) is list:
+        numbers = get_args(hint)[0] is not str
+        return [f"--{name}", *(re.findall(r"[^\s,\[\]]+", " ".join(texts)) if numbers else texts)]
+    if len(texts) > 1 and hint is str and not name.endswith(("_config", "sharding", "split")):
+        raise ASPError(f"{name} takes one value, not {len(texts)}.")
+    return [f"--{name}={' '.join(texts)}" if texts else f"--{name}"]
 
 
-def _as_type(value: Any, hint: Any, name: str) -> Any:
-    if typing.get_origin(hint) is list:
-        (item,) = typing.get_args(hint)
-        if isinstance(value, str) and item is not str:
-            value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
-        return [_as_type(entry, item, name) for entry in (value if isinstance(value, list) else [value])]
-    takes_words = name.endswith("_config") or name in ("sharding", "split")
-    if isinstance(value, list) and hint is str and takes_words:
-        return " ".join(_as_type(entry, str, name) for entry in value)
-    if isinstance(value, (list, dict)) or value is None:
-        raise TypeError
-    text = (json.dumps(value) if isinstance(value, bool) else str(value)).strip()
-    # No path can hold a NUL, or most halves of surrogate pairs, which JSON can spell.
-    if b"\0" in text.encode(errors="surrogateescape"):
-        raise ValueError
-    if hint is bool:
-        return (*_TRUE, *_FALSE).index(text.lower()) < len(_TRUE)
-    if hint in (int, float):
-        number = float(text)
-        if not math.isfinite(number) or (hint is int and not number.is_integer()):
-            raise ValueError
-        return int(text) if hint is int and text.isdecimal() else hint(number)
-    return hint(text).value if isinstance(hint, type) and issubclass(hint, Enum) else text
-
-
-def _describe(hint: Any) -> str:
-    if typing.get_origin(hint) is list:
-        return f"a list, each item {_describe(typing.get_args(hint)[0])}"
-    if isinstance(hint, type) and issubclass(hint, Enum):
-        return "one of " + ", ".join(option.value for option in hint)
-    return {bool: "true or false", int: "an integer", float: "a number"}.get(hint, "one piece of text")
+def _number(kind: type, text: str) -> Any:
+    with suppress(ValueError, OverflowError):
+        if math.isfinite(number := float(text)) and kind(number) == number:
+            return kind(text if text.isdecimal() else number)
+    raise ArgumentTypeError(f"must be {'an integer' if kind is int else 'a number'}, not {text[:80]!r}")
 
 
 def _build(cls: type, values: dict[str, Any]) -> Any:
-    for field in dataclasses.fields(cls):
-        if field.init and field.default is field.default_factory and field.name not in values:
-            raise ASPError(f"{field.name} is required: put it in the config, or pass --{field.name}.")
+    for one in fields(cls):
+        if one.init and one.default is one.default_factory and one.name not in values:
+            raise ASPError(f"{one.name} is required: put it in the config, or pass --{one.name}.")
     try:
-        return cls(**{name: values[name] for name in _hints(cls) if name in values})
+        return cls(**{one.name: values[one.name] for one in fields(cls) if one.name in values})
     except (ValueError, AssertionError) as error:
         # This is how PaddleNLP's arguments reject a combination.
         raise ASPError(str(error)) from None
-
-
-def _help(classes: Sequence[type], about: str | None) -> str:
-    usage = f"usage: {Path(sys.argv[0]).name} [CONFIG.json | CONFIG.yaml] [--name value ...]"
-    lines = [usage, "", about or ""]
-    for cls in classes:
-        # A subclass's own flags come last in a dataclass, and matter most.
-        for field in reversed(dataclasses.fields(cls)) if len(cls.__mro__) > 2 else dataclasses.fields(cls):
-            default = "required" if field.default is field.default_factory else f"default: {field.default}"
-            text = " ".join(field.metadata.get("help", "").split())
-            lines.append(f"--{field.name} ({default})")
-            lines += textwrap.wrap(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 4)
-    return "\n".join(lines)

@@ -5,7 +5,7 @@ import logging
 from paddlenlp.utils.log import logger
 
 from ..integrations.paddlenlp.pruning_cost import CLOSING_LINE
-from ..patches.call_stack import calling_modules
+from ..runtime.call_stack import calling_modules
 
 _LOGGING = ("logging", "paddlenlp.utils.log", __name__)
 _PROGRESS = "paddlenlp.trainer.trainer_callback"

@@ -1,33 +1,43 @@
 """A pretraining corpus: its sources, their weights, and the split into training, validation and test."""
 
+import math
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ASPError
-from .digest import digest_of, digest_of_files
-from .documents import RawText, split_fractions, weighted_names
-from .tokens import TokenFile, sources_at, tokenize
+import numpy as np
+from tqdm import tqdm
+
+from ..data.text import Text
+from ..data.tokens import TokenFile, encode
+from ..errors import ASPError, naming_write_errors
+from ..storage.digest import digest_of, digest_of_files
+from ..storage.output_folder import atomic_folder
 from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 
 _CHECKED_TOKENS = 1 << 20
+# It is in each cached file's name, so that a change of format or tokenising never reads an old file.
+_CACHE_VERSION = 3
 
 
 class Corpus:
     """`input_dir` is a file, a folder, a preprocessed data set's prefix, or `weight path weight path ...`."""
 
     def __init__(self, input_dir: str, encoding: str | None = None) -> None:
-        self._sources: list[tuple[float | None, RawText | TokenFile]] = []
+        self._sources: list[tuple[float | None, Text | TokenFile]] = []
         self._token_files: list[Path] = []
         self._training_share = 1.0
-        for weight, name in weighted_names(input_dir):
-            found = sources_at(name, encoding)
+        for weight, name in _weighted_names(input_dir):
+            text = Text(name, encoding)
+            found: Sequence[Text | TokenFile] = text.token_files or [text]
             self._sources += [(weight and weight / len(found), source) for source in found]
 
     @property
-    def raw_texts(self) -> list[RawText]:
-        return [source for _, source in self._sources if isinstance(source, RawText)]
+    def raw_texts(self) -> list[Text]:
+        return [source for _, source in self._sources if isinstance(source, Text)]
 
     def build_tokenizer(self, vocab_size: int, folder: Path) -> Any:
         if len(self.raw_texts) < len(self._sources):
@@ -40,11 +50,11 @@ class Corpus:
         """Cut each source into training, validation and test windows of `length` tokens, in that order."""
         if length < 1:
             raise ASPError(f"max_seq_length must be at least 1, not {length}.")
-        fractions = split_fractions(shares)
+        fractions = _split_fractions(shares)
         cuts = []
         for _, source in self._sources:
-            tokens = tokenize(source, tokenizer, cache) if isinstance(source, RawText) else source
-            name = source.name if isinstance(source, RawText) else str(source.path)
+            tokens = _tokenized(source, tokenizer, cache) if isinstance(source, Text) else source
+            name = source.name if isinstance(source, Text) else str(source.path)
             _check_ids(tokens, name, vocab_size)
             cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
         weights = [weight for weight, _ in self._sources]
@@ -92,3 +102,49 @@ def _spans(
             drawn = max(round(weight * per_weight), 1) if weight and not split else count
             spans.append(Span(tokens, sum(counts[:split]), count, drawn))
     return spans
+
+
+def _weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
+    """Return the names in `weight path weight path ...`, or else `input_dir` itself with no weight."""
+    words = input_dir.split()
+    if len(words) < 2 or len(words) % 2 or os.path.exists(input_dir):
+        return [(None, input_dir)]
+    try:
+        weights = [float(word) for word in words[::2]]
+    except ValueError:
+        return [(None, input_dir)]
+    if not all(0 < weight < math.inf for weight in weights):
+        raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
+    # Scale them so that no sum overflows and no weight rounds to zero.
+    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
+    return list(zip(scaled, words[1::2], strict=True))
+
+
+def _split_fractions(shares: str) -> list[float]:
+    try:
+        numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
+    except ValueError:
+        numbers = []
+    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
+        raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
+    return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
+
+
+def _tokenized(text: Text, tokenizer: Any, cache: Path) -> TokenFile:
+    """Write the ids to `cache`, with the end-of-text token after each document, unless they are there."""
+    probe = encode(tokenizer, " Casing, spaces  and 123 é 字\n")
+    # The digest of a huge file reads only parts of it, so its time counts too.
+    files = digest_of_files(text.files), [(file.name, file.stat().st_mtime_ns) for file in text.files]
+    key = files if text.files else text.digest(), text.encoding, sorted(tokenizer.get_vocab().items()), probe
+    path = cache / f"tokens-v{_CACHE_VERSION}-{digest_of([*key, tokenizer.eos_token_id])}" / "ids.uint32"
+    end, dtype = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], np.dtype("<u4")
+    if not path.is_file():
+        with (
+            atomic_folder(path.parent, exist_ok=True) as folder,
+            naming_write_errors(path),
+            open(folder / path.name, "wb") as file,
+        ):
+            for chunk in tqdm(text.chunks(), desc="Tokenizing", unit=" chunks"):
+                ids = encode(tokenizer, chunk.text) + (end if chunk.ends_document else [])
+                file.write(np.array(ids, dtype).tobytes())
+    return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)

@@ -5,13 +5,13 @@ from typing import Any
 
 from paddlenlp.transformers import AutoModelForSequenceClassification
 
-from ..checkpoint.weights import open_weights
 from ..errors import ASPError, first_few
 from ..models.config import load_config
 from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
-from .labelled import Example, LabelledData
-from .labels import label_key
+from ..storage.weights import open_weights
+from .label_checks import label_key
+from .labelled_data import Example, LabelledData
 
 _OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
 _NEW_HEAD = "To replace the head with a random one, pass --new_head true."

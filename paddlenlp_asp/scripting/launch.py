@@ -1,6 +1,5 @@
 """The first and last things that a training script does."""
 
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,25 @@ from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.discovery import checkpoints_in
 from ..errors import ASPError, parse_choice
 from ..files import read_optional_json
 from ..integrations.paddlenlp.pruning_cost import closing_line
-from ..integrations.paddlenlp.resume import last_checkpoint
+from ..integrations.paddlenlp.rerun import START_AGAIN, checkpoint_to_resume
 from ..metadata import model_metadata
 from ..models.config import first_difference
 from ..patches.kernels import GPU_KERNELS
-from ..patches.ranks import all_gather_objects
 from ..pruning.sparse_model import SparseModel
-from .arguments import check_ranges
-
-START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
 
 
 def set_up(args: TrainingArguments) -> None:
-    """Select the device, seed it, and quieten what would bury the progress lines."""
-    check_ranges(vars(args))
+    """Check the arguments, select the device, seed it, and quieten what would bury the progress lines."""
+    # PaddleNLP accepts these mistakes at first, and fails on them later.
+    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+    for name, bound in ({"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)).items():
+        if getattr(args, name) < bound:
+            raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
+    if file := next(filter(Path.is_file, (output := Path(args.output_dir), *output.parents)), None):
+        raise ASPError(f"output_dir must be a folder, but {file} is a file.")
     for reporter in args.report_to:
         parse_choice(["none", *INTEGRATION_TO_CALLBACK], "report_to", reporter)
     logger.set_level("INFO")
@@ -48,25 +48,6 @@ def set_up(args: TrainingArguments) -> None:
     except ValueError as error:
         raise ASPError(f"Cannot use the device {args.device!r}: {error}") from None
     set_seed(args.seed)
-
-
-def checkpoint_to_resume(args: TrainingArguments) -> str | None:
-    """Return `resume_from_checkpoint`, or the last complete checkpoint unless `overwrite_output_dir`.
-
-    With that flag, the Trainer sets the earlier run aside, once the new one's inputs have been checked.
-    """
-    if given := args.resume_from_checkpoint:
-        if not any(all_gather_objects(os.path.isdir(given))):
-            raise ASPError(f"resume_from_checkpoint is not a folder: {given}")
-        if inner := checkpoints_in(given):
-            raise ASPError(f"resume_from_checkpoint takes one checkpoint, such as {Path(given, max(inner))}.")
-        return given
-    if args.overwrite_output_dir:
-        args.asp_starts_again = args.do_train
-        return None
-    if last := last_checkpoint(args):
-        logger.info(f"Resuming from {last}. {START_AGAIN}")
-    return last
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:

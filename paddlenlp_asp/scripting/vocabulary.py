@@ -8,8 +8,8 @@ from pathlib import Path
 import sentencepiece
 from paddlenlp.transformers import LlamaTokenizer
 
+from ..data.text import Text
 from ..errors import ASPError
-from .documents import RawText
 
 # Training holds its sample in memory.
 _SAMPLE_CHARACTERS = 8_000_000
@@ -18,7 +18,7 @@ _SENTENCE_CHARACTERS = 1000
 _SMALLEST_VOCABULARY = 300
 
 
-def build_tokenizer(texts: Sequence[RawText], vocab_size: int, folder: Path) -> LlamaTokenizer:
+def build_tokenizer(texts: Sequence[Text], vocab_size: int, folder: Path) -> LlamaTokenizer:
     """Learn a lossless BPE vocabulary of at most `vocab_size`, and save it in `folder`."""
     if vocab_size < _SMALLEST_VOCABULARY:
         raise ASPError(f"vocab_size must be at least {_SMALLEST_VOCABULARY} to build a tokenizer.")
@@ -52,10 +52,10 @@ def build_tokenizer(texts: Sequence[RawText], vocab_size: int, folder: Path) -> 
     return LlamaTokenizer.from_pretrained(str(folder))
 
 
-def _sample(text: RawText, budget: int) -> Iterator[str]:
+def _sample(text: Text, budget: int) -> Iterator[str]:
     """Yield lines from the start of each file, with an equal amount of `budget` from each."""
-    singles = [RawText(text.name, (file,), text.encoding) for file in text.files] or [text]
-    singles = singles[:: max(len(singles) * _SENTENCE_CHARACTERS // budget, 1)]
+    files = text.files[:: max(len(text.files) * _SENTENCE_CHARACTERS // budget, 1)]
+    singles = [Text(file, text.encoding) for file in files] or [text]
     for single in singles:
         left = budget // len(singles)
         for chunk in single.chunks():

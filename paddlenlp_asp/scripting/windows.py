@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 import paddle
 
-from .tokens import TokenFile
+from ..data.tokens import TokenFile
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,20 @@ from typing import Any, Protocol
 import paddle
 from paddlenlp.utils.log import logger
 
-from ..checkpoint.staging import Staging
 from ..config import RECIPES, ASPConfig
 from ..errors import ASPError
 from ..metadata import Metadata, folder_metadata, model_metadata, set_metadata
-from ..patches.layers import hooked
-from ..patches.ranks import fail_together
 from ..pruning.lora import adapters_of
 from ..pruning.mask_state import restore_kept_zeros
 from ..pruning.prune import dry_run_calibration, prune_calibrated
 from ..pruning.saving import note_unsaved
 from ..pruning.sparse_model import SparseModel
 from ..pruning.trained import why_trained
-from .distillation import Teacher, logits_in, task_loss
+from ..runtime.layers import hooked
+from ..runtime.ranks import fail_together
+from ..storage.staging import Staging
+from ..tasks import task_of
+from .distillation import Teacher, base_of, logits_in, task_loss
 from .masked_forward import unmask_layers
 from .optimizer_hook import mask_hook_of
 from .recipes.base import Recipe, Schedule
@@ -72,7 +73,7 @@ class Controller:
     def in_dense_phase(self) -> bool:
         return self.in_training and not self._recipe
 
-    def begin(self, optimizer: Any, schedule: Schedule, checkpoint: str | None) -> None:
+    def begin(self, optimizer: Any, schedule: Schedule, checkpoint: str | None, tokenizer: Any) -> None:
         """Start a run, after the weights and the optimizer's state have been loaded from `checkpoint`."""
         sparse, settings = self.sparse, self.sparse.settings
         self._dense_steps = settings.dense_steps(schedule.max_steps)
@@ -93,6 +94,8 @@ class Controller:
                 self._choose_method(resumes_sparse_run=bool(checkpoint and metadata))
             self._host.check_can_prune()
         self._find_teacher(checkpoint, is_pruned)
+        if settings.distill:
+            self._task = task_of(base_of(sparse.model), tokenizer)
         if is_pruned:
             if not (latent or recipe_class(settings).latent):
                 logger.info(f"The model is {settings.pattern} already, and keeps its mask from now on.")
@@ -119,11 +122,15 @@ class Controller:
 
     def teacher_loss(self, run_student: Callable[[], Any]) -> Any:
         """Return the loss of a run that needs no labels. Until the model is copied, it is its own teacher."""
-        return task_loss(self._teacher.blend(run_student, None)) if self._teacher else paddle.zeros([])
+        return (
+            task_loss(self._teacher.blend(self._task, run_student, None))
+            if self._teacher
+            else paddle.zeros([])
+        )
 
     def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
         if self._teacher and self._recipe:
-            return self._teacher.blend(student_loss, labels)
+            return self._teacher.blend(self._task, student_loss, labels)
         if self.sparse.settings.distill and self._host.step() == 0:
             # A model that returns no logits should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], lambda *call: logits_in(call[-1]) and None):

@@ -15,18 +15,18 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 from safetensors.numpy import save_file
 
-from ..checkpoint.discovery import TEACHER
-from ..checkpoint.staging import Staging, is_first_on_its_disk
 from ..errors import ASPError, first_few, naming_write_errors
 from ..masks.arrays import to_host
 from ..metadata import config_metadata, config_of
 from ..models.config import first_difference, load_config
 from ..models.pretrained import load_pretrained
-from ..patches.layers import evaluating_with, hooked
-from ..patches.outputs import inputs_by_name, predictions
-from ..patches.ranks import sum_over_ranks
 from ..pruning.sparse_model import SparseModel
-from .divergence import distance
+from ..runtime.layers import evaluating_with, hooked
+from ..runtime.outputs import IGNORED_LABEL, inputs_by_name, predictions
+from ..runtime.ranks import sum_over_ranks
+from ..storage.discovery import TEACHER
+from ..storage.staging import Staging, is_first_on_its_disk
+from ..tasks.base import Task, Tokens
 
 _FORMAT_VERSION = "1"
 _NAME_IT = "Name the dense model with asp_teacher."
@@ -53,7 +53,7 @@ class Teacher:
 
     @classmethod
     def named(cls, sparse: SparseModel, name: str) -> "Teacher":
-        student = _base(sparse.model)
+        student = base_of(sparse.model)
         if not isinstance(student, PretrainedModel):
             raise ASPError(f"asp_teacher needs a PaddleNLP model to train, not {type(student).__name__}.")
         saved, kind = load_config(name), type(student).__name__
@@ -109,7 +109,7 @@ class Teacher:
                 save_file(arrays, path, {"asp_format_version": _FORMAT_VERSION})
         self._last_file = staging.final / path.name
 
-    def blend(self, compute_loss: Callable[[], Any], labels: Any) -> Any:
+    def blend(self, task: Task, compute_loss: Callable[[], Any], labels: Any) -> Any:
         """Run the student by `compute_loss`, and mix its loss with its distance from the teacher."""
         calls: list[tuple[Any, Any, Any]] = []
         with hooked([self._model], lambda _, *call: calls.append(call)):
@@ -117,7 +117,7 @@ class Teacher:
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
         parts: dict[str, Any] = {
-            "asp_teacher_loss": sum(self._distance(*call, labels) for call in calls) / len(calls)
+            "asp_teacher_loss": sum(self._distance(task, *call, labels) for call in calls) / len(calls)
         }
         loss = self._share * parts["asp_teacher_loss"]
         if self._share < 1 or _has_loss(result):
@@ -138,16 +138,17 @@ class Teacher:
         self._batches = 0
         return means
 
-    def _distance(self, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
-        logits, base = logits_in(output), _base(self._model)
+    def _distance(self, task: Task, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
+        logits, base = logits_in(output), base_of(self._model)
         with paddle.no_grad(), evaluating_with(self._model, lambda weight: self._by_id[id(weight)]):
             wanted = logits_in(self._model(*args, **kwargs))
+        inputs, config = inputs_by_name(base, args, kwargs), config_of(base)
         if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
-            real = labels != getattr(config_of(base), "ignore_index", -100)
+            tokens = Tokens(inputs.get("input_ids"), labels != getattr(config, "ignore_index", IGNORED_LABEL))
         else:
-            real = _real_tokens(inputs_by_name(base, args, kwargs), config_of(base))
+            tokens = Tokens.in_inputs(inputs, config)
         with paddle.amp.auto_cast(False):
-            return distance(base, logits, wanted, real, self._split.of_logits(self._model, logits[0]))
+            return task.distance(logits, wanted, tokens, self._split.of_logits(self._model, logits[0]))
 
 
 def task_loss(result: Any) -> paddle.Tensor:
@@ -165,15 +166,6 @@ def _has_loss(result: Any) -> bool:
     return isinstance(loss, paddle.Tensor) and loss.ndim <= 1
 
 
-def _real_tokens(inputs: dict[str, Any], config: Any) -> paddle.Tensor | None:
-    prefix = "decoder_" if inputs.get("decoder_input_ids") is not None else ""
-    mask, ids = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}input_ids")
-    if isinstance(mask, paddle.Tensor):
-        return mask > 0 if mask.ndim == 2 else None
-    pad_id = getattr(config, "pad_token_id", None)
-    return ids != pad_id if isinstance(ids, paddle.Tensor) and isinstance(pad_id, int) else None
-
-
 def logits_in(output: Any) -> list[paddle.Tensor]:
     if found := [logits for logits in predictions(output) if logits.ndim > 1]:
         return found
@@ -181,10 +173,10 @@ def logits_in(output: Any) -> list[paddle.Tensor]:
 
 
 def _parameters(model: nn.Layer) -> dict[str, paddle.Tensor]:
-    return dict(_base(model).named_parameters())
+    return dict(base_of(model).named_parameters())
 
 
-def _base(model: nn.Layer) -> nn.Layer:
+def base_of(model: nn.Layer) -> nn.Layer:
     return model.model if isinstance(model, LoRAModel) else model
 
 

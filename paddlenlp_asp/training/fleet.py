@@ -6,7 +6,7 @@ import paddle
 from paddle.distributed import fleet
 
 from ..errors import ASPError
-from ..patches.optimizers import fleet_strategy
+from ..runtime.optimizers import fleet_strategy
 from .optimizer_hook import decorate
 
 # Fleet would rewrite the Program for each of these, and under the default IR does so for some only.

@@ -10,9 +10,9 @@ from paddle.distributed.auto_parallel.api import dtensor_from_local
 
 from ..masks import Pattern
 from ..masks.weights import unchecked_mask
-from ..patches.layers import substituted
-from ..patches.tensors import flat_view, local
 from ..pruning.mask_state import zero_pruned
+from ..runtime.layers import substituted
+from ..runtime.tensors import flat_view, local
 
 
 def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tensor:

@@ -12,13 +12,14 @@ from ..masks.weights import check_sparsity, count_nonzero
 from ..parallel.layout import ParamShard
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.sharded import check_optimizer, fix_sharded_optimizer, layout_of
-from ..patches import optimizers, programs
-from ..patches.distributed_load import on_distributed_load
+from ..patches import programs
 from ..patches.loss_scaling import fix_user_scalers
-from ..patches.patching import replaced
-from ..patches.tensors import local
 from ..pruning import mask_state
 from ..pruning.static_graph import append_masking, watch_programs
+from ..runtime import optimizers
+from ..runtime.optimizers import on_distributed_load
+from ..runtime.patching import replaced
+from ..runtime.tensors import local
 from .recipes.base import Recipe
 
 Optimizer = TypeVar("Optimizer")

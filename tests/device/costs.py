@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from paddlenlp_asp.patches import optimizers
+from paddlenlp_asp.runtime import optimizers
 from tests.device.meter import Meter
 from tests.device.ranks import on_devices
 from tests.device.shipped import MODELS, SCALE, scaled_budgets

@@ -13,10 +13,10 @@ from paddle.distributed import sharding
 from paddlenlp import transformers
 
 from paddlenlp_asp.masks.arrays import PaddleOps
-from paddlenlp_asp.patches.patching import replaced
-from paddlenlp_asp.pruning import logits
+from paddlenlp_asp.runtime.patching import replaced
 from tests.device import simulator
 from tests.device.meter import Meter
+from tests.formats.test_export import logits
 from tests.support import ROOT, example, fresh_names, run_example
 
 SCALE = 256

@@ -9,11 +9,11 @@ from paddle.nn.functional import sdpa
 
 from paddlenlp_asp import create_mask, prune_model
 from paddlenlp_asp.masks import Pattern
-from paddlenlp_asp.masks.arrays import to_host
-from paddlenlp_asp.masks.weights import _tiles, operands
-from paddlenlp_asp.patches.patching import wrap
+from paddlenlp_asp.masks.arrays import operands, to_host
+from paddlenlp_asp.masks.weights import _tiles
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
-from paddlenlp_asp.training.divergence import divergence
+from paddlenlp_asp.runtime.patching import wrap
+from paddlenlp_asp.tasks.divergence import divergence
 from tests.device.meter import cost_of
 from tests.device.ranks import on_devices
 from tests.integrations import test_causal_mask as causal

@@ -13,13 +13,13 @@ from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import create_mask, load_pretrained
 from paddlenlp_asp.cli import main
-from tests.cli.support import build, save
-from tests.cli.test_recover import assert_only_kept_weights_changed, twins
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
 from tests.examples.test_finetune_bert import settings, write_data  # noqa: F401
 from tests.ranks import RankError
 from tests.support import assert_same, is_2_4, linears, run_example, weights
+from tests.workflows.support import build, save
+from tests.workflows.test_recover import assert_only_kept_weights_changed, twins
 
 pytestmark = pytest.mark.device
 

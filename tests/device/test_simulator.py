@@ -3,9 +3,9 @@
 import paddle
 import pytest
 from paddle import distributed
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from paddlenlp_asp import enable_cpu_parallel
-from paddlenlp_asp.patches import cpu
 from tests.device import simulator
 from tests.device.meter import Cost, cost_of
 from tests.device.ranks import on_devices
@@ -42,7 +42,7 @@ def test_collectives_on_three_ranks(dtype):
 
 def cpu_backend_is_installed():
     enable_cpu_parallel()
-    return cpu._install.cache_info().currsize
+    return "cpu" in tensor_fusion_helper.alignment
 
 
 @pytest.mark.device

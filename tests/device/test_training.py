@@ -6,8 +6,8 @@ import pytest
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPCallback
-from paddlenlp_asp.patches.patching import wrap
 from paddlenlp_asp.pruning import mask_state
+from paddlenlp_asp.runtime.patching import wrap
 from tests.device.costs import MASTER_GRAD
 from tests.device.ranks import on_devices
 from tests.parallel import auto_job, job

@@ -6,8 +6,8 @@ from paddlenlp.transformers import AutoModelForSequenceClassification, BertToken
 
 from paddlenlp_asp import ASPError, scripting
 from paddlenlp_asp.cli import main as run_command
-from tests.cli.support import build
 from tests.support import bert, is_2_4, linears, run_example, weights
+from tests.workflows.support import build
 
 WORDS = ["good", "bad", "film", "book", "a", "the"]
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from paddlenlp_asp import ASPError, ASPTrainer
-from tests.checkpoint.kills import model_in
 from tests.examples.test_run_pretrain import pretrain
 from tests.scripting.test_corpus import TEXT
+from tests.storage.kills import model_in
 
 
 def step_of(folder):

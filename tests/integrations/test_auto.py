@@ -15,7 +15,7 @@ from paddlenlp_asp import (
     load_pretrained,
     prune_model,
 )
-from paddlenlp_asp.patches.tensors import flat_view, local, overwrite
+from paddlenlp_asp.runtime.tensors import flat_view, local, overwrite
 from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
 from tests.parallel.checks import STAGE1, TENSOR, assert_close, assert_same_cost_of_pruning, one_process

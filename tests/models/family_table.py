@@ -1,7 +1,7 @@
 """The table of docs/models.md. `python -m tests.models.family_table` prints it."""
 
 from paddlenlp_asp.errors import ASPError
-from paddlenlp_asp.export.graph import check_graph_class
+from paddlenlp_asp.formats.graph import check_graph_class
 from paddlenlp_asp.models.config import resolve_class
 from paddlenlp_asp.models.families import FAMILIES
 

@@ -8,8 +8,8 @@ from paddlenlp.transformers import AutoModelForSequenceClassification
 from tokenizers import Tokenizer
 
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
-from tests.cli.support import SAMPLING, TEMPLATE, TEXT, build, chat_model, save, succeed
 from tests.support import trainer_for
+from tests.workflows.support import SAMPLING, TEMPLATE, TEXT, build, chat_model, save, succeed
 
 CARRIED = {
     "LICENSE": b"Apache",

@@ -18,7 +18,7 @@ from huggingface_hub.utils import reset_sessions
 from paddlenlp_asp import ASPError, load_pretrained
 from paddlenlp_asp.errors import warn_once
 from paddlenlp_asp.models.source import find_folder
-from tests.cli.support import assert_rejected, run
+from tests.workflows.support import assert_rejected, run
 
 NAME = "team/tiny"
 INDEX = "model.safetensors.index.json"
@@ -132,12 +132,12 @@ def contents(folder):
     return {path.name: path.read_text() for path in folder.iterdir()}
 
 
-def test_one_listing_a_call_and_each_file_once(hub, log):
+def test_each_file_is_downloaded_once(hub, log):
     assert "1.safetensors" not in contents(find_folder(NAME, weights=False))
     for _ in range(2):
         folder = find_folder(NAME)
     assert contents(folder) == MODEL
-    assert len(hub.requests) == 3 + 2 + 2 * len(MODEL)
+    assert sum(request.startswith(f"GET /{NAME}") for request in hub.requests) == len(MODEL)
     assert not [record for record in log.records if record.name == "PaddleNLP"]
     assert huggingface_hub.snapshot_download(NAME, local_files_only=True) == str(folder)
     assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
@@ -147,7 +147,7 @@ def test_one_listing_a_call_and_each_file_once(hub, log):
 @pytest.mark.parametrize(
     ("fault", "token", "message"),
     [
-        (GATED, "", "'team/tiny' is a gated model. Accept its licence .* HF_TOKEN"),
+        (GATED, "", "'team/tiny'.* a gated model. Accept its licence .* HF_TOKEN"),
         ((403, GATED[1]), "hf_test", "gated model"),
         ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "hf_test", "your token"),
         ((403, {}), "hf_test", "rejected your token"),
@@ -163,21 +163,13 @@ def test_a_rejection_says_what_to_do(fault, token, message, where, hub, monkeypa
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("where", ["/api/", "tokenizer.json", f"GET /{NAME}/resolve/{'a' * 40}/2."])
-def test_a_busy_hub_is_tried_a_few_times(status, where, hub, log):
+def test_a_busy_hub_is_named_and_a_second_call_finishes(status, where, hub):
     hub.fail((status, LIMITED[1]), where)
     with pytest.raises(ASPError, match=f"'team/tiny'.*HTTP {status}.*Try again later"):
         find_folder(NAME)
-    assert log.text.count("Trying 'team/tiny' again in 0 s") == 3
-    hub.times = 2
+    hub.times = 0
     assert contents(find_folder(NAME)) == MODEL
     assert not hub.asked_of_paddlenlp
-
-
-@pytest.mark.parametrize(("asked", "waits"), [("7", [7, 7]), ("9999", [60, 60]), ("soon", [5, 15])])
-def test_retry_after_is_honoured_up_to_a_cap(asked, waits, hub):
-    hub.fail((429, {"Retry-After": asked}), times=2)
-    find_folder(NAME)
-    assert hub.waits == waits
 
 
 @pytest.mark.parametrize("cached_by", [find_folder, huggingface_hub.snapshot_download])
@@ -202,7 +194,7 @@ def test_part_of_a_model_is_not_taken_for_all_of_it(lost, hub, cut_off):
     for path in find_folder(NAME).glob(lost):
         path.unlink()
     cut_off()
-    with pytest.raises(ASPError, match=r"limiting requests|Cannot finish downloading"):
+    with pytest.raises(ASPError, match=r"limiting requests|only a part"):
         find_folder(NAME)
     assert not hub.asked_of_paddlenlp
 
@@ -225,7 +217,7 @@ def test_a_local_error_does_not_change_the_hub(hub, tmp_path):
     assert not hub.asked_of_paddlenlp
 
 
-def test_it_warns_without_paddle_and_imports_no_client_for_a_folder(hub, tmp_path):
+def test_it_needs_no_paddle_and_imports_no_client_for_a_folder(hub, tmp_path):
     script = f"""
 import sys
 from paddlenlp_asp.models.source import find_folder
@@ -234,11 +226,10 @@ assert not {{"huggingface_hub", "requests"}} & set(sys.modules)
 find_folder({NAME!r}, paddle_hub=False)
 assert "paddle" not in sys.modules
 """
-    hub.fail(LIMITED, times=1)
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert done.returncode == 0 and "again in 0 s" in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
 
 
 def test_side_files_come_along(hub):

@@ -11,16 +11,16 @@ from paddlenlp.transformers import PretrainedConfig
 from safetensors.numpy import load_file
 
 from paddlenlp_asp import ASPError, load_pretrained
-from paddlenlp_asp.export.hf import write_hf
+from paddlenlp_asp.formats.hf import write_hf
 from paddlenlp_asp.models.families import FAMILIES
 from paddlenlp_asp.models.families.base import inverse
 from paddlenlp_asp.models.families.encoder import Encoder
 from paddlenlp_asp.models.offloaded import load_offloaded
-from paddlenlp_asp.patches.layers import evaluating_with
-from paddlenlp_asp.patches.offload import fetched
-from paddlenlp_asp.patches.outputs import predictions
-from tests.cli.support import build, run
+from paddlenlp_asp.runtime.layers import evaluating_with
+from paddlenlp_asp.runtime.offload import fetched
+from paddlenlp_asp.runtime.outputs import predictions
 from tests.support import ROOT, SIZES, is_2_4
+from tests.workflows.support import build, run
 
 IDS = np.random.default_rng(0).integers(3, 32, (4, 7))
 MASK = np.int64(np.arange(7) < [[7], [3], [5], [7]])

@@ -7,11 +7,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from paddlenlp_asp.export.tokenizer import write_tokenizer
+from paddlenlp_asp.formats.tokenizer import write_tokenizer
 from paddlenlp_asp.models.config import load_config
 from paddlenlp_asp.models.tokenizer import load_tokenizer
-from tests.cli.support import succeed
 from tests.support import ROOT
+from tests.workflows.support import succeed
 
 pytestmark = [pytest.mark.hub, pytest.mark.transformers]
 TEXTS = [

@@ -7,16 +7,19 @@ import shutil
 import subprocess
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 from paddlenlp import transformers
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save, save_file
 
-from paddlenlp_asp import ASPError, load_pretrained
-from tests.support import assert_same, bert, llama, weights
+from paddlenlp_asp import ASPError, evaluate, load_pretrained
+from paddlenlp_asp.models.tokenizer import load_tokenizer
+from tests.cli.support import build, chat_model
+from tests.support import ROOT, assert_same, bert, llama, weights
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -210,3 +213,49 @@ except ASPError as error:
     assert f"{model.classifier.weight.numpy().sum()!s} [2, 5, 3]" in done.stdout, done.stderr
     assert "'team/llama-typo' is not a folder" in done.stdout
     assert done.stderr.count("(HTTP 404). Taking 'team/tiny' from PaddleNLP's hub instead") == 1
+
+
+def test_a_pytorch_file_from_before_its_zip_format(tmp_path):
+    """The pickle of a zip archive is that of the older format, which has its storages after it."""
+    source = shutil.copytree(ROOT / "tests/models/data/gpt2", tmp_path / "old")
+    expected = weights(load_pretrained(source)[0])
+    with zipfile.ZipFile(source / "pytorch_model.bin") as archive:
+        files = {
+            Path(member).relative_to(Path(member).parts[0]).as_posix(): archive.read(member)
+            for member in archive.namelist()
+        }
+    keys = [member.removeprefix("data/") for member in files if member.startswith("data/")]
+    header = [pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True})]
+    storages = [(len(data := files[f"data/{key}"]) // 4).to_bytes(8, "little") + data for key in keys]
+    (source / "pytorch_model.bin").write_bytes(
+        b"".join([*header, files["data.pkl"], pickle.dumps(keys, 2), *storages])
+    )
+    assert_same(weights(load_pretrained(source)[0]), expected)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_a_folder_whose_only_vocabulary_is_tokenizer_model(model_type, tmp_path):
+    folder = chat_model(tmp_path / "model")
+    wanted, text = load_tokenizer(folder), "A sparse model <tool> runs"
+    wanted.add_tokens(["<tool>"])
+    (hf := tmp_path / "hf").mkdir()
+    shutil.copy(folder / "sentencepiece.bpe.model", hf / "tokenizer.model")
+    for name, content in {
+        "config.json": {"model_type": model_type},
+        "tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True},
+        "added_tokens.json": wanted.get_added_vocab(),
+    }.items():
+        (hf / name).write_text(json.dumps(content))
+    load_tokenizer(hf).save_pretrained(str(saved := tmp_path / "saved"))
+    shutil.copy(folder / "config.json", saved)
+    assert (
+        load_tokenizer(hf)(text)["input_ids"]
+        == load_tokenizer(saved)(text)["input_ids"]
+        == wanted(text)["input_ids"]
+    )
+
+
+def test_gpt_j_is_a_language_model(tmp_path):
+    model = build("GPTJForCausalLM", vocab_size=320, n_embd=16, n_head=2, n_layer=1, rotary_dim=4)
+    folder = save(model, tmp_path / "model", pruned=False, tokenizer=True)
+    assert evaluate(folder, text_file=tmp_path / "corpus.txt", num_samples=2).windows == 2

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained, prune_model
 from paddlenlp_asp.cli import parse
 from paddlenlp_asp.scripting import load_config, new_model
-from tests.cli.support import WORDS, build, chat_model, save, succeed
 from tests.support import assert_same, is_2_4, linears, trainer_for, weights
+from tests.workflows.support import WORDS, build, chat_model, save, succeed
 
 MAGNITUDE = "--method=magnitude"
 CRF = {"crf.transitions": np.float32([[1, 2], [3, 4]]), "crf.projection.weight": np.ones((8, 16), "float32")}

@@ -11,8 +11,8 @@ from paddlenlp.transformers import LlamaForCausalLM3DAuto, LlamaPretrainingCrite
 from paddlenlp_asp import ASPAutoTrainer, ASPAutoTrainingArguments, ASPCallback
 from paddlenlp_asp.integrations.paddlenlp.auto import AutoTrainer
 from paddlenlp_asp.parallel.mesh import shard_bounds
-from paddlenlp_asp.patches.tensors import local
 from paddlenlp_asp.pruning.mask_state import mask_of
+from paddlenlp_asp.runtime.tensors import local
 from tests.parallel import job
 from tests.support import Logs, Tokens, fresh_names
 

@@ -14,10 +14,10 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
 from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArguments, enable_cpu_parallel
-from paddlenlp_asp.patches import optimizers
-from paddlenlp_asp.patches.patching import replaced
-from paddlenlp_asp.patches.tensors import local
 from paddlenlp_asp.pruning.mask_state import mask_of
+from paddlenlp_asp.runtime import optimizers
+from paddlenlp_asp.runtime.patching import replaced
+from paddlenlp_asp.runtime.tensors import local
 from tests.parallel.late_gathers import in_flight, late_gathers
 from tests.support import Logs, Tokens, current_device, fresh_names, is_2_4
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import paddle
 from paddle.base.core import ProcessGroupGloo
 
-from paddlenlp_asp.patches.patching import replaced
-from paddlenlp_asp.patches.tensors import overwrite
+from paddlenlp_asp.runtime.patching import replaced
+from paddlenlp_asp.runtime.tensors import overwrite
 
 in_flight = deque()
 

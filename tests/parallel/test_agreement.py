@@ -6,8 +6,8 @@ import pytest
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import prune_model
-from paddlenlp_asp.patches.tensors import flat_view, overwrite
 from paddlenlp_asp.pruning.mask_state import mask_of
+from paddlenlp_asp.runtime.tensors import flat_view, overwrite
 from tests.parallel import job
 from tests.parallel.checks import (
     FUSED,

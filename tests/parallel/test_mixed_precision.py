@@ -10,8 +10,8 @@ from paddlenlp.trainer import TrainerCallback
 from safetensors.numpy import load_file
 
 from paddlenlp_asp.masks.arrays import widen
-from paddlenlp_asp.patches.tensors import flat_view, overwrite
 from paddlenlp_asp.pruning.mask_state import mask_of
+from paddlenlp_asp.runtime.tensors import flat_view, overwrite
 from tests.parallel import job
 from tests.parallel.checks import OVERLAP, TENSOR, assert_close, assert_sparse_from, one_process, shards_for
 from tests.ranks import on_ranks

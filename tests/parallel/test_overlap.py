@@ -5,7 +5,7 @@ import pytest
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import create_mask
-from paddlenlp_asp.patches.tensors import overwrite
+from paddlenlp_asp.runtime.tensors import overwrite
 from tests.parallel import job
 from tests.parallel.checks import (
     OVERLAP,

@@ -7,7 +7,7 @@ from paddle.distributed import fleet, sharding
 from paddle.distributed.fleet.utils import mix_precision_utils
 
 from paddlenlp_asp import decorate, prune_model
-from paddlenlp_asp.patches import optimizers
+from paddlenlp_asp.runtime import optimizers
 from tests.parallel import job
 from tests.parallel.checks import STAGE1, assert_close, split_param, stage1
 from tests.ranks import on_ranks

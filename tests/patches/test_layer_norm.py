@@ -3,7 +3,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from paddlenlp_asp.patches.layer_norm import fix_frozen_layer_norm
+from paddlenlp_asp.patches.kernels import fix_frozen_layer_norm
 
 
 def input_gradient(apply, values, upstream):

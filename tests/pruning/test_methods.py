@@ -8,13 +8,13 @@ import pytest
 
 from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
-from paddlenlp_asp.patches.tensors import as_tensor
 from paddlenlp_asp.pruning.calibration.algebra import as_array
 from paddlenlp_asp.pruning.calibration.batches import Batch
 from paddlenlp_asp.pruning.methods.reconstruct.admm import Spectrum, admm
 from paddlenlp_asp.pruning.methods.reconstruct.variation import varied_copies
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.pruning.methods.wanda import wanda
+from paddlenlp_asp.runtime.tensors import as_tensor
 
 TWO_FOUR = Pattern(2, 4)
 

@@ -63,7 +63,9 @@ def interface():
     """For each public name, its parameters, flags or options in order, each with its default."""
     found = {}
     for module in (paddlenlp_asp, scripting):
-        for name in module.__all__:
+        for name in dir(module):
+            if name.startswith("_") or not callable(getattr(module, name)):
+                continue
             found[f"{module.__name__}.{name}"] = _parameters(getattr(module, name))
     found["Corpus.split"] = _parameters(scripting.Corpus.split)
     found["Corpus.build_tokenizer"] = _parameters(scripting.Corpus.build_tokenizer)

@@ -15,9 +15,9 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from paddlenlp_asp import ASPCallback, ASPTrainer, ASPTrainingArguments, load_pretrained
 from paddlenlp_asp.cli import main
-from tests.cli.support import WORDS, build, save
 from tests.released.record import small_llama
 from tests.support import fresh_names, trainer_for, weights
+from tests.workflows.support import WORDS, build, save
 
 DATA = Path(__file__).parent / "data/4d5083e"
 RUNS = {

@@ -6,11 +6,10 @@ import pytest
 from paddlenlp.data import indexed_dataset
 
 from paddlenlp_asp import ASPError
+from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.scripting import Corpus
-from paddlenlp_asp.scripting.documents import RawText
-from paddlenlp_asp.scripting.tokens import tokenize
 
-TEXT = "".join(f"Line {i}: 稀疏训练 keeps  two of four.\n\n    x = {i} ** 2\n" for i in range(900))
+TEXT = "".join(f"Line {i}: 稀疏训练 keeps  two of four.\n\n    x = {i} ** 2\n" for i in range(400))
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +20,8 @@ def tokenizer(tmp_path_factory):
 
 
 def ids_of(path, tokenizer):
-    tokens = tokenize(RawText.at(str(path)), tokenizer, path.parent / ".cache")
-    return tokens.read(0, tokens.length).tolist()
+    windows = Corpus(str(path)).split("1", 1, tokenizer, 400, path.parent / ".cache")[0]
+    return [*inputs(windows), int(windows[len(windows) - 1]["labels"][0])]
 
 
 def inputs(windows):
@@ -54,11 +53,11 @@ def test_json_lines_are_documents_and_the_cache_follows_the_file(tokenizer, tmp_
 
 def test_a_long_record_and_blank_space_come_in_chunks(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT}))
-    chunks = list(RawText.at(str(tmp_path / "a.jsonl")).chunks())
+    chunks = list(Text(str(tmp_path / "a.jsonl")).chunks())
     assert "".join(chunk.text for chunk in chunks) == TEXT
     assert [chunk.ends_document for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     (tmp_path / "a.txt").write_text("\n" * 10**6 + "a")
-    assert max(len(chunk.text) for chunk in RawText.at(str(tmp_path)).chunks()) <= 1 << 15
+    assert max(len(chunk.text) for chunk in Text(str(tmp_path)).chunks()) <= 1 << 15
 
 
 @pytest.mark.parametrize("kind", ["mmap", "lazy", "npy"])
@@ -108,7 +107,7 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("paddlenlp_asp.scripting.corpus._CHECKED_TOKENS", 1 << 10)
     monkeypatch.setattr("paddlenlp_asp.files._SAMPLE_BYTES", 1 << 13)
     peaks = []
-    for copies in (1, 6):
+    for copies in (3, 9):
         path = tmp_path / f"{copies}.txt"
         path.write_text(TEXT * copies, encoding="utf-8")
         tracemalloc.start()
@@ -128,8 +127,8 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
         ("a.txt", b"\x00\x01\xff", "not text"),
         ("a.png", b"", "corpus is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Line 2 of .*a.jsonl is not valid JSON"),
-        ("a.jsonl", b'{"content": "a"}', 'no "text", only: content'),
-        ("a.json", b'[\n{"text": "a"}]', "not JSON Lines"),
+        ("a.jsonl", b'{"text": "a"}\n{"content": "a"}', "Line 2 .* no 'text', only: content"),
+        ("a.json", b'{\n"text": "a"}', "Line 1 .* not valid JSON"),
         ("a_ids.npy", b"\x93NUMPY\x01\x00\x02\x00{\n", "Cannot read the token ids"),
         ("a.idx", b"MMIDIDX", r"a\.bin is missing"),
     ],

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from paddlenlp_asp import ASPError
+from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.scripting import Example, read_labelled_dataset, read_labelled_files
-from paddlenlp_asp.scripting.labelled import read_texts
 
 ROWS = [
     ["good, really; yes", "Positive"],
@@ -21,6 +21,10 @@ def delimited(rows, delimiter=","):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows(rows)
     return text.getvalue()
+
+
+def read_texts(path, **options):
+    return list(Text(path).items(**options))
 
 
 def read(tmp_path, text, suffix=".csv", encoding="utf-8", validation=None, columns=(None, None)):
@@ -88,9 +92,8 @@ def test_a_datasets_name(tmp_path):
         ("text,label\n", {}, "no examples"),
         ("text\na\n", {}, "no label column among 'text'"),
         ('text,label\n"a",1\n"b" c,0\n', {}, "Line 3 .* quote"),
-        ("text,label\na,1\nb,0\nc,#N/A\n", {}, "Line 4 .* among labels that are numbers"),
+        ("text,label\na,1\nb,0\nc,#N/A\n", {}, "Line 4 .* no label. It has '#N/A'"),
         ("text,label\na,1\nb,0\nc,1\n,2\n", {}, "Line 5 .* no text"),
-        ("good,1\nbad,0\n", {}, "no label column"),
         ("text,label\na,1\nb,\n", {}, "Line 3 .* no label"),
         ("text,label\na,1\nb, c,0\n", {}, "Line 3 .* 3 cells"),
         ("text,label\na,1\nb,1.0\n", {}, "only the label"),
@@ -107,3 +110,40 @@ def test_a_datasets_name(tmp_path):
 def test_bad_tables(text, options, message, tmp_path):
     with pytest.raises(ASPError, match=message):
         read(tmp_path, text, **options)
+
+
+@pytest.mark.parametrize("missing", ["NaN", "nan", "#N/A", "N/A", "NA", "<NA>", "NULL", "#DIV/0!", " "])
+def test_a_missing_label_is_never_a_class(missing, tmp_path):
+    with pytest.raises(ASPError, match=r"Line 4 of .*train.csv has no label"):
+        read(tmp_path, f"text,label\na,good\nb,bad\nc,{missing}\n")
+
+
+@pytest.mark.parametrize("missing", [', "label": NaN', ', "label": null', ""])
+def test_a_missing_label_in_json(missing, tmp_path):
+    with pytest.raises(ASPError, match=r"Line 3 of .* has no label"):
+        read(
+            tmp_path,
+            '{"text": "a", "label": "x"}\n{"text": "b", "label": "y"}\n{"text": "c"' + missing + "}",
+            ".jsonl",
+        )
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_first_row_whose_label_occurs_once_is_an_example(delimiter, tmp_path):
+    rows = [
+        ["not sure about this one", "mixed"],
+        *([f"this is review {at}", "ab"[at % 2]] for at in range(8)),
+    ]
+    data = read(
+        tmp_path,
+        delimited(rows, delimiter),
+        validation=delimited([["so so", "mixed"], ["fine", "a"]], delimiter),
+    )
+    assert (data.labels, len(data.train), len(data.validation)) == (["a", "b", "mixed"], 9, 2)
+
+
+def test_a_header_and_a_title_are_announced(tmp_path, capsys):
+    read(tmp_path, "May's reviews\n\ntext,label\na,1\nb,0\n")
+    assert (
+        """Line 3 is the header. The title above it is skipped: "May's reviews".""" in capsys.readouterr().err
+    )

@@ -12,7 +12,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from safetensors.numpy import load_file
 
 from paddlenlp_asp import ASPCallback, ASPError, create_mask, load_pretrained, prune_model
-from paddlenlp_asp.training.divergence import divergence
+from paddlenlp_asp.tasks.divergence import divergence
 from tests.support import (
     Logs,
     Tokens,

@@ -10,11 +10,11 @@ import paddle
 from paddlenlp.trainer import TrainingArguments
 
 from ...config import ASPConfig, flag
+from ...cpu_backend import enable_cpu_parallel
 from ...errors import ASPError
 from ...masks import Pattern
 from ...parallel.options import ShardingOptions, check_degrees, option_words, parse_stages
-from ...patches.call_stack import trainer_in_train
-from ...patches.cpu import enable_cpu_parallel
+from ...runtime.call_stack import trainer_in_train
 from .callback import settings_from
 from .checkpointing import DEFAULT_MERGE_CHUNK_MB
 from .checks import keeps_pattern

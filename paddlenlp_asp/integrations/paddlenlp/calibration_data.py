@@ -4,10 +4,9 @@ import copy
 import inspect
 import math
 import pickle
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -22,10 +21,11 @@ from paddlenlp.trainer.trainer_utils import has_length
 from ...errors import ASPError
 from ...masks.arrays import to_host
 from ...metadata import config_of
-from ...patches.patching import add_mixin
-from ...patches.ranks import all_gather_objects, fail_together
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
+from ...runtime.patching import add_mixin
+from ...runtime.ranks import all_gather_objects, fail_together
+from ...runtime.tensors import own_random_state
 
 _HELD_OUT_TOKENS = 2048
 _MOST_HELD_OUT_BATCHES = 8
@@ -230,19 +230,3 @@ def _on_host(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _on_host(item) for name, item in value.items()}
     return list(map(_on_host, value)) if isinstance(value, (list, tuple)) else to_host(value)
-
-
-@contextmanager
-def own_random_state(seed: int) -> Iterator[None]:
-    """Use a separate random state inside, because a data set or a collator may draw random numbers."""
-    python, numpy = random.getstate(), np.random.get_state()
-    paddles = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for device, state in paddles.items():
-            paddle.set_rng_state(state, device)

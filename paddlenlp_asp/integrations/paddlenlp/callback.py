@@ -6,8 +6,8 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainerControl, TrainerS
 
 from ...config import DEFAULTS, ASPConfig
 from ...errors import ASPError
-from ...patches import exact_resume
-from ...patches.call_stack import calling_trainer, notice_add_callback
+from ...patches import resuming
+from ...runtime.call_stack import calling_trainer, notice_add_callback
 from ...training.controller import Controller
 from .mixin import extend
 
@@ -57,7 +57,7 @@ class ASPCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._running_controller()
-        if exact_resume.only_spare_batches_remain(self._trainer):
+        if resuming.only_spare_batches_remain(self._trainer):
             control.should_epoch_stop = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

@@ -12,7 +12,7 @@ from paddlenlp.transformers import LlamaModel, Qwen2Model
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...patches.outputs import inputs_by_name
+from ...runtime.outputs import inputs_by_name
 
 _SWITCH = "USE_CASUAL_MASK"
 _SUPPORTED = (LlamaModel, Qwen2Model)

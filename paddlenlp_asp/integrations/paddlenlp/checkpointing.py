@@ -14,18 +14,18 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ...checkpoint.merge import merge_tensor
-from ...checkpoint.split_merge import SplitMerge
-from ...checkpoint.staging import Staging, discard
-from ...checkpoint.writing import write_pdparams
 from ...errors import naming_write_errors
-from ...patches import stage3
-from ...patches.merge_paths import merging_with
-from ...patches.patching import Overlay, replaced
-from ...patches.ranks import fail_together
-from ...patches.shard_writer import naming_single_rank_files, pending_optimizer_write, write_shards_through
+from ...patches import sharding
+from ...patches.merging import merging_with
+from ...patches.saving import naming_single_rank_files, pending_optimizer_write, write_shards_through
 from ...patches.split_param import gathering_with
-from ...patches.tensors import is_snapshot
+from ...runtime.patching import Overlay, replaced
+from ...runtime.ranks import fail_together
+from ...runtime.tensors import is_snapshot
+from ...storage.merge import merge_tensor
+from ...storage.split_merge import SplitMerge
+from ...storage.staging import Staging, discard
+from ...storage.writing import write_pdparams
 from .final_save import Writers, staged_model
 
 DEFAULT_MERGE_CHUNK_MB = 256
@@ -68,7 +68,7 @@ class Checkpointer:
                 replaced(self, "in_checkpoint", True),
                 replaced(self, "_holds_failures", True),
                 gathering_with(split.gather, split.around_tensor_parallel_merge),
-                stage3.copying_only_what_is_saved(trainer),
+                sharding.copying_only_what_is_saved(trainer),
             ):
                 yield staging
             self._forget_staging_path(staging)

@@ -6,11 +6,11 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...metadata import folder_metadata, model_metadata, set_metadata
-from ...patches.optimizers import is_decorated
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.lora import adapters_of
 from ...pruning.mask_state import attach_mask
 from ...pruning.sparse_model import SparseModel
+from ...runtime.optimizers import is_decorated
 from ...training.controller import recipe_class
 from .lora_base import check_base_can_be_saved
 

@@ -5,7 +5,7 @@ from typing import Any
 from paddlenlp.utils.log import logger
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
-from ...patches import semi_auto, stage1
+from ...patches import semi_auto, sharding
 from .output_dir import set_earlier_run_aside
 
 
@@ -56,5 +56,5 @@ class EventsMixin:
 
     def fix_optimizer(self) -> None:
         if self.asp_trainer.sharding:
-            stage1.update_weight_by_weight(self.asp_trainer.optimizer)
+            sharding.update_weight_by_weight(self.asp_trainer.optimizer)
             fix_sharded_optimizer(self.asp_trainer.optimizer)

@@ -9,10 +9,10 @@ from uuid import uuid4
 from paddle.distributed import fleet
 from paddlenlp.trainer import TrainingArguments
 
-from ...checkpoint.lock import locked
-from ...checkpoint.model_folder import STAGING_PREFIX, finish_killed_saves, finish_replacing, replace_model
-from ...checkpoint.staging import is_first_on_its_disk, mark_busy
-from ...patches.ranks import all_gather_objects, fail_together
+from ...runtime.ranks import all_gather_objects, fail_together
+from ...storage.model_folder import STAGING_PREFIX, finish_killed_saves, finish_replacing, replace_model
+from ...storage.output_folder import locked
+from ...storage.staging import is_first_on_its_disk, mark_busy
 
 _LOCK = ".saving-model.lock"
 

@@ -7,16 +7,16 @@ from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.utils.log import logger
 
-from ...checkpoint.model_folder import set_aside
-from ...checkpoint.output_folder import partial_folder, publish
 from ...errors import ASPError
 from ...masks.arrays import to_host
 from ...models.carried import save_carried
-from ...patches.patching import replaced
-from ...patches.ranks import fail_together
 from ...pruning.lora import check_base
 from ...pruning.saving import is_unsaved
 from ...pruning.sparse_model import SparseModel
+from ...runtime.patching import replaced
+from ...runtime.ranks import fail_together
+from ...storage.model_folder import set_aside
+from ...storage.output_folder import atomic_folder
 
 FOLDER = "pruned_base"
 
@@ -49,12 +49,11 @@ def keep_base(trainer: Any, sparse: SparseModel) -> None:
         if trainer.args.process_index == 0 and not (resumed and folder.is_dir()):
             # An adapter that an earlier run has saved may still need its own.
             set_aside(folder.parent, [FOLDER] if folder.exists() else [])
-            with partial_folder(folder) as staged, replaced(base.config, "tensor_parallel_degree", 1):
+            with atomic_folder(folder) as staged, replaced(base.config, "tensor_parallel_degree", 1):
                 base.save_pretrained(str(staged), state_dict=weights, safe_serialization=True)
                 if trainer.tokenizer is not None:
                     trainer.tokenizer.save_pretrained(str(staged))
                 save_carried(base, trainer.tokenizer, staged)
-                publish(staged, folder)
             logger.info(
                 f"The pruned base is saved in {folder}. The adapter needs it, so keep the two together."
             )

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
-from ...checkpoint.discovery import in_order_of_deletion
-from ...checkpoint.semi_auto import save_config, save_unsharded_model
 from ...errors import ASPError
 from ...metadata import Metadata, config_of, config_owner, save_metadata_file
 from ...models.carried import save_carried, save_unused
 from ...models.families import fix_arithmetic
 from ...parallel.sharded import layout_of
-from ...patches import exact_resume, fewer_ranks, semi_auto, stage3
-from ...patches.embeddings import mend_resized
+from ...patches import resuming, semi_auto, sharding
+from ...patches.heads import mend_resized
 from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
-from ...patches.patching import Overlay, add_mixin, overrides_attribute, replaced
-from ...patches.pipeline import count_shared_weights_once
-from ...patches.random_state import restoring_on_any_devices
-from ...patches.split_param_load import loading_slices_lazily
+from ...patches.resuming import restoring_on_any_devices
+from ...patches.sharding import count_shared_weights_once
+from ...patches.split_param import loading_slices_lazily
+from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
+from ...storage.discovery import in_order_of_deletion
+from ...storage.semi_auto import save_config, save_unsharded_model
 from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches
 from .causal_mask import skip_causal_masks
@@ -107,7 +107,7 @@ class ASPTrainerMixin(_Trainer):
         warn_if_turning_dense(self, checkpoint)
         self.asp_controller(reread_settings=True)
         try:
-            with fewer_ranks.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
+            with resuming.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
                 return super().train(*args, **kwargs)
         finally:
             if self.asp_run:
@@ -127,9 +127,9 @@ class ASPTrainerMixin(_Trainer):
         super()._load_from_checkpoint(resume_from_checkpoint)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        call = exact_resume.loop_arguments(args, kwargs)
+        call = resuming.loop_arguments(args, kwargs)
         self.asp_resumed_from = call["resume_from_checkpoint"]
-        if exact_resume.saved_step(self.args, self.asp_resumed_from) >= call["max_steps"]:
+        if resuming.saved_step(self.args, self.asp_resumed_from) >= call["max_steps"]:
             logger.warning(f"{self.asp_resumed_from} is of a finished run, so no step is trained.")
             call["num_train_epochs"] = 0
         if self.args.enable_auto_parallel and call["len_dataloader"]:
@@ -147,14 +147,14 @@ class ASPTrainerMixin(_Trainer):
         return load(*args, **kwargs)
 
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
-        with stage3.loading_into_slices(self.optimizer):
+        with sharding.loading_into_slices(self.optimizer):
             super()._set_state_dict_in_model(state_dict)
 
     def _get_train_sampler(self) -> Any:
         is_stock = super()._get_train_sampler.__func__ is Trainer._get_train_sampler
-        if is_stock and fewer_ranks.was_shuffled_by_ranks(self.args, self.asp_resumed_from):
+        if is_stock and resuming.was_shuffled_by_ranks(self.args, self.asp_resumed_from):
             self._asp_shuffles_as_ranks = True
-            return fewer_ranks.sampler_of_ranks(self.args, self.train_dataset)
+            return resuming.sampler_of_ranks(self.args, self.train_dataset)
         return super()._get_train_sampler()
 
     def _wrap_for_dist_loader(self, train_dataloader: Any) -> Any:
@@ -228,7 +228,7 @@ class ASPTrainerMixin(_Trainer):
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
             if self._asp_shuffles_as_ranks:
-                fewer_ranks.mark_shuffled_by_ranks(staging.folder)
+                resuming.mark_shuffled_by_ranks(staging.folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         layout_of(self.optimizer).finish_gathers()

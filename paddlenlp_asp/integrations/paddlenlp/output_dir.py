@@ -12,11 +12,10 @@ from pathlib import Path
 
 from paddlenlp.trainer import TrainingArguments
 
-from ...checkpoint.discovery import checkpoints_in
-from ...checkpoint.lock import LockedError, locked
-from ...checkpoint.model_folder import files_of_a_run, finish_killed_saves, set_aside
-from ...errors import ASPError
-from ...patches.ranks import fail_together
+from ...runtime.ranks import fail_together
+from ...storage.discovery import checkpoints_in
+from ...storage.model_folder import files_of_a_run, finish_killed_saves, set_aside
+from ...storage.output_folder import locked
 
 INPUTS_FILE = "asp_inputs.json"
 INPUTS_FORMAT_VERSION = 1
@@ -30,12 +29,7 @@ def claim_output_dir(args: TrainingArguments) -> Iterator[None]:
         with fail_together():
             if args.process_index == 0:
                 Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(locked(Path(args.output_dir, _LOCK)))
-                except LockedError:
-                    raise ASPError(
-                        f"Another run is using {args.output_dir}. Stop it, or give another output_dir."
-                    ) from None
+                stack.enter_context(locked(Path(args.output_dir, _LOCK)))
         yield
 
 

@@ -7,7 +7,7 @@ from paddlenlp.trainer import TrainingArguments
 from paddlenlp.utils.log import logger
 
 from ...parallel.options import ShardingOptions
-from ...patches.patching import replaced
+from ...runtime.patching import replaced
 
 
 def without_pinned_memory(args: TrainingArguments) -> AbstractContextManager[None]:

@@ -12,12 +12,13 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError, first_few, summary
-from ...patches.layers import evaluating_with
-from ...patches.patching import replaced
 from ...patches.semi_auto import loss_on_all_ranks, on_meshes
 from ...pruning.sparse_model import SparseModel
+from ...runtime.layers import evaluating_with
+from ...runtime.patching import replaced
+from ...runtime.tensors import own_random_state
 from ...training.controller import Controller
-from .calibration_data import draw, own_random_state
+from .calibration_data import draw
 
 DENSE, PRUNED, FINAL = "asp_dense_loss", "asp_pruned_loss", "asp_final_loss"
 CLOSING_LINE = "Sparsity check passed"

@@ -9,13 +9,13 @@ from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 from paddlenlp.trainer.trainer_utils import ShardingOption
 
-from ...checkpoint.discovery import check_resumable, last_complete_checkpoint
-from ...checkpoint.pickles import plain_attributes
 from ...config import ASPConfig
 from ...errors import ASPError
 from ...files import read_optional_json
 from ...metadata import folder_metadata
-from ...patches.ranks import all_gather_objects, fail_together
+from ...runtime.ranks import all_gather_objects, fail_together
+from ...storage.discovery import check_resumable, last_complete_checkpoint
+from ...storage.pickles import plain_attributes
 
 
 def last_checkpoint(args: TrainingArguments) -> str | None:

@@ -12,7 +12,7 @@ from ...config import ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import folder_metadata, model_metadata
 from ...models.tokenizer import check_same_tokenizer
-from ...patches import exact_resume
+from ...patches import resuming
 from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
 from ...pruning.sparse_model import SparseModel
@@ -52,11 +52,11 @@ class SparseRun:
         if teacher := controller.sparse.settings.teacher:
             check_same_tokenizer(teacher, trainer.tokenizer)
         schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
-        controller.begin(trainer.optimizer, schedule, checkpoint)
+        controller.begin(trainer.optimizer, schedule, checkpoint, trainer.tokenizer)
         if not controller.in_dense_phase:
             keep_base(trainer, controller.sparse)
         if checkpoint:
-            exact_resume.restore_data_order(trainer, checkpoint)
+            resuming.restore_data_order(trainer, checkpoint)
 
     def end(self) -> None:
         trainer = self._trainer

@@ -4,16 +4,17 @@ Only those whose logits have been compared with `transformers` are here, because
 without an error.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
 from paddlenlp.transformers import PretrainedConfig
 
 from ... import metadata
-from ...checkpoint.weights import in_hf_layout
 from ...errors import ASPError
 from ...files import read_json
 from ...patches.heads import score_last_real_token
+from ...storage.weights import in_hf_layout
 from .. import origin
 from .base import ModelFamily
 from .bert import Bert
@@ -44,8 +45,9 @@ def hf_config_in(folder: Path | None, from_torch: bool | None) -> dict[str, Any]
     if not (can_tell and in_hf_layout(saved, from_torch)):
         return None
     # An embedder's config may still name the class that it was pretrained as, whose head it has lost.
-    if "ForMaskedLM" in str(saved.get("architectures")) and any(folder.glob("[0-9]_Pooling")):
-        saved["architectures"] = [name.replace("ForMaskedLM", "Model") for name in saved["architectures"]]
+    if isinstance(names := saved.get("architectures"), list) and any(folder.glob("[0-9]_Pooling")):
+        heads = "For(MaskedLM|CausalLM|PreTraining)|LMHeadModel"
+        saved["architectures"] = [re.sub(heads, "Model", str(name)) for name in names]
     return saved
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from ...checkpoint.weights import Reader
 from ...errors import ASPError
+from ...storage.weights import Reader
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

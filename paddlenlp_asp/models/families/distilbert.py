@@ -4,7 +4,7 @@ from typing import Any
 
 from paddlenlp.transformers import DistilBertConfig, PretrainedConfig
 
-from ...checkpoint.weights import Reader
+from ...storage.weights import Reader
 from .encoder import Encoder, task_classes
 
 

@@ -14,8 +14,8 @@ from paddle.io import Dataset, IterableDataset
 
 from ...errors import ASPError
 from ...metadata import config_of
-from ...patches.outputs import forward_parameters, inputs_by_name
-from .padding import Inputs, real_tokens, unpadded_samples
+from ...runtime.outputs import forward_parameters, inputs_by_name, real_tokens
+from .padding import Inputs, unpadded_samples
 
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
 _FEATURE_ROWS = 64
@@ -153,7 +153,7 @@ def _batch(model: nn.Layer, inputs: Any) -> Batch:
     if model.parameters()[0].dtype == paddle.float64:
         args, kwargs = _map_tensors(_in_float64, args, kwargs)
     real = real_tokens(inputs_by_name(model, args, kwargs), _pad_id(model))
-    flags = None if real is None or real.all() else paddle.to_tensor(real.astype(np.float32).ravel())
+    flags = None if real is None or real.all() else real.astype("float32").flatten()
     return Batch(tuple(args), kwargs, flags)
 
 

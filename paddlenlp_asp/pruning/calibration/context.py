@@ -12,10 +12,10 @@ from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...metadata import config_of
 from ...patches.kernels import fix_kernel_switches
-from ...patches.layers import evaluating_with
-from ...patches.offload import fetched
-from ...patches.patching import replaced
-from ...patches.tensors import as_tensor
+from ...runtime.layers import evaluating_with
+from ...runtime.offload import fetched
+from ...runtime.patching import replaced
+from ...runtime.tensors import as_tensor
 from ..mask_state import write_weight
 from ..selection import Candidate
 from ..sparse_model import SparseModel

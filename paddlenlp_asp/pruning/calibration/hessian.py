@@ -10,8 +10,8 @@ from paddle import nn
 from ...errors import ASPError
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
-from ...patches.layers import hooked
-from ...patches.outputs import first_input
+from ...runtime.layers import hooked
+from ...runtime.outputs import first_input
 from .algebra import as_array, row_weights
 from .batches import Batch
 from .context import CalibrationContext

@@ -5,42 +5,26 @@ another length, or route its tokens to experts. Without padding, every row is re
 """
 
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import paddle
 
 from ...masks.arrays import to_host
+from ...runtime.outputs import real_tokens
 
 _DECODER = "decoder_"
-_IGNORED_LABEL = -100
 
 Inputs = dict[str, Any]
 
 
-def real_tokens(inputs: Inputs, pad_id: int | None, prefix: str = "") -> np.ndarray | None:
-    """Return True for each token that is not padding, or None if the inputs hold no tokens."""
-    mask, ids = inputs.get(f"{prefix}attention_mask"), inputs.get(f"{prefix}input_ids")
-    if _is_matrix(mask):
-        values = to_host(mask.astype("float32"))
-        if _is_matrix(ids) and ids.shape == mask.shape:
-            return values > 0
-        # A float mask of more dimensions is added to the scores, so 0 means "attend".
-        additive = mask.is_floating_point() and mask.ndim > 2 and values.max() <= 0
-        return (values >= 0 if additive else values > 0).reshape(len(values), -1, mask.shape[-1]).any(1)
-    if prefix and _is_matrix(labels := inputs.get("labels")):
-        values = to_host(labels)
-        return _up_to_last((values != _IGNORED_LABEL) & (values != pad_id))
-    return _up_to_last(to_host(ids) != pad_id) if _is_matrix(ids) else None
-
-
 def unpadded_samples(inputs: Inputs, pad_id: int | None, has_decoder: bool) -> list[Inputs] | None:
     """Return each row as NumPy inputs without padding, or None if the inputs are not rows of tokens."""
-    real = real_tokens(inputs, pad_id)
+    real = to_host(real_tokens(inputs, pad_id))
     tensors = {name: to_host(value) for name, value in inputs.items() if isinstance(value, paddle.Tensor)}
     if real is None or real.ndim != 2 or any(array.shape[:1] != real.shape[:1] for array in tensors.values()):
         return None
-    of_decoder = real_tokens(inputs, pad_id, _DECODER) if has_decoder else None
+    of_decoder = to_host(real_tokens(inputs, pad_id, _DECODER)) if has_decoder else None
 
     def trimmed(row: int) -> Iterator[tuple[str, np.ndarray]]:
         for name, array in tensors.items():
@@ -57,12 +41,3 @@ def _trimmed(name: str, row: np.ndarray, real: np.ndarray) -> np.ndarray:
         if row.shape[axis] == len(real):
             row = row.compress(real, axis)
     return row
-
-
-def _up_to_last(flags: np.ndarray) -> np.ndarray:
-    """Without a mask, only the end of a row is padding. The same id may also start or separate texts."""
-    return np.logical_or.accumulate(flags[..., ::-1], -1)[..., ::-1]
-
-
-def _is_matrix(value: Any) -> TypeGuard[paddle.Tensor]:
-    return isinstance(value, paddle.Tensor) and value.ndim >= 2

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from ...config import CALIBRATED_METHODS, ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import config_of
-from ...patches.offload import release_freed_memory
+from ...runtime.offload import release_freed_memory
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel

@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ...patches.layers import hooked
-from ...patches.outputs import first_input, first_output
+from ...runtime.layers import hooked
+from ...runtime.outputs import first_input, first_output
 from ..selection import Candidate
 from .batches import Batch
 from .context import CalibrationContext

@@ -15,11 +15,11 @@ from ...errors import ASPError
 from ...masks.arrays import operands
 from ...masks.weights import unchecked_mask
 from ...parallel.layout import Layout, ParamShard
-from ...patches.patching import replaced
-from ...patches.ranks import sum_over_ranks
-from ...patches.tensors import flat_view, host_copy, local, moved_to, size_of
 from ...pruning import mask_state
 from ...pruning.selection import Candidate
+from ...runtime.patching import replaced
+from ...runtime.ranks import sum_over_ranks
+from ...runtime.tensors import flat_view, host_copy, local, moved_to, size_of
 from ..masked_forward import MaskedForward, straight_through, unmask_layers
 from .base import Recipe
 

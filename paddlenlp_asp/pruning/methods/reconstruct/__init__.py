@@ -11,7 +11,7 @@ import paddle
 from paddle import nn
 
 from ....masks.arrays import Array
-from ....patches.layers import has_gradient_when_evaluating
+from ....runtime.layers import has_gradient_when_evaluating
 from ...calibration.batches import Batch
 from ...calibration.hessian import HessianAccumulator
 from ...calibration.tracing import Call, Group, advance

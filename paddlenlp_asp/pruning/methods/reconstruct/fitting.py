@@ -12,7 +12,7 @@ from paddle import nn
 from ....masks.arrays import Array
 from ....masks.weights import is_finite
 from ....parallel.split import ModelSplit
-from ....patches.tensors import as_tensor
+from ....runtime.tensors import as_tensor
 from ...calibration.algebra import as_array, library, row_weights, typical
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext

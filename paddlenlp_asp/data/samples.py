@@ -1,0 +1,173 @@
+"""A user's text as one model's samples and batches. Only the samples that are used are tokenized."""
+
+import heapq
+import math
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain, islice
+
+import numpy as np
+from paddlenlp.utils.log import logger
+from tqdm import tqdm
+
+from ..errors import ASPError
+from ..pruning.calibration.batches import BATCH_TOKENS
+from ..tasks.base import Task
+from .chats import Chat
+from .sample_maker import Sample, SampleMaker
+from .text import Chunk, Item, Text, chunks_of, content_of
+from .tokens import encode
+
+# A tenth of a text is held out: nothing calibrates or trains on it. This many of its tokens are used.
+_HELD_OUT_EVERY, HELD_OUT_TOKENS = 10, 4096
+_ROWS_AT_FIRST = 4096
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Samples:
+    """A sample is a table's row, a chat, or for an encoder a line. Any other text is cut into windows."""
+
+    def __init__(self, text: Text, task: Task, length: int | None) -> None:
+        self.text, self._task, self._maker = text, task, SampleMaker(task, length)
+        self._has_rows = text.has_only_records or (task.reads_sentences and not text.token_files)
+        self._spread_rows = cache(self._choose_rows)
+
+    def take(self, count: int | None) -> list[Sample]:
+        samples = self._of_rows(self._spread()) if self._has_rows else self.windows()
+        if not (taken := list(islice(samples, count))):
+            raise ASPError(f"{self.text.name} has no text, or only one token.")
+        return taken
+
+    def split(self, count: int | None = None, tokens: float = math.inf) -> tuple[list[Sample], list[Sample]]:
+        """Return up to `count` samples or `tokens` tokens to learn from, and some held-out samples.
+
+        What is held out depends on the text alone, so two commands agree on it whatever their options.
+        """
+        others, held_out = self._split_rows() if self._has_rows else self._split_windows()
+        samples, kept = first_tokens(islice(others, count), tokens), first_tokens(held_out, HELD_OUT_TOKENS)
+        if not (samples and kept):
+            # The text is too short to have both kinds, so its last sample is held out.
+            every = self.take(_ROWS_AT_FIRST)
+            samples, kept = (every[:-1], every[-1:]) if len(every) > 1 else (every, [])
+        if count and len(samples) < count:
+            logger.warning(f"{self.text.name} gives only {len(samples)} of the {count} samples.")
+        return first_tokens(samples[:count], tokens), kept
+
+    def windows(self) -> Iterator[Sample]:
+        """Yield windows from the start of the text, with the end-of-text token between its documents."""
+        return self._maker.of_windows(self._ids())
+
+    def in_file_order(self) -> Iterator[Sample]:
+        return self._of_rows(self._rows()) if self._has_rows else self.windows()
+
+    def chat_prompts(self) -> Iterator[list[int]]:
+        """Yield the ids of each chat up to its first answer, or nothing if the text holds no chats."""
+        for item in self.text.items(self._task.wants_pairs):
+            if not isinstance(item, Chat):
+                return
+            yield self._maker.ids_of_chat(item.prompt(), as_prompt=True)
+
+    def _split_rows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
+        """Go by a row's content, so that it is in the same part in any file, order and format."""
+
+        def part(held_out: bool) -> Iterator[Item]:
+            for row in self._spread():
+                if (zlib.crc32(content_of(row).encode()) % _HELD_OUT_EVERY == 0) == held_out:
+                    yield row
+
+        return self._of_rows(part(False)), self._of_rows(part(True))
+
+    def _split_windows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
+        """Hold out the last tenth of the text's beginning, which needs no reading to the end."""
+        ids, windows = self._ids(), self._maker.of_windows
+        start = list(islice(ids, _HELD_OUT_EVERY * HELD_OUT_TOKENS))
+        cut = len(start) - len(start) // _HELD_OUT_EVERY
+        return windows(chain(start[:cut], ids)), windows(iter(start[cut:]))
+
+    def _of_rows(self, rows: Iterable[Item]) -> Iterator[Sample]:
+        return chain.from_iterable(map(self._maker.of_item, rows))
+
+    def _spread(self) -> Iterator[Item]:
+        """Yield all rows, in an order whose every beginning is spread evenly through the text.
+
+        A table may be sorted by label. The text is read again for each eightfold number of rows.
+        """
+        done, count = 0, _ROWS_AT_FIRST
+        while len(rows := self._spread_rows(count)) == count:
+            yield from rows[done:]
+            done, count = count, 8 * count
+        yield from rows[done:]
+
+    def _choose_rows(self, count: int) -> list[Item]:
+        # Multiples of the golden ratio fill a range evenly, and follow no period that the rows may have.
+        rows = enumerate(tqdm(self._rows(), desc="Reading", unit=" rows", delay=5))
+        return [row for _, row in heapq.nsmallest(count, rows, key=lambda row: row[0] * _GOLDEN_RATIO % 1)]
+
+    def _rows(self) -> Iterator[Item]:
+        rest = ""
+        for item in self._items():
+            if isinstance(item, Chunk):
+                lines = (rest + item.text).split("\n")
+                rest = "" if item.ends_document or len(lines) == 1 else lines.pop()
+                yield from map(Chunk, filter(str.strip, lines))
+            elif isinstance(item, tuple) and len(item) == 1 and self._task.reads_documents:
+                yield from chunks_of(item[0])
+            else:
+                yield item
+
+    def _items(self) -> Iterator[Item]:
+        """Give rows the spaces and line ends that they would have in any format."""
+        for item in self.text.items(self._task.wants_pairs):
+            yield (
+                tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
+                if isinstance(item, tuple)
+                else item
+            )
+
+    def _ids(self) -> Iterator[int]:
+        for tokens in self.text.token_files:
+            yield from chain.from_iterable(ids.tolist() for ids in tokens.chunks())
+        tokenizer, after_document = self._task.tokenizer, False
+        for item in self._items():
+            if isinstance(item, Chat):
+                yield from self._maker.ids_of_chat(item)
+                continue
+            for chunk in [item] if isinstance(item, Chunk) else chunks_of(" ".join(item)):
+                if after_document and tokenizer.eos_token_id is not None:
+                    yield tokenizer.eos_token_id
+                yield from encode(tokenizer, chunk.text)
+                after_document = chunk.ends_document
+
+
+def first_tokens(samples: Iterable[Sample], tokens: float) -> list[Sample]:
+    """Return the first samples, up to the one with which they reach `tokens` tokens."""
+    taken = []
+    for sample in samples:
+        taken.append(sample)
+        if (tokens := tokens - len(sample["input_ids"])) <= 0:
+            break
+    return taken
+
+
+def in_batches(samples: list[Sample], tokens: int = BATCH_TOKENS) -> list[Sample]:
+    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right.
+
+    Samples without a mask cannot be padded, so they go together only with those of the same length.
+    """
+    groups: list[list[Sample]] = []
+    for sample in sorted(samples, key=_lengths, reverse=True):
+        fits = groups and (len(groups[-1]) + 1) * len(groups[-1][0]["input_ids"]) <= tokens
+        if not (fits and ("attention_mask" in sample or _lengths(sample) == _lengths(groups[-1][0]))):
+            groups.append([])
+        groups[-1].append(sample)
+    return [{name: _padded([sample[name] for sample in group]) for name in group[0]} for group in groups]
+
+
+def _lengths(sample: Sample) -> list[int]:
+    return [len(values) for values in sample.values()]
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    return np.stack([np.pad(row, (0, len(rows[0]) - len(row))) for row in rows])

@@ -1,0 +1,134 @@
+"""A user's text, whatever its form: a file, a folder, a list or a data set. It is never held in memory."""
+
+import hashlib
+import io
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import ASPError
+from ..files import open_text, user_path
+from ..storage.digest import digest_of_files
+from .chats import Chat, holds_chats, read_chats
+from .columns import find_label_column, find_text_columns, select
+from .folders import corpus_files
+from .records import Format, Table, format_of, open_table, table_in_memory
+from .tokens import TokenFile, token_files_at
+
+TextSource = str | os.PathLike[str] | Iterable[Any]
+"""A path, a list of strings or of pairs, or a `datasets.Dataset`."""
+BUILT_IN = "builtin:pydoc"
+"""Python's own help topics: real text that every machine has."""
+_CHUNK_CHARACTERS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of running text."""
+
+    text: str
+    ends_document: bool = True
+
+
+Item = Chunk | Chat | tuple[str, ...]
+"""A tuple is a table's row: one text or a pair."""
+
+
+class Text:
+    def __init__(
+        self, source: TextSource, encoding: str | None = None, columns: Sequence[str] | None = None
+    ) -> None:
+        self.encoding, self._columns = encoding, [columns] if isinstance(columns, str) else columns
+        self.files: list[Path] = []
+        self.token_files: list[TokenFile] = []
+        """If the text is PaddleNLP's preprocessed token ids, it has these and no items."""
+        self._tables: dict[Path | None, Table] = {}
+        if not isinstance(source, (str, os.PathLike)):
+            self._tables[None] = table = table_in_memory(source)
+            self.name = table.name
+            return
+        self.name, path = os.fspath(source), user_path(source)
+        self.token_files = token_files_at(self.name)
+        if self.name != BUILT_IN and not self.token_files:
+            if not (self.name and os.path.exists(path)):
+                raise ASPError(f"No such file or folder: {self.name!r}")
+            self.files = corpus_files(path, encoding) if path.is_dir() else [path]
+        for file in self.files:
+            if format_of(file, encoding) not in (Format.TEXT, None):
+                self._tables[file] = open_table(file, encoding)
+        if self._columns and not self._tables:
+            raise ASPError(f"text_columns is for tables, and {self.name} is not one.")
+
+    @property
+    def has_only_records(self) -> bool:
+        return len(self._tables) >= max(len(self.files), 1)
+
+    def items(self, wants_pairs: bool | None = False) -> Iterator[Item]:
+        """Read from the start. `wants_pairs` helps to choose the columns, as in `find_text_columns`."""
+        if self.name == BUILT_IN:
+            from pydoc_data.topics import topics
+
+            yield from map(Chunk, dict.fromkeys(topics[name] for name in sorted(topics)))
+        for path in self.files or self._tables:
+            if table := self._tables.get(path):
+                yield from self._rows(table, wants_pairs)
+            elif path:
+                with open_text(path, self.encoding) as file:
+                    yield from chunks_of(file)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Read it as a corpus, in which a document is a text file or a record."""
+        for item in self.items():
+            if isinstance(item, Chat):
+                raise ASPError(f'{item.where} is a chat, and has no "text".')
+            yield from [item] if isinstance(item, Chunk) else chunks_of(" ".join(item))
+
+    def digest(self, wants_pairs: bool | None = False) -> str:
+        """Return a value that changes when the text does, and not when its name or its format does."""
+        digest = hashlib.sha256(digest_of_files(tokens.path for tokens in self.token_files).encode())
+        for item in self.items(wants_pairs):
+            digest.update(content_of(item).encode() + b"\0")
+        return digest.hexdigest()[:32]
+
+    def _rows(self, table: Table, wants_pairs: bool | None) -> Iterator[Item]:
+        if not self._columns and holds_chats(table):
+            yield from read_chats(table)
+        else:
+            columns = self._columns or find_text_columns(table, find_label_column(table), wants_pairs)
+            yield from (tuple(filter(str.strip, cells)) for _, cells in select(table, columns))
+
+
+def content_of(item: Item) -> str:
+    """Return an item's words in one form, whatever its spaces and its Unicode form."""
+    if isinstance(item, Chat):
+        item = tuple(message["content"] for message in item.messages)
+    text = item.text if isinstance(item, Chunk) else " ".join(item)
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def chunks_of(text: TextIO | str) -> Iterator[Chunk]:
+    """Cut one document into chunks that are small enough to tokenize at once."""
+    file, pending, has_text = io.StringIO(text) if isinstance(text, str) else text, "", False
+    while more := file.read(_CHUNK_CHARACTERS):
+        has_text = has_text or not more.isspace()
+        # A document of blank space alone gives nothing, so no more than one chunk of that is kept.
+        pending = pending + more if has_text else more
+        if len(pending) > _CHUNK_CHARACTERS:
+            cut = _boundary(pending)
+            yield Chunk(pending[:cut], False)
+            pending = pending[cut:]
+    if has_text:
+        yield Chunk(pending)
+
+
+def _boundary(text: str) -> int:
+    """Find a place to cut where tokenizers would cut anyway, best before a space between two words."""
+    start = len(text) - _CHUNK_CHARACTERS // 2
+    cut = len(text) - 1
+    while (cut := text.rfind(" ", start, cut)) > 0:
+        if not text[cut - 1].isspace() and not text[cut + 1].isspace():
+            return cut
+    return text.rfind("\n", start) + 1 or len(text)

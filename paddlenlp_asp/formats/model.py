@@ -1,0 +1,119 @@
+"""A model in another runtime's format. Sparse kernels take dense weights with zeros, and pack them."""
+
+import re
+from dataclasses import replace
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.log import logger
+
+from ..config import DTYPES, ASPConfig
+from ..errors import ASPError
+from ..masks.arrays import to_host
+from ..metadata import model_metadata, set_metadata, settings_of
+from ..models.carried import save_carried, save_unused, translate_generation
+from ..models.config import load_config, resolve_class
+from ..models.families import family_to_export
+from ..models.pretrained import load_pretrained
+from ..models.source import Name, find_folder
+from ..patches.kernels import GPU_KERNELS
+from ..pruning.names import FUSIONS, first_match
+from ..pruning.sparse_model import SparseModel
+from ..storage.weights import open_weights
+from .adapter import load_merged
+from .graph import check_graph_class, naming_conversion_errors, write_inference
+from .hf import write_hf
+from .onnx import write_onnx
+from .tokenizer import write_tokenizer
+
+# These change a model's layout or need a GPU, but do not change what it computes.
+_TRAINING_SWITCHES = (*FUSIONS, *GPU_KERNELS, "use_fast_layer_norm", "sequence_parallel", "recompute")
+
+
+def load_for_export(
+    name: Name, format: str, adapter: Name | None, pattern: dict[str, Any]
+) -> tuple[SparseModel, Any, str]:
+    """Return the model without its training switches, its tokenizer, and the dtype that it is stored in."""
+    config = load_config(name)
+    if not adapter:
+        _check_class(resolve_class(config, None), config, format)
+    saved = open_weights(folder) if (folder := find_folder(name)) else None
+    dtype, names = (saved.usual_dtype(), list(saved.shapes)) if saved else ("float32", [])
+    del saved
+    switches = {switch: False for switch in _TRAINING_SWITCHES if getattr(config, switch, False)}
+    model, tokenizer = (
+        load_merged(name, adapter, switches) if adapter else load_pretrained(name, None, **switches)
+    )
+    _check_class(type(model), model.config, format)
+    settings = _for_unfused_weights(settings_of(model_metadata(model), pattern), model, names)
+    return SparseModel(model, settings), tokenizer, dtype if dtype in DTYPES else "float32"
+
+
+def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, dtype: str) -> bool:
+    """Write the model with its side files. Return whether its tokenizer could be written too."""
+    model, is_sparse = sparse.model, not sparse.dense_weights()
+    _check_range(model, dtype)
+    set_metadata(model, sparse.metadata() if is_sparse else None)
+    if format == "hf":
+        write_hf(model, folder, dtype, sparse if is_sparse else None)
+    else:
+        with naming_conversion_errors(model):
+            (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
+        save_unused(model, folder)
+    has_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
+    save_carried(model, tokenizer, folder)
+    if format == "hf":
+        translate_generation(folder, model.config)
+    return has_tokenizer
+
+
+def _check_class(model_class: type, config: Any, format: str) -> None:
+    if format == "hf":
+        family_to_export(model_class.__name__)
+    else:
+        check_graph_class(model_class, config)
+
+
+def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, format: str) -> bool:
+    if tokenizer is None:
+        return False
+    try:
+        if format == "inference":
+            tokenizer.save_pretrained(str(folder))
+        else:
+            write_tokenizer(tokenizer, model.config, folder)
+    except ASPError as error:
+        # The weights are worth having all the same.
+        logger.warning(f"{error} Take the tokenizer from the original model.")
+        return False
+    return True
+
+
+def _for_unfused_weights(settings: ASPConfig, model: PretrainedModel, stored_names: list[str]) -> ASPConfig:
+    """Replace each glob that matched a fused weight with the names of its parts, which the export holds."""
+    saved_names = {name: name for name, weight in model.state_dict().items() if weight.ndim > 1}
+    # A saved config does not always say that its weights were fused.
+    for parts, fused in FUSIONS.values():
+        if any(fused in name for name in stored_names):
+            saved_names = {name: re.sub(parts, fused, saved) for name, saved in saved_names.items()}
+
+    def resolved(globs: tuple[str, ...]) -> tuple[str, ...]:
+        result = []
+        for glob in globs:
+            matches = [name for name, saved in saved_names.items() if first_match((glob,), [name, saved])]
+            finds_all = all(first_match((glob,), [name]) for name in matches)
+            result += [glob] if finds_all else [escape(name) for name in matches]
+        return tuple(result)
+
+    return replace(settings, include=resolved(settings.include), exclude=resolved(settings.exclude))
+
+
+def _check_range(model: PretrainedModel, dtype: str) -> None:
+    largest = np.finfo("float16" if dtype == "float16" else "float32").max
+    for name, weight in model.named_parameters():
+        if not (size := abs(to_host(weight)).max()) <= largest:
+            remedy = " Use --dtype bfloat16 or float32." if np.isfinite(size) else ""
+            raise ASPError(f"{name} has the value {size:g}, which is not finite in {dtype}.{remedy}")

@@ -1,0 +1,224 @@
+"""The run behind `recover`: the Trainer's distillation, with no labels."""
+
+import math
+import os
+import re
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp.datasets import MapDataset
+from paddlenlp.trainer import ProgressCallback, set_seed
+from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
+from paddlenlp.utils.log import logger
+
+from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
+from ...data.text import Text
+from ...errors import ASPError, first_few, tell_once
+from ...evaluation.comparison import Comparison, predict
+from ...masks.arrays import to_host, widen
+from ...metadata import config_metadata, settings_of
+from ...models.config import check_twins, load_config
+from ...models.offloaded import load_offloaded, save_offloaded
+from ...models.pretrained import load_pretrained
+from ...models.source import Name
+from ...models.tokenizer import load_tokenizer
+from ...patches.heads import fix_for_plain_text
+from ...pruning.mask_state import write
+from ...pruning.sparse_model import SparseModel
+from ...runtime.offload import fetched, on_host
+from ...runtime.ranks import fail_together
+from ...storage.digest import digest_of, digest_of_arrays
+from ...storage.discovery import checkpoints_in
+from ...storage.model_folder import files_of_a_run, replacing_model
+from ...tasks import task_of
+from ...tasks.base import Task
+from .arguments import ASPTrainingArguments
+from .rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
+from .trainer import ASPTrainer
+
+_FLAGS: dict[str, Any] = {
+    "asp": True,
+    "asp_distill_weight": 1,
+    "do_train": True,
+    "fp16_opt_level": "O2",
+    "per_device_train_batch_size": 1,
+    "warmup_ratio": 0.05,
+    # In so short a run, more momentum overshoots.
+    "adam_beta1": 0.7,
+    "adam_beta2": 0.99,
+    "adam_epsilon": 1e-12,
+    "logging_steps": 10,
+    "save_total_limit": 1,
+    "unified_checkpoint": True,
+    "remove_unused_columns": False,
+    "disable_tqdm": False,
+    "report_to": "none",
+}
+
+
+class Recovery:
+    """Call its methods in their order here, on all ranks."""
+
+    def __init__(
+        self,
+        model: Name,
+        teacher: Name,
+        output: Path,
+        pattern: dict[str, Any],
+        dtype: str,
+        flags: dict[str, Any],
+    ) -> None:
+        check_twins(teacher, model)
+        self._model, self._teacher, self._output, self._dtype = model, teacher, output, dtype
+        self._config = load_config(model)
+        self._settings = settings_of(config_metadata(vars(self._config)), pattern)
+        device = paddle.get_device()
+        self.args = ASPTrainingArguments(
+            str(output),
+            asp_teacher=os.fspath(teacher),
+            device=device if paddle.distributed.get_world_size() == 1 else device.partition(":")[0],
+            bf16=dtype == "bfloat16",
+            fp16=dtype == "float16",
+            **{f"asp_{name}": value for name, value in self._settings.pattern_settings().items()},
+            **_FLAGS | flags,
+        )
+
+    def load_student(self) -> None:
+        self._checkpoint, output = checkpoint_to_resume(self.args), self._output
+        if files_of_a_run(output) and not (checkpoints_in(output) or self.args.overwrite_output_dir):
+            raise ASPError(f"{output} holds a model. Give another output_dir, or --overwrite_output_dir.")
+        # Dropout would only add noise to the comparison with the teacher.
+        for name, value in vars(self._config).items():
+            if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
+                setattr(self._config, name, 0.0)
+        model, tokenizer = load_pretrained(self._model, config=self._config, dtype=self._dtype)
+        fix_for_plain_text(model)
+        self._sparse = SparseModel(model, self._settings)
+        if dense := self._sparse.dense_weights():
+            raise ASPError(
+                f"{self._model} is not {self._sparse.pattern}: {first_few(dense)}. Prune it first."
+            )
+        self._task = task_of(model, tokenizer or load_tokenizer(self._teacher))
+        with fail_together():
+            if not self.args.process_index:
+                self._warn_of_another_teacher()
+
+    def read_text(self, text: Text, length: int | None, batch_tokens: int, allow_changes: bool) -> None:
+        """Tokenize as much as the run will use, and check that a resumed run has the same inputs."""
+        args, task, random = self.args, self._task, np.random.default_rng(0)
+        tokens = args.max_steps * batch_tokens * args.dataset_world_size if args.max_steps > 0 else math.inf
+        samples, held_out = Samples(text, task, length).split(tokens=tokens)
+        if not held_out:
+            raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
+        for sample in (*samples, *held_out):
+            task.prepare_for_training(sample["input_ids"], random)
+        digest = digest_of([text.digest(task.wants_pairs), length])
+        if self._checkpoint and (saved := saved_inputs(self._checkpoint).get("data")) not in (None, digest):
+            samples, held_out, digest = self._as_in_4d5083e(text, length, saved) or (
+                samples,
+                held_out,
+                digest,
+            )
+        self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
+        schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
+        check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
+
+    def train(self) -> None:
+        """Train the pruned weights alone, each at a rate in proportion to its root mean square."""
+        args, model = self.args, self._sparse.model
+        for weight in model.parameters():
+            weight.stop_gradient = True
+        for weight in (chosen.weight for chosen in self._sparse.chosen):
+            weight.stop_gradient = False
+            weight.optimize_attr["learning_rate"] = float(fetched(weight).square().mean()) ** 0.5
+        if args.max_steps < 0:
+            args.max_steps = max(len(self._batches) // args.dataset_world_size, 1)
+        args.save_steps = args.save_steps or min(math.ceil(args.max_steps / 5), 500)
+        if self._checkpoint and not args.process_index:
+            tell_once(f"Resuming from {self._checkpoint}.")
+        set_seed(args.seed)
+        data, tokenizer = MapDataset(self._batches), self._task.tokenizer
+        trainer = ASPTrainer(
+            model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
+        )
+        trainer.remove_callback(ProgressCallback)
+        trainer.add_callback(_Progress)
+        try:
+            trainer.train(resume_from_checkpoint=self._checkpoint)
+        except ValueError as error:
+            if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
+                raise
+            raise ASPError(f"The loss is not finite. Try a lower learning_rate. {START_AGAIN}") from None
+
+    def save_the_better(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Save the trained model if it does better on held-out text, and otherwise the given one.
+
+        On the first rank, return the scores before training, and those after it if it has helped.
+        """
+        with fail_together():
+            return ({}, {}) if self.args.process_index else self._judge_and_save(as_paddle)
+
+    def _judge_and_save(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        # The weights are judged in the type that they are stored in.
+        teacher, (model, tokenizer) = load_offloaded(self._teacher)[0], load_offloaded(self._model)
+        stored, chosen = model.state_dict(), self._sparse.chosen
+        trained = {id(stored[one.name]): one.weight for one in chosen}
+
+        def as_saved(weight: Any) -> Any:
+            return fetched(trained.get(id(weight), weight).astype(weight.dtype))
+
+        before, after = Comparison(self._task), Comparison(self._task)
+        for batch in self._held_out:
+            wanted = predict(teacher, batch)
+            before.add(batch, wanted, predict(model, batch))
+            after.add(batch, wanted, predict(model, batch, as_saved))
+        if not (has_helped := after.distance() < before.distance()):
+            logger.warning(f"Training did not help. Try more text or a lower learning_rate. {START_AGAIN}")
+        for one in chosen if has_helped else ():
+            values = to_host(one.weight.astype("float32"))
+            with on_host():
+                write(stored[one.name], paddle.to_tensor(values))
+        with replacing_model(self._output) as folder:
+            save_offloaded(
+                SparseModel(model, self._settings), tokenizer, self._model, folder, None, as_paddle
+            )
+        return before.result(), after.result() if has_helped else {}
+
+    def _warn_of_another_teacher(self) -> None:
+        """Pruning leaves norms and biases alone, so they tell the original from other models of its shape."""
+        own, teachers = self._sparse.model.state_dict(), load_offloaded(self._teacher)[0].state_dict()
+        for name in (name for name, weight in own.items() if weight.ndim == 1 and name in teachers):
+            # Either may have been rounded to half precision.
+            if not np.allclose(widen(to_host(own[name])), widen(to_host(teachers[name])), 2**-7, 2**-23):
+                return logger.warning(
+                    f"{self._teacher} and {self._model} differ in {name}, which pruning does not change. "
+                    "Unless the model was trained since, this teacher is not its original."
+                )
+
+    def _as_in_4d5083e(self, text: Text, length: int | None, saved: str) -> Any:
+        """Return the samples of a checkpoint of that release, which stored a digest of its token ids."""
+        source = Samples(text, Task(self._sparse.model, self._task.tokenizer), length)
+        for read in (source.in_file_order, source.windows):
+            samples, random = list(read()), np.random.default_rng(0)
+            samples = [samples[index] for index in random.permutation(len(samples))]
+            for sample in samples:
+                self._task.prepare_for_training(sample["input_ids"], random)
+            held_out = first_tokens(samples[: math.ceil(len(samples) / 20)], HELD_OUT_TOKENS)
+            if digest_of_arrays(sample["input_ids"] for sample in samples[len(held_out) :]) == saved:
+                return samples[len(held_out) :], held_out, saved
+        return None
+
+
+class _Progress(ProgressCallback):
+    """Shows the loss beside the bar, and saves the last step, so that a finished run can be extended."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_step_end(args, state, control, **kwargs)
+        control.should_save |= state.global_step >= state.max_steps
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.training_bar is not None and "loss" in logs:
+            self.training_bar.set_postfix_str(f"distance from the teacher {logs['loss']:.4g}", refresh=False)

@@ -1,0 +1,91 @@
+"""Running a model's own layers on other weights, without touching its parameters or their gradient hooks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.nn.layer.rnn import RNNBase
+
+from .patching import replaced
+
+_Provide = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+class _Lookup(OrderedDict[str, Any]):
+    """A layer's parameters, where `layer.weight` gives a substitute and `layer.parameters()` the original."""
+
+    def __init__(self, parameters: dict[str, Any], provide: _Provide) -> None:
+        super().__init__(dict.items(parameters))
+        self._base, self._provide = parameters, provide
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = self._base[name]
+        if parameter is None:
+            return None
+        value = self._provide(parameter)
+        # Tensor-parallel layers ask their weight whether it is split.
+        value.is_distributed = getattr(parameter, "is_distributed", False)
+        return value
+
+    def items(self) -> Any:
+        return self._base.items()
+
+    def values(self) -> Any:
+        return self._base.values()
+
+
+@contextmanager
+def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]:
+    """Give `provide(parameter)` to each of `layers` wherever it reads one of its own parameters."""
+    before = [(vars(layer), layer._parameters) for layer in layers if layer._parameters]
+    for attributes, parameters in before:
+        attributes["_parameters"] = _Lookup(parameters, provide)
+    try:
+        yield
+    finally:
+        for attributes, parameters in before:
+            attributes["_parameters"] = parameters
+
+
+@contextmanager
+def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
+    """Put `model` in evaluation mode, on the weights that `provide` gives."""
+    layers = model.sublayers(include_self=True)
+    with substituted(layers, provide), ExitStack() as stack:
+        for layer in layers:
+            attributes = vars(layer)
+            # A cache would differ from block to block, and a recompute would run each hook twice.
+            config = attributes.get("config")
+            for owner, name in (layer, "training"), (layer, "enable_recompute"), (config, "use_cache"):
+                if getattr(owner, "__dict__", {}).get(name):
+                    stack.enter_context(replaced(owner, name, False))
+            # Stage 3 prefetches in the order of a complete training pass, which must not learn of this one.
+            for name in ("_forward_pre_hooks", "_forward_post_hooks"):
+                if any(map(is_gathering_hook, attributes[name].values())):
+                    others = (item for item in attributes[name].items() if not is_gathering_hook(item[1]))
+                    stack.enter_context(replaced(layer, name, OrderedDict(others)))
+        yield
+
+
+@contextmanager
+def hooked(layers: list[nn.Layer], hook: Callable[..., Any], before: bool = False) -> Iterator[None]:
+    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`, or before, without it."""
+    register = nn.Layer.register_forward_pre_hook if before else nn.Layer.register_forward_post_hook
+    handles = [register(layer, hook, with_kwargs=True) for layer in layers]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def has_gradient_when_evaluating(model: nn.Layer) -> bool:
+    """Return False for recurrent layers, which keep nothing for a backward pass in evaluation mode."""
+    return not any(isinstance(layer, RNNBase) for layer in model.sublayers(include_self=True))
+
+
+def is_gathering_hook(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith("GroupShardedStage3")

@@ -1,0 +1,143 @@
+"""Views of a tensor's memory, and moving it between the host and a device."""
+
+import ctypes
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..masks import arrays
+from ..masks.arrays import to_host
+
+HALF = (paddle.float16, paddle.bfloat16)
+_CHUNKS = 16
+# Smaller chunks would save nothing worth the calls, and larger ones are no faster.
+_FEWEST_VALUES, _MOST_VALUES = 1 << 16, 1 << 24
+
+
+def size_of(tensor: paddle.Tensor) -> int:
+    """Return the number of elements, without the device round trip of `numel()`."""
+    return math.prod(tensor.shape)
+
+
+def local(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return this rank's shard of a distributed tensor, sharing its memory, or any other tensor as it is."""
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) -> paddle.Tensor:
+    """Return `size` elements from `begin`, which share memory with `tensor` and are hidden from autograd.
+
+    Ordinary slicing copies when Paddle's stride kernels are off, and a write to it would be lost.
+    """
+    flat = paddle.Tensor()
+    tensor._share_buffer_to(flat)
+    flat.get_tensor()._set_dims([size_of(tensor)])
+    return flat if size is None else flat._slice(begin, begin + size)
+
+
+def shaped_view(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+    """Return the first elements of `tensor` in `shape`, sharing its memory as `flat_view` does."""
+    view = flat_view(tensor, 0, math.prod(shape))
+    view.get_tensor()._set_dims(list(shape))
+    return view
+
+
+def moved_to(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
+    """Return `tensor` itself if it is on `place`, and otherwise a copy there."""
+    return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+@contextmanager
+def moved_for_now(tensors: list[paddle.Tensor], place: Any) -> Iterator[None]:
+    """Keep the memory of `tensors` on `place` inside. They stay the same objects, under the same names."""
+    elsewhere = [(tensor, tensor.place) for tensor in tensors if not tensor.place._equals(place)]
+    for tensor, _ in elsewhere:
+        moved_to(tensor, place)._share_buffer_to(tensor)
+    try:
+        yield
+    finally:
+        for tensor, home in elsewhere:
+            moved_to(tensor, home)._share_buffer_to(tensor)
+
+
+def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
+    return moved_to(tensor, paddle.framework._current_expected_place())
+
+
+def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
+    """Copy between CPU tensors of one size. Unlike `copy_`, it keeps `target` a view of its buffer."""
+    values = source.detach().astype(target.dtype).contiguous()
+    if size_of(values) != size_of(target) or not target.is_contiguous():
+        raise RuntimeError(f"Cannot write {source.shape} values over a tensor of shape {target.shape}.")
+    ctypes.memmove(target.data_ptr(), values.data_ptr(), size_of(values) * values.element_size())
+
+
+def snapshot(array: np.ndarray) -> paddle.Tensor:
+    """Return a host tensor over the memory of `array`, to which nothing may write again."""
+    tensor = paddle.Tensor(np.asarray(array, order="C"), place=paddle.CPUPlace(), zero_copy=True)
+    tensor.asp_snapshot = True
+    return tensor
+
+
+def host_copy(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return a `snapshot` of the values that `tensor` has now."""
+    return tensor if is_snapshot(tensor) else snapshot(to_host(tensor, copy=True))
+
+
+def is_snapshot(value: Any) -> bool:
+    return hasattr(value, "asp_snapshot")
+
+
+def as_tensor(array: Any) -> paddle.Tensor:
+    """Return a tensor for a result that was computed in NumPy on the host, or in Paddle on a device."""
+    return array if isinstance(array, paddle.Tensor) else paddle.to_tensor(np.ascontiguousarray(array))
+
+
+def row_chunks(rows: int, width: int) -> Iterator[slice]:
+    """Cut a `[rows, width]` matrix into runs of rows of about a sixteenth of it each.
+
+    Work on logits needs this: in float32, 4,096 tokens of Llama 3 take 2 GiB for each temporary tensor.
+    """
+    values = min(max(rows * width // _CHUNKS, _FEWEST_VALUES), _MOST_VALUES)
+    step = max(values // width, 1)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def pack(flags: paddle.Tensor) -> paddle.Tensor:
+    """Store a flat boolean tensor with one bit for each value, on the same device."""
+    padding = paddle.zeros([-size_of(flags) % 8], "int32")
+    octets = paddle.concat([flags.astype("int32"), padding]).reshape([-1, 8])
+    return (octets * _bit_values()).sum(1).astype("uint8")
+
+
+def unpack(packed: paddle.Tensor, size: int) -> paddle.Tensor:
+    if (host := arrays.host_view(packed)) is not None:
+        return paddle.to_tensor(np.unpackbits(host, count=size, bitorder="little").view(bool), place="cpu")
+    flags = paddle.bitwise_and(packed.unsqueeze(1), _bit_values().astype("uint8"))
+    return flat_view(flags.astype("bool"), 0, size)
+
+
+def _bit_values() -> paddle.Tensor:
+    # Compute them on the device, because a copy from the host would make the host wait.
+    return paddle.bitwise_left_shift(paddle.ones([8], "int32"), paddle.arange(8, dtype="int32"))
+
+
+@contextmanager
+def own_random_state(seed: int) -> Iterator[None]:
+    """Seed Python and NumPy inside, and restore their random states and Paddle's afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    paddles = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for device, state in paddles.items():
+            paddle.set_rng_state(state, device)

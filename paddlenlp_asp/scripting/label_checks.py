@@ -1,0 +1,71 @@
+"""The classes of a label column. What would become a class by accident is an error."""
+
+import re
+import unicodedata
+from collections import Counter
+
+from ..data.delimited import Rows, is_number
+from ..data.records import Table
+from ..errors import ASPError
+
+Key = float | str
+# What spreadsheets and pandas write in place of a number.
+_NO_NUMBER = re.compile(r"na|none|-?inf(inity)?|#.+")
+_RANGE = re.compile(r"[<>≤≥]=?\s?\d+|\d+\+")
+_LIST = re.compile(r"\[(.*[,'\"].*|[\d\s]*)\]|\d+( \d+)+|\{.*\}|\(.*,.*\)", re.DOTALL)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+# Integers with more values than this, most of which occur once, are counts or scores.
+_MOST_SPARSE_CLASSES = 20
+
+
+def label_key(text: str) -> Key:
+    """Return a key by which `1` and `1.0` are one label, as are `Café ` and `café` in any Unicode form."""
+    text = "".join(char for char in text if unicodedata.category(char) != "Cf")
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return float(text) if is_number(text) else " ".join(text.split())
+
+
+def check_labels(rows: Rows, table: Table) -> None:
+    """Raise for the first label that is no class. In each row, the label is the last cell."""
+    keys = [label_key(cells[-1]) for _, cells in rows]
+    counts = Counter(keys)
+    with_text = {key for key, (_, cells) in zip(keys, rows, strict=True) if any(cells[:-1])}
+    numbers = {key: count for key, count in counts.items() if isinstance(key, float)}
+    # Classes with few examples each are numbered without gaps.
+    are_ids = len(numbers) < len(rows) and all(0 <= key <= len(numbers) for key in numbers)
+    are_scores = len(numbers) > max(_MOST_SPARSE_CLASSES, len(rows) / 2) and not are_ids
+    problems = {key: _problem(key, counts, numbers, are_scores) for key in counts}
+    for key, (line, cells) in zip(keys, rows, strict=True):
+        label = repr(cells[-1][:80])
+        if key not in with_text:
+            raise ASPError(f"{table.where(line)} has no text, nor has any with the label {label}.")
+        if counts[key] == 1 and key in numbers and _TOTAL.fullmatch(cells[0]):
+            raise ASPError(f"{table.where(line)} is a row of totals, and {label} is no class. Remove it.")
+        if problems[key]:
+            raise ASPError(f"{table.where(line)} has the label {label}{problems[key]}")
+
+
+def _shares_parts(label: str, counts: Counter[Key]) -> bool:
+    """Return whether `a,b` has a part in common with another label, such as `a,c`. A phrase has a space."""
+    parts = [set(re.split(r"[,;|、](?=[^\s\d])", str(key))) for key in (label, *(set(counts) - {label}))]
+    return len(parts[0]) > 1 and any(parts[0] & other for other in parts[1:])
+
+
+def _problem(key: Key, counts: Counter[Key], numbers: dict[float, int], are_scores: bool) -> str | None:
+    if are_scores or (isinstance(key, float) and not key.is_integer()):
+        return ", which is a score and not a class. Regression is not supported: give each class a name."
+    if isinstance(key, float) or _RANGE.fullmatch(key):
+        return None
+    parts = [label_key(part) for part in re.split(r"[,;|、]", key)]
+    if _LIST.fullmatch(key) or (
+        len(parts) > 1 and (all(part in counts for part in parts) or _shares_parts(key, counts))
+    ):
+        return ", which is a list. Multi-label classification is not supported: give each row one label."
+    if _DECIMAL_COMMA.fullmatch(key):
+        return ", which is a score or a list, and not a class. Give each class a name."
+    mostly_numbers = len(numbers) > 1 and 2 * sum(numbers.values()) > counts.total()
+    is_rare = mostly_numbers and (counts[key] == 1 or 2 * counts[key] < min(numbers.values()))
+    if is_rare or (len(numbers) > 1 and _NO_NUMBER.fullmatch(key)):
+        return " among labels that are numbers. Correct it, or give every class a name."
+    return None

@@ -1,0 +1,75 @@
+"""How far a student's predictions are from its teacher's."""
+
+from typing import Any
+
+import paddle
+from paddle.nn.functional import softmax
+
+from ..parallel.split import ModelSplit
+from ..runtime.tensors import row_chunks
+
+
+def divergence(
+    logits: paddle.Tensor,
+    wanted: paddle.Tensor,
+    counted: paddle.Tensor | None,
+    problem_type: str | None = None,
+    split: ModelSplit = ModelSplit(),  # noqa: B008
+) -> paddle.Tensor:
+    """Return the mean KL divergence from `wanted` at the `counted` positions, or the squared error.
+
+    `split` has the tensor-parallel group over which the last axis is cut, if it is.
+    """
+    if problem_type == "multi_label_classification":
+        # Each label is a choice of two.
+        logits, wanted = (paddle.stack([x, paddle.zeros_like(x)], -1) for x in (logits, wanted))
+    if logits.shape[-1] == 1 or problem_type == "regression":
+        terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
+    else:
+        terms = _KLDivergence.apply(logits, wanted.detach(), split)
+    if counted is None:
+        return terms.mean()
+    counts = counted.astype("float32")
+    return (terms * counts).sum() / counts.sum().clip(min=1)
+
+
+class _KLDivergence(paddle.autograd.PyLayer):
+    """The divergence at each position. Autograd would keep every temporary, and this keeps none."""
+
+    @staticmethod
+    def forward(context: Any, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit) -> Any:
+        context.save_for_backward(logits, wanted)
+        context.split = split
+        students, teachers = _as_rows(logits), _as_rows(wanted)
+        terms = []
+        with paddle.amp.auto_cast(False):
+            for rows in row_chunks(*students.shape):
+                student, teacher = _log_softmax(students[rows], split), _log_softmax(teachers[rows], split)
+                terms.append((teacher.exp() * (teacher - student)).sum(-1))
+            return paddle.concat(terms).reshape(logits.shape[:-1])
+
+    @staticmethod
+    def backward(context: Any, upstream: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+        (logits, wanted), split = context.saved_tensor(), context.split
+        students, teachers, scales = _as_rows(logits), _as_rows(wanted), upstream.reshape([-1, 1])
+        with paddle.no_grad(), paddle.amp.auto_cast(False):
+            gradient = paddle.empty(students.shape, students.dtype)
+            for rows in row_chunks(*students.shape):
+                student, teacher = (softmax(_full(side[rows], split)) for side in (students, teachers))
+                excess = student - teacher
+                gradient[rows] = split.local_shard(excess * scales[rows], -1).astype(gradient.dtype)
+            return gradient.reshape(logits.shape), None
+
+
+def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
+    return logits.detach().reshape([-1, logits.shape[-1]])
+
+
+def _full(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
+    return split.gathered(rows, -1).astype("float32")
+
+
+def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
+    """Compute it over the full vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
+    values = _full(rows, split)
+    return values - values.logsumexp(-1, keepdim=True)

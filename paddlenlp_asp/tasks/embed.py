@@ -1,0 +1,158 @@
+"""A model that turns a text into one vector, by the modules and the prompts of sentence-transformers."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from ..errors import ASPError, parse_choice, warn_once
+from ..files import parse_json_object
+from ..masks.arrays import to_host
+from ..models.carried import carried_by
+from ..parallel.split import ModelSplit
+from ..storage.weights import open_weights
+from .base import Outputs, Task, Tokens, Values
+
+# Older folders have a switch for each mode, and join the modes in this order.
+_SWITCHES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+_SWITCHES |= {"mean_sqrt_len_tokens": "mean_sqrt_len_tokens", "weightedmean_tokens": "weightedmean"}
+_SWITCHES |= {"lasttoken": "lasttoken"}
+
+
+class Embed(Task):
+    """A model without such modules is taken for mean pooling."""
+
+    measure = "squared_error"
+    reads_sentences = True
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__(model, tokenizer)
+        self._files = carried_by(model).files
+        self._pooling: dict[str, Any] = {}
+        self._after_pooling: list[Callable[[paddle.Tensor], paddle.Tensor]] = []
+        for module in json.loads(self._files.get("modules.json", "[]")):
+            self._add_module(str(module.get("type")).rpartition(".")[2], str(module.get("path")))
+        switched_on = [mode for name, mode in _SWITCHES.items() if self._pooling.get(f"pooling_mode_{name}")]
+        modes = self._pooling.get("pooling_mode") or switched_on or "mean"
+        self._modes = [
+            parse_choice(_SWITCHES.values(), "pooling_mode", mode) for mode in np.atleast_1d(modes)
+        ]
+        settings = self._read("sentence_bert_config.json") | self._read("config_sentence_transformers.json")
+        self.default_length = min(settings.get("max_seq_length") or self.default_length, self.default_length)
+        self._lowers_case = settings.get("do_lower_case")
+        prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
+        self._prompt = prompts.get(settings.get("default_prompt_name"), "")
+        passage = next(
+            (prompts[name] for name in ("document", "passage", "corpus") if name in prompts), self._prompt
+        )
+        self._prompts_of_pair = prompts.get("query", self._prompt), passage
+
+    def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """A pair is a query and a passage, and each is embedded by itself."""
+        prompts = self._prompts_of_pair if len(row) == 2 else (self._prompt,)
+        texts = [prompt + text for prompt, text in zip(prompts, row, strict=True)]
+        return [(text.lower() if self._lowers_case else text,) for text in texts]
+
+    def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
+        states = outputs[0].astype("float32")
+        real = _weights_of(tokens, states)
+        for ids in self._prompts_left_out:
+            if states.shape[1] > len(ids):
+                # The prompt's last token may have merged with the text.
+                has_prompt = (tokens.ids[:, : len(ids) - 1] == paddle.to_tensor(ids[:-1])).all(
+                    1, keepdim=True
+                )
+                real = real * (~(has_prompt & (paddle.arange(real.shape[1]) < len(ids)))).astype("float32")
+        vectors = paddle.concat([_pooled(mode, states, real) for mode in self._modes], -1)
+        for module in self._after_pooling:
+            vectors = module(vectors)
+        return [vectors]
+
+    def distance(self, outputs: Outputs, wanted: Outputs, tokens: Tokens, split: ModelSplit) -> paddle.Tensor:
+        """Half of the loss is on each token's state, which tells the student more than one vector does."""
+        real = _weights_of(tokens, outputs[0])
+        of_tokens = (_relative_error(outputs[0], wanted[0]) * real).sum() / real.sum().clip(min=1)
+        of_vectors = _relative_error(self.output(outputs, tokens)[0], self.output(wanted, tokens)[0])
+        return (of_tokens + of_vectors.mean()) / 2
+
+    def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
+        vectors = [self.output(outputs, tokens)[0] for outputs in (pruned, dense)]
+        errors = to_host(_relative_error(*vectors))
+        if not self._pooling:
+            # The users of such a model may read any token's state.
+            errors = np.full(len(errors), float(self.distance(pruned, dense, tokens, ModelSplit())))
+        return {"squared_error": errors, "cosine": to_host(nn.functional.cosine_similarity(*vectors))}
+
+    @cached_property
+    def _prompts_left_out(self) -> list[list[int]]:
+        """The ids of each prompt, if the pooling does not count them."""
+        if self._pooling.get("include_prompt", True) or self.tokenizer is None:
+            return []
+        prompts = filter(None, {self._prompt, *self._prompts_of_pair})
+        encoded = [self.tokenizer.encode(prompt)["input_ids"] for prompt in prompts]
+        return [ids[:-1] if ids[-1] in self.tokenizer.all_special_ids else ids for ids in encoded]
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return parse_json_object(self._files.get(name, b"{}"), name)
+
+    def _add_module(self, kind: str, folder: str) -> None:
+        if kind == "Pooling":
+            self._pooling = self._read(f"{folder}/config.json")
+        elif kind == "Normalize":
+            self._after_pooling.append(partial(nn.functional.normalize, axis=-1))
+        elif kind == "Dense" and self._pooling:
+            self._after_pooling.append(self._dense(folder))
+        elif kind not in ("Transformer", "Dropout"):
+            warn_once(f"The embedder's {kind} module is kept, but its output is judged without that module.")
+
+    def _dense(self, folder: str) -> Callable[[paddle.Tensor], paddle.Tensor]:
+        settings = self._read(f"{folder}/config.json")
+        name = settings.get("activation_function", "Tanh").rpartition(".")[2].replace("SiLU", "Silu")
+        files = [
+            Path(file) for file in self._files if file.startswith(f"{folder}/") and not file.endswith(".json")
+        ]
+        if not (files and hasattr(nn, name)):
+            raise ASPError(
+                f"The embedder's module {folder} lacks its weights, or has the unknown activation {name}."
+            )
+        with TemporaryDirectory() as scratch:
+            (path := Path(scratch, files[0].name)).write_bytes(self._files[str(files[0])])
+            weights = {
+                key: paddle.to_tensor(np.float32(read()).T.copy())
+                for key, read in open_weights(path).tensors.items()
+            }
+
+        def dense(vectors: paddle.Tensor) -> paddle.Tensor:
+            result = getattr(nn, name)()(vectors @ weights["linear.weight"] + weights.get("linear.bias", 0))
+            if settings.get("use_residual"):
+                result += vectors @ weights["residual.weight"] if "residual.weight" in weights else vectors
+            return result
+
+        return dense
+
+
+def _weights_of(tokens: Tokens, states: paddle.Tensor) -> paddle.Tensor:
+    return paddle.ones(states.shape[:-1]) if tokens.of(states) is None else tokens.real.astype("float32")
+
+
+def _pooled(mode: str, states: paddle.Tensor, real: paddle.Tensor) -> paddle.Tensor:
+    if mode == "max":
+        return (states + (real.unsqueeze(-1) - 1) * 1e9).max(1)
+    if mode in ("cls", "lasttoken"):
+        seen = real.cumsum(1)
+        real = real * (seen == (1 if mode == "cls" else seen[:, -1:])).astype("float32")
+    elif mode == "weightedmean":
+        real = real * paddle.arange(1, real.shape[1] + 1, dtype="float32")
+    count = real.sum(1, keepdim=True).clip(min=1)
+    return (states * real.unsqueeze(-1)).sum(1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
+
+
+def _relative_error(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tensor:
+    values, targets = values.astype("float32"), targets.astype("float32")
+    return (values - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)

@@ -1,0 +1,3 @@
+"""The public functions behind the commands. Each imports Paddle only after it has checked its arguments."""
+
+from ..runtime import blas as blas

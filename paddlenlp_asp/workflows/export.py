@@ -1,0 +1,111 @@
+"""`export`: a sparse model in the format of another runtime."""
+
+from typing import Any, Literal
+
+from ..data.text import Text, TextSource
+from ..errors import ASPError, first_few, naming_write_errors
+from ..models.source import Name, check_model_name
+from ..storage.output_folder import new_folder
+from .common import Dtype, Result, Words, given, using_paddle, workflow
+
+_INT8_SAMPLES = 512
+# Runtimes that look through a folder for an .onnx file do not find this one.
+_REJECTED = "model.onnx.rejected"
+
+
+class PoorExportError(ASPError):
+    exit_status = 1
+
+
+@workflow
+def export(
+    model: Name,
+    *,
+    format: Literal["hf", "onnx", "inference"],
+    output_dir: Name,
+    dtype: Dtype | None = None,
+    allow_dense: bool = False,
+    adapter: Name | None = None,
+    quantize: Literal["int8"] | None = None,
+    calibration_file: TextSource | None = None,
+    num_samples: int | None = None,
+    max_seq_length: int | None = None,
+    text_columns: Words | None = None,
+    encoding: str | None = None,
+    pattern: str | None = None,
+    mask_algo: str | None = None,
+    include: Words | None = None,
+    exclude: Words | None = None,
+) -> Result:
+    """Write a sparse model for another runtime, as dense weights with zeros.
+
+    Args:
+        model: The folder or the hub name of a PaddleNLP or Hugging Face model.
+        format: For transformers, for ONNX runtimes, or for Paddle Inference.
+        output_dir: A new or empty folder.
+        dtype: The type of the weights. Sparse kernels need 16 bits, or int8. Default: as stored.
+        allow_dense: Export a model that lacks the pattern.
+        adapter: The folder of a LoRA adapter to merge into the model first.
+        quantize: For onnx, make the weights and the activations INT8.
+        calibration_file: For int8, text like that which the model will see.
+        num_samples: For int8, the rows or lines to calibrate on. Default: 512.
+        max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
+        text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
+        encoding: The file's encoding, such as gb18030. Default: detected.
+        pattern: N weights kept of every M. Default: the model's own, or else 2:4.
+        mask_algo: mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.
+        include: Globs of weights to prune besides the default ones. Default: the model's own.
+        exclude: Globs of weights to leave dense. Default: the model's own.
+
+    Returns:
+        The `output_dir`, the `format` and the `dtype`. For int8, also its scores against float32.
+    """
+    check_model_name(model)
+    settings, text = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude), None
+    if quantize:
+        if format != "onnx":
+            raise ASPError(f"--quantize needs --format onnx, not {format}.")
+        if dtype not in (None, "float32"):
+            raise ASPError(f"With --quantize, what is not INT8 is float32: leave out --dtype {dtype}.")
+        if calibration_file is None:
+            raise ASPError("--quantize needs --calibration_file: text like that which the model will see.")
+        text = Text(calibration_file, encoding, text_columns)
+    elif calibration_file is not None or num_samples or max_seq_length or text_columns or encoding:
+        raise ASPError("--calibration_file and its options are only for --quantize int8.")
+    with new_folder(output_dir, model) as folder, using_paddle(), naming_write_errors(folder):
+        from ..data.samples import Samples
+        from ..formats.model import load_for_export, write_model
+        from ..formats.onnx import require_onnx
+        from ..tasks import task_of
+
+        if format == "onnx":
+            require_onnx(dtype)
+        sparse, tokenizer, stored = load_for_export(model, format, adapter, settings)
+        if (dense := sparse.dense_weights()) and not allow_dense:
+            raise ASPError(
+                f"{model} is not {sparse.pattern} sparse: {first_few(dense)}. Prune it first, give its "
+                "--pattern or --exclude, or pass --allow_dense."
+            )
+        task, scores, report, is_poor = task_of(sparse.model, tokenizer), dict[str, Any](), "", False
+        samples = Samples(text, task, max_seq_length).take(num_samples or _INT8_SAMPLES) if text else []
+        # The quantizer starts from float32. ONNX runtimes lack bfloat16 kernels, and float16 its range.
+        written = dtype or ("float32" if quantize or (format, stored) == ("onnx", "bfloat16") else stored)
+        has_tokenizer = write_model(sparse, tokenizer, folder, format, written)
+        if quantize:
+            from ..formats.quantization import quantize_file
+
+            pruned = [] if dense else sparse.report.pruned
+            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples, pruned)
+        if is_poor:
+            (folder / "model.onnx").rename(folder / _REJECTED)
+    if is_poor:
+        print(report)
+        raise PoorExportError(
+            f"The INT8 model agrees poorly with the float32 one, so {output_dir} has it only as {_REJECTED}. "
+            "Calibrate on more text like that which it will see, or export with --dtype float16 and without "
+            "--quantize."
+        )
+    what = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
+    what += "" if has_tokenizer else " without a tokenizer"
+    lines = f"Exported {what}, as {format} in {quantize or written}, to {output_dir}.\n{report}".strip()
+    return Result(lines, output_dir=str(output_dir), format=format, dtype=quantize or written, **scores)

@@ -1,0 +1,109 @@
+"""`prune`: from a dense model to a sparse one, without training."""
+
+import math
+import os
+from pathlib import Path
+from typing import Literal
+
+from ..config import ASPConfig
+from ..data.text import Text, TextSource
+from ..errors import ASPError
+from ..metadata import model_metadata, settings_of
+from ..models.source import Name, check_model_name
+from ..storage.output_folder import new_folder
+from .common import Dtype, Result, Words, command_line, given, using_paddle, workflow
+
+# The dense model's outputs for these wait in host memory while the model is pruned.
+_COMPARED_TOKENS = 2048
+
+
+@workflow
+def prune(
+    model: Name,
+    *,
+    output_dir: Name,
+    method: str = "reconstruct",
+    calibration_file: TextSource | None = None,
+    num_samples: int | None = None,
+    max_seq_length: int | None = None,
+    text_columns: Words | None = None,
+    encoding: str | None = None,
+    pattern: str | None = None,
+    mask_algo: str | None = None,
+    include: Words | None = None,
+    exclude: Words | None = None,
+    device: str | None = None,
+    dtype: Dtype | None = None,
+    format: Literal["paddle"] | None = None,
+) -> Result:
+    """Prune a model without training it, and save it in the format that it came in.
+
+    Args:
+        model: The folder or the hub name of a PaddleNLP or Hugging Face model.
+        output_dir: A new or empty folder.
+        method: reconstruct (the default), sparsegpt, wanda, or magnitude, which alone needs no text.
+        calibration_file: Text like that which the model will see: plain text, a table, chats or token ids.
+        num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
+        max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
+        text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
+        encoding: The file's encoding, such as gb18030. Default: detected.
+        pattern: N weights kept of every M. Default: the model's own, or else 2:4.
+        mask_algo: mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.
+        include: Globs of weights to prune besides the default ones. Default: the model's own.
+        exclude: Globs of weights to leave dense. Default: the model's own.
+        device: cpu, gpu or gpu:N. Default: a GPU if there is one.
+        dtype: The type of the saved weights. Default: as stored.
+        format: paddle saves the model for PaddleNLP. Default: as the model came.
+
+    Returns:
+        The `output_dir`, the names of the `pruned` weights, and the scores of `compare` on held-out text.
+    """
+    method = ASPConfig.parse(method=method).with_method_for(trained=True).method
+    settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude) | {
+        "method": method
+    }
+    if method != "magnitude" and calibration_file is None:
+        raise ASPError(
+            f"{method} needs --calibration_file: some text like that which the model will see. To prune "
+            "without text, which loses far more accuracy, pass --method magnitude."
+        )
+    if method == "magnitude" and calibration_file is not None:
+        raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
+    check_model_name(model)
+    text = None if calibration_file is None else Text(calibration_file, encoding, text_columns)
+    with new_folder(output_dir, model) as folder, using_paddle(device):
+        from ..data.samples import Samples, first_tokens, in_batches
+        from ..evaluation.comparison import NOT_HELD_OUT, Comparison, describe, predict
+        from ..models.offloaded import load_offloaded, save_offloaded
+        from ..pruning.prune import calibration_tokens, prune_offloaded
+        from ..pruning.sparse_model import SparseModel
+        from ..runtime.tensors import host_copy
+        from ..tasks import task_of
+
+        network, tokenizer = load_offloaded(model, dtype)
+        sparse = SparseModel(network, settings_of(model_metadata(network), settings))
+        was_dense, task = bool(sparse.dense_weights()), task_of(network, tokenizer)
+        tokens = math.inf if num_samples else calibration_tokens(sparse)
+        samples, held_out = (
+            Samples(text, task, max_seq_length).split(num_samples, tokens) if text and was_dense else ([], [])
+        )
+        batches, comparison = (
+            in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS)),
+            Comparison(task),
+        )
+        dense_outputs = [list(map(host_copy, predict(network, batch))) for batch in batches]
+        prune_offloaded(sparse, samples)
+        for batch, outputs in zip(batches, dense_outputs, strict=True):
+            comparison.add(batch, outputs, predict(network, batch))
+        scores = comparison.result() if batches else {}
+        save_offloaded(sparse, tokenizer, model, folder, dtype, format == "paddle")
+
+    outcome = f"Pruned by {method}" if was_dense else f"Left unchanged, being {sparse.pattern} already"
+    lines = [str(sparse.report), f"{outcome}, and saved in {output_dir}."]
+    if scores:
+        lines.append(describe(scores, "held-out samples" if held_out else NOT_HELD_OUT))
+    file = calibration_file if isinstance(calibration_file, (str, os.PathLike)) else "TEXT"
+    words = "--teacher", model, "--train_file", file, "--output_dir", f"{Path(output_dir)}-recovered"
+    recover, verify = command_line("recover", output_dir, *words), command_line("verify", output_dir)
+    lines.append(f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}")
+    return Result("\n".join(lines), output_dir=str(output_dir), pruned=sparse.report.pruned, **scores)
