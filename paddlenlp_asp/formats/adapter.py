@@ -13,8 +13,8 @@ from ..errors import ASPError, first_few, summary
 from ..files import read_json, read_optional_json, user_path
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata
-from ..models.carried import carried_by, chosen_generation
 from ..models.config import first_difference, load_config, resolve_class
+from ..models.extras import chosen_generation, extras_of
 from ..models.families import fix_arithmetic
 from ..models.families.base import TOKEN_IDS
 from ..models.load_state_dict import assign, load_state_dict
@@ -65,7 +65,7 @@ def load_merged(name: Name, adapter: Name, switches: dict[str, bool]) -> tuple[P
     if model.can_generate():
         changed = [key for key in TOKEN_IDS if key in own and own[key] != getattr(base, key)]
         model.generation_config.update(**{key: own[key] for key in changed})
-        carried_by(model).generation |= chosen_generation(folder, base)
+        extras_of(model).generation |= chosen_generation(folder, base)
     _merge(model, folder, tensors, adapter)
     is_fused = any(getattr(model.config, switch) for switch in FUSIONS)
     return _unfused(model) if is_fused else model, tokenizer_in(folder) or tokenizer
@@ -117,6 +117,6 @@ def _unfused(fused: PretrainedModel) -> PretrainedModel:
     tensors: dict[str, Reader] = {name: partial(to_host, value) for name, value in fused.state_dict().items()}
     load_state_dict(model, tensors, "The merged model", keeps_head=True)
     fix_arithmetic(model)
-    model.asp_carried, model.generation_config = carried_by(fused), fused.generation_config
+    model.asp_extras, model.generation_config = extras_of(fused), fused.generation_config
     model.eval()
     return model

@@ -10,7 +10,7 @@ from paddlenlp.transformers import PretrainedModel
 from ..files import write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY
-from ..models.carried import carried_by
+from ..models.extras import extras_of
 from ..models.families import family_to_export
 from ..models.families.base import ModelFamily
 from ..models.hf_folder import Sources, hf_metadata, write_shards
@@ -30,7 +30,7 @@ def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseMod
             sources[family.lm_head.replace("weight", "bias")] = sources[family.lm_bias]
     unused = {
         new: family.export_array(name, array, model.config)
-        for name, array in carried_by(model).unused.items()
+        for name, array in extras_of(model).unused.items()
         if (new := family.export_name(name, model)) and new not in sources
     }
     if sparse:

@@ -14,8 +14,8 @@ from ..config import DTYPES, ASPConfig
 from ..errors import ASPError
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, settings_of
-from ..models.carried import save_carried, save_unused, translate_generation
 from ..models.config import load_config, resolve_class
+from ..models.extras import save_extras, save_unused, translate_generation
 from ..models.families import family_to_export
 from ..models.pretrained import load_pretrained
 from ..models.source import Name, find_folder
@@ -64,7 +64,7 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
             (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
         save_unused(model, folder)
     has_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
-    save_carried(model, tokenizer, folder)
+    save_extras(model, tokenizer, folder)
     if format == "hf":
         translate_generation(folder, model.config)
     return has_tokenizer

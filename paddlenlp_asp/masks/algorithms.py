@@ -46,7 +46,7 @@ def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps, spread:
 
 
 def _diagonal(pattern: Pattern, columns: int, ops: NumpyOps) -> Array:
-    """Return `[M, columns]` scores that only a zero can feel, on a band that is N:M along both axes."""
+    """Return a tiny `[M, columns]` offset that breaks ties between zeros. It is N:M along both axes."""
     offsets = ops.xp.arange(columns).reshape([1, -1]) + ops.xp.arange(pattern.m).reshape([-1, 1])
     return (offsets % pattern.m < pattern.n).astype("float32") * 1e-30
 

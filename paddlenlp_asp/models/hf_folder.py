@@ -13,7 +13,7 @@ from ..files import read_json, write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY, UNUSED, Metadata
 from ..pruning.sparse_model import SparseModel
-from ..runtime.offload import back_with, release_freed_memory
+from ..runtime.offload import release_freed_memory, use_array_as_memory
 from ..storage.pickles import named_bfloat16
 from ..storage.side_files import side_files_in
 from ..storage.weights import open_weights
@@ -78,7 +78,7 @@ def write_like_source(
 
     def take(name: str) -> np.ndarray:
         array = named_bfloat16(to_host(weights[name], copy=True))
-        back_with(weights.pop(name), np.zeros(1, "float32"))
+        use_array_as_memory(weights.pop(name), np.zeros(1, "float32"))
         return array
 
     def read(name: str) -> np.ndarray:
@@ -89,7 +89,7 @@ def write_like_source(
         return family.export_array(changed[name][0], joined, model.config)
 
     for name in weights.keys() - set().union(*changed.values()):
-        back_with(weights[name], np.zeros(1, "float32"))
+        use_array_as_memory(weights[name], np.zeros(1, "float32"))
     write_shards(folder, {name: item_size * math.prod(shape) for name, shape in saved.shapes.items()}, read)
     for name in side_files_in(source):
         (folder / name).parent.mkdir(exist_ok=True)

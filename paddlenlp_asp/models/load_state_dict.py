@@ -16,7 +16,7 @@ from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
 from ..parallel.split import ModelSplit
 from ..pruning.selection import names_by_id
-from ..runtime.offload import back_with
+from ..runtime.offload import use_array_as_memory
 from ..storage.weights import Reader
 
 
@@ -113,7 +113,7 @@ def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[st
 def assign(target: paddle.Tensor, array: np.ndarray, as_stored: bool = False) -> None:
     dtype = dtype_name(target)
     if as_stored:
-        back_with(
+        use_array_as_memory(
             target, np.array(array, array.dtype.name if array.dtype.name in DTYPES else dtype, order="C")
         )
     elif dtype == "bfloat16":

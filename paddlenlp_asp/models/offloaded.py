@@ -16,10 +16,10 @@ from ..masks.weights import is_finite
 from ..metadata import UNUSED, set_metadata
 from ..patches.heads import fix_for_plain_text
 from ..pruning.sparse_model import SparseModel
-from ..runtime.offload import back_with, on_host, release_freed_memory, share_buffers
+from ..runtime.offload import on_host, release_freed_memory, share_buffers, use_array_as_memory
 from ..storage.pickles import named_bfloat16
 from ..storage.weights import written_by_torch
-from .carried import carried_by, name_files_left, save_carried
+from .extras import extras_of, name_files_left, save_extras
 from .families import hf_config_in
 from .hf_folder import write_like_source
 from .pretrained import load_model
@@ -35,7 +35,7 @@ def load_offloaded(name: Name, dtype: str | None = None) -> tuple[PretrainedMode
         model, tokenizer = load_model(name, None, {}, as_stored=True)
     for weight_name, weight in model.named_parameters():
         if dtype and dtype_name(weight) != dtype:
-            back_with(weight, _converted(dtype, named_bfloat16(to_host(weight)), weight_name))
+            use_array_as_memory(weight, _converted(dtype, named_bfloat16(to_host(weight)), weight_name))
     share_buffers(model)
     release_freed_memory()
     fix_for_plain_text(model)
@@ -60,7 +60,7 @@ def save_offloaded(
                 config = read_json(folder / "config.json")
                 write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
             return
-        unused, metadata = carried_by(model).unused, sparse.metadata()
+        unused, metadata = extras_of(model).unused, sparse.metadata()
         matrices = {name: UNUSED for name, array in unused.items() if array.ndim > 1}
         set_metadata(model, replace(metadata, weights=metadata.weights | matrices))
         # PaddleNLP would copy each tensor, but it writes an array as it is.
@@ -68,7 +68,7 @@ def save_offloaded(
         model.save_pretrained(str(folder), state_dict=unused | arrays, safe_serialization=True)
         if tokenizer is not None:
             tokenizer.save_pretrained(str(folder))
-        save_carried(model, tokenizer, folder)
+        save_extras(model, tokenizer, folder)
 
 
 def is_hugging_face(folder: Path) -> bool:

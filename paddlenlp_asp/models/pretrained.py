@@ -19,8 +19,8 @@ from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.weights import Reader, SavedWeights, open_weights
 from . import origin
-from .carried import carry_from, unused_tensors_in
 from .config import override, resolve_class, saved_config
+from .extras import load_extras, unused_tensors_in
 from .families import family_of, family_to_import, fix_arithmetic, hf_config_in
 from .load_state_dict import load_state_dict
 from .source import Name, find_folder
@@ -77,7 +77,7 @@ def load_model(
         weight.initialize()
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
-    carry_from(folder, model, unused, same_head=saved_class in (kind, ""))
+    load_extras(folder, model, unused, same_head=saved_class in (kind, ""))
     fix_arithmetic(model)
     resize_heads_too(model)
     model.eval()

@@ -28,7 +28,7 @@ def layout_of(optimizer: Any) -> Layout:
         if isinstance(link, DygraphShardingOptimizer):
             return Stage1(optimizer, link, link._hcg.get_sharding_parallel_group())
         if isinstance(link, GroupShardedOptimizerStage2):
-            return Owned(optimizer, link, link._group)
+            return WholeWeights(optimizer, link, link._group)
     wrapper = optimizers.stage3_wrapper(optimizer)
     return Stage3(optimizer, wrapper) if wrapper else Layout(optimizer)
 
@@ -61,7 +61,7 @@ def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamS
     return ParamShard(begin, size, holder) if size > 0 else EMPTY_SHARD
 
 
-class Owned(Layout):
+class WholeWeights(Layout):
     """In stages 1 and 2, one rank updates a full weight and broadcasts it."""
 
     def __init__(self, optimizer: Any, sharder: Any, group: Any) -> None:
@@ -88,7 +88,7 @@ class Owned(Layout):
                 distributed.broadcast(flat_view(weight), self._group.ranks[owner], self._group)
 
 
-class Stage1(Owned):
+class Stage1(WholeWeights):
     """With tensor fusion, the optimizer updates a buffer that holds many weights."""
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:

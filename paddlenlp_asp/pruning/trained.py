@@ -17,7 +17,7 @@ def why_trained(sparse: SparseModel) -> str | None:
     Most loaders leave no trace, so the values decide: a norm's weight and a bias start as one repeated
     value, and the first update ends that.
     """
-    if any(hasattr(layer, "asp_carried") for layer in sparse.model.sublayers(include_self=True)):
+    if any(hasattr(layer, "asp_extras") for layer in sparse.model.sublayers(include_self=True)):
         return "its weights were loaded"
     layout = sparse.layout()
     vectors = [weight for weight in sparse.model.parameters() if weight.ndim == 1 and is_on_this_rank(weight)]

@@ -48,7 +48,7 @@ def is_empty(weight: paddle.Tensor) -> bool:
     return not weight._is_initialized()
 
 
-def back_with(weight: paddle.Tensor, array: np.ndarray) -> None:
+def use_array_as_memory(weight: paddle.Tensor, array: np.ndarray) -> None:
     """Make `array` the memory of `weight`, which takes its dtype too."""
     bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
     share_memory(weight, paddle.Tensor(bits, place=paddle.CPUPlace(), zero_copy=True))

@@ -14,7 +14,7 @@ from paddle import nn
 from ..errors import ASPError, parse_choice, warn_once
 from ..files import parse_json_object
 from ..masks.arrays import to_host
-from ..models.carried import carried_by
+from ..models.extras import extras_of
 from ..parallel.split import ModelSplit
 from ..storage.weights import open_weights
 from .base import Outputs, Task, Tokens, Values
@@ -33,7 +33,7 @@ class Embed(Task):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
-        self._files = carried_by(model).files
+        self._files = extras_of(model).files
         self._pooling: dict[str, Any] = {}
         self._after_pooling: list[Callable[[paddle.Tensor], paddle.Tensor]] = []
         for module in json.loads(self._files.get("modules.json", "[]")):

@@ -172,7 +172,7 @@ def _from_data_set(trainer: Trainer, loader: Any, count: int | None, tokens: int
         return Draw(
             _collated(trainer, loader, others, _HELD_OUT_TOKENS), _collated(trainer, loader, chosen, math.inf)
         )
-    # A small data set gives up a tenth at most.
+    # Hold out no more than a tenth of a small data set.
     kept = list(islice(samples, min(most, math.ceil((len(data) - 1) / 10)) if has_length(data) else most))
     held_out = _collated(trainer, loader, kept, _HELD_OUT_TOKENS)
     # If all samples are alike, nothing else is left to calibrate on.

@@ -1,17 +1,23 @@
-"""Settings that a run cannot honour, which are rejected before it starts."""
+"""A Trainer's checks: of its settings before a run, and of the weights of all ranks before a save."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from paddlenlp.peft import PrefixModelForCausalLM
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...metadata import folder_metadata, model_metadata, set_metadata
+from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.lora import adapters_of
 from ...pruning.mask_state import attach_mask
+from ...pruning.saving import saving_as
 from ...pruning.sparse_model import SparseModel
 from ...runtime.optimizers import is_decorated
-from ...training.controller import recipe_class
+from ...training.controller import Controller, recipe_class
 from .lora_base import check_base_can_be_saved
 
 
@@ -76,3 +82,25 @@ def warn_if_turning_dense(trainer: Trainer, checkpoint: str | None) -> None:
         for weight in trainer.model.parameters():
             attach_mask(weight, None)
     set_metadata(trainer.model, None)
+
+
+@contextmanager
+def checked_metadata(
+    model: Any, controller: Controller | None, in_checkpoint: bool
+) -> Iterator[Metadata | None]:
+    """Have a save write the `asp` key only if the weights have the pattern, and yield that key's value."""
+    metadata = model_metadata(model) or (controller.metadata() if controller else None)
+    if metadata and controller and not in_checkpoint:
+        # A final save has masked a recipe's latent weights.
+        metadata = replace(metadata, latent=False)
+    if metadata is None and controller and not in_checkpoint:
+        logger.warning("The model is saved dense, because training has not reached asp_start_step.")
+    dense = _dense_weights(model, controller, metadata) if metadata and not metadata.latent else []
+    with saving_as(model, dense):
+        yield None if dense else metadata
+
+
+def _dense_weights(model: Any, controller: Controller | None, metadata: Metadata) -> list[str]:
+    if controller and controller.metadata():
+        return controller.sparse.dense_weights()
+    return SparseModel.as_recorded(model, metadata).dense_weights()

@@ -9,7 +9,7 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...masks.arrays import to_host
-from ...models.carried import save_carried
+from ...models.extras import save_extras
 from ...pruning.lora import check_base
 from ...pruning.saving import is_unsaved
 from ...pruning.sparse_model import SparseModel
@@ -53,7 +53,7 @@ def keep_base(trainer: Any, sparse: SparseModel) -> None:
                 base.save_pretrained(str(staged), state_dict=weights, safe_serialization=True)
                 if trainer.tokenizer is not None:
                     trainer.tokenizer.save_pretrained(str(staged))
-                save_carried(base, trainer.tokenizer, staged)
+                save_extras(base, trainer.tokenizer, staged)
             logger.info(
                 f"The pruned base is saved in {folder}. The adapter needs it, so keep the two together."
             )

@@ -12,7 +12,7 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...metadata import Metadata, config_of, config_owner, save_metadata_file
-from ...models.carried import save_carried, save_unused
+from ...models.extras import save_extras, save_unused
 from ...models.families import fix_arithmetic
 from ...parallel.sharded import layout_of
 from ...patches import resuming, semi_auto, sharding
@@ -29,9 +29,8 @@ from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches
 from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
-from .checks import warn_if_turning_dense
+from .checks import checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
-from .label import true_metadata
 from .output_dir import claim_output_dir, save_inputs
 from .overlap import without_pinned_memory
 from .pruning_cost import with_entry
@@ -213,7 +212,7 @@ class ASPTrainerMixin(_Trainer):
         if controller := self.asp_controller():
             controller.before_save()
         with (
-            true_metadata(self.model, controller, in_checkpoint=True) as metadata,
+            checked_metadata(self.model, controller, in_checkpoint=True) as metadata,
             self.asp_checkpointer.merging_on_host(),
             self.asp_checkpointer.atomic_checkpoint() as staging,
         ):
@@ -223,7 +222,7 @@ class ASPTrainerMixin(_Trainer):
                 super()._save_checkpoint(*args, **kwargs)
             if staging.writes_shared_files:
                 save_metadata_file(self.model, staging.folder, metadata)
-                save_carried(self.model, self.tokenizer, staging.folder)
+                save_extras(self.model, self.tokenizer, staging.folder)
                 save_inputs(self.args, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
@@ -240,7 +239,7 @@ class ASPTrainerMixin(_Trainer):
                 return super().save_model(output_dir, *args, **kwargs)
         with (
             self._sparse_weights(),
-            true_metadata(self.model, controller, in_checkpoint=False) as metadata,
+            checked_metadata(self.model, controller, in_checkpoint=False) as metadata,
             replaced(self, "_asp_final_save", partial(self._save_atomically, metadata)),
             self.asp_checkpointer.merging_on_host(),
             semi_auto.without_fleet_sharding(self.args),
@@ -257,7 +256,7 @@ class ASPTrainerMixin(_Trainer):
             result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
                 save_metadata_file(self.model, staged, metadata)
-                save_carried(self.model, self.tokenizer, Path(staged), Path(folder))
+                save_extras(self.model, self.tokenizer, Path(staged), Path(folder))
         return result
 
     def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""What a model carries from the folder that it was loaded from to each folder that it is saved in."""
+"""A model's side files and unused tensors, which go from the folder it was loaded from to each save.
+
+They are kept on the model itself, because a user's own code passes the model from the load to the save.
+"""
 
 import functools
 import json
@@ -45,7 +48,7 @@ _PADDLES_DEFAULTS = {
 
 
 @dataclass
-class Carried:
+class Extras:
     """The files are held in memory, because their folder may be a checkpoint that a run deletes."""
 
     files: dict[str, bytes] = field(default_factory=dict)
@@ -59,9 +62,9 @@ class Carried:
     """The files of the folder that are not the model's own."""
 
 
-def carry_from(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
-    """Have `model` carry the side files of `folder`. Those that describe another head stay behind."""
-    model.asp_carried = carried = Carried(
+def load_extras(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
+    """Attach the side files of `folder` to `model`. Those that describe another head stay behind."""
+    model.asp_extras = extras = Extras(
         unused={name: np.array(read(), order="C") for name, read in unused.items()}
     )
     if unused or (folder and (folder / UNUSED_TENSORS).is_file()):
@@ -75,15 +78,15 @@ def carry_from(folder: Path | None, model: Any, unused: dict[str, Reader], same_
         return
     names = side_files_in(folder)
     others = (*TOKENIZER_FILES, GENERATION, *(() if same_head else (*EMBEDDER_FILES, "README*")))
-    carried.files = {name: (folder / name).read_bytes() for name in names if not matches(name, others)}
-    carried.left = left_behind(folder, names)
+    extras.files = {name: (folder / name).read_bytes() for name in names if not matches(name, others)}
+    extras.left = left_behind(folder, names)
     if model.can_generate():
-        carried.generation = read_optional_json(folder / GENERATION)
-        carried.as_loaded = model.generation_config.to_dict()
+        extras.generation = read_optional_json(folder / GENERATION)
+        extras.as_loaded = model.generation_config.to_dict()
 
 
-def carried_by(model: Any) -> Carried:
-    return getattr(model, "asp_carried", None) or Carried()
+def extras_of(model: Any) -> Extras:
+    return getattr(model, "asp_extras", None) or Extras()
 
 
 def unused_tensors_in(folder: Path) -> dict[str, Reader]:
@@ -97,7 +100,7 @@ def unused_tensors_in(folder: Path) -> dict[str, Reader]:
 
 
 def save_unused(model: Any, folder: Path) -> None:
-    if unused := carried_by(model).unused:
+    if unused := extras_of(model).unused:
         with naming_write_errors(folder / UNUSED_TENSORS):
             save_file(unused, folder / UNUSED_TENSORS, {"asp_format_version": _UNUSED_FORMAT_VERSION})
 
@@ -110,14 +113,14 @@ def _keep_unused_at_every_save() -> None:
         if distributed.get_rank() == 0 and isinstance(model, PretrainedModel):
             # A file of an earlier save would pass for this model's.
             (folder / UNUSED_TENSORS).unlink(missing_ok=True)
-            if not carried_by(model).unused.keys() <= (state or {}).keys():
+            if not extras_of(model).unused.keys() <= (state or {}).keys():
                 save_unused(model, folder)
 
     around_every_save(with_unused)
 
 
 def name_files_left(model: Any) -> None:
-    if left := carried_by(model).left:
+    if left := extras_of(model).left:
         warn_once(
             printable(
                 f"These files stay behind, because they are not the model's own: {first_few(left, 12)}."
@@ -125,24 +128,24 @@ def name_files_left(model: Any) -> None:
         )
 
 
-def save_carried(model: Any, tokenizer: Any, folder: Path, destination: Path | None = None) -> None:
+def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | None = None) -> None:
     """Add the side files to a model that is saved in `folder`, from where it may move to `destination`."""
-    carried, template = carried_by(model), source_of_template(tokenizer)
-    files = dict(carried.files)
+    extras, template = extras_of(model), source_of_template(tokenizer)
+    files = dict(extras.files)
     if template and (CHAT_TEMPLATE in files or "chat_template" not in tokenizer.init_kwargs):
         files[CHAT_TEMPLATE] = template.encode()
     name_files_left(model)
     with naming_write_errors(folder):
-        if destination and hasattr(model, "asp_carried"):
+        if destination and hasattr(model, "asp_extras"):
             _set_others_aside(files, destination)
         for name, content in files.items():
             if not (destination and (destination / name).exists()):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
-        if carried.generation:
+        if extras.generation:
             now = model.generation_config.to_dict()
-            changed = {name: value for name, value in now.items() if value != carried.as_loaded.get(name)}
-            _write_generation(carried.generation | changed, folder)
+            changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}
+            _write_generation(extras.generation | changed, folder)
 
 
 def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
