@@ -12,7 +12,7 @@ import pytest
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
 import paddlenlp_asp
-from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model
+from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model, verify
 from paddlenlp_asp.cli import main, parse
 from tests.models.family_table import table
 from tests.ranks import on_ranks
@@ -27,7 +27,8 @@ from tests.support import (
     trainer_for,
     weights,
 )
-from tests.workflows.support import chat_model, run, write_lines
+from tests.workflows.support import build, chat_model, run, save, write_lines
+from tests.workflows.test_functions import SENTENCES
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
@@ -87,6 +88,11 @@ def run_snippet(code, folder):
         names["feed"] = dict.fromkeys(
             ["input_ids", "token_type_ids", "attention_mask"], np.ones((2, 5), "int64")
         )
+    if "DENSE" in code:
+        shutil.rmtree("pruned")
+        dense = save(build("BertForSequenceClassification"), folder / "dense", pruned=False, tokenizer=True)
+        exec(code, {"DENSE": dense, "sentences": SENTENCES, "test_sentences": SENTENCES[:9]})
+        return verify("recovered").ok
     if "paddlenlp.trl" in code:
         return is_tuned_sparse(code, folder)
     exec(code, names)
