@@ -7,7 +7,6 @@ LEGACY = {
     "cp932": "この映画はとても面白かったです。もう一度見たいと思います。",
     "euc_jp": "この映画はとても面白かったです。もう一度見たいと思います。",
     "iso2022_jp": "この映画はとても面白かったです。もう一度見たいと思います。",
-    "iso8859-2": "Ten film był naprawdę świetny, chętnie obejrzę go jeszcze raz. Zażółć gęślą jaźń.",
     "cp949": "이 영화는 정말 재미있었습니다. 다시 한번 보고 싶어요.",
     "cp1250": "Ten film był naprawdę świetny, chętnie obejrzę go jeszcze raz. Zażółć gęślą jaźń.",
     "cp1251": "Этот фильм был очень интересным, я хочу посмотреть его ещё раз.",

@@ -13,10 +13,10 @@ from paddle.distributed import sharding
 from paddlenlp import transformers
 
 from paddlenlp_asp.masks.arrays import PaddleOps
+from paddlenlp_asp.runtime import tensors
 from paddlenlp_asp.runtime.patching import replaced
 from tests.device import simulator
 from tests.device.meter import Meter
-from tests.formats.test_export import logits
 from tests.support import ROOT, example, fresh_names, run_example
 
 SCALE = 256
@@ -96,7 +96,7 @@ def run(folder, config, capacity=CAPACITY, callbacks=(), **flags):
 def scaled_budgets():
     """The fixed sizes in the package and in Paddle, for a model at 1/256 of its size."""
     stack = ExitStack()
-    for owner, name in [(PaddleOps, "tile_size"), (logits, "_MOST_VALUES")]:
+    for owner, name in [(PaddleOps, "tile_size"), (tensors, "_MOST_VALUES")]:
         stack.enter_context(replaced(owner, name, getattr(owner, name) // SCALE))
     slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2**20 // SCALE)
     stack.enter_context(replaced(sharding, "group_sharded_parallel", slicing))

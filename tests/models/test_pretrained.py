@@ -18,8 +18,8 @@ from safetensors.numpy import load_file, save, save_file
 
 from paddlenlp_asp import ASPError, evaluate, load_pretrained
 from paddlenlp_asp.models.tokenizer import load_tokenizer
-from tests.cli.support import build, chat_model
 from tests.support import ROOT, assert_same, bert, llama, weights
+from tests.workflows.support import build, chat_model
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "expected.json").read_text())

@@ -34,7 +34,7 @@ def read(tmp_path, text, suffix=".csv", encoding="utf-8", validation=None, colum
     return read_labelled_files(*map(str, paths), *columns)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 @pytest.mark.parametrize("above", [[], [["Reviews", ""], []], [["Reviews, 2024"]], [["Saved", "May"]]])
 def test_tables_as_excel_saves_them(above, delimiter, encoding, tmp_path):

@@ -114,7 +114,7 @@ def write_folder(path, dies=False):
 def test_the_next_command_removes_a_dead_partial_folder_but_no_live_one(tmp_path):
     with pytest.raises(RankError, match="died"):
         on_ranks(1, write_folder, tmp_path / "killed", dies=True)
-    assert list(tmp_path.glob(".killed.partial-*/weights"))
+    assert list(tmp_path.glob(".killed.partial-*/*/weights"))
     with new_folder(str(tmp_path / "live"), "source") as folder:
         (folder / "weights").touch()
         on_ranks(1, write_folder, tmp_path / "other")
