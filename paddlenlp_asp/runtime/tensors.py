@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -125,19 +124,3 @@ def unpack(packed: paddle.Tensor, size: int) -> paddle.Tensor:
 def _bit_values() -> paddle.Tensor:
     # Compute them on the device, because a copy from the host would make the host wait.
     return paddle.bitwise_left_shift(paddle.ones([8], "int32"), paddle.arange(8, dtype="int32"))
-
-
-@contextmanager
-def own_random_state(seed: int) -> Iterator[None]:
-    """Seed Python and NumPy inside, and restore their random states and Paddle's afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    paddles = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for device, state in paddles.items():
-            paddle.set_rng_state(state, device)

@@ -44,7 +44,11 @@ class Embed(Task):
             parse_choice(_SWITCHES.values(), "pooling_mode", mode) for mode in np.atleast_1d(modes)
         ]
         settings = self._read("sentence_bert_config.json") | self._read("config_sentence_transformers.json")
-        self.default_length = min(settings.get("max_seq_length") or self.default_length, self.default_length)
+        # Newer folders keep this limit with their tokenizer.
+        limit = settings.get("max_seq_length") or (
+            self._pooling and getattr(tokenizer, "model_max_length", 0)
+        )
+        self.default_length = min(limit or self.default_length, self.default_length)
         self._lowers_case = settings.get("do_lower_case")
         prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
         self._prompt = prompts.get(settings.get("default_prompt_name"), "")

@@ -106,7 +106,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         import paddle
         from paddlenlp.utils.log import logger
 
-        from ..runtime.tensors import own_random_state
+        from ..runtime.random_state import own_random_state
 
         # Importing them puts filters of their own in front.
         warnings.simplefilter("ignore")

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import time
 
 import numpy as np
 import paddle
@@ -58,6 +59,8 @@ def test_resumes_bit_for_bit_before_at_and_after_pruning(recipe, tmp_path):
 
 class Noisy(Tokens):
     def __getitem__(self, index):
+        # The loader's thread is still at work when pruning starts.
+        time.sleep(0.01)
         sample = super().__getitem__(index)
         sample["input_ids"] = np.r_[np.random.randint(1, 9), random.randint(1, 9), sample["input_ids"][2:]]
         return sample

@@ -70,10 +70,10 @@ def test_without_a_template_only_a_pair_can_be_read(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": "hello"}, 'line 2 of {}, "messages" must list objects'),
+        ({"messages": "hello"}, 'Line 2 of {}: "messages" must list objects'),
         ({"messages": [{"from": "human", "value": "hello"}]}, '"role" and "content"'),
         ({"src": ["a", "b"], "tgt": ["c"]}, "lists of as many texts"),
-        ({"src": "a", "tgt": None}, "must be texts"),
+        ({"src": "a", "tgt": None}, "a message that is not text"),
         ({"prompt": "a"}, 'Line 2 of {} has no "messages"'),
     ],
 )

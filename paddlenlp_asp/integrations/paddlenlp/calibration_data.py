@@ -6,7 +6,7 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -24,8 +24,8 @@ from ...metadata import config_of
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
 from ...runtime.patching import add_mixin
+from ...runtime.random_state import loader_lock, own_random_state
 from ...runtime.ranks import all_gather_objects, fail_together
-from ...runtime.tensors import own_random_state
 
 _HELD_OUT_TOKENS = 2048
 _MOST_HELD_OUT_BATCHES = 8
@@ -121,12 +121,19 @@ def draw(trainer: Trainer, sparse: SparseModel, with_calibration: bool) -> Draw:
     if isinstance(loader, _ReadAhead) and not (has_length(loader) and _past_first_epoch(trainer, loader)):
         return _from_stream(trainer, loader, count, tokens)
     drawn: list[Any] = [None]
-    with fail_together(), own_random_state(trainer.args.seed):
+    with fail_together(), apart_from_training(trainer):
         if distributed.get_rank() == 0:
             drawn = [_from_data_set(trainer, loader, count, tokens)]
     if distributed.get_world_size() > 1:
         distributed.broadcast_object_list(drawn, 0)
     return drawn[0]
+
+
+@contextmanager
+def apart_from_training(trainer: Trainer) -> Iterator[None]:
+    """Use a separate random state inside, while the loader's thread, which may draw from it too, waits."""
+    with loader_lock(trainer.callback_handler.train_dataloader), own_random_state(trainer.args.seed):
+        yield
 
 
 def model_inputs(trainer: Trainer, batch: Any) -> Any:

@@ -23,6 +23,7 @@ from ...patches.resuming import restoring_on_any_devices
 from ...patches.sharding import count_shared_weights_once
 from ...patches.split_param import loading_slices_lazily
 from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
+from ...runtime.random_state import loader_lock
 from ...storage.discovery import in_order_of_deletion
 from ...storage.semi_auto import save_config, save_unsharded_model
 from ...training.controller import Controller
@@ -165,6 +166,8 @@ class ASPTrainerMixin(_Trainer):
         with without_pinned_memory(self.args):
             loader = super().get_train_dataloader(*args, **kwargs)
         if controller := self.asp_controller():
+            # Its thread has to take the lock from its first batch on.
+            loader_lock(loader)
             keep_first_batches(self, loader, controller.sparse)
         return loader
 

@@ -16,9 +16,8 @@ from ...patches.semi_auto import loss_on_all_ranks, on_meshes
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import evaluating_with
 from ...runtime.patching import replaced
-from ...runtime.tensors import own_random_state
 from ...training.controller import Controller
-from .calibration_data import draw
+from .calibration_data import apart_from_training, draw
 
 DENSE, PRUNED, FINAL = "asp_dense_loss", "asp_pruned_loss", "asp_final_loss"
 CLOSING_LINE = "Sparsity check passed"
@@ -76,7 +75,7 @@ class LossProbe:
         trainer, controller = self._trainer, self._controller
         full = controller.sparse.layout().full
         with ExitStack() as stack:
-            stack.enter_context(own_random_state(trainer.args.seed))
+            stack.enter_context(apart_from_training(trainer))
             stack.enter_context(controller.sparse_weights())
             stack.enter_context(
                 evaluating_with(trainer.model, lambda weight: weight if weight.is_dist() else full(weight))
