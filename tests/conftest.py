@@ -19,6 +19,13 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("device") or item.get_closest_marker("transformers"):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     # PaddleNLP collects garbage at every load, and need not walk through all that has been imported.
     gc.freeze()

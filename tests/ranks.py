@@ -107,8 +107,11 @@ def _results(pipes, deadline, logs):
 
 def _wait_for_listener(port):
     """A rank that finds no store yet sleeps for three seconds."""
-    deadline = time.monotonic() + 2
-    while time.monotonic() < deadline and f":{port:04X} " not in Path("/proc/net/tcp").read_text():
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if not probe.connect_ex(("127.0.0.1", port)):
+                return
         time.sleep(0.02)
 
 

@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import paddlenlp_asp
 from tests.support import ROOT
 
@@ -77,6 +79,7 @@ print(before == [dict(vars(owner)) for owner in owners])
     assert done.stdout == "True\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_dense_model_leaves_the_lora_classes_alone(tmp_path):
     done = python(f"""
 import inspect

@@ -55,6 +55,12 @@ def measure(count, folder, entry="flags", config=LLAMA, resumes=True, **flags):
     return result
 
 
+def copies_in_step_and_log(folder, runs):
+    """For each entry and its flags, how often this rank copies to the host in a step, and for a log line."""
+    found = [_train(folder, entry, {}, flags | {"save_strategy": "no"}).costs for entry, flags in runs]
+    return [(run["step"][1].host_copies, run["log"][0].host_copies) for run in found]
+
+
 def _peak_outside_saves(rank):
     return max(cost.peak for cost in rank.costs["start"] + rank.costs["step"])
 

@@ -52,13 +52,12 @@ def test_the_stock_trainer_needs_far_more_to_save_under_split_param(tmp_path):
 @pytest.mark.parametrize("mode", ["one device", "tensor", "split_param", "stage2", "stage3"])
 def test_a_sparse_step_copies_no_more_to_the_host_than_a_dense_one(mode, tmp_path):
     count, flags = MODES[mode]
-    tiny = functools.partial(costs.measure, count, config={}, resumes=False, **flags)
-    stock = tiny(tmp_path / "stock", "stock")
-    fixed = tiny(tmp_path / "fixed")
-    learned = tiny(tmp_path / "learned", asp_recipe="sr_ste", asp_mask_algo="mask_2d_greedy")
-    assert fixed.copies_in_step == learned.copies_in_step == stock.copies_in_step
-    # The one more is asp_density.
-    assert fixed.copies_in_log == stock.copies_in_log + 1
+    learning = flags | {"asp_recipe": "sr_ste", "asp_mask_algo": "mask_2d_greedy"}
+    runs = [("stock", flags), ("flags", flags), ("flags", learning)]
+    for stock, fixed, learned in on_devices(count, costs.copies_in_step_and_log, tmp_path, runs):
+        assert fixed[0] == learned[0] == stock[0]
+        # The one more is asp_density.
+        assert fixed[1] == stock[1] + 1
 
 
 def merge_costs(budget):

@@ -50,6 +50,7 @@ def command(*words):
     return subprocess.run([*script, *map(str, words)], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_path):
     done = command(QUICKSTART, *as_flags(TINY | {"output_dir": tmp_path, "max_steps": 60, "save_steps": 60}))
     closing = "Sparsity check passed: all 14 pruned weights are 2:4. Loss: "
@@ -180,6 +181,7 @@ def test_mistakes(flags, message, tmp_path):
         pretrain(tmp_path, **flags)
 
 
+@pytest.mark.slow
 def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     (tmp_path / "empty.txt").touch()
     done = command(QUICKSTART, "--input_dir", tmp_path / "empty.txt", "--output_dir", tmp_path / "out")

@@ -257,6 +257,7 @@ def test_inference_runs_in_paddle_inference(dtype, tolerance, tmp_path, capsys):
         "MPNetModel",
     ],
 )
+@pytest.mark.slow
 def test_each_family_of_encoders_runs_as_both_graphs(name, tmp_path, capsys):
     imported = export(capsys, save(build(name), tmp_path / "model"), "hf")
     model = load_pretrained(imported)[0]

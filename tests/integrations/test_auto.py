@@ -18,11 +18,19 @@ from paddlenlp_asp import (
 from paddlenlp_asp.runtime.tensors import flat_view, local, overwrite
 from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
-from tests.parallel.checks import STAGE1, TENSOR, assert_close, assert_same_cost_of_pruning, one_process
+from tests.parallel.checks import (
+    STAGE1,
+    TENSOR,
+    assert_close,
+    assert_same_cost_of_pruning,
+    one_process,
+    run_each,
+)
 from tests.parallel.test_mixed_precision import amp
 from tests.ranks import RankError, on_ranks
 from tests.support import Tokens, is_2_4, weights
 
+pytestmark = pytest.mark.slow
 MODES = {"data": (2, {}), "tensor": (2, TENSOR), "stage1": (2, STAGE1)}
 MORE = {
     "one process": (1, {}),
@@ -56,17 +64,16 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
 def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
     later = {"asp_start_step": 3, "max_steps": 6}
-    for resume in (None, tmp_path / ("checkpoint-2" if mode == "data" else "checkpoint-4")):
-        folder = tmp_path / "again" if resume else tmp_path
-        results = on_ranks(count, auto_job.train, folder, "callback", resume=resume, **flags | later | SAVING)
+    run = flags | later | SAVING | {"entry": "callback"}
+    resume = tmp_path / "0" / ("checkpoint-2" if mode == "data" else "checkpoint-4")
+    for results in run_each(count, tmp_path, [run, run | {"resume": resume}], auto_job.train):
         assert_equals_one_process(results, one_process(**later), start=3)
 
 
 def test_a_resume_in_a_later_epoch_sees_the_same_batches(tmp_path):
     run = SAVING | {"shuffled": True, "size": 3, "max_steps": 8, "gradient_accumulation_steps": 2}
-    full = on_ranks(2, auto_job.train, tmp_path, **run)[0]
-    again = on_ranks(2, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-4", **run)[0]
-    assert again.losses == full.losses[2:]
+    full, again = run_each(2, tmp_path, [run, run | {"resume": tmp_path / "0/checkpoint-4"}], auto_job.train)
+    assert again[0].losses == full[0].losses[2:]
 
 
 def test_the_best_model_comes_back_and_old_checkpoints_go(tmp_path):
@@ -102,8 +109,9 @@ class OverflowOnRank1(TrainerCallback):
 def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp(dtype) | SAVING
-    results = on_ranks(count, auto_job.train, tmp_path, callbacks=[OverflowOnRank1], **run)
-    saved = weights(load_pretrained(tmp_path)[0])
+    runs = [run | {"callbacks": [OverflowOnRank1]}, run | {"resume": tmp_path / "0/checkpoint-2"}]
+    results, again = run_each(count, tmp_path, runs, auto_job.train)
+    saved = weights(load_pretrained(tmp_path / "0")[0])
     for result in results:
         assert set.union(*result.sparse_at_forward.values()) == {True}
         assert_blocks_close(result.masters, saved, tolerance=0.01)
@@ -111,7 +119,6 @@ def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
         scales, (first, second, third, _) = zip(*result.notes[0], strict=True)
         assert second != third
         assert dtype == "bf16" or (scales, second) == ((1024, 512, 512, 512), first)
-    again = on_ranks(count, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **run)
     assert_blocks_close(again[1].blocks, saved, tolerance=0)
 
 

@@ -15,6 +15,7 @@ from tests.parallel.checks import (
 )
 from tests.ranks import RankError, on_ranks
 
+pytestmark = pytest.mark.slow
 RUN = {"config": {"intermediate_size": 96}, "max_steps": 6}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 LAYOUTS = {

@@ -164,6 +164,7 @@ def test_stopping_before_the_start_step_is_loud_and_sparse(tmp_path, log):
     assert "stopped before asp_start_step" in log.text
 
 
+@pytest.mark.slow
 def test_checkpoints_load_without_this_package(tmp_path):
     for unified in (False, True):
         flags = {"save_strategy": "steps", "save_steps": 6, "unified_checkpoint": unified}

@@ -14,11 +14,12 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp import transformers
-from safetensors.numpy import load_file, save, save_file
+from safetensors.numpy import load_file, save_file
 
 from paddlenlp_asp import ASPError, evaluate, load_pretrained
 from paddlenlp_asp.models.tokenizer import load_tokenizer
 from tests.support import ROOT, assert_same, bert, llama, weights
+from tests.workflows import support
 from tests.workflows.support import build, chat_model
 
 DATA = Path(__file__).parent / "data"
@@ -257,5 +258,5 @@ def test_a_folder_whose_only_vocabulary_is_tokenizer_model(model_type, tmp_path)
 
 def test_gpt_j_is_a_language_model(tmp_path):
     model = build("GPTJForCausalLM", vocab_size=320, n_embd=16, n_head=2, n_layer=1, rotary_dim=4)
-    folder = save(model, tmp_path / "model", pruned=False, tokenizer=True)
+    folder = support.save(model, tmp_path / "model", pruned=False, tokenizer=True)
     assert evaluate(folder, text_file=tmp_path / "corpus.txt", num_samples=2).windows == 2

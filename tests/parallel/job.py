@@ -71,6 +71,12 @@ def config_for(family, settings):
 
 def initial_weights(family, config):
     """The same for every layout."""
+    return dict(_initial_weights(family, tuple(config.items())))
+
+
+@functools.cache
+def _initial_weights(family, settings):
+    config = dict(settings)
     fresh_names(0)
     full = getattr(transformers, f"{family}ForCausalLM")(config_for(family, config))
     return {
@@ -102,7 +108,7 @@ def build(args, family="Llama", **config):
     model = cls(config_for(family, config | parallel))
     shards = tensor_shards(cls, model.config, state)
     for name, tensor in model.state_dict().items():
-        tensor.set_value(np.ascontiguousarray(shards[name]))
+        tensor.set_value(np.array(shards[name], order="C"))
     return model
 
 

@@ -23,6 +23,8 @@ from tests.parallel.checks import (
 from tests.ranks import on_ranks
 from tests.support import linears
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),

@@ -1,5 +1,6 @@
 """Half storage with fp32 compute, under Paddle's own master weights, master gradients and scaler."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -13,10 +14,19 @@ from paddlenlp_asp.masks.arrays import widen
 from paddlenlp_asp.pruning.mask_state import mask_of
 from paddlenlp_asp.runtime.tensors import flat_view, overwrite
 from tests.parallel import job
-from tests.parallel.checks import OVERLAP, TENSOR, assert_close, assert_sparse_from, one_process, shards_for
+from tests.parallel.checks import (
+    OVERLAP,
+    TENSOR,
+    assert_close,
+    assert_sparse_from,
+    one_process,
+    run_each,
+    shards_for,
+)
 from tests.ranks import on_ranks
 from tests.support import Tokens, is_2_4, linears
 
+pytestmark = pytest.mark.slow
 MODES = {"one process": (1, {}), "data": (2, {}), "tensor": (2, TENSOR), "split_param": (2, OVERLAP)}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -34,15 +44,29 @@ CASES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """The cases of a mode share one launch. Returns each case's folder and results."""
+
+    @functools.cache
+    def run(mode):
+        (count, flags), folder = MODES[mode], tmp_path_factory.mktemp("precision")
+        cases = [case[1:] for case in CASES if case[0] == mode]
+        outcomes = run_each(count, folder, [flags | amp(*case) | SAVING for case in cases])
+        return {case: (folder / str(at), outcomes[at]) for at, case in enumerate(cases)}
+
+    return run
+
+
 @pytest.mark.parametrize(("mode", "dtype", "level", "master_grad"), CASES)
-def test_weights_and_masters_keep_the_pattern(mode, dtype, level, master_grad, tmp_path):
-    count, flags = MODES[mode]
-    results = on_ranks(count, job.train, tmp_path, **flags | amp(dtype, level, master_grad) | SAVING)
+def test_weights_and_masters_keep_the_pattern(mode, dtype, level, master_grad, launch):
+    flags, (folder, results) = MODES[mode][1], launch(mode)[dtype, level, master_grad]
+    (alone,) = launch("one process")[dtype, level, True][1]
     assert_sparse_from(0, results)
     start = job.initial_weights("Llama", job.SIZES)
     for result in results:
         assert result.losses == pytest.approx(one_process().losses, abs=0.02 if level == "O2" else 1e-5)
-        assert result.losses == pytest.approx(one_process(**amp(dtype, level)).losses, abs=1e-3)
+        assert result.losses == pytest.approx(alone.losses, abs=1e-3)
         assert (result.dtypes == {"paddle.float32"}) == (level == "O1") == (not result.masters)
         for name, weight in linears(result.weights).items():
             moved = abs(weight - shards_for(result, start, flags)[name])[weight != 0] > 1e-3
@@ -51,7 +75,7 @@ def test_weights_and_masters_keep_the_pattern(mode, dtype, level, master_grad, t
             if name in result.masters:
                 kept = result.masters[name].ravel()[:size] != 0
                 np.testing.assert_array_equal(kept, weight.ravel()[begin : begin + size] != 0)
-    files = [*(tmp_path / "checkpoint-4").glob("m*.safetensors")]
+    files = [*(folder / "checkpoint-4").glob("m*.safetensors")]
     assert any("master" in file.name for file in files) == (level == "O2")
     for file in files:
         assert all(is_2_4(widen(w)) for name, w in load_file(file).items() if "_proj" in name), file.name
@@ -78,8 +102,8 @@ class KeptWeightsUnderflow(TrainerCallback):
 def test_a_resume_keeps_weights_that_rounded_to_zero(mode, options, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp("fp16") | SAVING | {"unified_checkpoint_config": options}
-    full = on_ranks(count, job.train, tmp_path, callbacks=[KeptWeightsUnderflow], **run)
-    resumed = on_ranks(count, job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **run)
+    runs = [run | {"callbacks": [KeptWeightsUnderflow]}, run | {"resume": tmp_path / "0/checkpoint-2"}]
+    full, resumed = run_each(count, tmp_path, runs)
     for first, again in zip(full, resumed, strict=True):
         assert again.masks.keys() == first.masks.keys()
         assert_close(again.masks, first.masks, tolerance=0)

@@ -1,5 +1,7 @@
 """Each parallel mode against one process, in fp32, on the same global batches."""
 
+import functools
+
 import pytest
 
 from tests.parallel import job
@@ -14,6 +16,7 @@ from tests.parallel.checks import (
     assert_same_cost_of_pruning,
     assert_sparse_from,
     one_process,
+    run_each,
     saved_weights,
     split_param,
     stage1,
@@ -70,16 +73,44 @@ def test_the_reference_is_sparse_and_learns():
     assert_trained_sparse(one_process().weights, start)
 
 
-@pytest.mark.parametrize("mode", MODES | VARIANTS)
-def test_pruned_at_the_start_by_flags(mode, tmp_path):
-    count, flags = (MODES | VARIANTS)[mode]
-    saving = {"save_strategy": "steps", "save_steps": 4, "evaluation_strategy": "steps", "eval_steps": 2}
-    results = on_ranks(count, job.train, tmp_path, **flags | saving)
+QUICK = ("data", "tensor", "pipeline", "split_param, overlap", "stage3")
+SAVING = {"save_strategy": "steps", "save_steps": 4, "evaluation_strategy": "steps", "eval_steps": 2}
+LATER = {"entry": "callback", "asp_start_step": 3, "max_steps": 6}
+
+
+def resumed_steps(mode):
+    """The checkpoint of step 2 is dense, and that of step 4 sparse."""
+    return (2, 4) if mode in QUICK[1:] else (4,)
+
+
+def tiered(modes):
+    return [pytest.param(mode, marks=[] if mode in QUICK else [pytest.mark.slow]) for mode in modes]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """All runs of a mode share one launch. Returns their folder, and each run's results."""
+
+    @functools.cache
+    def run(mode):
+        (count, flags), folder = (MODES | VARIANTS)[mode], tmp_path_factory.mktemp("mode")
+        runs = [flags | SAVING]
+        if mode in MODES:
+            runs.append(flags | LATER | {"save_strategy": "steps", "save_steps": 2})
+            runs += [flags | LATER | {"resume": folder / f"1/checkpoint-{at}"} for at in resumed_steps(mode)]
+        return folder, run_each(count, folder, runs)
+
+    return run
+
+
+@pytest.mark.parametrize("mode", tiered(MODES | VARIANTS))
+def test_pruned_at_the_start_by_flags(mode, launch):
+    flags, (folder, (results, *_)) = (MODES | VARIANTS)[mode][1], launch(mode)
     reference = reference_for(flags)
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(0, results)
     assert_same_cost_of_pruning(results, reference)
-    saved = saved_weights(tmp_path / "checkpoint-4")
+    saved = saved_weights(folder / "0/checkpoint-4")
     assert saved.keys() == reference.weights.keys()
     assert any("fused" in name or "qkv" in name for name in saved) == ("fused" in mode)
     assert_close(saved, reference.weights)
@@ -88,26 +119,21 @@ def test_pruned_at_the_start_by_flags(mode, tmp_path):
         assert sum(result.mask_bytes for result in results) <= reference.mask_bytes
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
-    count, flags = MODES[mode]
-    run = flags | {"entry": "callback", "asp_start_step": 3, "max_steps": 6}
+@pytest.mark.parametrize("mode", tiered(MODES))
+def test_pruned_later_by_the_callback_and_resumed(mode, launch):
+    flags, (_, results, *resumes) = MODES[mode][1], launch(mode)[1]
     reference = reference_for(flags, asp_start_step=3, max_steps=6)
-    results = on_ranks(count, job.train, tmp_path, **run, save_strategy="steps", save_steps=2)
     assert_equals_one_process(results, reference, flags)
     assert_sparse_from(3, results)
     assert_same_cost_of_pruning(results, reference)
-    # The checkpoint of step 2 is dense, and that of step 4 sparse.
-    for step in (2, 4) if mode in ("tensor", "pipeline", "split_param, overlap", "stage3") else (4,):
-        resumed = on_ranks(
-            count, job.train, tmp_path / "again", **run, resume=tmp_path / f"checkpoint-{step}"
-        )
+    for step, resumed in zip(resumed_steps(mode), resumes, strict=True):
         assert_sparse_from(3, resumed)
         for again, first in zip(resumed, results, strict=True):
             assert again.losses == first.losses[step // 2 :]
             assert_close(again.weights, first.weights, tolerance=0)
 
 
+@pytest.mark.slow
 def test_density_is_logged_when_the_first_of_eight_ranks_holds_no_pruned_weight(tmp_path):
     flags = OVERLAP | {"max_steps": 2, "config": {"vocab_size": 512}}
     for densities in on_ranks(8, densities_on_eight_ranks, tmp_path, flags, timeout=400):

@@ -19,6 +19,7 @@ from tests.parallel.checks import (
 from tests.ranks import on_ranks
 from tests.support import linears
 
+pytestmark = pytest.mark.slow
 OVERLAPS = {"all-gather": OVERLAP, "broadcast": stage1("enable_stage1_broadcast_overlap")}
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 

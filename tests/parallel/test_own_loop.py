@@ -13,6 +13,7 @@ from tests.parallel.checks import STAGE1, assert_close, split_param, stage1
 from tests.ranks import on_ranks
 from tests.support import Tokens, assert_trained_sparse
 
+pytestmark = pytest.mark.slow
 MODES = {
     "data": {},
     "stage1": STAGE1,

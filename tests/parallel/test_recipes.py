@@ -21,6 +21,7 @@ from tests.parallel.checks import (
 from tests.ranks import on_ranks
 from tests.support import assert_same, assert_trained_sparse, is_2_4, linears
 
+pytestmark = pytest.mark.slow
 LATER = {"asp_start_step": 1, "asp_calibration_samples": 16}
 SR_STE = {"asp_recipe": "sr_ste", "asp_decay": 50, "evaluation_strategy": "steps", "eval_steps": 2}
 RECIPES = {

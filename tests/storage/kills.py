@@ -97,7 +97,7 @@ def save_until_killed(folder, flags, words, victim=None, moment=None):
     with tempfile.NamedTemporaryFile("w") as vocabulary:
         print("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, sep="\n", file=vocabulary, flush=True)
         trainer.tokenizer, seen = BertTokenizer(vocabulary.name), []
-        if distributed.get_rank() == victim:
+        if victim in (distributed.get_rank(), "all"):
             die_at(moment, folder, seen)
         trainer.save_model()
         return len(seen)
@@ -109,22 +109,38 @@ def model_in(folder):
     return {path.name: path.read_bytes() for path in files if path.name != "training_args.bin"}
 
 
-def kill_final_save(seed, folder):
-    """Returns whether the old model or the new one was left."""
-    rng, (count, old_flags, flags) = random.Random(seed), FINAL_MODES[seed % len(FINAL_MODES)]
-    victim, run, reference = rng.randrange(count), folder / "run", folder / "reference"
-    on_ranks(count, save_until_killed, run, old_flags, ["old"])
-    old = model_in(shutil.copytree(run, reference))
-    moments = on_ranks(count, save_until_killed, reference, flags, ["new", "words"], victim)[victim]
-    new = model_in(reference)
-    with pytest.raises(RankError, match=r"died|raised"):
-        on_ranks(count, save_until_killed, run, flags, ["new", "words"], victim, rng.randint(1, moments))
-    left = model_in(run)
-    assert old != new and left in (old, new)
-    on_ranks(count, save_until_killed, run, flags, ["new", "words"])
-    assert model_in(run) == new
-    assert not [path for path in run.iterdir() if path.is_symlink() or path.name.startswith(".saving")]
-    return "old" if left == old else "new"
+def kill_final_saves(mode, seeds, folder):
+    """Returns, for each seed, whether the old model or the new one was left."""
+    count, old_flags, flags = FINAL_MODES[mode]
+    on_ranks(count, save_until_killed, folder / "old", old_flags, ["old"])
+    reference = shutil.copytree(folder / "old", folder / "new")
+    moments = on_ranks(count, save_until_killed, reference, flags, ["new", "words"], "all")
+    old, new = model_in(folder / "old"), model_in(reference)
+    runs = [shutil.copytree(folder / "old", folder / str(seed)) for seed in seeds]
+    for seed, run in zip(seeds, runs, strict=True):
+        victim = (rng := random.Random(f"{mode} {seed}")).randrange(count)
+        with pytest.raises(RankError, match=r"died|raised"):
+            on_ranks(
+                count,
+                save_until_killed,
+                run,
+                flags,
+                ["new", "words"],
+                victim,
+                rng.randint(1, moments[victim]),
+            )
+    left = list(map(model_in, runs))
+    assert old != new and all(model in (old, new) for model in left)
+    on_ranks(count, save_in_each, runs, flags)
+    for run in runs:
+        assert model_in(run) == new
+        assert not [path for path in run.iterdir() if path.is_symlink() or path.name.startswith(".saving")]
+    return ["old" if model == old else "new" for model in left]
+
+
+def save_in_each(folders, flags):
+    for folder in folders:
+        save_until_killed(folder, flags, ["new", "words"])
 
 
 if __name__ == "__main__":
@@ -132,5 +148,6 @@ if __name__ == "__main__":
 
     for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-            step, model = kills.kill_and_resume(seed, Path(first)), kills.kill_final_save(seed, Path(second))
+            step = kills.kill_and_resume(seed, Path(first))
+            (model,) = kills.kill_final_saves(seed % len(FINAL_MODES), [seed], Path(second))
         print(f"seed {seed}: went on from step {step}; the final save left the {model} model", flush=True)

@@ -17,6 +17,7 @@ from tests.ranks import on_ranks
 from tests.storage.kills import kill_and_resume
 from tests.support import assert_same, llama, trainer_for, weights
 
+pytestmark = pytest.mark.slow
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 

@@ -21,6 +21,7 @@ from tests.parallel.checks import FUSED, PIPELINE, TENSOR, assert_close, saved_w
 from tests.ranks import RankError, on_ranks
 from tests.support import weights
 
+pytestmark = pytest.mark.slow
 STOCK = get_tensor_parallel_merge_func(2, 0, num_attention_heads=2)
 
 

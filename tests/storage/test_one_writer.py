@@ -15,6 +15,7 @@ from tests.parallel.checks import OVERLAP, PIPELINE, STAGE1, TENSOR
 from tests.ranks import on_ranks
 from tests.support import run_example
 
+pytestmark = pytest.mark.slow
 AUTO = {"enable_auto_parallel": True}
 DISTILLED = {"asp_distill": True, "asp_start_step": 1}
 MODES = {

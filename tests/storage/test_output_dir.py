@@ -15,13 +15,15 @@ from paddlenlp_asp.storage.output_folder import new_folder
 from tests.parallel import job
 from tests.parallel.checks import TENSOR
 from tests.ranks import RankError, on_ranks
-from tests.storage.kills import PICKLE, kill_final_save, model_in, save_until_killed
+from tests.storage.kills import FINAL_MODES, PICKLE, kill_final_saves, model_in, save_until_killed
 from tests.support import llama, trainer_for
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_killed_final_save_leaves_one_complete_model(seed, tmp_path):
-    assert kill_final_save(seed, tmp_path) in ("old", "new")
+
+@pytest.mark.parametrize("mode", range(len(FINAL_MODES)))
+def test_a_killed_final_save_leaves_one_complete_model(mode, tmp_path):
+    assert len(kill_final_saves(mode, range(4), tmp_path)) == 4
 
 
 def save_on_a_full_disk(folder, flags):
