@@ -5,7 +5,7 @@ import os
 
 import paddle
 
-from . import collectives, device_guards, half_precision, resharding, send_recv, subgroups, tensor_parallel
+from . import collectives, device_guards, half_precision, operations, send_recv, subgroups
 
 
 def enable_cpu_parallel() -> None:
@@ -20,5 +20,5 @@ def enable_cpu_parallel() -> None:
 @functools.cache
 def _install() -> None:
     os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
-    for fix in subgroups, collectives, send_recv, tensor_parallel, resharding, device_guards, half_precision:
+    for fix in subgroups, collectives, send_recv, operations, device_guards, half_precision:
         fix.install()

@@ -2,20 +2,24 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-from paddlenlp.transformers import PretrainedModel
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
+from .. import metadata
 from ..files import write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY
+from ..models import origin
 from ..models.extras import extras_of
-from ..models.families import family_to_export
+from ..models.families import family_to_export, imported_config
 from ..models.families.base import ModelFamily
 from ..models.hf_folder import Sources, hf_metadata, write_shards
 from ..pruning.sparse_model import SparseModel
-from .hf_config import hf_config
+
+_PADDLES_OWN = (metadata.KEY, origin.KEY, "init_class", "init_args", "use_fast_layer_norm")
 
 
 def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseModel | None) -> None:
@@ -84,3 +88,23 @@ def _write_weights(
         for new, names in sources.items()
     }
     write_shards(folder, sizes | {new: array.nbytes for new, array in unused.items()}, converted)
+
+
+def hf_config(config: PretrainedConfig, kind: str, family: ModelFamily) -> dict[str, Any]:
+    """Return the settings for the class `kind`: an imported model's own, with what has changed since."""
+    now = _settings(config, kind, family)
+    if (source := origin.origin_of(config)) is None:
+        return now
+    imported = imported_config(source.config)
+    before = _settings(imported, (imported.architectures or [kind])[0], family)
+    kept = {name: value for name, value in source.config.items() if name in now or name not in before}
+    changed = {name: value for name, value in now.items() if name not in before or value != before[name]}
+    return kept | changed | {"architectures": now["architectures"]}
+
+
+def _settings(config: PretrainedConfig, kind: str, family: ModelFamily) -> dict[str, Any]:
+    """Translate what the family knows, and pass on each setting that PaddleNLP does not know."""
+    known = {*vars(family.config_class()), *_PADDLES_OWN}
+    saved = config.to_dict(saving_file=True)
+    unknown = {name: value for name, value in saved.items() if name not in known}
+    return unknown | family.export_config(config, kind)

@@ -1,6 +1,5 @@
 """A tokenizer as one `tokenizer.json`, which is all that `transformers` and `tokenizers` need."""
 
-import json
 import tempfile
 from base64 import b64encode
 from pathlib import Path
@@ -22,6 +21,7 @@ from paddlenlp.transformers.convert_slow_tokenizer import (
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from ..errors import ASPError
+from ..files import write_json
 from ..models.config import longest_input, text_inputs
 from ..models.tokenizer import PROBE
 from ..models.tokenizer_source import (
@@ -62,7 +62,7 @@ def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
         "model_max_length": min(tokenizer.model_max_length, longest_input(config)),
         "model_input_names": text_inputs(config),
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2, default=str) + "\n")
+    write_json(folder / "tokenizer_config.json", settings)
 
 
 def _backend(tokenizer: Any) -> Tokenizer:

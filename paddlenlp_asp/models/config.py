@@ -20,7 +20,7 @@ from .families.base import SIZES
 from .families.encoder import WITH_SEGMENTS
 from .origin import origin_of
 from .source import Name, check_has_config, find_folder
-from .tokenizer import check_same_tokenizer, saved_tokenizer
+from .tokenizer import PROBE, saved_tokenizer
 
 # Two configs that differ in one of these describe different models or tasks.
 _SHAPES = ("vocab_size", *SIZES, "num_key_value_heads")
@@ -109,15 +109,19 @@ def is_causal(model: PretrainedModel) -> bool:
     return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def check_twins(dense: Name, pruned: Name) -> None:
-    """Raise unless the two models have the same class, sizes, labels and tokenizer."""
-    first, second = load_config(dense), load_config(pruned)
-    kinds = [resolve_class(config, None).__name__ for config in (first, second)]
-    if kinds[0] != kinds[1]:
-        raise ASPError(f"{dense} is a {kinds[0]}, but {pruned} is a {kinds[1]}.")
-    if difference := first_difference(json.loads(first.to_json_string(use_diff=False)), second):
-        raise ASPError(f"{dense} has {difference}, so it is not the original of {pruned}.")
-    check_same_tokenizer(dense, saved_tokenizer(pruned))
+def check_original(dense: Name, pruned: PretrainedConfig, kind: str, tokenizer: Any) -> None:
+    """Raise unless the model `dense` has the pruned model's class, sizes, labels and tokenizer."""
+    config = load_config(dense)
+    own = (config.architectures or [kind])[0].removesuffix("Pipe")
+    # Some of PaddleNLP's classes have two names.
+    if getattr(getattr(transformers, own, None), "__name__", own) != kind:
+        raise ASPError(f"{dense} is a {own}, but the pruned model is a {kind}.")
+    if difference := first_difference(json.loads(config.to_json_string(use_diff=False)), pruned):
+        raise ASPError(f"{dense} has {difference}, so it is not the original of the pruned model.")
+    if tokenizer is not None and (other := saved_tokenizer(dense)) is not None:
+        same_ids = other.encode(PROBE)["input_ids"] == tokenizer.encode(PROBE)["input_ids"]
+        if not (same_ids and other.get_vocab() == tokenizer.get_vocab()):
+            raise ASPError(f"{dense} has another tokenizer than the pruned model, so it is not its original.")
 
 
 def first_difference(saved: dict[str, Any], config: PretrainedConfig) -> str | None:

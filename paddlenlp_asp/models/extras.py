@@ -4,7 +4,6 @@ They are kept on the model itself, because a user's own code passes the model fr
 """
 
 import functools
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
-from ..files import read_optional_json
+from ..files import read_optional_json, write_json
 from ..patches.saving import around_every_save
 from ..storage.model_folder import set_aside
 from ..storage.side_files import (
@@ -145,7 +144,7 @@ def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | No
         if extras.generation:
             now = model.generation_config.to_dict()
             changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}
-            _write_generation(extras.generation | changed, folder)
+            write_json(folder / GENERATION, extras.generation | changed)
 
 
 def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
@@ -176,10 +175,6 @@ def translate_generation(folder: Path, config: Any) -> None:
     if settings := chosen_generation(folder, config):
         # With a file of its own, transformers no longer takes the token ids from the config.
         own = read_optional_json(folder / GENERATION)
-        _write_generation({name: own[name] for name in TOKEN_IDS if name in own} | settings, folder)
+        write_json(folder / GENERATION, {name: own[name] for name in TOKEN_IDS if name in own} | settings)
     else:
         (folder / GENERATION).unlink(missing_ok=True)
-
-
-def _write_generation(settings: dict[str, Any], folder: Path) -> None:
-    (folder / GENERATION).write_text(json.dumps(settings, indent=2) + "\n")

@@ -14,7 +14,7 @@ from ..metadata import folder_metadata, model_metadata
 from ..patches import hub
 from ..patches.heads import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
-from ..pruning.loaded import adopt_masks
+from ..pruning.metadata_checks import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.weights import Reader, SavedWeights, open_weights

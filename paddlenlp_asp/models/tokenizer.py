@@ -10,6 +10,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
 from ..errors import ASPError, warn_once
 from ..files import read_optional_json
+from ..storage.side_files import VOCABULARY_FILES
 from . import origin
 from .chat_template import load_chat_template
 from .families import FAMILIES
@@ -18,7 +19,6 @@ from .source import Name, find_folder
 from .tokenizer_source import BorrowedToken, remember_source
 
 PROBE = "The  Sparse model costs $1,024.50,\n\tin 中文 or café."
-_VOCABULARY_FILES = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tokenizer_config.json")
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token")
 # Many repositories leave an encoder's special tokens to the defaults of its class in transformers.
 _ENCODER_TOKENS = {
@@ -46,15 +46,6 @@ def saved_tokenizer(name: Name) -> Any:
     return tokenizer_in(folder) if folder else None
 
 
-def check_same_tokenizer(dense: Name, tokenizer: Any) -> None:
-    """Raise if the model `dense` has a tokenizer that gives other ids than this one, which may be None."""
-    if tokenizer is None or (other := saved_tokenizer(dense)) is None:
-        return
-    same_ids = other.encode(PROBE)["input_ids"] == tokenizer.encode(PROBE)["input_ids"]
-    if not (same_ids and other.get_vocab() == tokenizer.get_vocab()):
-        raise ASPError(f"{dense} has another tokenizer than the pruned model, so it is not its original.")
-
-
 def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
     """Copy the checkpoint's tokenizer, if any, to `folder` and return it. The checkpoint may be deleted."""
     tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None
@@ -66,7 +57,7 @@ def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
 
 def tokenizer_in(folder: Path) -> Any:
     """Return the folder's tokenizer, or None if it has none."""
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
         return None
     config = read_optional_json(folder / "config.json")
     try:

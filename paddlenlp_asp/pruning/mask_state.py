@@ -2,17 +2,18 @@
 
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
+from paddlenlp.utils.log import logger
 
 from ..masks import Pattern
 from ..masks.arrays import operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
 from ..runtime.tensors import as_tensor, flat_view, moved_to, pack, size_of, unpack
-from .undecorated import UndecoratedWarning
 
 
 @dataclass
@@ -174,3 +175,26 @@ def present(tensor: paddle.Tensor) -> Any:
     """Return flat flags for the elements that are not 0.0, which is the value of a pruned weight."""
     values, ops = operands(flat_view(tensor))
     return ops.nonzero(values) | ops.negative(values)
+
+
+class UndecoratedWarning:
+    """Warns once, at the first gradient of a pruned weight that no decorated optimizer holds."""
+
+    def __init__(self) -> None:
+        self._given = False
+
+    def watch(self, name: str, weight: paddle.Tensor) -> None:
+        if not (weight.stop_gradient or hasattr(weight, "asp_watched")):
+            weight.asp_watched = True
+            # Paddle's hooks are hidden from the garbage collector, so a strong reference would leak.
+            weight.register_hook(partial(self._check, name, weakref.ref(weight)))
+
+    def _check(self, name: str, reference: "weakref.ref[paddle.Tensor]", _gradient: paddle.Tensor) -> None:
+        weight = reference()
+        layout = getattr(weight, "asp_layout", None)
+        if not self._given and getattr(weight, "asp_mask", None) and not (layout and layout()):
+            self._given = True
+            logger.warning(
+                f"The pruned weight {name} is being trained without decorate(optimizer) or ASPCallback: "
+                "the next optimizer step will make it dense."
+            )

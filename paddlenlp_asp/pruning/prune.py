@@ -13,11 +13,11 @@ from ..runtime.offload import on_host
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
+from .mask_state import UndecoratedWarning
+from .metadata_checks import note_unsaved
 from .report import PruneReport
-from .saving import note_unsaved
 from .sparse_model import SparseModel
 from .static_graph import prune_program
-from .undecorated import UndecoratedWarning
 
 _TOKENS_PER_INPUT = 8
 

@@ -17,8 +17,8 @@ from ..runtime.ranks import count_over_ranks
 from . import mask_state
 from .adapters import check_adapters
 from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters
+from .metadata_checks import check_every_save
 from .names import first_match
-from .saving import check_every_save
 from .selection import Candidate, recorded_in, select
 
 

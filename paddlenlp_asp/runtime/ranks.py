@@ -1,7 +1,7 @@
 """Passing small Python values and errors between ranks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import paddle
@@ -43,10 +43,14 @@ def sum_over_ranks(*values: float) -> list[Any]:
 
 
 @contextmanager
-def fail_together(group: Any = None) -> Iterator[None]:
-    """Raise on all ranks if the block raises on one, so that none is left waiting. It ends in a barrier."""
+def fail_together(group: Any = None, *others: Any) -> Iterator[None]:
+    """Raise on all ranks if the block raises on one, so that none is left waiting. It ends in a barrier.
+
+    With several groups, the error spreads along the last one, and from each of its ranks along the others.
+    """
     try:
-        yield
+        with fail_together(*others) if others else nullcontext():
+            yield
     except Exception as error:
         kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError)
         _failures((kind, f"On rank {distributed.get_rank()}: {error}"), group)
@@ -57,7 +61,7 @@ def fail_together(group: Any = None) -> Iterator[None]:
 
 
 def _failures(own: tuple[type[Exception], str] | None, group: Any) -> list[tuple[type[Exception], str]]:
-    if distributed.get_world_size() == 1:
+    if distributed.get_world_size(group) == 1:
         return []
     count = paddle.full([1], own is not None, "int32")
     distributed.all_reduce(count, group=group)

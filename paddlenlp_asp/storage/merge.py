@@ -1,8 +1,7 @@
 """Merging the shards of a tensor on one rank's host, within a budget of device memory."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +52,13 @@ def merge_shards(
     """
     source = None if own is None else flat_view(own.detach().contiguous())
     merged = None
-    with _failing_together(groups):
+    with fail_together(*groups):
         if distributed.get_rank() == dst:
             merged = _Merged(source, shape, shards[-1].tp_shard + 1, action)
     if source is not None:
         chunk_size = _chunk_size(shards, budget // source.element_size())
         _stream(source, shards, merged, dst, groups[0] if len(groups) == 1 else None, chunk_size)
-    with _failing_together(groups):
+    with fail_together(*groups):
         return None if merged is None else merged.result()
 
 
@@ -137,16 +136,6 @@ def _stream(
                 chunk = flat_view(staging, 0, count)
                 distributed.recv(chunk, shard.rank, group)
             merged.write(shard.tp_shard, shard.begin + offset, to_host(chunk))
-
-
-@contextmanager
-def _failing_together(groups: list[Any]) -> Iterator[None]:
-    """Spread an error along one group, and from each of its ranks along the next."""
-    with ExitStack() as stack:
-        for group in groups:
-            if group.nranks > 1:
-                stack.enter_context(fail_together(group))
-        yield
 
 
 def _host_buffer(shape: tuple[int, ...], like: paddle.Tensor) -> np.ndarray:

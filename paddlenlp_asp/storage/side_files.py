@@ -17,6 +17,8 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 TOKENIZER_FILES += ["vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "tekken.json", "*.tiktoken"]
 TOKENIZER_FILES += ["tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm.model"]
 TOKENIZER_FILES += ["sentencepiece.model", "sentencepiece.bpe.model", "chat_template.json"]
+# PaddleNLP's many tokenizer classes each have names of their own for these.
+VOCABULARY_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab*", "*.model", "*.tiktoken"]
 EMBEDDER_FILES = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
 EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"]
 CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
@@ -30,15 +32,17 @@ _IN_MODULE = ("config.json", "*_config.json", "model.safetensors", "pytorch_mode
 # These are not worth naming when they stay behind: the weights, their config, and the state of a run.
 _USUAL = ["config.json", "model_config.json", "asp.json", "asp_*", "model*.safetensors*", "model_state*"]
 _USUAL += ["pytorch_model*", "checkpoint-*", "overwritten*", "runs", "data_cache", "*_results.json"]
+_USUAL += ["training_args.bin", "trainer_state.json", "optimizer*", "master_weights*", "scheduler*"]
 _USUAL += [
-    "training_args.bin",
-    "trainer_state.json",
-    "optimizer*",
-    "master_weights*",
-    "scheduler*",
     "scaler*",
+    "rng_state*",
+    "saved_signal_*",
+    ".git*",
+    ".cache",
+    ".saving*",
+    ".*.lock",
+    ".checkpoint*",
 ]
-_USUAL += ["rng_state*", "saved_signal_*", ".git*", ".cache", ".saving*", ".*.lock", ".checkpoint_done"]
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
@@ -64,7 +68,7 @@ def may_be_needed(name: str) -> bool:
         return is_side_file(name) or (
             folder[0].isdigit() and "Transformer" not in folder and matches(file, _IN_MODULE)
         )
-    return is_side_file(name) or matches(file, ["*.py", "*.model", "vocab*"])
+    return is_side_file(name) or matches(file, ["*.py", *VOCABULARY_FILES])
 
 
 def side_files_in(folder: Path) -> list[str]:

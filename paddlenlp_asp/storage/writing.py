@@ -1,11 +1,19 @@
-"""Writing tensors that are on the host already, without the copies that Paddle and PaddleNLP make."""
+"""Writing a state that is on the host without another copy, and a semi-auto parallel model as a plain one."""
 
+import copy
+import os
 import pickle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
+from paddle import distributed, nn
 
 from ..masks.arrays import to_host
+from ..parallel.mesh import is_on_this_rank
+from ..runtime.ranks import fail_together
+from ..runtime.tensors import host_copy, local
 
 
 def write_pdparams(state: dict[str, Any], path: str) -> None:
@@ -24,3 +32,40 @@ class _CopylessPickler(pickle.Pickler):
         classic = np.empty(0).__reduce__()
         data = pickle.PickleBuffer(value.reshape(-1).view(np.uint8).data.toreadonly())
         return classic[0], classic[1], (1, value.shape, value.dtype, False, data)
+
+
+def save_config(model: nn.Layer, folder: str | Path) -> None:
+    """Save the model's config, which holds the sparsity settings that a resume checks."""
+    if distributed.get_rank() == 0 and hasattr(getattr(model, "config", None), "save_pretrained"):
+        config = copy.deepcopy(model.config)
+        name = type(model).__name__.removesuffix("Auto").removesuffix("3D")
+        config.update({"tensor_parallel_degree": 1, "tensor_parallel_rank": 0, "architectures": [name]})
+        config.save_pretrained(str(folder))
+
+
+def save_unsharded_model(model: nn.Layer, folder: str) -> None:
+    """Save an ordinary PaddleNLP model. A device holds only one unsharded weight at a time."""
+    state = {}
+    for name, tensor in model.state_dict().items():
+        full = _on_rank_0(tensor)
+        if distributed.get_rank() == 0:
+            state[name] = host_copy(full)
+    with fail_together():
+        save_config(model, folder)
+        if state:
+            write_pdparams(state, os.path.join(folder, "model_state.pdparams"))
+
+
+def _on_rank_0(tensor: paddle.Tensor) -> paddle.Tensor:
+    if not tensor.is_dist():
+        return tensor
+    mesh = tensor.process_mesh
+    with paddle.no_grad():
+        full = distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim)
+    full = local(full) if is_on_this_rank(tensor) else full
+    if 0 not in mesh.process_ids and distributed.get_rank() == mesh.process_ids[0]:
+        distributed.send(full, 0)
+    elif 0 not in mesh.process_ids and distributed.get_rank() == 0:
+        full = paddle.empty(tensor.shape, tensor.dtype)
+        distributed.recv(full, mesh.process_ids[0])
+    return full

@@ -13,8 +13,8 @@ from ..errors import ASPError
 from ..metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ..pruning.lora import adapters_of
 from ..pruning.mask_state import restore_kept_zeros
+from ..pruning.metadata_checks import note_unsaved
 from ..pruning.prune import dry_run_calibration, prune_calibrated
-from ..pruning.saving import note_unsaved
 from ..pruning.sparse_model import SparseModel
 from ..pruning.trained import why_trained
 from ..runtime.layers import hooked
@@ -93,9 +93,7 @@ class Controller:
             if settings.method == "auto":
                 self._choose_method(resumes_sparse_run=bool(checkpoint and metadata))
             self._host.check_can_prune()
-        self._find_teacher(checkpoint, is_pruned)
-        if settings.distill:
-            self._task = task_of(base_of(sparse.model), tokenizer)
+        self._find_teacher(checkpoint, is_pruned, tokenizer)
         if is_pruned:
             if not (latent or recipe_class(settings).latent):
                 logger.info(f"The model is {settings.pattern} already, and keeps its mask from now on.")
@@ -238,10 +236,12 @@ class Controller:
         if self.in_training:
             mask_hook_of(self._optimizer).follow_recipe(recipe)
 
-    def _find_teacher(self, checkpoint: str | None, is_pruned: bool) -> None:
+    def _find_teacher(self, checkpoint: str | None, is_pruned: bool, tokenizer: Any) -> None:
         settings = self.sparse.settings
+        if settings.distill:
+            self._task = task_of(base_of(self.sparse.model), tokenizer)
         if settings.teacher:
-            self._teacher = Teacher.named(self.sparse, settings.teacher)
+            self._teacher = Teacher.named(self.sparse, settings.teacher, tokenizer)
         elif not (settings.distill and is_pruned):
             self._teacher = None
         elif checkpoint:

@@ -1,6 +1,5 @@
 """Training the sparse model towards the dense model's predictions as well as the labels."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from safetensors.numpy import save_file
 from ..errors import ASPError, first_few, naming_write_errors
 from ..masks.arrays import to_host
 from ..metadata import config_metadata, config_of
-from ..models.config import first_difference, load_config
+from ..models.config import check_original, load_config
 from ..models.pretrained import load_pretrained
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import evaluating_with, hooked
@@ -52,18 +51,12 @@ class Teacher:
         return cls(sparse, values, named=False)
 
     @classmethod
-    def named(cls, sparse: SparseModel, name: str) -> "Teacher":
+    def named(cls, sparse: SparseModel, name: str, tokenizer: Any) -> "Teacher":
         student = base_of(sparse.model)
         if not isinstance(student, PretrainedModel):
             raise ASPError(f"asp_teacher needs a PaddleNLP model to train, not {type(student).__name__}.")
-        saved, kind = load_config(name), type(student).__name__
-        saved_kind = (saved.architectures or [kind])[0].removesuffix("Pipe")
-        # Loading would give it a new, random head.
-        if saved_kind != kind:
-            raise ASPError(f"The teacher {name} is a {saved_kind}, and must be a trained {kind}.")
-        if difference := first_difference(json.loads(saved.to_json_string(use_diff=False)), student.config):
-            raise ASPError(f"The teacher {name} has {difference}. It must be the student's dense twin.")
-        if config_metadata(vars(saved)):
+        check_original(name, student.config, type(student).__name__, tokenizer)
+        if config_metadata(vars(load_config(name))):
             logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
         loaded = _parameters(load_pretrained(name, type(student), config=student.config)[0])
         values = {}

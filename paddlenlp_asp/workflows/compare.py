@@ -59,13 +59,14 @@ def compare(
         from ..evaluation.comparison import Comparison, describe, predict
         from ..evaluation.language_model import continuations
         from ..evaluation.sensitivity import layer_costs
-        from ..models.config import check_twins
+        from ..models.config import check_original
         from ..models.offloaded import load_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..tasks import task_of
 
-        check_twins(dense, pruned)
-        (original, tokenizer), (model, own_tokenizer) = load_offloaded(dense), load_offloaded(pruned)
+        model, own_tokenizer = load_offloaded(pruned)
+        check_original(dense, model.config, type(model).__name__, own_tokenizer)
+        original, tokenizer = load_offloaded(dense)
         if model_metadata(original) and not model_metadata(model):
             raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
         task = task_of(original, tokenizer or own_tokenizer)

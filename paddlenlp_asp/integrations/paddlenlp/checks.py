@@ -14,7 +14,7 @@ from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.lora import adapters_of
 from ...pruning.mask_state import attach_mask
-from ...pruning.saving import saving_as
+from ...pruning.metadata_checks import saving_as
 from ...pruning.sparse_model import SparseModel
 from ...runtime.optimizers import is_decorated
 from ...training.controller import Controller, recipe_class

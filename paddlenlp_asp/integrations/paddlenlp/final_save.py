@@ -1,7 +1,7 @@
 """Staging `save_model()`, so that a kill or a full disk leaves the earlier model complete."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -35,13 +35,8 @@ class Writers:
             value = all_gather_objects(value, group)[0]
         return value
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on all writers if the block raises on one. It ends in a barrier."""
-        with ExitStack() as stack:
-            for group in self._groups:
-                stack.enter_context(fail_together(group))
-            yield
+    def together(self) -> AbstractContextManager[None]:
+        return fail_together(*self._groups) if self._groups else nullcontext()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ...errors import ASPError
 from ...masks.arrays import to_host
 from ...models.extras import save_extras
 from ...pruning.lora import check_base
-from ...pruning.saving import is_unsaved
+from ...pruning.metadata_checks import is_unsaved
 from ...pruning.sparse_model import SparseModel
 from ...runtime.patching import replaced
 from ...runtime.ranks import fail_together

@@ -25,15 +25,14 @@ from ...patches.split_param import loading_slices_lazily
 from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
 from ...runtime.random_state import loader_lock
 from ...storage.discovery import in_order_of_deletion
-from ...storage.semi_auto import save_config, save_unsharded_model
+from ...storage.writing import save_config, save_unsharded_model
 from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches
-from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
 from .checks import checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
 from .output_dir import claim_output_dir, save_inputs
-from .overlap import without_pinned_memory
+from .overlap import skip_causal_masks, without_pinned_memory
 from .pruning_cost import with_entry
 from .resume import checkpoint_to_load
 from .sparse_run import SparseRun

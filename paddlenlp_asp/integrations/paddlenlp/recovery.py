@@ -20,7 +20,7 @@ from ...errors import ASPError, first_few, tell_once
 from ...evaluation.comparison import Comparison, predict
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
-from ...models.config import check_twins, load_config
+from ...models.config import check_original, load_config
 from ...models.offloaded import load_offloaded, save_offloaded
 from ...models.pretrained import load_pretrained
 from ...models.source import Name
@@ -71,7 +71,6 @@ class Recovery:
         dtype: str,
         flags: dict[str, Any],
     ) -> None:
-        check_twins(teacher, model)
         self._model, self._teacher, self._output, self._dtype = model, teacher, output, dtype
         self._config = load_config(model)
         self._settings = settings_of(config_metadata(vars(self._config)), pattern)
@@ -95,6 +94,7 @@ class Recovery:
             if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
                 setattr(self._config, name, 0.0)
         model, tokenizer = load_pretrained(self._model, config=self._config, dtype=self._dtype)
+        check_original(self._teacher, model.config, type(model).__name__, tokenizer)
         fix_for_plain_text(model)
         self._sparse = SparseModel(model, self._settings)
         if dense := self._sparse.dense_weights():

@@ -18,6 +18,7 @@ from .output_dir import INPUTS_FILE, INPUTS_FORMAT_VERSION
 from .resume import last_checkpoint
 
 START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
+# Checkpoints store a digest of these files, so the list cannot change.
 _VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model")
 _WORDS = {
     "model": "another base model",

@@ -11,7 +11,6 @@ from paddlenlp.utils.log import logger
 from ...config import ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import folder_metadata, model_metadata
-from ...models.tokenizer import check_same_tokenizer
 from ...patches import resuming
 from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
@@ -49,8 +48,6 @@ class SparseRun:
         trainer, controller = self._trainer, self.controller
         args, steps, checkpoint = trainer.args, trainer.state.max_steps, trainer.asp_resumed_from
         self._probe, self.losses = LossProbe(trainer, controller), {}
-        if teacher := controller.sparse.settings.teacher:
-            check_same_tokenizer(teacher, trainer.tokenizer)
         schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
         controller.begin(trainer.optimizer, schedule, checkpoint, trainer.tokenizer)
         if not controller.in_dense_phase:

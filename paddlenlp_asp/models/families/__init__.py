@@ -26,8 +26,7 @@ from .llama import Llama
 from .mistral import Mistral
 from .mpnet import MPNet
 from .qwen2 import Qwen2
-from .roberta import Roberta
-from .xlm_roberta import XLMRoberta
+from .roberta import Roberta, XLMRoberta
 
 _ALL = (Bert, DistilBert, Roberta, XLMRoberta, Ernie, Electra, MPNet, Llama, Mistral, Qwen2, GPT2)
 FAMILIES: dict[str, ModelFamily] = {family.hf_type: family() for family in _ALL}

@@ -1,7 +1,8 @@
-"""RoBERTa."""
+"""RoBERTa and XLM-RoBERTa."""
 
-from paddlenlp.transformers import RobertaConfig
+from paddlenlp.transformers import RobertaConfig, XLMRobertaConfig
 
+from .base import same
 from .encoder import Encoder, task_classes
 
 
@@ -10,3 +11,11 @@ class Roberta(Encoder):
     classes = task_classes("Roberta", "ForMultipleChoice", "ForMaskedLM")
     lm_head, lm_bias = "lm_head.decoder.weight", "lm_head.bias"
     hf_defaults = Encoder.hf_defaults | {"pad_token_id": 1}
+
+
+class XLMRoberta(Roberta):
+    title, hf_type, config_class = "XLM-RoBERTa", "xlm-roberta", XLMRobertaConfig
+    classes = task_classes("XLMRoberta", "ForMultipleChoice", "ForMaskedLM")
+    names, head_names = same(), {}
+    same_layout = r"embeddings\.weight$"
+    paddle_only = {"pooler_act": "tanh", **Roberta.hf_only}

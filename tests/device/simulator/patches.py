@@ -9,7 +9,7 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle.optimizer import fusion_utils
 from paddlenlp.trainer import trainer
 
-from paddlenlp_asp.cpu_backend.tensor_parallel import _concat
+from paddlenlp_asp.cpu_backend.operations import _concat
 from paddlenlp_asp.runtime.patching import patch, wrap
 from tests.device.simulator import NAME
 

@@ -1,4 +1,4 @@
-"""Checking the weights at any save, so that no folder claims a pattern that its weights lack.
+"""Checking the weights against the `asp` key at each load and save, so that the key is always true.
 
 PaddleNLP's classes are wrapped when the process first has a pruned model.
 """
@@ -15,12 +15,15 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..errors import first_few
-from ..masks.weights import has_pattern
+from ..masks.weights import count_nonzero, has_pattern
 from ..metadata import Metadata, config_owner, model_metadata, without_metadata
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.split import ModelSplit
 from ..patches.saving import around_every_save
 from ..runtime.offload import is_empty
+from ..runtime.tensors import local
+from .lora import enable_adapter_masks
+from .mask_state import UndecoratedWarning, adopt_mask
 from .selection import find_candidates, recorded_in
 
 _is_checked = ContextVar("is_checked", default=False)
@@ -78,3 +81,25 @@ def _lacking_pattern(model: nn.Layer, metadata: Metadata, state: Mapping[str, An
             values = (state or {}).get(found.name, found.weight)
             lacking += [] if has_pattern(values, metadata.settings.pattern, found.axis) else [found.name]
     return lacking
+
+
+def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
+    """Mark the weights that have the pattern, and warn of any that `metadata` claims without cause.
+
+    The weights decide, because the model may have been loaded under other names. It is not collective.
+    """
+    enable_adapter_masks()
+    check_every_save()
+    pattern, warning, lacking = metadata.settings.pattern, UndecoratedWarning(), []
+    candidates = find_candidates(model, metadata.settings, ModelSplit.of(model))
+    recorded = {found.name for found in recorded_in(metadata, model, candidates)}
+    for found in (found for found in candidates if is_on_this_rank(found.weight)):
+        values = local(found.weight)
+        if not has_pattern(values, pattern, found.axis):
+            lacking += [found.name] if found.name in recorded else []
+        # Zeros alone have any pattern.
+        elif found.name in recorded or count_nonzero(values):
+            adopt_mask(found.weight, pattern, found.axis)
+            warning.watch(found.name, found.weight)
+    if lacking:
+        logger.warning(f"{source} is labelled {pattern}, but these weights are not: {first_few(lacking)}.")
