@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from ..errors import ASPError, first_few, nearest, tell_once
 from .delimited import is_number, plain
@@ -9,24 +10,14 @@ from .records import Table, cell_text
 
 LABELS = ("label", "labels", "target", "class", "category", "sentiment", "标签")
 _QUERIES = ("query", "question", "anchor", "q")
-_PASSAGES = (
-    "passage",
-    "document",
-    "doc",
-    "positive",
-    "context",
-    "text",
-    "content",
-    "sentence",
-    "title",
-    "answer",
-)
+_PASSAGES = ("passage", "document", "positive", "context", "text", "content")
+# These are the passage only if no other column could be.
+_LIKELY_PASSAGES = ("sentence", "title", "doc", "answer")
 _KNOWN_COLUMNS = (
     *((name + a, name + b) for name in ("sentence", "text", "question") for a, b in ("12", "ab")),
     ("premise", "hypothesis"),
     ("text", "textpair"),
 )
-_QUERY_COLUMNS = [(query, passage) for query in _QUERIES for passage in _PASSAGES]
 _ID_HEADING = re.compile(r"|(.*[\s_-]|[a-z]|gu|uu)?id|idx|index|unnamed: ?\d+|序号|编号", re.IGNORECASE)
 # One or two words with a digit each, such as a date and a time.
 _ID = re.compile(r"((?=[!-~]*[0-9])[!-~]+( |$)){1,2}")
@@ -63,7 +54,9 @@ def find_text_columns(table: Table, label: str | None, wants_pairs: bool | None 
     others = [column for column in others if len(others) == 1 or _holds_words(cells[column])]
     singles = [] if wants_pairs and len(others) > 1 else [("text",), ("sentence",)]
     alone = singles[:1] if wants_pairs is False else []
-    for known in (*_KNOWN_COLUMNS, *alone, *_QUERY_COLUMNS, *singles):
+    passages = _PASSAGES + _LIKELY_PASSAGES if len(others) == 2 else _PASSAGES
+    queries = [pair for pair in product(_QUERIES, passages) if set(pair) <= set(map(plain, others))]
+    for known in (*_KNOWN_COLUMNS, *alone, *queries, *singles):
         if all(name in names for name in known):
             return [names[name] for name in known]
     is_pair = len(others) == 2 and (wants_pairs or all(_is_prose(cells[name], _SENTENCE) for name in others))
@@ -119,7 +112,9 @@ def _first_cells(table: Table) -> dict[str, list[str]]:
 
 
 def _holds_words(cells: list[str]) -> bool:
-    """Return False if nearly all cells are numbers, ids or dates."""
+    """Return False if nearly all cells are numbers, ids or dates, or are one and the same word."""
+    if len(cells) > _MOST_CATEGORIES and len(set(cells)) == 1 and re.fullmatch(r"[!-~]+", cells[0]):
+        return False
     words = [cell for cell in cells if not (is_number(cell) or _ID.fullmatch(cell))]
     return len(words) > 0.1 * len(cells)
 

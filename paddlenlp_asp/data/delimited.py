@@ -146,6 +146,8 @@ def _find_delimiter(path: Path, lines: list[str], known: IsHeading) -> str:
     is_named, regularity, count = reading(best)
     if is_named or any(known(line.strip('" ')) for line in lines[:_MOST_TITLE_ROWS]):
         return best if is_named else _NO_DELIMITER
+    if ".tsv" in path.suffixes and not any("\t" in line for line in lines):
+        return _NO_DELIMITER
     starts_split = lines and best in lines[0] and regularity > 0.5
     return best if starts_split or (regularity > 0.5 and 2 * count > len(lines)) else _NO_DELIMITER
 
@@ -164,7 +166,10 @@ def _first_row(rows: Rows, known: IsHeading) -> tuple[int, bool]:
     """Return where the table starts, below any title, and whether that row has a known heading."""
     first = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
     wide = [at for at, cells in enumerate(first) if sum(map(bool, cells)) > 1]
-    for at in wide or range(len(first)):
+    # In a single column, most headings could also be a row of the data.
+    for at in wide or [
+        at for at, cells in enumerate(first) if not at or plain(cells[0]) in ("text", "sentence")
+    ]:
         named = [column for column, cell in enumerate(first[at]) if known(cell.strip('"'))]
         # A word such as `target` is a label, and no heading, if other rows have it beside other texts.
         others = [cells for _, cells in rows if cells != first[at] and len(cells) == len(first[at])]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -69,6 +70,11 @@ def table_in_memory(items: Any, name: str = "the given text") -> Table:
         kind = type(items).__name__
         raise ASPError(f"Text is a path, a list of strings or of pairs, or a datasets.Dataset, not a {kind}.")
     items = list(items) if isinstance(items, Iterator) else items
+    if isinstance(items, (list, tuple)) and items:
+        if all(isinstance(item, str) and os.path.isfile(item) for item in items):
+            raise ASPError(f"The items of {name} are the names of files. Give their folder, or one of them.")
+        if len({isinstance(item, (list, tuple)) and len(item) == 2 for item in items}) > 1:
+            raise ASPError(f"Some items of {name} are pairs, and some are not. Give one kind.")
 
     def rows() -> Iterator[tuple[int, Record]]:
         for number, item in enumerate(items, 1):
@@ -88,6 +94,8 @@ def cell_text(value: Any) -> str:
     if isinstance(value, str):
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return value.encode(errors="replace").decode()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     is_missing = value is None or (isinstance(value, float) and math.isnan(value))
     return "" if is_missing else json.dumps(value, default=str)
 
@@ -146,7 +154,7 @@ def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Recor
     """Read JSON Lines, or one JSON list of objects, which has to be parsed at once."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_RECORD), ""), 1):
-            is_list = line.lstrip().startswith("[")
+            is_list = re.match(r"\s*\[\s*({|$)", line)
             line += file.read(LONGEST_RECORD - len(line)) if is_list else ""
             if len(line) == LONGEST_RECORD:
                 raise ASPError(f"{path} has a JSON value of over {LONGEST_RECORD:,} characters, the limit.")

@@ -14,6 +14,7 @@ from ..files import open_text, user_path
 from ..storage.digest import digest_of_files
 from .chats import Chat, holds_chats, read_chats
 from .columns import find_label_column, find_text_columns, select
+from .delimited import is_heading, plain
 from .folders import corpus_files
 from .records import Format, Table, format_of, open_table, table_in_memory
 from .tokens import TokenFile, token_files_at
@@ -41,7 +42,8 @@ class Text:
     def __init__(
         self, source: TextSource, encoding: str | None = None, columns: Sequence[str] | None = None
     ) -> None:
-        self.encoding, self._columns = encoding, [columns] if isinstance(columns, str) else columns
+        self.encoding = encoding
+        self._columns = list(map(str, [columns] if isinstance(columns, (str, int)) else columns or ()))
         self.files: list[Path] = []
         self.token_files: list[TokenFile] = []
         """If the text is PaddleNLP's preprocessed token ids, it has these and no items."""
@@ -58,7 +60,7 @@ class Text:
             self.files = corpus_files(path, encoding) if path.is_dir() else [path]
         for file in self.files:
             if format_of(file, encoding) not in (Format.TEXT, None):
-                self._tables[file] = open_table(file, encoding)
+                self._tables[file] = open_table(file, encoding, self._is_heading)
         if self._columns and not self._tables:
             raise ASPError(f"text_columns is for tables, and {self.name} is not one.")
 
@@ -93,11 +95,17 @@ class Text:
             digest.update(content_of(item).encode() + b"\0")
         return digest.hexdigest()[:32]
 
+    def _is_heading(self, cell: str) -> bool:
+        # A number names a column of a table that has no header.
+        return is_heading(cell) or (not cell.isdecimal() and plain(cell) in map(plain, self._columns))
+
     def _rows(self, table: Table, wants_pairs: bool | None) -> Iterator[Item]:
         if not self._columns and holds_chats(table):
             yield from read_chats(table)
         else:
-            columns = self._columns or find_text_columns(table, find_label_column(table), wants_pairs)
+            # Without a header, a query that repeats would be taken for a label.
+            label = None if wants_pairs and not table.has_headings else find_label_column(table)
+            columns = self._columns or find_text_columns(table, label, wants_pairs)
             yield from (tuple(filter(str.strip, cells)) for _, cells in select(table, columns))
 
 

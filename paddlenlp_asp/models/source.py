@@ -69,5 +69,6 @@ def _local_folder(name: Name) -> Path | None:
         or typo
         or ("/" in name and path.parent.is_dir())
     ):
-        raise ASPError(f"No such folder: {os.fspath(name)!r}.{nearest(path.name, models)}")
+        why = " It looks like a local path, so no hub was asked." if _HUB_NAME.fullmatch(str(name)) else ""
+        raise ASPError(f"No such folder: {os.fspath(name)!r}.{why}{nearest(path.name, models)}")
     return None

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from paddlenlp.trainer import PdArgumentParser
+from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
 from ..errors import ASPError, nearest, short_errors
 from ..files import user_path
@@ -21,11 +21,15 @@ from .console import set_verbosity
 
 
 class _Parser(PdArgumentParser):
-    """It returns only the values that are given, and takes `1e4` for an integer."""
+    """It returns only the values that are given, takes `1e4` for an integer, and takes an empty list."""
 
     def add_argument(self, *names: str, **options: Any) -> Any:
         if options.get("type") in (int, float):
             options["type"] = partial(_number, options["type"])
+        if options.get("nargs") == "+":
+            options["nargs"] = "*"
+        if options.get("action") == "store_false":
+            options["help"] = SUPPRESS
         options.pop("required", None)
         return super().add_argument(*names, **options | {"default": SUPPRESS})
 
@@ -71,11 +75,11 @@ def check_command_line(script: str, required: Sequence[str] = ()) -> None:
 def _settings_of(cls: type) -> list[tuple[str, Any, Any]]:
     """Return each field in the form that PaddleNLP's parser takes, which does not know `X | None`."""
     hints, settings = get_type_hints(cls), []
-    # A subclass's own flags come last in a dataclass, and matter most.
-    for one in reversed(fields(cls)) if len(cls.__mro__) > 2 else fields(cls):
+    # In the help, PaddleNLP's own flags come last.
+    for one in sorted(fields(cls), key=lambda one: one.name in TrainingArguments.__dataclass_fields__):
         hint = get_args(hint)[0] if get_origin(hint := hints[one.name]) in (Union, UnionType) else hint
-        default = "required" if one.default is MISSING else f"default: {one.default}"
-        help = f"{one.metadata.get('help', '')} ({default})".replace("%", "%%")
+        default = "" if one.default in (None, MISSING) else f" (default: {one.default})"
+        help = (one.metadata.get("help", "") + default).replace("%", "%%")
         if one.init:
             # The default True gives each boolean its --no_ flag.
             settings.append((one.name, hint, field(default=True, metadata={"help": help})))
@@ -86,7 +90,10 @@ def _words(argv: Sequence[str] | None, hints: dict[str, Any]) -> list[str]:
     """Return the config's settings as flags, followed by the flags of the command line."""
     words = list(sys.argv[1:] if argv is None else argv)
     config = read_config(user_path(words.pop(0))) if words and not words[0].startswith("-") else {}
-    given = {name: value for name, value in config.items() if value != []}
+    given = {
+        name: "" if value == [] and get_origin(hints.get(name)) is not list else value
+        for name, value in config.items()
+    }
     if words and not words[0].startswith("-"):
         raise ASPError(f"Unexpected {words[0]!r}: give one config file, then flags as --name value.")
     values: list[str] = []
@@ -113,6 +120,8 @@ def _flag(name: str, value: Any, hint: Any) -> list[str]:
     if get_origin(hint) is list:
         numbers = get_args(hint)[0] is not str
         return [f"--{name}", *(re.findall(r"[^\s,\[\]]+", " ".join(texts)) if numbers else texts)]
+    if hint is bool:
+        texts = [{"on": "true", "off": "false"}.get(text.lower(), text) for text in texts]
     if len(texts) > 1 and hint is str and not name.endswith(("_config", "sharding", "split")):
         raise ASPError(f"{name} takes one value, not {len(texts)}.")
     return [f"--{name}={' '.join(texts)}" if texts else f"--{name}"]

@@ -36,8 +36,9 @@ def read_config(path: Path) -> dict[str, Any]:
         settings = parse_json_object(text, str(path), partial(_without_conflicts, path))
     else:
         try:
-            # It rejects repeated keys, and aliases that expand to more than 10,000 values.
-            OmegaConf.create(text)
+            # It rejects repeated keys, and aliases that expand to more than 10,000 values. It would
+            # take a dollar sign for its own syntax.
+            OmegaConf.create(text.replace("$", "S"))
             settings = dict(yaml.load(text, _TextLoader).items())
         except Exception as error:  # the two libraries raise many unrelated types
             raise ASPError(f"{path} is not valid YAML of `name: value` lines: {summary(error)}") from None

@@ -56,7 +56,12 @@ def workflow(function: Callable[_Options, Result]) -> Callable[_Options, Result]
         tell_once.cache_clear()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr):
             warnings.simplefilter("ignore")
-            return function(*args, **options)
+            try:
+                return function(*args, **options)
+            except (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+                raise ASPError(
+                    f"Cannot use {error.filename}: {error.strerror}." if error.filename else str(error)
+                ) from error
 
     return checked
 

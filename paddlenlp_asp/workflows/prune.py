@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from ..config import ASPConfig
 from ..data.text import Text, TextSource
 from ..errors import ASPError
@@ -103,7 +105,10 @@ def prune(
     if scores:
         lines.append(describe(scores, "held-out samples" if held_out else NOT_HELD_OUT))
     file = calibration_file if isinstance(calibration_file, (str, os.PathLike)) else "TEXT"
-    words = "--teacher", model, "--train_file", file, "--output_dir", f"{Path(output_dir)}-recovered"
+    words = ["--teacher", model, "--train_file", file, "--output_dir", f"{Path(output_dir)}-recovered"]
+    reading = {"text_columns": text_columns, "encoding": encoding, "max_seq_length": max_seq_length}
+    for name, value in reading.items():
+        words += [f"--{name}", *np.ravel(value).tolist()] if value else []
     recover, verify = command_line("recover", output_dir, *words), command_line("verify", output_dir)
     lines.append(f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}")
     return Result("\n".join(lines), output_dir=str(output_dir), pruned=sparse.report.pruned, **scores)

@@ -209,3 +209,37 @@ def test_a_quote_far_into_a_tsv_file_is_read_as_the_file_means_it(tmp_path):
     for end, texts in [('"so he\t1\nsaid"\t0\n', ['"so he', 'said"']), ('"a ""b""\nc"\t1\n', ['a "b"\nc'])]:
         (path := tmp_path / "a.tsv").write_text(start + end)
         assert read_texts(path)[1000:] == [(text,) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options", "wanted"),
+    [
+        ("", "what is it\tpassage number {}", {"wants_pairs": True}, ("what is it", "passage number 0")),
+        (
+            "query,doc,text",
+            "what is it,{0},passage {0} here",
+            {"wants_pairs": True},
+            ("what is it", "passage 0 here"),
+        ),
+        ("text,query", "a fine film {},NO_QUERY", {"wants_pairs": None}, ("a fine film 0",)),
+        ("review", "Well, film {}", {}, ("Well, film 0",)),
+    ],
+)
+def test_the_cells_count_as_well_as_the_headings(header, row, options, wanted, tmp_path):
+    (path := tmp_path / "a.tsv").write_text("\n".join([header, *map(row.format, range(20))]))
+    assert read_texts(path, **options)[0] == wanted
+
+
+def test_a_title_is_not_taken_for_the_passage_beside_other_text():
+    with pytest.raises(ASPError, match="--text_columns"):
+        read_texts([{"query": "what is it", "title": "a title", "body": "a long passage"}], wants_pairs=True)
+
+
+@pytest.mark.parametrize("heading", ["Review Text", "What did you think?", "keyword"])
+def test_any_heading_can_be_named(heading, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"{heading}\nred hat\ntarget\nshoes\n")
+    assert list(Text(path, columns=heading).items()) == [("red hat",), ("target",), ("shoes",)]
+
+
+def test_bytes_are_text():
+    assert read_texts([{"text": "naïve".encode()}]) == [("naïve",)]

@@ -40,12 +40,6 @@ def test_the_documented_launch_line(tmp_path):
     assert_saved_sparse(tmp_path)
 
 
-def train_resume_and_load(config, flags, folder):
-    resuming = {"output_dir": folder / "again", "resume_from_checkpoint": folder / "checkpoint-4"}
-    runs = [{"output_dir": folder}, resuming, {"output_dir": folder, "do_train": False}]
-    return [run_example("run_pretrain", config, **SMALL | flags | run, device="cpu") for run in runs]
-
-
 @pytest.mark.parametrize(
     ("count", "config", "flags"),
     [
@@ -66,8 +60,13 @@ def train_resume_and_load(config, flags, folder):
     ids=lambda value: getattr(value, "stem", str(value)),
 )
 def test_trains_resumes_and_continues_in_each_mode(count, config, flags, tmp_path):
-    first, resumed, loaded = on_ranks(count, train_resume_and_load, config, flags, tmp_path)[0]
+    def run(**more):
+        return on_ranks(count, run_example, "run_pretrain", config, **SMALL | flags | more, device="cpu")[0]
+
+    first = run(output_dir=tmp_path)
     assert first["asp_pruned_weights"] == 14
     assert_saved_sparse(tmp_path)
+    resumed = run(output_dir=tmp_path / "again", resume_from_checkpoint=tmp_path / "checkpoint-4")
     assert resumed["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-6)
+    loaded = run(output_dir=tmp_path, do_train=False)
     assert loaded["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-5)

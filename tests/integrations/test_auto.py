@@ -109,9 +109,8 @@ class OverflowOnRank1(TrainerCallback):
 def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp(dtype) | SAVING
-    runs = [run | {"callbacks": [OverflowOnRank1]}, run | {"resume": tmp_path / "0/checkpoint-2"}]
-    results, again = run_each(count, tmp_path, runs, auto_job.train)
-    saved = weights(load_pretrained(tmp_path / "0")[0])
+    results = on_ranks(count, auto_job.train, tmp_path, callbacks=[OverflowOnRank1], **run)
+    saved = weights(load_pretrained(tmp_path)[0])
     for result in results:
         assert set.union(*result.sparse_at_forward.values()) == {True}
         assert_blocks_close(result.masters, saved, tolerance=0.01)
@@ -119,6 +118,7 @@ def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
         scales, (first, second, third, _) = zip(*result.notes[0], strict=True)
         assert second != third
         assert dtype == "bf16" or (scales, second) == ((1024, 512, 512, 512), first)
+    again = on_ranks(count, auto_job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **run)
     assert_blocks_close(again[1].blocks, saved, tolerance=0)
 
 

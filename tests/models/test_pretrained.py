@@ -257,6 +257,8 @@ def test_a_folder_whose_only_vocabulary_is_tokenizer_model(model_type, tmp_path)
 
 
 def test_gpt_j_is_a_language_model(tmp_path):
-    model = build("GPTJForCausalLM", vocab_size=320, n_embd=16, n_head=2, n_layer=1, rotary_dim=4)
+    model = build(
+        "GPTJForCausalLM", vocab_size=320, n_embd=16, n_head=2, n_layer=1, rotary_dim=4, pad_token_id=0
+    )
     folder = support.save(model, tmp_path / "model", pruned=False, tokenizer=True)
     assert evaluate(folder, text_file=tmp_path / "corpus.txt", num_samples=2).windows == 2

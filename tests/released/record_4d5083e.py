@@ -4,6 +4,7 @@
 `python -m tests.released.record_4d5083e`.
 """
 
+import json
 import os
 import shutil
 import tempfile
@@ -36,12 +37,14 @@ def trainer_of(run, folder):
     return trainer_for(small_llama(), folder, classes=classes, asp=True, **flags | RUNS[run])
 
 
-def recover():
-    """Runs in the current folder, which has the two models."""
+def recover(suffix=".txt"):
+    """Runs in the current folder, which has the two models. That release read both kinds of file alike."""
     random = np.random.default_rng(0)
-    Path("text.txt").write_text("\n".join(" ".join(random.choice(WORDS[5:], 5)) for _ in range(60)))
+    lines = [" ".join(random.choice(WORDS[5:], 5)) for _ in range(60)]
+    records = (json.dumps({"query": "a model", "text": line}) for line in lines)
+    Path(f"text{suffix}").write_text("\n".join(lines if suffix == ".txt" else records))
     fresh_names(0)
-    words = "pruned --teacher dense --train_file text.txt --batch_tokens 64 --max_steps 4 --save_steps 2"
+    words = f"pruned --teacher dense --train_file text{suffix} --batch_tokens 64 --max_steps 4 --save_steps 2"
     assert main(["recover", *words.split(), "--output_dir", "recovered"]) == 0
     return load_pretrained("recovered/checkpoint-4")[0]
 

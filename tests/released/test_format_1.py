@@ -44,9 +44,10 @@ def test_a_run_that_has_yet_to_prune_keeps_the_defaults_that_it_began_with(run, 
     assert_released_weights(trainer.model, f"4d5083e/{run}")
 
 
-def test_recover_goes_on_with_the_samples_that_it_began_with(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+def test_recover_goes_on_with_the_samples_that_it_began_with(suffix, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(record_4d5083e.DATA / "recover", tmp_path / "run"))
-    assert_released_weights(record_4d5083e.recover(), "4d5083e/recover")
+    assert_released_weights(record_4d5083e.recover(suffix), "4d5083e/recover")
     assert "Resuming from" in capsys.readouterr().err
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -110,3 +111,17 @@ def test_bad_files(text, suffix, message, tmp_path):
 def test_bad_command_lines(argv, message):
     with pytest.raises(ASPError, match=message):
         parse_arguments(ASPTrainingArguments, argv=argv)
+
+
+def test_an_empty_list_is_not_the_default(tmp_path):
+    args = parse(
+        tmp_path, "asp: on\nasp_exclude: []\nreport_to: []\nsharding: []\nrun_name: ${a", suffix=".yaml"
+    )[1]
+    assert (args.asp, args.asp_exclude, args.report_to, args.run_name) == (True, [], [], "${a")
+
+
+def test_the_help_starts_with_the_packages_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(ASPTrainingArguments, argv=["--help"])
+    flags = re.findall(r"^  (--\w+)", capsys.readouterr().out, re.M)
+    assert flags[:2] == ["--asp", "--asp_pattern"] and "--no_asp" not in flags

@@ -253,7 +253,7 @@ def test_a_named_teacher_for_a_model_that_is_pruned_already(tmp_path):
 
 def test_a_teacher_without_the_trained_head_is_rejected(tmp_path):
     bert().bert.save_pretrained(tmp_path / "backbone")
-    with pytest.raises(ASPError, match="is a BertModel, but .* a BertForSequenceClassification"):
+    with pytest.raises(ASPError, match=r"is a BertModel, but .* a BertForSequenceClassification"):
         run(tmp_path, {"teacher": tmp_path / "backbone"})
 
 

@@ -103,3 +103,13 @@ def test_each_argument_is_typed_and_documented(function):
     )
     assert function.__annotations__.keys() >= inspect.signature(function).parameters.keys()
     assert find_spec(f"paddlenlp_asp.{function.__name__}") is None
+
+
+def test_the_next_step_reads_the_text_as_prune_did(dense, tmp_path):
+    (table := tmp_path / "a.csv").write_text("\n".join(["text,my body", *(f"a,{one}" for one in SENTENCES)]))
+    options = {"method": "wanda", "calibration_file": table, "text_columns": "my body", "max_seq_length": 9}
+    assert str(prune(dense, output_dir=tmp_path / "out", **options)).endswith(
+        "--text_columns 'my body' --max_seq_length 9"
+    )
+    with pytest.raises(ASPError, match=r"Cannot use .*a\.csv"):
+        prune(dense, output_dir=table / "out", **options)

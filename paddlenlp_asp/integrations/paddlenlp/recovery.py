@@ -14,6 +14,7 @@ from paddlenlp.trainer import ProgressCallback, set_seed
 from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
+from ...data.chats import Chat
 from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
 from ...data.text import Text
 from ...errors import ASPError, first_few, tell_once
@@ -29,6 +30,7 @@ from ...patches.heads import fix_for_plain_text
 from ...pruning.mask_state import write
 from ...pruning.sparse_model import SparseModel
 from ...runtime.offload import fetched, on_host
+from ...runtime.patching import Overlay
 from ...runtime.ranks import fail_together
 from ...storage.digest import digest_of, digest_of_arrays
 from ...storage.discovery import checkpoints_in
@@ -117,7 +119,7 @@ class Recovery:
             task.prepare_for_training(sample["input_ids"], random)
         digest = digest_of([text.digest(task.wants_pairs), length])
         if self._checkpoint and (saved := saved_inputs(self._checkpoint).get("data")) not in (None, digest):
-            samples, held_out, digest = self._as_in_4d5083e(text, length, saved) or (
+            samples, held_out, digest = self._samples_of_older_checkpoint(text, length, saved) or (
                 samples,
                 held_out,
                 digest,
@@ -198,11 +200,15 @@ class Recovery:
                     "Unless the model was trained since, this teacher is not its original."
                 )
 
-    def _as_in_4d5083e(self, text: Text, length: int | None, saved: str) -> Any:
-        """Return the samples of a checkpoint of that release, which stored a digest of its token ids."""
-        source = Samples(text, Task(self._sparse.model, self._task.tokenizer), length)
-        for read in (source.in_file_order, source.windows):
-            samples, random = list(read()), np.random.default_rng(0)
+    def _samples_of_older_checkpoint(self, text: Text, length: int | None, saved: str) -> Any:
+        """Return the samples of a checkpoint of release 4d5083e, which has a digest of their ids."""
+        # It read JSON Lines and Parquet as a corpus, and not as rows.
+        corpus: Any = Overlay(text, items=lambda _: text.chunks(), has_only_records=False)
+        for source in [text] if isinstance(next(text.items(), None), Chat) else [text, corpus]:
+            samples = list(
+                Samples(source, Task(self._sparse.model, self._task.tokenizer), length).in_file_order()
+            )
+            random = np.random.default_rng(0)
             samples = [samples[index] for index in random.permutation(len(samples))]
             for sample in samples:
                 self._task.prepare_for_training(sample["input_ids"], random)
