@@ -45,9 +45,8 @@ class Embed(Task):
         ]
         settings = self._read("sentence_bert_config.json") | self._read("config_sentence_transformers.json")
         # Newer folders keep this limit with their tokenizer.
-        limit = settings.get("max_seq_length") or (
-            self._pooling and getattr(tokenizer, "model_max_length", 0)
-        )
+        of_tokenizer = getattr(tokenizer, "model_max_length", None) if self._pooling else None
+        limit = settings.get("max_seq_length") or of_tokenizer
         self.default_length = min(limit or self.default_length, self.default_length)
         self._lowers_case = settings.get("do_lower_case")
         prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
