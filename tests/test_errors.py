@@ -27,7 +27,7 @@ def files(tmp_path, monkeypatch):
     ("words", "message"),
     [
         ([*PRETRAIN, "--max_step", "3"], "Did you mean 'max_steps'"),
-        ([*PRETRAIN, "--max_steps", "many"], "max_steps: must be an integer"),
+        ([*PRETRAIN, "--max_steps", "many"], "max_steps must be an integer"),
         ([*PRETRAIN, "--lr_scheduler_type", "cosin"], "cosine"),
         ([*PRETRAIN, "--report_to", "wanb"], "report_to"),
         ([*PRETRAIN, "--asp_pattern", "5:4"], "5:4"),

@@ -97,7 +97,7 @@ print(classes() == before, type(inspect.getattr_static(LoRAModel, "from_pretrain
     assert done.stdout == "True\nFalse classmethod\n", done.stderr
 
 
-def test_only_the_commands_and_the_scripts_parse_a_command_line():
+def test_only_the_commands_import_argparse_and_nothing_imports_scripting():
     for module, node in nodes(ast.Import, ast.ImportFrom):
         if re.search(r"\b(argparse|scripting)\b", ast.unparse(node)):
-            assert top_level(module) in ("cli", "scripting"), module
+            assert top_level(module) == "cli", module

@@ -167,9 +167,8 @@ def _first_row(rows: Rows, known: IsHeading) -> tuple[int, bool]:
     first = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
     wide = [at for at, cells in enumerate(first) if sum(map(bool, cells)) > 1]
     # In a single column, most headings could also be a row of the data.
-    for at in wide or [
-        at for at, cells in enumerate(first) if not at or plain(cells[0]) in ("text", "sentence")
-    ]:
+    narrow = [at for at, cells in enumerate(first) if not at or plain(cells[0]) in ("text", "sentence")]
+    for at in wide or narrow:
         named = [column for column, cell in enumerate(first[at]) if known(cell.strip('"'))]
         # A word such as `target` is a label, and no heading, if other rows have it beside other texts.
         others = [cells for _, cells in rows if cells != first[at] and len(cells) == len(first[at])]

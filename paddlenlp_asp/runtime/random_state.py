@@ -17,10 +17,12 @@ _LOCKS: dict[int, Any] = {}
 
 
 def loader_lock(loader: Any) -> Any:
-    """Return the lock that this loader's thread holds while it makes a batch."""
+    """Return the lock that this loader's thread holds while it makes a batch.
+
+    The thread of a stream takes none, because a stream may wait for any length of time.
+    """
     if not _LOCKS:
-        for cls in (fetcher._MapDatasetFetcher, fetcher._IterableDatasetFetcher):
-            wrap(cls, "fetch", _fetch_with_lock)
+        wrap(fetcher._MapDatasetFetcher, "fetch", _fetch_with_lock)
     return _LOCKS.setdefault(id(getattr(loader, "dataset", None)), threading.RLock())
 
 

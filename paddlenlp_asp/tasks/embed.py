@@ -49,12 +49,11 @@ class Embed(Task):
         limit = settings.get("max_seq_length") or of_tokenizer
         self.default_length = min(limit or self.default_length, self.default_length)
         self._lowers_case = settings.get("do_lower_case")
-        prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
+        prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
         self._prompt = prompts.get(settings.get("default_prompt_name"), "")
-        passage = next(
-            (prompts[name] for name in ("document", "passage", "corpus") if name in prompts), self._prompt
-        )
-        self._prompts_of_pair = prompts.get("query", self._prompt), passage
+        passages = [prompts[name] for name in ("document", "passage", "corpus") if name in prompts]
+        # A folder may have an empty prompt `document` beside its real one for passages.
+        self._prompts_of_pair = prompts.get("query", self._prompt), max(passages or [self._prompt], key=bool)
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
         """A pair is a query and a passage, and each is embedded by itself."""
@@ -68,10 +67,9 @@ class Embed(Task):
         for ids in self._prompts_left_out:
             if states.shape[1] > len(ids):
                 # The prompt's last token may have merged with the text.
-                has_prompt = (tokens.ids[:, : len(ids) - 1] == paddle.to_tensor(ids[:-1])).all(
-                    1, keepdim=True
-                )
-                real = real * (~(has_prompt & (paddle.arange(real.shape[1]) < len(ids)))).astype("float32")
+                has_prompt = (tokens.ids[:, : len(ids) - 1] == paddle.to_tensor(ids[:-1])).all(1)
+                in_prompt = has_prompt.unsqueeze(1) & (paddle.arange(real.shape[1]) < len(ids))
+                real = real * (~in_prompt).astype("float32")
         vectors = paddle.concat([_pooled(mode, states, real) for mode in self._modes], -1)
         for module in self._after_pooling:
             vectors = module(vectors)

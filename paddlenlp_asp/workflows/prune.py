@@ -61,9 +61,7 @@ def prune(
         The `output_dir`, the names of the `pruned` weights, and the scores of `compare` on held-out text.
     """
     method = ASPConfig.parse(method=method).with_method_for(trained=True).method
-    settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude) | {
-        "method": method
-    }
+    settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude, method=method)
     if method != "magnitude" and calibration_file is None:
         raise ASPError(
             f"{method} needs --calibration_file: some text like that which the model will see. To prune "
@@ -85,16 +83,13 @@ def prune(
         network, tokenizer = load_offloaded(model, dtype)
         sparse = SparseModel(network, settings_of(model_metadata(network), settings))
         was_dense, task = bool(sparse.dense_weights()), task_of(network, tokenizer)
+        source = Samples(text, task, max_seq_length) if text and was_dense else None
         tokens = math.inf if num_samples else calibration_tokens(sparse)
-        samples, held_out = (
-            Samples(text, task, max_seq_length).split(num_samples, tokens) if text and was_dense else ([], [])
-        )
-        batches, comparison = (
-            in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS)),
-            Comparison(task),
-        )
+        samples, held_out = source.split(num_samples, tokens) if source else ([], [])
+        batches = in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS))
         dense_outputs = [list(map(host_copy, predict(network, batch))) for batch in batches]
         prune_offloaded(sparse, samples)
+        comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
             comparison.add(batch, outputs, predict(network, batch))
         scores = comparison.result() if batches else {}
