@@ -78,12 +78,12 @@ def test_paddlenlps_notes_need_verbose_and_its_warnings_do_not(verbose, tmp_path
 
 
 def test_resumes_by_itself_exactly(tmp_path, log):
-    pretrain(tmp_path, asp_start_step=6)
+    pretrain(tmp_path, asp_start_step=6, asp_calibration_samples=16)
     final = saved(tmp_path)
     shutil.rmtree(tmp_path / "checkpoint-8")
     for _ in ("interrupted", "finished"):
         log.clear()
-        pretrain(tmp_path, asp_start_step=6)
+        pretrain(tmp_path, asp_start_step=6, asp_calibration_samples=16)
         assert "Resuming from" in log.text
         assert_same(saved(tmp_path), final)
 
@@ -252,6 +252,6 @@ def test_distillation_by_one_flag(tmp_path):
     with pytest.raises(ASPError, match="random weights"):
         run("rejected", asp_distill=True)
     run("dense", asp=False)
-    dense = {"model_name_or_path": tmp_path / "dense", "continue_training": True}
+    dense = {"model_name_or_path": tmp_path / "dense", "continue_training": True, "asp_method": "wanda"}
     plain, distilled = run("plain", **dense), run("distilled", asp_distill=True, **dense)
     assert distilled["asp_pruned_weights"] == 14 and distilled["eval_loss"] != plain["eval_loss"]

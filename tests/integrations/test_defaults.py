@@ -288,6 +288,7 @@ def refused_then_forced_then_resumed(folder):
     return message, forced.losses[1:], resumed.losses
 
 
+@pytest.mark.slow
 def test_a_pipeline_refuses_a_trained_dense_model_but_resumes_a_sparse_checkpoint(tmp_path):
     for message, forced, resumed in on_ranks(2, refused_then_forced_then_resumed, tmp_path):
         assert_says_what_to_do(message)

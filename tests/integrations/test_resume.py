@@ -21,6 +21,7 @@ def run(folder, resume=None, callbacks=None, **flags):
 
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("flags", [{}, {"gradient_accumulation_steps": 2, "size": 28}])
+@pytest.mark.slow
 def test_bit_exact_from_every_step(unified, flags, tmp_path):
     final, losses = run(tmp_path / "full", unified_checkpoint=unified, **flags)
     for step in range(1, 8):

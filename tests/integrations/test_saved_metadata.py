@@ -146,6 +146,7 @@ def save_after_spoiling_the_last_rank(folder, flags):
 
 
 @pytest.mark.parametrize("flags", [TENSOR, PIPELINE, OVERLAP], ids=["tensor", "pipeline", "overlap"])
+@pytest.mark.slow
 def test_one_dense_shard_takes_the_label_off(flags, tmp_path):
     on_ranks(2, save_after_spoiling_the_last_rank, tmp_path, flags)
     assert is_labelled(tmp_path / "sparse") and not is_labelled(tmp_path / "dense")

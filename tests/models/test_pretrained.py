@@ -180,6 +180,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_name_that_only_paddlenlps_hub_knows(tmp_path):
     served = tmp_path / "models/community/team/tiny"
     model = bert()

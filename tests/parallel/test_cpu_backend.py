@@ -36,6 +36,7 @@ def collectives(dtype, backend=True):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.slow
 def test_collectives_on_three_ranks(dtype):
     everyone = np.stack([given(rank) for rank in range(3)])
     for rank, results in enumerate(on_ranks(3, collectives, dtype)):

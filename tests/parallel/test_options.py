@@ -55,6 +55,7 @@ def test_a_degree_that_one_process_cannot_give_is_an_error(kind, tmp_path):
         ASPTrainingArguments(str(tmp_path), sharding="stage1", **{f"{kind}_degree": 2})
 
 
+@pytest.mark.slow
 def test_degrees_count_together(tmp_path):
     flags = {"tensor_parallel_degree": 2, "sharding": "stage1", "sharding_parallel_degree": 2}
     for message in on_ranks(2, job.rejection, job.arguments, tmp_path, **flags):

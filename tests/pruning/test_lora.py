@@ -167,6 +167,7 @@ def error_of_paddlenlp_alone(base, adapter):
 
 
 @pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.slow
 def test_paddlenlp_alone_refuses_a_masked_adapter(unified, tmp_path):
     prune_model(base := llama())
     trainer = trainer_for(with_adapters(base), tmp_path, [ASPCallback], unified_checkpoint=unified)

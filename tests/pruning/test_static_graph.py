@@ -154,6 +154,7 @@ def test_mistakes(kind, message):
     assert message in on_ranks(1, job.rejection, mistake, kind)[0]
 
 
+@pytest.mark.slow
 def test_several_ranks_are_rejected():
     assert all("on several ranks" in rejection for rejection in on_ranks(2, job.rejection, static_on_ranks))
 

@@ -77,6 +77,7 @@ def run_the_example():
 
 
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.slow
 def test_the_example(count):
     for lines in on_ranks(count, run_the_example):
         assert [sparse for _, sparse in lines] == ["True"] * 3
