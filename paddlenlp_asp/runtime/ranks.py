@@ -61,7 +61,7 @@ def fail_together(group: Any = None, *others: Any) -> Iterator[None]:
 
 
 def _failures(own: tuple[type[Exception], str] | None, group: Any) -> list[tuple[type[Exception], str]]:
-    if distributed.get_world_size(group) == 1:
+    if distributed.get_world_size(group) < 2:  # Paddle gives a group of one rank the size -1.
         return []
     count = paddle.full([1], own is not None, "int32")
     distributed.all_reduce(count, group=group)
