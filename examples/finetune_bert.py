@@ -1,4 +1,4 @@
-"""Finetune a BERT classifier on sentences or pairs: dense, then pruned to N:M, then trained on.
+"""Finetune a BERT classifier on sentences or pairs: dense, then pruned to N:M, then retrained.
 
     python examples/finetune_bert.py --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 \\
         --train_file train.csv --validation_file dev.csv --output_dir out --asp true
@@ -6,6 +6,7 @@
 
 import inspect
 import sys
+from collections import ChainMap
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +44,8 @@ class FinetuningArguments(ASPTrainingArguments):
     allow_changed_inputs: bool = flag(
         False, "Resume even if the base model or the data is not the run's own."
     )
-    asp_start_step: float = flag(0.5, "Dense steps before pruning. A value below 1 is a share of the run.")
+    asp_recipe: str = flag("retrain", "retrain adds a sparse phase to the dense run. Or: fixed, sr_ste.")
+    asp_start_step: float | None = flag(None, "Prune at this step or share of one run, and do not retrain.")
     num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
     learning_rate: float = flag(1e-4, "The peak of the schedule.")
     warmup_ratio: float = flag(0.05, "The share of the run that leads up to it.")
@@ -53,25 +55,36 @@ class FinetuningArguments(ASPTrainingArguments):
     verbose: bool = flag(False, "Also show PaddleNLP's own notes, such as each file that it saves.")
     disable_tqdm: bool = flag(not sys.stderr.isatty(), "Hide the progress bars, as when writing to a file.")
 
+    def __post_init__(self) -> None:
+        if self.asp_start_step is None:
+            self.asp_start_step = 0 if self.asp_recipe == "retrain" else 0.5
+        elif self.asp_recipe == "retrain":
+            self.asp_recipe = "fixed"
+        super().__post_init__()
+
 
 class AccuracyAroundPruning(TrainerCallback):
-    """Shows what pruning costs before training wins it back."""
+    """Measures what pruning costs before training wins it back. Checkpoints keep the Trainer's log."""
 
     def __init__(self, trainer: ASPTrainer) -> None:
         self.trainer = trainer
-        self.metrics: dict[str, float] = {}
 
     def on_prune_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.measure("before")
+        self.measure("asp_dense_accuracy", "before")
 
     def on_prune_end(self, *args: Any, **kwargs: Any) -> None:
-        self.measure("after")
+        self.measure("asp_pruned_accuracy", "after")
 
-    def measure(self, when: str) -> None:
-        # Unlike evaluate(), predict() is no event for early stopping or the logs.
+    def measure(self, key: str, when: str) -> None:
+        # Unlike evaluate(), predict() is no event for early stopping.
         value = self.trainer.predict(self.trainer.eval_dataset).metrics["test_accuracy"]
-        self.metrics[f"eval_accuracy_{when}_pruning"] = value
+        self.trainer.log({key: value})
         print(f"Accuracy just {when} pruning: {value:.4f}")
+
+    def metrics(self) -> dict[str, float]:
+        logged = ChainMap(*self.trainer.state.log_history)
+        keys = {"before": "asp_dense_accuracy", "after": "asp_pruned_accuracy"}
+        return {f"eval_accuracy_{when}_pruning": logged[key] for when, key in keys.items() if key in logged}
 
 
 def read_data(task: TaskArguments) -> Any:
@@ -121,7 +134,8 @@ def run(task: TaskArguments, args: FinetuningArguments) -> None:
     if tokenizer is None:
         raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
     has_trained_head = not new_head and has_head(trained or task.model_name_or_path)
-    if args.asp_distill and not (args.asp_teacher or args.asp_start_step or has_trained_head):
+    trains_dense = args.asp_start_step or args.asp_recipe == "retrain"
+    if args.asp_distill and not (args.asp_teacher or trains_dense or has_trained_head):
         raise ASPError(
             "asp_distill would learn from a new, random head: set asp_start_step, or give asp_teacher."
         )
@@ -149,9 +163,11 @@ def run(task: TaskArguments, args: FinetuningArguments) -> None:
     if args.do_train:
         trainer.train(resume_from_checkpoint=checkpoint)
         trainer.save_model()
-    metrics = trainer.evaluate()
-    print(f"Accuracy at the end: {metrics['eval_accuracy']:.4f}")
-    trainer.save_metrics("eval", metrics | around_pruning.metrics | scripting.report_sparsity(trainer))
+    metrics = trainer.evaluate() | around_pruning.metrics()
+    dense = metrics.get("eval_accuracy_before_pruning")
+    beside = "" if dense is None else f" sparse, {dense:.4f} dense"
+    print(f"Accuracy at the end: {metrics['eval_accuracy']:.4f}{beside}")
+    trainer.save_metrics("eval", metrics | scripting.report_sparsity(trainer))
 
 
 if __name__ == "__main__":

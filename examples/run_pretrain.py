@@ -269,7 +269,7 @@ def run(model_args: ModelArguments, data_args: DataArguments, args: PretrainingA
         args=args,
         # Paddle's loader crashes on tensors that are made in a worker.
         data_collator=partial(default_data_collator, return_tensors="np"),
-        train_dataset=train.shuffled(args.max_steps * batch, args.seed),
+        train_dataset=train.shuffled(args.asp_max_steps * batch, args.seed),
         eval_dataset=validation,
         tokenizer=models_tokenizer if tokenizer is None else tokenizer,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import lazy_loader
 
 from .errors import require_paddle
+from .runtime import blas as _blas  # noqa: F401
 
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

@@ -20,6 +20,7 @@ CALIBRATED_METHODS = {
 }
 RECIPES = {
     "fixed": "paddlenlp_asp.training.recipes.fixed:FixedMasks",
+    "retrain": "paddlenlp_asp.training.recipes.fixed:FixedMasks",
     "sr_ste": "paddlenlp_asp.training.recipes.sr_ste:SRSTE",
 }
 METHODS = ("magnitude", *CALIBRATED_METHODS)
@@ -44,6 +45,12 @@ def _count(name: str, value: Any) -> int | None:
 def _non_negative(name: str, value: Any) -> float:
     if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ASPError(f"{name} must be a number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def _positive(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ASPError(f"{name} must be a number above 0, not {value!r}.")
     return float(value)
 
 
@@ -108,6 +115,7 @@ class ASPConfig:
         None, _count, f"Training samples to calibrate on. Default: about {CALIBRATION_TOKENS:,} tokens."
     )
     decay: float = _setting(2.0, _non_negative, "For sr_ste, the weight decay of the pruned weights.")
+    retrain_length: float = _setting(2.0, _positive, "For retrain, the sparse steps for each dense one.")
     distill: bool = _setting(False, _boolean, "After pruning, learn from the model as it was just before.")
     teacher: str | None = _setting(None, _model_name, "Learn from this dense model: a folder or a hub name.")
     distill_weight: float = _setting(
@@ -125,6 +133,8 @@ class ASPConfig:
         for setting in fields(cls):
             if parse := setting.metadata.get("parse"):
                 values[setting.name] = parse(setting.name, values[setting.name])
+        if values["recipe"] == "retrain" and values["start_step"]:
+            raise ASPError("retrain prunes at the end of the dense run, so it takes no start_step.")
         distill = values["distill"] or bool(values["teacher"])
         values.update(pattern=pattern, mask_algo=pattern.algo, distill=distill)
         return cls(**values)
@@ -132,6 +142,10 @@ class ASPConfig:
     @property
     def calibrated(self) -> bool:
         return self.method in CALIBRATED_METHODS
+
+    @property
+    def retrains(self) -> bool:
+        return self.recipe == "retrain"
 
     @property
     def needs_no_labels(self) -> bool:
@@ -146,6 +160,10 @@ class ASPConfig:
         """Return the settings that say which weights have which pattern."""
         globs = {"include": sorted(self.include), "exclude": sorted(self.exclude)}
         return {"pattern": str(self.pattern), "mask_algo": self.mask_algo, **globs}
+
+    def steps_in_all(self, max_steps: int) -> int:
+        """Return how many steps a run takes that would take `max_steps` if it were dense."""
+        return max_steps + (max(round(self.retrain_length * max_steps), 1) if self.retrains else 0)
 
     def dense_steps(self, max_steps: int) -> int:
         """Return how many steps of a run of `max_steps` come before pruning."""

@@ -1,11 +1,12 @@
 import gc
 import os
 
-# Without this, MKL takes its slowest matmul on AMD processors. It is read when Paddle loads.
-os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 # Test files run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from paddlenlp_asp.runtime import blas as blas
+
+# isort: split
 import paddle
 import pytest
 from paddlenlp.utils.log import logger

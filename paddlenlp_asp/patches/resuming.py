@@ -39,12 +39,13 @@ def loop_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, A
     return {name: value for name, value in call.items() if name != "self"}
 
 
-def saved_step(args: TrainingArguments, checkpoint: str | None) -> int:
-    """Return the step at which a run from `checkpoint` goes on. It is collective."""
-    state = Path(checkpoint or "", TRAINER_STATE_NAME)
-    resumes = checkpoint and not args.ignore_load_lr_and_optim and state.is_file()
+def saved_state(args: TrainingArguments, checkpoint: str | None) -> dict[str, Any]:
+    """Return the `TrainerState` with which a run from `checkpoint` goes on, as a dict. It is collective."""
+    path = Path(checkpoint or "", TRAINER_STATE_NAME)
+    resumes = checkpoint and not args.ignore_load_lr_and_optim and path.is_file()
     # On machines with disks of their own, only some ranks see the file.
-    return max(all_gather_objects(read_json(state)["global_step"] if resumes else 0))
+    states = all_gather_objects(read_json(path) if resumes else {})
+    return {"global_step": 0, "log_history": []} | max(states, key=len)
 
 
 def restore_data_order(trainer: Trainer, checkpoint: str) -> None:

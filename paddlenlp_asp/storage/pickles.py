@@ -131,7 +131,7 @@ def _view_of(storage: np.ndarray, offset: int, shape: Any, strides: Any) -> np.n
 
 
 def plain_attributes(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
-    """Return those of a pickled object's attributes `names` that are text, integers or true.
+    """Return those of a pickled object's attributes `names` that are text, numbers or true.
 
     The object is not built, because its class may be one of a script that is not running.
     """
@@ -140,6 +140,6 @@ def plain_attributes(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
     ]
     found = {}
     for (_, name), (op, value) in pairwise(steps):
-        if name in names and (op == "NEWTRUE" or "UNICODE" in op or op.startswith("BININT")):
+        if name in names and (op == "NEWTRUE" or "UNICODE" in op or op.startswith(("BININT", "BINFLOAT"))):
             found[name] = op == "NEWTRUE" or value
     return found

@@ -58,13 +58,7 @@ class Teacher:
         check_original(name, student.config, type(student).__name__, tokenizer)
         if config_metadata(vars(load_config(name))):
             logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
-        loaded = _parameters(load_pretrained(name, type(student), config=student.config)[0])
-        values = {}
-        for key, weight in _parameters(student).items():
-            # The teacher lacks only the student's adapters.
-            value = loaded[key].detach() if key in loaded else paddle.zeros(weight.shape)
-            values[key] = value.astype(weight.dtype)
-        return cls(sparse, values, named=True)
+        return cls(sparse, weights_saved_as(student, name), named=True)
 
     @classmethod
     def saved_in(cls, sparse: SparseModel, checkpoint: str) -> "Teacher":
@@ -142,6 +136,16 @@ class Teacher:
             tokens = Tokens.in_inputs(inputs, config)
         with paddle.amp.auto_cast(False):
             return task.distance(logits, wanted, tokens, self._split.of_logits(self._model, logits[0]))
+
+
+def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tensor]:
+    """Load another model of the same kind, and return its weights under the names and types of `model`'s."""
+    loaded = _parameters(load_pretrained(name, type(model), config=model.config)[0])
+    return {
+        # It lacks only adapters.
+        key: (loaded[key].detach() if key in loaded else paddle.zeros(weight.shape)).astype(weight.dtype)
+        for key, weight in _parameters(model).items()
+    }
 
 
 def task_loss(result: Any) -> paddle.Tensor:

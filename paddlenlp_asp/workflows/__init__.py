@@ -1,3 +1,1 @@
 """The public functions behind the commands. Each imports Paddle only after it has checked its arguments."""
-
-from ..runtime import blas as blas

@@ -67,6 +67,11 @@ class ASPTrainingArguments(_SparsityFlags):
         self.sharding_options.check(stages, self.logging_steps, master_grad)
 
     @property
+    def asp_max_steps(self) -> int:
+        """`max_steps`, with the steps that `asp_recipe` adds to it."""
+        return ASPConfig.parse(**settings_from(self)).steps_in_all(self.max_steps)
+
+    @property
     def train_batch_size(self) -> int:
         # Every train() reads this first, which is the only chance to stop a stock Trainer that would
         # ignore the flag and train dense.

@@ -27,7 +27,8 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     mode = _mode_without_layers(args)
     settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
-        raise ASPError(f"Distillation does not support {mode}: turn asp_distill and asp_teacher off.")
+        remedy = "use asp_recipe fixed" if settings.retrains else "turn asp_distill and asp_teacher off"
+        raise ASPError(f"Distillation does not support {mode}: {remedy}.")
     sparse.check_adapters()
     if recipe_class(settings).latent and (args.to_static or adapters):
         learns = "learns the masks from the weights, which LoRA freezes"

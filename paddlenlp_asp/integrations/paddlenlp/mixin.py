@@ -128,13 +128,14 @@ class ASPTrainerMixin(_Trainer):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         call = resuming.loop_arguments(args, kwargs)
         self.asp_resumed_from = call["resume_from_checkpoint"]
-        if resuming.saved_step(self.args, self.asp_resumed_from) >= call["max_steps"]:
-            logger.warning(f"{self.asp_resumed_from} is of a finished run, so no step is trained.")
-            call["num_train_epochs"] = 0
         if self.args.enable_auto_parallel and call["len_dataloader"]:
             # One batch of this loader is a complete step, whatever the accumulation.
             call["num_update_steps_per_epoch"] = call["len_dataloader"]
-        return super()._inner_training_loop(*call.values())
+        with self.asp_run.planning(call) if self.asp_run and self.asp_controller() else nullcontext():
+            if resuming.saved_state(self.args, self.asp_resumed_from)["global_step"] >= call["max_steps"]:
+                logger.warning(f"{self.asp_resumed_from} is of a finished run, so no step is trained.")
+                call["num_train_epochs"] = 0
+            return super()._inner_training_loop(*call.values())
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         with restoring_on_any_devices(self.args, checkpoint):

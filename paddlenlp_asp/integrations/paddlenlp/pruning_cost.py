@@ -26,9 +26,10 @@ _MOST_ENTRIES = 1000
 
 
 def with_entry(history: list[dict[str, Any]], logs: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return a `log_history` with the numbers of one more line. The line of pruning never drops out."""
-    kept = [entry for entry in history[:-_MOST_ENTRIES] if DENSE in entry] + history[-_MOST_ENTRIES:]
-    return [*kept, {name: value for name, value in logs.items() if isinstance(value, (int, float))}]
+    """Return a `log_history` with the numbers of one more line. The lines of pruning never drop out."""
+    old, recent = history[:-_MOST_ENTRIES], history[-_MOST_ENTRIES:]
+    kept = [entry for entry in old if any(name.startswith(("asp_dense_", "asp_pruned_")) for name in entry)]
+    return [*kept, *recent, {name: value for name, value in logs.items() if isinstance(value, (int, float))}]
 
 
 def logged_losses(trainer: Any) -> dict[str, float]:

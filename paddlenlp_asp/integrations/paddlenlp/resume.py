@@ -32,7 +32,7 @@ def checkpoint_to_load(args: TrainingArguments, given: Any) -> str | None:
 
 
 def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
-    """Fill in the method and the samples that the checkpoint's run had, where they are not given now.
+    """Fill in the method, the samples and the step of pruning of the checkpoint's run, unless given now.
 
     So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
     It is collective.
@@ -40,7 +40,8 @@ def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
     if not checkpoint:
         return settings
     path = Path(checkpoint, TRAINING_ARGS_NAME)
-    own = plain_attributes(path, ("asp", "asp_method", "asp_calibration_samples")) if path.is_file() else {}
+    names = ("asp", "asp_method", "asp_calibration_samples", "asp_recipe", "asp_start_step")
+    own = plain_attributes(path, names) if path.is_file() else {}
     if folder_metadata(checkpoint):
         # It has pruned already, perhaps under a layout in which this run could not.
         own.pop("asp_method", None)
@@ -49,6 +50,8 @@ def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
         return settings
     method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
     samples = settings.calibration_samples or saved.get("asp_calibration_samples")
+    if settings.retrains and saved.get("asp_start_step"):
+        settings = replace(settings, recipe=saved["asp_recipe"], start_step=saved["asp_start_step"])
     return replace(settings, method=method, calibration_samples=samples)
 
 

@@ -1,7 +1,7 @@
 """A Trainer's sparse run: its settings, and what happens at its start, at pruning and at its end."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from .lora_base import keep_base
 from .output_dir import set_earlier_run_aside
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .resume import with_settings_of
+from .retraining import Retraining, settings_for_retraining
 
 
 class SparseRun:
@@ -32,6 +33,7 @@ class SparseRun:
         self._trainer = trainer
         self.controller = Controller(self)
         self._probe = LossProbe(trainer, self.controller)
+        self._retraining: Retraining | None = None
         self.losses: dict[str, float] = {}
         """After training, the losses before pruning, after it and at the end."""
 
@@ -40,13 +42,25 @@ class SparseRun:
         trainer = self._trainer
         settings = with_settings_of(trainer.asp_resumed_from, ASPConfig.parse(**given))
         sparse = SparseModel(trainer.model, self._with_own_globs(settings, given))
+        if settings.retrains:
+            sparse.settings = settings_for_retraining(trainer, sparse)
         check_supported(trainer.args, sparse)
         self.controller.sparse = sparse
+
+    def planning(self, loop: dict[str, Any]) -> AbstractContextManager[None]:
+        """Return the context of the Trainer's loop, on entering which the `loop`'s arguments may change."""
+        retrains = self.controller.sparse.settings.retrains
+        self._retraining = Retraining(self._trainer, self.controller, loop["max_steps"]) if retrains else None
+        return self._retraining.lengthening(loop) if self._retraining else nullcontext()
 
     def begin(self) -> None:
         """Call it once the weights and the optimizer's state are loaded."""
         trainer, controller = self._trainer, self.controller
         args, steps, checkpoint = trainer.args, trainer.state.max_steps, trainer.asp_resumed_from
+        if (sparse := controller.sparse).settings.retrains:
+            if not self._retraining:
+                raise ASPError("For the recipe retrain, pass ASPCallback in `callbacks`, or to add_callback.")
+            sparse.settings = replace(sparse.settings, start_step=self._retraining.dense_steps)
         self._probe, self.losses = LossProbe(trainer, controller), {}
         schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
         controller.begin(trainer.optimizer, schedule, checkpoint, trainer.tokenizer)
@@ -87,12 +101,13 @@ class SparseRun:
     def around_pruning(self) -> Iterator[None]:
         trainer, handler = self._trainer, self._trainer.callback_handler
         set_earlier_run_aside(trainer.args)
+        entry = self._retraining.end_dense_phase() if self._retraining else {}
         handler.call_optional_event("on_prune_begin")
         # A resumed LoRA run prunes its base again, and has these figures from the first time.
         losses = {} if logged_losses(trainer) else self._probe.measure(DENSE)
         yield
-        if losses:
-            trainer.log(losses | self._probe.measure(PRUNED))
+        if entry := entry | (losses and losses | self._probe.measure(PRUNED)):
+            trainer.log(entry)
         keep_base(trainer, self.controller.sparse)
         # The dense phase must neither come back through load_best_model_at_end, nor use up the patience.
         trainer.state.best_metric = trainer.state.best_model_checkpoint = None
