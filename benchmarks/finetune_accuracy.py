@@ -1,90 +1,65 @@
-"""MiniLM through examples/finetune_bert.py: sparse against dense, for the same number of steps.
+"""MiniLM through examples/finetune_bert.py: `--asp true` against dense, and against dense for as long.
 
 DATA holds train.csv and test.csv. The last 1,000 training rows are kept for tuning, and never trained on.
-A sparse run starts from the dense run's checkpoint at the step of pruning: up to there the two are the same.
+A sparse run goes on from the dense run's last checkpoint: up to there the two are the same.
 """
 
 import argparse
 import csv
-import statistics
-import tempfile
-from functools import partial
+import os
 from pathlib import Path
+from statistics import mean
+from typing import Any
+
+os.environ["OMP_NUM_THREADS"] = "1"
 
 from harness import report, run_example
 
 HELD_OUT = 1000
-# The script's defaults prune halfway.
-RECIPES = {
-    "recommended": ["--asp_calibration_samples=1024"],
-    "magnitude": ["--asp_method=magnitude"],
-    "distilled": ["--asp_teacher={dense}"],
-}
 
 
-def hold_out(train: Path, folder: Path) -> tuple[Path, Path]:
-    with train.open(newline="", encoding="utf-8") as file:
-        header, *rows = csv.reader(file)
-    paths = folder / "train.csv", folder / "held_out.csv"
-    for path, part in zip(paths, (rows[:-HELD_OUT], rows[-HELD_OUT:]), strict=True):
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([header, *part])
-    return paths
-
-
-def measure(options: argparse.Namespace, work: Path) -> None:
-    work.mkdir(parents=True, exist_ok=True)
-    train, held_out = hold_out(options.data / "train.csv", work)
-    finetune = partial(
-        run_example,
-        "finetune_bert",
-        model_name_or_path="sentence-transformers/all-MiniLM-L6-v2",
-        train_file=train,
-        validation_file=held_out if options.tune else options.data / "test.csv",
-        max_steps=options.steps,
-        max_seq_length=64,
-    )
-    pruned_at, tuning = round(0.5 * options.steps), "-tuning" * options.tune
-    for recipe in options.recipes:
-        gaps = []
-        for seed in options.seeds:
-            dense = finetune(folder := work / f"dense-{seed}{tuning}", seed=seed, save_steps=pruned_at)
-            start = {"resume_from_checkpoint": folder / f"checkpoint-{pruned_at}", "save_strategy": "no"}
-            sparse = finetune(
-                work / f"{recipe}-{seed}{tuning}",
-                *(flag.format(dense=folder) for flag in RECIPES[recipe]),
-                asp=True,
-                seed=seed,
-                **start,
-            )
-            report(f"seed {seed}: dense", 100 * dense["eval_accuracy"], "%")
-            for moment in ("_before_pruning", "_after_pruning", ""):
-                report(
-                    f"seed {seed}: {recipe}{moment.replace('_', ' ')}",
-                    100 * sparse[f"eval_accuracy{moment}"],
-                    "%",
-                )
-            gaps.append(100 * (dense["eval_accuracy"] - sparse["eval_accuracy"]))
-        report(
-            f"dense minus {recipe}, mean",
-            statistics.mean(gaps),
-            "points",
-            at_most=0.5 * (recipe == "recommended"),
-        )
-        report(f"dense minus {recipe}, largest minus smallest", max(gaps) - min(gaps), "points")
+def without_held_out(train: Path, path: Path) -> Path:
+    with train.open(newline="", encoding="utf-8") as source, path.open("w", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(list(csv.reader(source))[:-HELD_OUT])
+    return path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument(
+        "work", type=Path, help="keeps the runs, so that those that have finished are skipped"
+    )
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--tune", action="store_true", help="score on the held-out training rows")
-    parser.add_argument("--work", type=Path, help="keep the runs here, and skip those that have finished")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(options, options.work or Path(scratch))
+    work, steps, seeds = options.work, options.steps, options.seeds
+    work.mkdir(parents=True, exist_ok=True)
+    task = {"model_name_or_path": options.model, "validation_file": options.data / "test.csv"}
+    task |= {"train_file": without_held_out(options.data / "train.csv", work / "train.csv")}
+
+    def finetune(name: str, seed: int, **flags: Any) -> dict[str, float]:
+        folder = work / f"{name}-{seed}"
+        results = run_example("finetune_bert", folder, seed=seed, max_seq_length=64, **task, **flags)
+        report(f"seed {seed}: {name}", 100 * results["eval_accuracy"], "%")
+        return results
+
+    dense, sparse = [], []
+    for seed in seeds:
+        dense.append(finetune("dense", seed, max_steps=steps, save_steps=steps))
+        end = work / f"dense-{seed}/checkpoint-{steps}"
+        sparse.append(finetune("sparse", seed, max_steps=steps, asp=True, resume_from_checkpoint=end))
+        report(f"seed {seed}: just after pruning", 100 * sparse[-1]["eval_accuracy_after_pruning"], "%")
+
+    def mean_of(runs: list[dict[str, float]], key: str = "eval_accuracy") -> float:
+        return mean(run[key] for run in runs)
+
+    ratio = 1 + mean_of(sparse, "seconds") / mean_of(dense, "seconds")
+    report("dense minus sparse, mean", 100 * (mean_of(dense) - mean_of(sparse)), "points", at_most=0.3)
+    report("the sparse run's time against the dense run's", ratio, "x", at_most=5)
+    longer = [finetune("dense-for-as-long", seed, max_steps=round(ratio * steps)) for seed in seeds]
+    report("dense for as long minus sparse, mean", 100 * (mean_of(longer) - mean_of(sparse)), "points")
 
 
 if __name__ == "__main__":

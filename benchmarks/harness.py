@@ -17,14 +17,17 @@ sys.path.append(str(ROOT))
 
 
 def run_example(name: str, output: Path, *flags: str, **settings: object) -> dict[str, float]:
-    """Run an example script, and return its results. A run that has finished in `output` is not repeated."""
+    """Run an example script, and return its results with its processor `seconds`. A finished one is kept."""
     results = output / "eval_results.json"
     if not results.is_file():
         named = (f"--{flag}={value}" for flag, value in (settings | {"output_dir": output}).items())
         command = [sys.executable, str(ROOT / f"examples/{name}.py"), *flags, *named]
+        start = sum(os.times()[2:4])
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(done.stderr[-2000:])
+        spent = {"seconds": sum(os.times()[2:4]) - start}
+        results.write_text(json.dumps(json.loads(results.read_text()) | spent))
     return json.loads(results.read_text())
 
 

@@ -1,28 +1,35 @@
-"""`prune` and then `recover`: GPT-2 on web text, and MiniLM as a sentence embedder.
+"""`prune` and then `recover`: GPT-2 on web text, MiniLM as a sentence embedder, and a DistilBERT classifier.
 
-DATA holds web/train.txt, wikitext2/test.txt, and sentence_polarity/ with train.csv and test.csv. No label is
-used. WORK keeps each stage, so that a run that is started again goes on where it was.
+DATA holds web/train.txt, wikitext2/test.txt, python_docs/eval.txt, and sentence_polarity/ with train.csv and
+test.csv. No label is used. WORK keeps each stage, so that a run that is started again goes on where it was.
 """
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
 from harness import report, run_command
 
+# isort: split
+import numpy as np
+
+from paddlenlp_asp import compare, load_pretrained
+from paddlenlp_asp.data.samples import Samples, in_batches
+from paddlenlp_asp.data.text import Text
+from paddlenlp_asp.evaluation.comparison import predict, tokens_of
+from paddlenlp_asp.tasks import task_of
+
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NEIGHBOURS = 10
 
 
-def prune_and_recover(
-    model: str, text: Path, pruned: Path, calibration: list[Any], training: list[Any]
-) -> dict[str, Path]:
+def prune_and_recover(model: str, text: Path, pruned: Path, *calibration: object) -> dict[str, Path]:
     recovered = pruned.with_name(f"{pruned.name}-recovered")
     if not pruned.is_dir():
         run_command("prune", model, "--calibration_file", text, *calibration, "--output_dir", pruned)
-    run_command(
-        "recover", pruned, "--teacher", model, "--train_file", text, *training, "--output_dir", recovered
-    )
+    run_command("recover", pruned, "--teacher", model, "--train_file", text, "--output_dir", recovered)
     return {"pruned": pruned, "recovered": recovered}
 
 
@@ -32,7 +39,7 @@ def gpt2(options: argparse.Namespace) -> None:
         return json.loads(run_command("eval", model, *text, *more, "--json"))["perplexity"]
 
     calibration = ["--num_samples", 16, "--max_seq_length", 1024]
-    stages = prune_and_recover(GPT2, options.data / "web/train.txt", options.work / "gpt2", calibration, [])
+    stages = prune_and_recover(GPT2, options.data / "web/train.txt", options.work / "gpt2", *calibration)
     first = perplexity(stages["recovered"], "--num_samples", 16)
     report("gpt2, recovered: perplexity on 16 windows of WikiText-2", first, "", at_most=48)
     for name, model in {"recovered": stages["recovered"], "dense": GPT2}.items() if options.full else ():
@@ -41,21 +48,46 @@ def gpt2(options: argparse.Namespace) -> None:
 
 def minilm(options: argparse.Namespace) -> None:
     data = options.data / "sentence_polarity"
-    # About eight passes. The rate was chosen on held-out training sentences.
-    training = ["--max_steps", 2000, "--learning_rate", 0.004]
-    stages = prune_and_recover(
-        MINILM, data / "train.csv", options.work / "minilm", ["--num_samples", 1024], training
+    texts = {"test sentences": data / "test.csv", "Python text": options.data / "python_docs/eval.txt"}
+    stages = prune_and_recover(MINILM, data / "train.csv", options.work / "minilm")
+    for kind, text in texts.items():
+        dense = embeddings(MINILM, text)
+        for name, folder in stages.items():
+            own, least = embeddings(folder, text), 0.98 * (name == "recovered" and kind == "test sentences")
+            report(f"minilm, {name}: mean cosine on {kind}", (own * dense).sum(1).mean(), "", least)
+            kept = mean(
+                len(np.intersect1d(*pair)) for pair in zip(neighbours(own), neighbours(dense), strict=True)
+            )
+            report(f"minilm, {name}: nearest neighbours that stay, on {kind}", 100 * kept / NEIGHBOURS, "%")
+
+
+def embeddings(name: object, text: Path) -> np.ndarray:
+    model, tokenizer = load_pretrained(str(name))
+    task = task_of(model, tokenizer)
+    batches = in_batches(Samples(Text(text), task, None).take(2000))
+    return np.concatenate(
+        [task.output(predict(model, batch), tokens_of(batch))[0].numpy() for batch in batches]
     )
-    for name, folder in stages.items():
-        printed = run_command(
-            "compare", MINILM, folder, "--text_file", data / "test.csv", "--num_samples", 2000, "--json"
-        )
-        least = 0.97 if name == "recovered" else 0
-        report(f"minilm, {name}: mean cosine to the dense model", json.loads(printed)["cosine"], "", least)
+
+
+def neighbours(vectors: np.ndarray) -> np.ndarray:
+    similarities = vectors @ vectors.T
+    np.fill_diagonal(similarities, -np.inf)
+    return np.argsort(similarities)[:, -NEIGHBOURS:]
+
+
+def distilbert(options: argparse.Namespace) -> None:
+    data = options.data / "sentence_polarity"
+    for name, folder in prune_and_recover(
+        DISTILBERT, data / "train.csv", options.work / "distilbert"
+    ).items():
+        scores = compare(DISTILBERT, folder, text_file=data / "test.csv", num_samples=2000)
+        report(f"distilbert, {name}: KL divergence from the dense model", scores.kl, "")
+        report(f"distilbert, {name}: top-1 agreement", 100 * scores.top1_agreement, "%")
 
 
 def main() -> None:
-    models = {"gpt2": gpt2, "minilm": minilm}
+    models = {"gpt2": gpt2, "minilm": minilm, "distilbert": distilbert}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)

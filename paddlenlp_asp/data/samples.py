@@ -40,13 +40,15 @@ class Samples:
             raise ASPError(f"{self.text.name} has no text, or only one token.")
         return taken
 
-    def split(self, count: int | None = None, tokens: float = math.inf) -> tuple[list[Sample], list[Sample]]:
+    def split(
+        self, count: int | None = None, tokens: float = math.inf, held_out_tokens: int = HELD_OUT_TOKENS
+    ) -> tuple[list[Sample], list[Sample]]:
         """Return up to `count` samples or `tokens` tokens to learn from, and some held-out samples.
 
         What is held out depends on the text alone, so two commands agree on it whatever their options.
         """
         others, held_out = self._split_rows() if self._has_rows else self._split_windows()
-        samples, kept = first_tokens(islice(others, count), tokens), first_tokens(held_out, HELD_OUT_TOKENS)
+        samples, kept = first_tokens(islice(others, count), tokens), first_tokens(held_out, held_out_tokens)
         if not (samples and kept):
             # The text is too short to have both kinds, so its last sample is held out.
             every = self.take(_ROWS_AT_FIRST)

@@ -13,7 +13,7 @@ from ..metadata import config_of
 from ..models.config import input_names, is_encoder
 from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
-from .divergence import divergence
+from .divergence import divergence, relative_error
 
 Outputs = list[paddle.Tensor]
 """What the model's own `forward` gives: logits or hidden states, or the start and end logits of answers."""
@@ -41,6 +41,15 @@ class Tokens:
         """Return `real` if `values` has a vector for each token, and otherwise None."""
         return self.real if self.real is not None and self.real.shape == values.shape[:-1] else None
 
+    def weights_of(self, states: paddle.Tensor) -> paddle.Tensor:
+        """Return 1.0 for each vector of `states`, or 0.0 if it is known to be padding."""
+        return paddle.ones(states.shape[:-1]) if self.of(states) is None else self.real.astype("float32")
+
+    def state_error(self, states: paddle.Tensor, wanted: paddle.Tensor) -> paddle.Tensor:
+        """Return the mean relative error of the real tokens' hidden states."""
+        real = self.weights_of(states)
+        return (relative_error(states, wanted) * real).sum() / real.sum().clip(min=1)
+
     def without_padding(self, values: paddle.Tensor) -> np.ndarray:
         """Return the vectors in `values` as rows on the host, without those of padding tokens."""
         rows = to_host(values).reshape(-1, values.shape[-1])
@@ -57,6 +66,8 @@ class Task:
     """Whether any two columns of text in a table are a pair. With None, their headings decide."""
     reads_documents = False
     """Whether a long row is cut into several samples, and not cut off."""
+    has_small_output = True
+    """Whether a student also learns its teacher's last hidden states. From a few logits alone, it forgets."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.config, self.tokenizer = config_of(model), tokenizer

@@ -33,6 +33,12 @@ def divergence(
     return (terms * counts).sum() / counts.sum().clip(min=1)
 
 
+def relative_error(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tensor:
+    """Return each vector's squared error, as a fraction of its target's squared length."""
+    values, targets = values.astype("float32"), targets.astype("float32")
+    return (values - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)
+
+
 class _KLDivergence(paddle.autograd.PyLayer):
     """The divergence at each position. Autograd would keep every temporary, and this keeps none."""
 

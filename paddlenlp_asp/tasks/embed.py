@@ -18,6 +18,7 @@ from ..models.extras import extras_of
 from ..parallel.split import ModelSplit
 from ..storage.weights import open_weights
 from .base import Outputs, Task, Tokens, Values
+from .divergence import relative_error
 
 # Older folders have a switch for each mode, and join the modes in this order.
 _SWITCHES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
@@ -30,6 +31,7 @@ class Embed(Task):
 
     measure = "squared_error"
     reads_sentences = True
+    has_small_output = False
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
@@ -63,7 +65,7 @@ class Embed(Task):
 
     def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
         states = outputs[0].astype("float32")
-        real = _weights_of(tokens, states)
+        real = tokens.weights_of(states)
         for ids in self._prompts_left_out:
             if states.shape[1] > len(ids):
                 # The prompt's last token may have merged with the text.
@@ -77,14 +79,12 @@ class Embed(Task):
 
     def distance(self, outputs: Outputs, wanted: Outputs, tokens: Tokens, split: ModelSplit) -> paddle.Tensor:
         """Half of the loss is on each token's state, which tells the student more than one vector does."""
-        real = _weights_of(tokens, outputs[0])
-        of_tokens = (_relative_error(outputs[0], wanted[0]) * real).sum() / real.sum().clip(min=1)
-        of_vectors = _relative_error(self.output(outputs, tokens)[0], self.output(wanted, tokens)[0])
-        return (of_tokens + of_vectors.mean()) / 2
+        of_vectors = relative_error(self.output(outputs, tokens)[0], self.output(wanted, tokens)[0])
+        return (tokens.state_error(outputs[0], wanted[0]) + of_vectors.mean()) / 2
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         vectors = [self.output(outputs, tokens)[0] for outputs in (pruned, dense)]
-        errors = to_host(_relative_error(*vectors))
+        errors = to_host(relative_error(*vectors))
         if not self._pooling:
             # The users of such a model may read any token's state.
             errors = np.full(len(errors), float(self.distance(pruned, dense, tokens, ModelSplit())))
@@ -138,10 +138,6 @@ class Embed(Task):
         return dense
 
 
-def _weights_of(tokens: Tokens, states: paddle.Tensor) -> paddle.Tensor:
-    return paddle.ones(states.shape[:-1]) if tokens.of(states) is None else tokens.real.astype("float32")
-
-
 def _pooled(mode: str, states: paddle.Tensor, real: paddle.Tensor) -> paddle.Tensor:
     if mode == "max":
         return (states + (real.unsqueeze(-1) - 1) * 1e9).max(1)
@@ -152,8 +148,3 @@ def _pooled(mode: str, states: paddle.Tensor, real: paddle.Tensor) -> paddle.Ten
         real = real * paddle.arange(1, real.shape[1] + 1, dtype="float32")
     count = real.sum(1, keepdim=True).clip(min=1)
     return (states * real.unsqueeze(-1)).sum(1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
-
-
-def _relative_error(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tensor:
-    values, targets = values.astype("float32"), targets.astype("float32")
-    return (values - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)

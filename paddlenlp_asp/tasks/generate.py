@@ -17,6 +17,7 @@ _LARGEST_LOSS = 700
 class Generate(Task):
     wants_pairs = False
     reads_documents = True
+    has_small_output = False
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         losses = {

@@ -62,7 +62,7 @@ class Controller:
         self._schedule = Schedule()
         self._recipe: Recipe | None = None
         """None until the model is pruned."""
-        self._teacher: Teacher | None = None
+        self.teacher: Teacher | None = None
         self._zeros_marked_at: int | None = None
 
     @property
@@ -116,19 +116,17 @@ class Controller:
 
     @property
     def needs_no_labels(self) -> bool:
-        return bool(self._teacher and self._recipe) and self.sparse.settings.needs_no_labels
+        return bool(self.teacher and self._recipe) and self.sparse.settings.needs_no_labels
 
     def teacher_loss(self, run_student: Callable[[], Any]) -> Any:
         """Return the loss of a run that needs no labels. Until the model is copied, it is its own teacher."""
         return (
-            task_loss(self._teacher.blend(self._task, run_student, None))
-            if self._teacher
-            else paddle.zeros([])
+            task_loss(self.teacher.blend(self._task, run_student, None)) if self.teacher else paddle.zeros([])
         )
 
     def compute_loss(self, student_loss: Callable[[], Any], labels: Any) -> Any:
-        if self._teacher and self._recipe:
-            return self._teacher.blend(self._task, student_loss, labels)
+        if self.teacher and self._recipe:
+            return self.teacher.blend(self._task, student_loss, labels)
         if self.sparse.settings.distill and self._host.step() == 0:
             # A model that returns no logits should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], lambda *call: logits_in(call[-1]) and None):
@@ -139,7 +137,7 @@ class Controller:
     def metrics(self) -> dict[str, float]:
         if not self._recipe:
             return self.sparse.density()
-        return self._recipe.metrics() | (self._teacher.metrics() if self._teacher else {})
+        return self._recipe.metrics() | (self.teacher.metrics() if self.teacher else {})
 
     def end(self, reloaded_weights: bool) -> None:
         """Leave the model with fixed masks. `reloaded_weights` says that it came back from a checkpoint."""
@@ -188,9 +186,9 @@ class Controller:
             self.sparse.mark_kept_zeros()
 
     def save_teacher(self, staging: Staging) -> None:
-        if self._teacher and self._recipe:
+        if self.teacher and self._recipe:
             with fail_together():
-                self._teacher.save(staging)
+                self.teacher.save(staging)
 
     def _is_latent(self) -> bool:
         return self._recipe is not None and self._recipe.latent
@@ -212,8 +210,8 @@ class Controller:
     def _prune(self) -> None:
         sparse, settings = self.sparse, self.sparse.settings
         with self._host.around_pruning():
-            if settings.distill and self._teacher is None:
-                self._teacher = Teacher.copy_of(sparse)
+            if settings.distill and self.teacher is None:
+                self.teacher = Teacher.copy_of(sparse)
             if settings.calibrated:
                 prune_calibrated(sparse, self._host.calibration_batches, self._host.autocast)
             note_unsaved(sparse.model)
@@ -241,13 +239,13 @@ class Controller:
         if settings.distill:
             self._task = task_of(base_of(self.sparse.model), tokenizer)
         if settings.teacher:
-            self._teacher = Teacher.named(self.sparse, settings.teacher, tokenizer)
+            self.teacher = Teacher.named(self.sparse, settings.teacher, tokenizer)
         elif not (settings.distill and is_pruned):
-            self._teacher = None
+            self.teacher = None
         elif checkpoint:
             with fail_together():
-                self._teacher = Teacher.saved_in(self.sparse, checkpoint)
-        elif self._teacher is None:
+                self.teacher = Teacher.saved_in(self.sparse, checkpoint)
+        elif self.teacher is None:
             raise ASPError(
                 "The model is pruned already, so asp_distill has no dense model to copy: give asp_teacher."
             )

@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..models.config import check_original, load_config
 from ..models.pretrained import load_pretrained
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import evaluating_with, hooked
-from ..runtime.outputs import IGNORED_LABEL, inputs_by_name, predictions
+from ..runtime.outputs import IGNORED_LABEL, inputs_by_name, main_output, predictions
 from ..runtime.ranks import sum_over_ranks
 from ..storage.discovery import TEACHER
 from ..storage.staging import Staging, is_first_on_its_disk
@@ -98,13 +99,18 @@ class Teacher:
 
     def blend(self, task: Task, compute_loss: Callable[[], Any], labels: Any) -> Any:
         """Run the student by `compute_loss`, and mix its loss with its distance from the teacher."""
-        calls: list[tuple[Any, Any, Any]] = []
-        with hooked([self._model], lambda _, *call: calls.append(call)):
+        calls: list[tuple[Any, Any, Any, list[paddle.Tensor]]] = []
+
+        def note(_: nn.Layer, args: Any, kwargs: Any, output: Any) -> None:
+            calls.append((args, kwargs, output, states.copy()))
+            states.clear()
+
+        with self._hidden_states(task) as states, hooked([self._model], note):
             result = compute_loss()
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
         parts: dict[str, Any] = {
-            "asp_teacher_loss": sum(self._distance(task, *call, labels) for call in calls) / len(calls)
+            "asp_teacher_loss": sum(self._distance(task, labels, *call) for call in calls) / len(calls)
         }
         loss = self._share * parts["asp_teacher_loss"]
         if self._share < 1 or _has_loss(result):
@@ -125,17 +131,33 @@ class Teacher:
         self._batches = 0
         return means
 
-    def _distance(self, task: Task, args: Any, kwargs: Any, output: Any, labels: Any) -> paddle.Tensor:
+    def value_of(self, weight: paddle.Tensor) -> paddle.Tensor:
+        """Return the teacher's value of one of the student's weights."""
+        return self._by_id[id(weight)]
+
+    @contextmanager
+    def _hidden_states(self, task: Task) -> Iterator[list[paddle.Tensor]]:
+        """Yield a list that gets each output of the model's backbone, if the task learns from those."""
+        base, states = base_of(self._model), list[Any]()
+        backbone = getattr(base, "base_model", base) if task.has_small_output else base
+        with hooked(
+            [] if backbone is base else [backbone], lambda *call: states.append(main_output(call[-1]))
+        ):
+            yield states
+
+    def _distance(
+        self, task: Task, labels: Any, args: Any, kwargs: Any, output: Any, states: list[paddle.Tensor]
+    ) -> paddle.Tensor:
         logits, base = logits_in(output), base_of(self._model)
-        with paddle.no_grad(), evaluating_with(self._model, lambda weight: self._by_id[id(weight)]):
+        with paddle.no_grad(), evaluating_with(self._model, self.value_of), self._hidden_states(task) as own:
             wanted = logits_in(self._model(*args, **kwargs))
         inputs, config = inputs_by_name(base, args, kwargs), config_of(base)
+        tokens = counted = Tokens.in_inputs(inputs, config)
         if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
-            tokens = Tokens(inputs.get("input_ids"), labels != getattr(config, "ignore_index", IGNORED_LABEL))
-        else:
-            tokens = Tokens.in_inputs(inputs, config)
+            counted = Tokens(tokens.ids, labels != getattr(config, "ignore_index", IGNORED_LABEL))
         with paddle.amp.auto_cast(False):
-            return task.distance(logits, wanted, tokens, self._split.of_logits(self._model, logits[0]))
+            distance = task.distance(logits, wanted, counted, self._split.of_logits(self._model, logits[0]))
+            return sum(map(tokens.state_error, states, own), distance)
 
 
 def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tensor]:

@@ -21,7 +21,7 @@ def recover(
     text_columns: Words | None = None,
     encoding: str | None = None,
     batch_tokens: int = 1024,
-    learning_rate: float = 0.002,
+    learning_rate: float | None = None,
     save_steps: int | None = None,
     sharding: Literal["stage1", "stage2"] | None = None,
     overwrite_output_dir: bool = False,
@@ -41,13 +41,13 @@ def recover(
         teacher: The dense original's folder or hub name.
         train_file: Plain text, a table, chats or token ids.
         output_dir: A new folder, or that of a run to resume.
-        max_steps: The number of steps. Default: one pass over the text.
+        max_steps: The number of steps. Default: while the model gains on held-out text.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
         encoding: The file's encoding, such as gb18030. Default: detected.
         batch_tokens: The tokens in one step on each rank. Default: 1024.
-        learning_rate: Adam's peak rate, relative to each weight's size. Default: 0.002.
-        save_steps: The steps between checkpoints. Default: a fifth of the run, and 500 at most.
+        learning_rate: Adam's peak rate, relative to each weight's size. Default: 0.001 or 0.004.
+        save_steps: The steps between checkpoints. Default: one at each check on held-out text.
         sharding: Split the optimizer over the ranks.
         overwrite_output_dir: Set an earlier run aside, and start again.
         allow_changed_inputs: Resume although the models, the text or the schedule have changed.
@@ -77,7 +77,7 @@ def recover(
 
         flags: dict[str, Any] = {"max_steps": max_steps or -1, "save_steps": save_steps or 0}
         flags |= {
-            "learning_rate": learning_rate,
+            "learning_rate": learning_rate or 0,
             "sharding": sharding or "",
             "overwrite_output_dir": overwrite_output_dir,
         }

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def settings(tmp_path):
         "validation_file": tmp_path / "data.tsv",
         "output_dir": tmp_path / "out",
         "max_steps": 80,
-        "learning_rate": 0.01,
+        "learning_rate": 0.005,
     }
 
 
@@ -39,12 +40,12 @@ def write_data(path, pairs):
 @pytest.mark.parametrize("pairs", [False, True])
 def test_learns_and_reports_around_pruning(pairs, settings, capsys):
     write_data(settings["train_file"], pairs)
-    results = run_example("finetune_bert", asp=True, **settings)
+    results = run_example("finetune_bert", asp=True, asp_retrain_length=0.25, **settings)
     assert results["eval_accuracy"] == 1
     assert capsys.readouterr().out.splitlines() == [
         f"Accuracy just before pruning: {results['eval_accuracy_before_pruning']:.4f}",
         f"Accuracy just after pruning: {results['eval_accuracy_after_pruning']:.4f}",
-        "Accuracy at the end: 1.0000",
+        "Accuracy at the end: 1.0000 sparse, 1.0000 dense",
         "Sparsity check passed: all 12 pruned weights are 2:4. Loss: {asp_dense_loss:.4f} before pruning, "
         "{asp_pruned_loss:.4f} after it, {asp_final_loss:.4f} at the end.".format(**results),
     ]
@@ -63,15 +64,27 @@ def test_the_same_folder_again(settings):
         run_example("finetune_bert", **settings)
 
 
-def test_distillation_by_one_flag(settings):
+def test_the_dense_score_is_that_of_the_dense_run_also_after_a_resume(settings, tmp_path, capsys):
     write_data(settings["train_file"], pairs=False)
-    with pytest.raises(ASPError, match="random head"):
-        run_example("finetune_bert", asp=True, asp_distill=True, asp_start_step=0, **settings)
+    settings |= {"max_steps": 4, "save_steps": 4}
+    dense = run_example("finetune_bert", **settings | {"output_dir": tmp_path / "dense"})
+    first = run_example("finetune_bert", asp=True, **settings)
+    shutil.rmtree(settings["output_dir"] / "checkpoint-12")
+    capsys.readouterr()
+    assert run_example("finetune_bert", asp=True, **settings)["eval_loss"] == first["eval_loss"]
     assert (
-        run_example("finetune_bert", asp=True, asp_distill=True, save_steps=80, **settings)["eval_accuracy"]
-        == 1
+        f"{first['eval_accuracy']:.4f} sparse, {dense['eval_accuracy']:.4f} dense" in capsys.readouterr().out
     )
-    assert (settings["output_dir"] / "checkpoint-80/asp_teacher.safetensors").is_file()
+
+
+def test_a_start_step_keeps_one_schedule(settings):
+    write_data(settings["train_file"], pairs=False)
+    settings |= {"asp": True, "asp_distill": True, "max_steps": 4, "save_steps": 4}
+    with pytest.raises(ASPError, match="random head"):
+        run_example("finetune_bert", asp_start_step=0, **settings)
+    run_example("finetune_bert", asp_start_step=0.5, **settings)
+    teachers = settings["output_dir"].glob("checkpoint-*/asp_teacher.safetensors")
+    assert [path.parent.name for path in teachers] == ["checkpoint-4"]
 
 
 def test_missing_data(settings):
@@ -158,5 +171,5 @@ def test_other_families_of_encoders_learn_too(name, settings):
         str(settings["model_name_or_path"])
     )
     write_data(settings["train_file"], pairs=True)
-    assert run_example("finetune_bert", asp=True, **settings)["eval_accuracy"] == 1
+    assert run_example("finetune_bert", asp=True, asp_retrain_length=0.25, **settings)["eval_accuracy"] == 1
     assert run_command(["verify", str(settings["output_dir"])]) == 0

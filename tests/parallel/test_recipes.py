@@ -1,4 +1,4 @@
-"""Calibration, SR-STE, distillation and LoRA in the parallel modes, against one process."""
+"""Calibration, SR-STE, distillation, retraining and LoRA in the parallel modes, against one process."""
 
 import numpy as np
 import pytest
@@ -30,21 +30,23 @@ RECIPES = {
     "reconstruct": LATER | {"asp_method": "reconstruct", "asp_calibration_samples": 4},
     "sr_ste": SR_STE,
     "lora": {"adapters": True},
+    "retrain": {"asp_recipe": "retrain", "asp_retrain_length": 1, "max_steps": 2}
+    | {"asp_method": "wanda", "asp_calibration_samples": 16},
 }
 MODES = {
     "data": (2, {}, RECIPES),
     "tensor": (2, TENSOR, RECIPES),
     "tensor, sequence": (2, TENSOR | {"sequence_parallel": True}, ["sparsegpt", "sr_ste", "lora"]),
     "pipeline": (2, PIPELINE | {"recompute": True}, ["sr_ste"]),
-    "stage1": (2, STAGE1, ["sparsegpt", "sr_ste", "lora"]),
-    "stage2": (2, {"sharding": "stage2"}, ["sparsegpt", "sr_ste"]),
+    "stage1": (2, STAGE1, ["sparsegpt", "sr_ste", "lora", "retrain"]),
+    "stage2": (2, {"sharding": "stage2"}, ["sparsegpt", "sr_ste", "retrain"]),
     "stage3": (
         2,
         {"sharding": "stage3", "unified_checkpoint": False},
-        ["sparsegpt", "reconstruct", "sr_ste"],
+        ["sparsegpt", "reconstruct", "sr_ste", "retrain"],
     ),
     "tensor x split_param": (4, TENSOR | OVERLAP, ["sparsegpt", "reconstruct", "sr_ste", "lora"]),
-    "split_param": (2, OVERLAP, ["lora"]),
+    "split_param": (2, OVERLAP, ["lora", "retrain"]),
 }
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
@@ -57,7 +59,7 @@ def logged(result, key):
 def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     count, flags, names = MODES[mode]
     runs = [RECIPES[name] | flags | SAVING for name in names]
-    resuming = [at for at, name in enumerate(names) if name in ("sparsegpt", "sr_ste")]
+    resuming = [at for at, name in enumerate(names) if name in ("sparsegpt", "sr_ste", "retrain")]
     runs += [runs[at] | {"resume": tmp_path / f"{at}/checkpoint-2"} for at in resuming]
     outcomes = run_each(count, tmp_path, runs)
     for name, results in zip(names, outcomes, strict=False):
@@ -72,7 +74,7 @@ def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
             base = saved_weights(tmp_path / str(list(names).index(name)) / "pruned_base")
             assert_trained_sparse(base, start := job.initial_weights("Llama", job.SIZES), moved=0)
             assert all(np.array_equal(base[key], w * (base[key] != 0)) for key, w in start.items())
-        if name == "sparsegpt":
+        if name in ("sparsegpt", "retrain"):
             for key in ("asp_task_loss", "asp_teacher_loss"):
                 assert logged(results[0], key) == pytest.approx(logged(reference, key), abs=1e-4) != []
         if name == "sr_ste":

@@ -128,3 +128,12 @@ def test_levelling_shrinks_only_the_dominant_directions_of_a_gradient():
     common, rare = (spectrum.vectors[:, [at]] * spectrum.scales[:, None] for at in (-1, 0))
     assert np.linalg.norm(spectrum.strongest().levelled(common)) < 0.02
     np.testing.assert_allclose(spectrum.strongest().levelled(rare), spectrum.vectors[:, :1], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_strongest_directions_are_found_without_the_hessian(seed):
+    random = np.random.default_rng(seed)
+    inputs = random.normal(size=(512, 32)) + 5 * random.normal(size=(512, 8)) @ random.normal(size=(8, 32))
+    exact, estimate = Spectrum.of(inputs.T @ inputs).strongest(), Spectrum.strongest_in(inputs)
+    gradient = random.normal(size=(32, 4))
+    np.testing.assert_allclose(estimate.levelled(gradient), exact.levelled(gradient), atol=1e-6)

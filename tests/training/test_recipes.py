@@ -215,6 +215,21 @@ def test_the_loss_is_half_the_labels_and_half_the_teachers(tmp_path):
     )
 
 
+def test_a_classifier_also_learns_its_teachers_last_hidden_states(tmp_path):
+    """With a head of zeros the logits agree, so the whole distance is that of the states."""
+    models = [bert(hidden_dropout_prob=0, attention_probs_dropout_prob=0) for _ in range(3)]
+    for model in models:
+        model.classifier.weight.set_value(0 * model.classifier.weight)
+    prune_model(models[1])
+    callbacks = [ASPCallback(distill=True, method="magnitude"), logs := Logs()]
+    trainer = trainer_for(models[2], tmp_path, callbacks, max_steps=1, per_device_train_batch_size=12)
+    ids = paddle.to_tensor(np.stack([trainer.train_dataset[index]["input_ids"] for index in range(12)]))
+    teacher, student = (model.bert(ids)[0].numpy() for model in models[:2])
+    trainer.train()
+    errors = np.square(student - teacher).sum(-1) / np.square(teacher).sum(-1)
+    assert logs.of("asp_teacher_loss") == pytest.approx([errors.mean()], rel=1e-3)
+
+
 def test_ignored_positions_and_regression():
     first, second = paddle.randn([2, 3, 5]), paddle.randn([2, 3, 5])
     counted = paddle.to_tensor([[True, True, False]] * 2)

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -83,7 +85,7 @@ def test_a_diverged_run_ends_in_one_line(tmp_path, capsys):
 
 @pytest.mark.parametrize("changed", [["--learning_rate", 0.001], ["--batch_tokens", 512]])
 def test_other_settings_do_not_pass_for_the_same_run(changed, tmp_path, capsys):
-    words = twins(tmp_path)
+    words = [*twins(tmp_path), "--max_steps", 8]
     recover(capsys, *words)
     first = saved(tmp_path / "out")
     assert_rejected(recover(capsys, *words, *changed), "another batch_tokens, learning_rate")
@@ -147,7 +149,7 @@ def test_it_does_not_score_itself_on_the_rows_of_prune(tmp_path, capsys, monkeyp
 
 
 def test_the_stored_dtype_is_kept(tmp_path, capsys):
-    assert "After:" in recover(capsys, *twins(tmp_path, dtype="float16")).out
+    assert "After:" in recover(capsys, *twins(tmp_path, dtype="float16"), "--max_steps", 10).out
     assert {read().dtype.name for read in open_weights(tmp_path / "out").tensors.values()} == {"float16"}
     assert_only_kept_weights_changed(tmp_path)
 
@@ -163,10 +165,53 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ASPTrainer, "training_step", interrupting)
         assert recover(capsys, *words).status == 130
-    assert "checkpoint-4" in recover(capsys, *words).err
+    assert "checkpoint-5" in recover(capsys, *words).err
     assert_same(saved(tmp_path / "out"), saved(tmp_path / "straight"))
     (tmp_path / "text.txt").write_text("a model\n" * 50)
     assert_rejected(recover(capsys, *words), "other training data")
+
+
+def checks_in(folder):
+    last = max(folder.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+    history = json.loads((last / "trainer_state.json").read_text())["log_history"]
+    return {
+        entry["step"]: entry["asp_pruned_distance"] for entry in history if "asp_pruned_distance" in entry
+    }
+
+
+def test_with_no_setting_it_goes_on_while_it_gains(tmp_path, capsys):
+    words = twins(tmp_path)
+    (tmp_path / "text.txt").write_text("\n".join((tmp_path / "text.txt").read_text().splitlines()[:80]))
+    result = recover(capsys, *words)
+    assert re.search(r"up to \d+ steps, and at most about \d+ min", result.err)
+    first, second, *later = checks_in(tmp_path / "out").values()
+    assert min(later) < second < first
+    assert_only_kept_weights_changed(tmp_path)
+
+
+def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
+    words = [*twins(tmp_path), "--learning_rate", 1e-6]
+    limit = re.search(r"up to (\d+) steps", recover(capsys, *words).err)[1]
+    checks, first = checks_in(tmp_path / "out"), saved(tmp_path / "out")
+    assert len(checks) == 4 and max(checks) < int(limit) / 2
+    assert recover(capsys, *words).status == 0
+    assert checks_in(tmp_path / "out") == checks
+    assert_same(saved(tmp_path / "out"), first)
+
+
+def test_the_best_step_is_kept(tmp_path, capsys, monkeypatch):
+    def spoiling(self, *args):
+        if self.state.global_step == 19:
+            for weight in (weight for weight in self.model.parameters() if not weight.stop_gradient):
+                weight.set_value(-weight)
+        return step(self, *args)
+
+    step = ASPTrainer.training_step
+    monkeypatch.setattr(ASPTrainer, "training_step", spoiling)
+    assert "After:" in recover(capsys, *twins(tmp_path), "--max_steps", 20).out
+    checks = checks_in(tmp_path / "out")
+    assert checks[20] > checks[0]
+    assert distance(capsys, tmp_path, "out") < 0.9 * distance(capsys, tmp_path, "pruned")
 
 
 def test_mistakes(tmp_path, capsys):
@@ -190,6 +235,7 @@ def test_under_the_launcher(options, tmp_path):
     launch = f"-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --start_port {free_ports(1)[0]}"
     script = os.path.join(os.path.dirname(sys.executable), "paddlenlp-asp")
     command = [sys.executable, *launch.split(), "--nproc_per_node", "2", script, *map(str, twins(tmp_path))]
+    command += ["--max_steps", "20"]
     environment = os.environ | ENVIRONMENT | {"PADDLE_DISTRI_BACKEND": "gloo"}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *options], cwd=tmp_path, env=environment, **output) as launcher:

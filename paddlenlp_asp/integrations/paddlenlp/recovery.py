@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddlenlp.datasets import MapDataset
-from paddlenlp.trainer import ProgressCallback, set_seed
+from paddlenlp.trainer import set_seed
 from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
 from ...data.chats import Chat
 from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
 from ...data.text import Text
+from ...data.variation import VariedBatches
 from ...errors import ASPError, first_few, tell_once
 from ...evaluation.comparison import Comparison, predict
 from ...masks.arrays import to_host, widen
@@ -37,9 +37,10 @@ from ...storage.discovery import checkpoints_in
 from ...storage.model_folder import files_of_a_run, replacing_model
 from ...tasks import task_of
 from ...tasks.base import Task
+from ...training.levelling import level_gradients
 from .arguments import ASPTrainingArguments
+from .recovery_trainer import RecoveryTrainer
 from .rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
-from .trainer import ASPTrainer
 
 _FLAGS: dict[str, Any] = {
     "asp": True,
@@ -59,6 +60,13 @@ _FLAGS: dict[str, Any] = {
     "disable_tqdm": False,
     "report_to": "none",
 }
+_RATE, _RATE_OF_OLDER_CHECKPOINTS = 0.004, 0.002
+# A pruned classifier starts near its teacher, and the usual rate adds more noise than it removes error.
+_RATE_FOR_CLASSES = 0.001
+# A text that is short for this many steps is used up to this many times.
+_STEPS, _PASSES = 3000, 30
+# A text's class is one value, where a language model gives one for each token.
+_HELD_OUT_TOKENS_FOR_CLASSES = 65536
 
 
 class Recovery:
@@ -112,44 +120,50 @@ class Recovery:
         """Tokenize as much as the run will use, and check that a resumed run has the same inputs."""
         args, task, random = self.args, self._task, np.random.default_rng(0)
         tokens = args.max_steps * batch_tokens * args.dataset_world_size if args.max_steps > 0 else math.inf
-        samples, held_out = Samples(text, task, length).split(tokens=tokens)
+        checked = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
+        samples, held_out = Samples(text, task, length).split(tokens=tokens, held_out_tokens=checked)
         if not held_out:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
         for sample in (*samples, *held_out):
             task.prepare_for_training(sample["input_ids"], random)
         digest = digest_of([text.digest(task.wants_pairs), length])
+        older = None
         if self._checkpoint and (saved := saved_inputs(self._checkpoint).get("data")) not in (None, digest):
-            samples, held_out, digest = self._samples_of_older_checkpoint(text, length, saved) or (
-                samples,
-                held_out,
-                digest,
-            )
+            older = self._samples_of_older_checkpoint(text, length, saved)
+        samples, held_out, digest = older or (samples, held_out, digest)
+        self._is_older, self._allows_changes = bool(older), allow_changes
+        usual_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
+        args.learning_rate = args.learning_rate or (_RATE_OF_OLDER_CHECKPOINTS if older else usual_rate)
         self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
 
     def train(self) -> None:
-        """Train the pruned weights alone, each at a rate in proportion to its root mean square."""
-        args, model = self.args, self._sparse.model
+        """Train the pruned weights alone, each at a rate in proportion to its root mean square.
+
+        Neither moving the mask nor training the norms and biases gains, and those tell the right teacher.
+        """
+        args, model, tokenizer = self.args, self._sparse.model, self._task.tokenizer
         for weight in model.parameters():
             weight.stop_gradient = True
         for weight in (chosen.weight for chosen in self._sparse.chosen):
             weight.stop_gradient = False
             weight.optimize_attr["learning_rate"] = float(fetched(weight).square().mean()) ** 0.5
-        if args.max_steps < 0:
-            args.max_steps = max(len(self._batches) // args.dataset_world_size, 1)
-        args.save_steps = args.save_steps or min(math.ceil(args.max_steps / 5), 500)
+        stops_early = args.max_steps < 0
+        self._plan_steps()
         if self._checkpoint and not args.process_index:
             tell_once(f"Resuming from {self._checkpoint}.")
         set_seed(args.seed)
-        data, tokenizer = MapDataset(self._batches), self._task.tokenizer
-        trainer = ASPTrainer(
+        count = args.max_steps * args.dataset_world_size
+        data = VariedBatches(self._batches, count, getattr(tokenizer, "all_special_ids", []))
+        trainer = RecoveryTrainer(
             model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
         )
-        trainer.remove_callback(ProgressCallback)
-        trainer.add_callback(_Progress)
+        if not self._is_older:
+            with trainer.autocast_smart_context_manager():
+                level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
-            trainer.train(resume_from_checkpoint=self._checkpoint)
+            trainer.recover(self._task, self._held_out, self._checkpoint, stops_early, self._allows_changes)
         except ValueError as error:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
@@ -162,6 +176,16 @@ class Recovery:
         """
         with fail_together():
             return ({}, {}) if self.args.process_index else self._judge_and_save(as_paddle)
+
+    def _plan_steps(self) -> None:
+        args = self.args
+        if args.max_steps < 0:
+            one_pass = max(len(self._batches) // args.dataset_world_size, 1)
+            args.max_steps = one_pass if self._is_older else max(one_pass, min(_PASSES * one_pass, _STEPS))
+        sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._held_out, self._batches)]
+        # With fewer steps between them, the checks would take over a fifth of the time.
+        fewest = math.ceil(2 * sizes[0] / sizes[1] * len(self._batches))
+        args.eval_steps = max(min(math.ceil(args.max_steps / 10), 500), fewest, args.save_steps)
 
     def _judge_and_save(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         # The weights are judged in the type that they are stored in.
@@ -216,15 +240,3 @@ class Recovery:
             if digest_of_arrays(sample["input_ids"] for sample in samples[len(held_out) :]) == saved:
                 return samples[len(held_out) :], held_out, saved
         return None
-
-
-class _Progress(ProgressCallback):
-    """Shows the loss beside the bar, and saves the last step, so that a finished run can be extended."""
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        super().on_step_end(args, state, control, **kwargs)
-        control.should_save |= state.global_step >= state.max_steps
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self.training_bar is not None and "loss" in logs:
-            self.training_bar.set_postfix_str(f"distance from the teacher {logs['loss']:.4g}", refresh=False)

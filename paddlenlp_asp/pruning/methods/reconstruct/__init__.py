@@ -2,6 +2,7 @@
 
 All errors of a layer count alike. Weighting them by their Fisher information does better on text like the
 calibration's, but discounts the directions which that text seldom uses, and so ruins a model for other text.
+Solving each layer on the pruned model's inputs has the same fault, so the Hessians are the dense model's.
 """
 
 from collections.abc import Callable, Iterator

@@ -20,7 +20,7 @@ _RELAXATION = 1.6
 _DAMPING = 0.25
 # This is relative to the median energy, which unlike the mean ignores a few huge activations.
 _FLOOR = 1e-3
-_STRONGEST = 64
+_STRONGEST, _ITERATIONS = 64, 4
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,25 @@ class Spectrum:
     @classmethod
     def of(cls, matrix: Array) -> "Spectrum":
         xp = library(matrix)
-        energies = xp.diag(matrix)
-        scales = (energies + _FLOOR * (float(xp.median(energies)) or typical(energies))) ** 0.5
+        scales = _scales(xp.diag(matrix))
         values, vectors = xp.linalg.eigh((matrix / scales / scales[:, None]).astype("float64"))
         return cls(scales, abs(values.astype(matrix.dtype)) + _DAMPING, vectors.astype(matrix.dtype))
 
+    @classmethod
+    def strongest_in(cls, rows: Array) -> "Spectrum":
+        """Estimate `of(rows.T @ rows).strongest()` by subspace iteration, without that matrix."""
+        xp, scales = library(rows), _scales((rows * rows).sum(0))
+        rows = rows / scales
+        basis = rows[: _strongest_count(min(rows.shape))].T
+        for _ in range(_ITERATIONS):
+            basis = xp.linalg.qr(rows.T @ (rows @ basis))[0]
+        projected = rows @ basis
+        values, rotation = xp.linalg.eigh(projected.T @ projected)
+        return cls(scales, abs(values) + _DAMPING, basis @ rotation)
+
     def strongest(self) -> "Spectrum":
         """Return the part of the few largest eigenvalues."""
-        count = max(min(_STRONGEST, self.values.shape[0] // 4), 1)
+        count = _strongest_count(self.values.shape[0])
         return Spectrum(self.scales, self.values[-count:], copy_of(self.vectors[:, -count:]))
 
     def levelled(self, gradient: Array) -> Array:
@@ -49,6 +60,14 @@ class Spectrum:
         scaled, excess = gradient / self.scales[:, None], 1 - self.values[:1] / self.values
         scaled -= self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
         return scaled
+
+
+def _scales(energies: Array) -> Array:
+    return (energies + _FLOOR * (float(library(energies).median(energies)) or typical(energies))) ** 0.5
+
+
+def _strongest_count(size: int) -> int:
+    return max(min(_STRONGEST, size // 4), 1)
 
 
 def admm(weight: Array, hessian: Spectrum, pattern: Pattern) -> Array:

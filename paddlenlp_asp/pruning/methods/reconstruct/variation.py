@@ -24,13 +24,21 @@ def varied_copies(batches: list[Batch]) -> list[Batch]:
     if not usable:
         return []
     ids, random = [to_host(batch.kwargs["input_ids"]) for batch in usable], np.random.default_rng(0)
-    counts = np.bincount(np.concatenate([rows.ravel() for rows in ids]))
-    is_rare = counts < _RARE * counts.sum()
-    copies = []
+    is_rare, copies = rare_tokens(ids), []
     for batch, rows in zip(usable[::2], ids[::2], strict=True):
-        varied = paddle.to_tensor(_repeating(_renamed(rows, is_rare, random), random))
+        varied = paddle.to_tensor(varied_rows(rows, is_rare, random))
         copies.append(replace(batch, kwargs=batch.kwargs | {"input_ids": varied}, is_varied=True))
     return copies
+
+
+def rare_tokens(ids: list[np.ndarray]) -> np.ndarray:
+    """Return for each id, up to the largest in a text, whether it is rare in that text."""
+    counts = np.bincount(np.concatenate([rows.ravel() for rows in ids]))
+    return counts < _RARE * counts.sum()
+
+
+def varied_rows(rows: np.ndarray, is_rare: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    return _repeating(_renamed(rows, is_rare, random), random)
 
 
 def _has_ids(batch: Batch) -> bool:

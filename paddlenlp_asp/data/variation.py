@@ -1,0 +1,50 @@
+"""More text made from a user's text, for a student that would otherwise learn a small file by heart."""
+
+import numpy as np
+import paddle
+
+from ..pruning.methods.reconstruct.variation import rare_tokens, varied_rows
+from .sample_maker import Sample
+
+_UNCHANGED_EVERY = 4
+_SHORTEST_PASSAGE = 3
+_MOST_TOKENS = 1 << 22
+
+
+class VariedBatches(paddle.io.Dataset):
+    """At least `count` batches: the user's own, and in most later passes a new variant of each.
+
+    A variant keeps the shape and the special tokens of its batch. Its other tokens are passages from all
+    through the text, and every second variant has rare words renamed. A batch depends on its index alone.
+    """
+
+    def __init__(self, batches: list[Sample], count: int, special_ids: list[int]) -> None:
+        self._batches, self._count, self._special_ids = batches, max(count, len(batches)), special_ids
+        spread = batches[:: 1 + sum(batch["input_ids"].size for batch in batches) // _MOST_TOKENS]
+        self._tokens = np.concatenate([batch["input_ids"][self._is_text(batch)] for batch in spread])
+        self._is_rare = rare_tokens([self._tokens]) if self._tokens.size else None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Sample:
+        passes, position = divmod(int(index), len(self._batches))
+        batch, random = self._batches[position], np.random.default_rng(index)
+        if passes % _UNCHANGED_EVERY == 0 or self._is_rare is None:
+            return batch
+        ids = batch["input_ids"]
+        rows = self._passages(ids.shape, random)
+        if random.random() < 0.5:
+            renamed = varied_rows(rows, self._is_rare, random)
+            rows = np.where(np.isin(renamed, self._special_ids), rows, renamed)
+        return batch | {"input_ids": np.where(self._is_text(batch), rows, ids)}
+
+    def _passages(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+        """Fill each row with about four passages, each from a random place in the text."""
+        size, longest = shape[0] * shape[1], max(shape[1] // 3, _SHORTEST_PASSAGE) + _SHORTEST_PASSAGE
+        lengths = random.integers(_SHORTEST_PASSAGE, longest, size // _SHORTEST_PASSAGE + 1)
+        offsets = np.repeat(random.integers(len(self._tokens), size=len(lengths)), lengths)[:size]
+        return self._tokens[(offsets + np.arange(size)) % len(self._tokens)].reshape(shape)
+
+    def _is_text(self, batch: Sample) -> np.ndarray:
+        return ~np.isin(batch["input_ids"], self._special_ids) & np.bool_(batch.get("attention_mask", True))

@@ -1,0 +1,118 @@
+"""The Trainer of `recover`, which goes on while the distance from the teacher falls on held-out text."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import ProgressCallback
+from tqdm import tqdm
+
+from ...data.sample_maker import Sample
+from ...errors import tell_once
+from ...evaluation.comparison import Comparison, predict
+from ...patches.resuming import saved_state
+from ...runtime.ranks import all_gather_objects
+from ...tasks.base import Outputs, Task
+from .trainer import ASPTrainer
+
+_DISTANCE = "asp_pruned_distance"
+# A check that gains less than this share is a stall. Each stall cuts the rate, and the last ends the run.
+_LEAST_GAIN, _CUT, _MOST_STALLS = 0.01, 1 / 3, 3
+
+
+class RecoveryTrainer(ASPTrainer):
+    """It checks every `eval_steps`, and decides by the checks in `log_history`, which a resume restores."""
+
+    def recover(
+        self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
+    ) -> None:
+        """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
+        self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
+        self._most_stalls = _MOST_STALLS if stops_early else math.inf
+        args, state = self.args, saved_state(self.args, checkpoint)
+        if not checks_anew and _stalls(state["log_history"]) >= self._most_stalls:
+            args.max_steps = state["global_step"]
+        args.load_best_model_at_end, args.metric_for_best_model, args.greater_is_better = (
+            True,
+            "distance",
+            False,
+        )
+        self.remove_callback(ProgressCallback)
+        self.add_callback(_Progress(self))
+        self.train(resume_from_checkpoint=checkpoint)
+
+    def begin_checks(self) -> None:
+        state = self.state
+        if self._checks_anew:
+            state.log_history = [entry for entry in state.log_history if _DISTANCE not in entry]
+        if best := state.best_model_checkpoint:
+            # The folder may have been moved, or the checkpoint deleted.
+            best = Path(self.args.output_dir, Path(best).name)
+            state.best_model_checkpoint = str(best) if best.is_dir() and not self._checks_anew else None
+        if not any(_DISTANCE in entry for entry in state.log_history):
+            self.evaluate()
+
+    def create_scheduler(self, num_training_steps: int) -> Any:
+        scheduler = super().create_scheduler(num_training_steps)
+        scheduler.get_lr = partial(self._rate, scheduler.get_lr)
+        return scheduler
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        comparison, controller = Comparison(self._task), self.asp_controller()
+        assert controller and controller.teacher
+        models = controller.teacher.value_of, paddle.Tensor.detach
+        for batch in self._held_out:
+            comparison.add(batch, *(self._predict(batch, weights) for weights in models))
+        # Ranks may round differently, and must all decide alike.
+        distance = all_gather_objects(comparison.distance())[0]
+        self.log({_DISTANCE: distance})
+        self.control.should_evaluate = False
+        self.control.should_training_stop |= _stalls(self.state.log_history) >= self._most_stalls
+        return {"eval_distance": distance}
+
+    def _predict(self, batch: Sample, weights: Callable[[Any], Any]) -> Outputs:
+        with self.autocast_smart_context_manager():
+            return [output.astype("float32") for output in predict(self.model, batch, weights)]
+
+    def _rate(self, scheduled: Callable[[], float]) -> float:
+        return scheduled() * _CUT ** _stalls(self.state.log_history)
+
+
+def _stalls(history: list[dict[str, float]]) -> int:
+    distances = [entry[_DISTANCE] for entry in history if _DISTANCE in entry]
+    return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
+
+
+class _Progress(ProgressCallback):
+    """Asks for the checks, each with a checkpoint, and shows the time and the latest distance."""
+
+    def __init__(self, trainer: RecoveryTrainer) -> None:
+        super().__init__()
+        self._trainer, self._ends = trainer, list[float]()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._trainer.begin_checks()
+        super().on_train_begin(args, state, control, **kwargs)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_step_end(args, state, control, **kwargs)
+        left = state.max_steps - state.global_step
+        control.should_evaluate = left <= 0 or state.global_step % args.eval_steps == 0
+        control.should_save |= control.should_evaluate
+        # The first step also warms the device up.
+        self._ends += [time.monotonic()] * (len(self._ends) < 5)
+        if len(self._ends) == 4 and state.is_world_process_zero:
+            minutes = math.ceil(left * (self._ends[-1] - self._ends[0]) / 3 / 60)
+            with tqdm.external_write_mode():
+                tell_once(
+                    f"This takes up to {state.max_steps:,} steps, and at most about {minutes:,} min more."
+                )
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.training_bar is not None and _DISTANCE in logs:
+            self.training_bar.set_postfix_str(f"distance from the teacher {logs[_DISTANCE]:.4g}")
