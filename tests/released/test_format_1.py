@@ -91,6 +91,9 @@ def test_names_arguments_flags_and_options_remain():
             released[changed] = now[name][changed]
         if name == "paddlenlp-asp prune":
             released |= {changed: now[name][changed] for changed in ("method", "num_samples")}
+        if name == "finetune_bert":
+            # And the default that now retrains.
+            released |= {changed: now[name][changed] for changed in ("asp_recipe", "asp_start_step")}
         assert released.items() <= now[name].items(), name
         if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
             assert list(released) == list(now[name])[: len(released)], name
