@@ -30,6 +30,8 @@ class Metadata:
     """By name, a pruned weight's reduction axis, or the reason why a weight is dense. Old files have none."""
     hf: bool = False
     """Whether those names and axes are the ones of `transformers`."""
+    rotated: bool = False
+    """Whether the attention heads' values may be in another basis than the dense model's."""
 
     def of_weight(self, name: str) -> int | str | None:
         return self.weights.get(name, self.weights.get(without_indices(name)))
@@ -42,6 +44,8 @@ class Metadata:
             stored["weights"] = _collapsed(self.weights)
         if self.hf:
             stored["layout"] = "hf"
+        if self.rotated:
+            stored["rotated"] = True
         return stored
 
 
@@ -154,7 +158,8 @@ def config_metadata(config: dict[str, Any], source: str = "the checkpoint's conf
     except ASPError as error:
         # Without this prefix it would read as a complaint about the user's own flags.
         raise ASPError(f'"{KEY}" in {source} is damaged. {str(error)[:300]}') from None
-    return Metadata(settings, bool(stored.get("latent")), weights, stored.get("layout") == "hf")
+    is_hf = stored.get("layout") == "hf"
+    return Metadata(settings, bool(stored.get("latent")), weights, is_hf, bool(stored.get("rotated")))
 
 
 def _is_axis_or_reason(value: Any) -> bool:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from ..errors import ASPError
 from ..masks.arrays import to_host
+from ..pruning.attention import attentions_in
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import hooked
 from ..runtime.offload import fetched
@@ -25,32 +26,38 @@ from .comparison import Batch, Comparison, predict
 def layer_costs(
     dense: PretrainedModel, pruned: SparseModel, task: Task, batches: list[Batch]
 ) -> list[dict[str, Any]]:
-    """Return the name, the glob and the cost of each pruned weight, with the highest cost first."""
+    """Return the name, the glob and the cost of each pruned weight, with the highest cost first.
+
+    Value and output projections that were rotated go in together, and share their cost.
+    """
     if (originals := dense.state_dict()).keys() != pruned.model.state_dict().keys():
         raise ASPError("--layers needs models with the same weights, and only one has fused layers.")
-    changed = [
-        chosen
+    changed = {
+        id(originals[chosen.name]): chosen
         for chosen in pruned.chosen
         if not np.array_equal(to_host(chosen.weight), to_host(originals[chosen.name]))
-    ]
-    comparisons = {chosen.name: Comparison(task) for chosen in changed}
-    with tqdm(desc="Measuring layers", total=len(batches) * len(changed), unit=" passes") as progress:
+    }
+    pairs = [(id(found.value.weight), id(found.output.weight)) for found in attentions_in(dense)]
+    units: list[tuple[int, ...]] = [pair for pair in pairs if pruned.rotated and changed.keys() >= set(pair)]
+    units += [(key,) for key in changed if not any(key in unit for unit in units)]
+    comparisons = {unit: Comparison(task) for unit in units}
+    with tqdm(desc="Measuring layers", total=len(batches) * len(units), unit=" passes") as progress:
         for batch in batches:
             outputs: list[tuple[nn.Layer, Any]] = []
             with hooked(_blocks(dense), lambda block, *call, found=outputs: found.append((block, call[-1]))):
                 wanted = predict(dense, batch)
-            for chosen in changed:
-                original = originals[chosen.name]
+            for unit, comparison in comparisons.items():
 
-                def provide(weight: Any, original: Any = original, pruned: Any = chosen.weight) -> Any:
-                    return fetched(pruned if weight is original else weight)
+                def provide(weight: Any, unit: tuple[int, ...] = unit) -> Any:
+                    return fetched(changed[id(weight)].weight if id(weight) in unit else weight)
 
-                with _skipping_blocks_before(original, outputs):
-                    comparisons[chosen.name].add(batch, wanted, predict(dense, batch, provide))
+                with _skipping_blocks_before(originals[changed[unit[0]].name], outputs):
+                    comparison.add(batch, wanted, predict(dense, batch, provide))
                 progress.update()
     costs = [
-        {"name": name, "glob": escape(name), task.measure: cost.distance()}
-        for name, cost in comparisons.items()
+        {"name": changed[key].name, "glob": escape(changed[key].name), task.measure: cost.distance()}
+        for unit, cost in comparisons.items()
+        for key in unit
     ]
     return sorted(costs, key=itemgetter(task.measure), reverse=True)
 

@@ -51,7 +51,7 @@ def hf_metadata(sparse: SparseModel, family: ModelFamily, sources: Sources) -> M
             weights[new] = reason.replace("excluded by", "left dense by")
         elif parts:
             weights[new] = parts[0].axis ^ family.is_transposed(parts[0].name.removeprefix(prefix))
-    return Metadata(sparse.settings, weights=weights, hf=True)
+    return Metadata(sparse.settings, weights=weights, hf=True, rotated=sparse.rotated)
 
 
 def write_like_source(

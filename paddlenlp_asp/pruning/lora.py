@@ -26,6 +26,7 @@ from ..runtime.patching import replaced
 from ..runtime.tensors import as_tensor
 from . import mask_state
 from .adapters import reject_on_pruned_layer
+from .attention import attentions_in
 from .selection import reduction_axis
 
 # This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
@@ -134,6 +135,7 @@ def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **k
     loaded = load(cls, model, lora_path, **kwargs)
     check_base(loaded, Path(lora_path))
     if was_masked(Path(lora_path)) is False and any(map(_is_pruned, adapters_of(loaded))):
+        _check_heads(loaded, Path(lora_path))
         logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
         for layer in adapters_of(loaded):
             layer.asp_masked = False
@@ -141,6 +143,18 @@ def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **k
         set_metadata(loaded, None)
         loaded.lora_config = without_notice(loaded.lora_config)
     return loaded
+
+
+def _check_heads(model: nn.Layer, adapter: Path) -> None:
+    """Raise if an adapter from a dense base meets attention heads that pruning has rotated."""
+    layers = [layer for found in attentions_in(model) for layer in (found.value, found.output)]
+    is_from_dense = KEY not in read_optional_json(adapter / "config.json")
+    is_rotated = (metadata := model_metadata(model)) and metadata.rotated
+    if is_from_dense and is_rotated and any(isinstance(layer, ADAPTERS) for layer in layers):
+        raise ASPError(
+            f"{adapter} adapts a dense model's value or output projections, which pruning has rotated. "
+            "Merge it into its dense base, and prune the result."
+        )
 
 
 def _reject_convolution(original: Around, layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:

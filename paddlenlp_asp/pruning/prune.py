@@ -86,7 +86,9 @@ def prune_calibrated(
     if dense := set(sparse.dense_weights()):
         pending = [candidate for candidate in sparse.chosen if candidate.name in dense]
         batches = read_batches(sparse.model, draw())
-        calibrate(CalibrationContext(sparse, precision, offloaded), pending, batches, sparse.settings)
+        context = CalibrationContext(sparse, precision, offloaded)
+        calibrate(context, pending, batches, sparse.settings)
+        sparse.rotated |= context.has_rotated
 
 
 def dry_run_calibration(sparse: SparseModel, batches: Any, precision: Precision) -> None:

@@ -38,6 +38,7 @@ class SparseModel:
         self.split = ModelSplit.of(model)
         self.candidates, self.report = select(model, settings, self.split, checks)
         self.chosen = [candidate for candidate in self.candidates if candidate.reason is None]
+        self.rotated = bool((earlier := model_metadata(model)) and earlier.rotated)
 
     @classmethod
     def as_recorded(cls, model: nn.Layer, metadata: Metadata) -> "SparseModel":
@@ -125,7 +126,7 @@ class SparseModel:
         """Describe the weights under the names that they have in the layer that owns the config."""
         prefix = find_config(self.model)[0] + "."
         weights = {entry.name.removeprefix(prefix): entry.reason or entry.axis for entry in self.report}
-        return Metadata(self.settings, latent, weights)
+        return Metadata(self.settings, latent, weights, rotated=self.rotated)
 
     def _mask(self, candidates: list[Candidate], store: bool = True) -> None:
         layout = self.layout()

@@ -80,6 +80,7 @@ class Controller:
         metadata = folder_metadata(checkpoint) if checkpoint else model_metadata(sparse.model)
         if checkpoint and metadata:
             _check_same_settings(checkpoint, metadata.settings, settings)
+        sparse.rotated |= bool(metadata and metadata.rotated)
         latent = bool(metadata and metadata.latent) or (self._is_latent() and not checkpoint)
         self._optimizer, self._schedule, self._zeros_marked_at = optimizer, schedule, None
         self._switch_to(None)

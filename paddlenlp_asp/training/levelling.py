@@ -10,7 +10,7 @@ import paddle
 from paddle import nn
 
 from ..pruning.calibration.algebra import as_array, row_weights
-from ..pruning.methods.reconstruct.admm import Spectrum
+from ..pruning.methods.reconstruct.spectrum import Spectrum
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import evaluating_with, hooked
 from ..runtime.outputs import first_input, real_tokens
@@ -27,8 +27,9 @@ def level_gradients(sparse: SparseModel, batch: dict[str, Any]) -> None:
         states = first_input(args, kwargs)
         if 0 not in states.shape and (chosen := waiting.pop(id(layer), None)):
             rows = states[real] if states.shape[:-1] == real.shape else states.reshape([-1, states.shape[-1]])
-            values = as_array(rows)
-            spectrum = Spectrum.strongest_in(values * row_weights(values) ** 0.5)
+            with paddle.amp.auto_cast(False):
+                values = as_array(rows)
+                spectrum = Spectrum.strongest_in(values * row_weights(values) ** 0.5)
             chosen.weight.register_hook(partial(_levelled, spectrum, chosen.axis))
 
     layers = [chosen.layers[0] for chosen in waiting.values()]

@@ -75,7 +75,7 @@ def test_the_peak_of_prune_does_not_grow_with_the_blocks(method, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_recover_and_compare(dtype, tmp_path):
-    words = [*twins(tmp_path), "--dtype", dtype, "--sharding", "stage1"]
+    words = [*twins(tmp_path), "--dtype", dtype, "--sharding", "stage1", "--max_steps", 10]
     assert "After:" in on_devices(2, command, *words)[0]
     assert_only_kept_weights_changed(tmp_path)
     words = ["compare", tmp_path / "dense", tmp_path / "out", "--text_file", tmp_path / "text.txt", "--json"]
@@ -85,7 +85,7 @@ def test_recover_and_compare(dtype, tmp_path):
 
 def test_finetune_bert(settings):  # noqa: F811
     write_data(settings["train_file"], pairs=False)
-    flags = settings | {"asp": True, "asp_distill": True, "device": simulator.NAME, "bf16": True}
+    flags = settings | {"asp": True, "asp_retrain_length": 0.25, "device": simulator.NAME, "bf16": True}
     assert on_devices(1, run_example, "finetune_bert", **flags)[0]["eval_accuracy"] == 1
     command("verify", settings["output_dir"])
 

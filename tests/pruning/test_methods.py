@@ -10,7 +10,8 @@ from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.pruning.calibration.algebra import as_array
 from paddlenlp_asp.pruning.calibration.batches import Batch
-from paddlenlp_asp.pruning.methods.reconstruct.admm import Spectrum, admm
+from paddlenlp_asp.pruning.methods.reconstruct.admm import admm
+from paddlenlp_asp.pruning.methods.reconstruct.spectrum import Spectrum
 from paddlenlp_asp.pruning.methods.reconstruct.variation import varied_copies
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.pruning.methods.wanda import wanda
@@ -34,7 +35,7 @@ def solve(method, weight, data, pattern=TWO_FOUR):
     elif method == "sparsegpt":
         result = sparsegpt(weight, inverse_factor(hessian), pattern)
     else:
-        result = admm(weight, Spectrum.of(hessian), pattern)
+        result = admm(weight, hessian, Spectrum.of(hessian), pattern)
     return as_tensor(result).numpy()
 
 
@@ -121,19 +122,24 @@ def test_varied_copies_rename_rare_tokens_and_repeat_passages(seed):
     np.testing.assert_array_equal([batch.kwargs["input_ids"].numpy() for batch in batches], rows)
 
 
-def test_levelling_shrinks_only_the_dominant_directions_of_a_gradient():
-    random = np.random.default_rng(0)
-    inputs = random.normal(size=(4096, 32)) + 5
-    spectrum = Spectrum.of(inputs.T @ inputs)
-    common, rare = (spectrum.vectors[:, [at]] * spectrum.scales[:, None] for at in (-1, 0))
-    assert np.linalg.norm(spectrum.strongest().levelled(common)) < 0.02
-    np.testing.assert_allclose(spectrum.strongest().levelled(rare), spectrum.vectors[:, :1], atol=1e-6)
-
-
 @pytest.mark.parametrize("seed", range(3))
-def test_the_strongest_directions_are_found_without_the_hessian(seed):
+def test_levelling_shrinks_only_the_dominant_directions_of_a_gradient(seed):
     random = np.random.default_rng(seed)
-    inputs = random.normal(size=(512, 32)) + 5 * random.normal(size=(512, 8)) @ random.normal(size=(8, 32))
-    exact, estimate = Spectrum.of(inputs.T @ inputs).strongest(), Spectrum.strongest_in(inputs)
-    gradient = random.normal(size=(32, 4))
-    np.testing.assert_allclose(estimate.levelled(gradient), exact.levelled(gradient), atol=1e-6)
+    inputs = random.normal(size=(512, 32)) + 5 * random.normal(size=(512, 7)) @ random.normal(size=(7, 32))
+    scales = np.linalg.norm(inputs, axis=0)[:, None]
+    values, vectors = np.linalg.eigh(inputs.T @ inputs / scales / scales.T)
+    for spectrum in (Spectrum.of(inputs.T @ inputs).strongest(), Spectrum.strongest_in(inputs)):
+        lengths = np.linalg.norm(spectrum.levelled(vectors * scales), axis=0)
+        np.testing.assert_allclose(lengths, np.minimum((values[-8] + 0.25) / (values + 0.25), 1), atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_admm_beats_wanda_whatever_the_rank_and_the_spectrum(seed):
+    random = np.random.default_rng(seed)
+    inputs = 4 * int(random.choice([2, 6, 40, 100]))
+    rank = int(random.integers(2, inputs))
+    strengths = np.arange(1, rank + 1) ** -random.uniform(0, 1)
+    data = np.float32(random.normal(size=(2 * rank, rank)) * strengths @ random.normal(size=(rank, inputs)))
+    weight = np.float32(random.normal(size=(inputs, 32)))
+    errors = [np.square(data @ (solve(method, weight, data) - weight)).sum() for method in ("admm", "wanda")]
+    assert errors[0] < 0.8 * errors[1]

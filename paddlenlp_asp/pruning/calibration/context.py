@@ -38,6 +38,7 @@ class CalibrationContext:
         self.model, self.split = sparse.model, sparse.split
         self.in_use: dict[int, paddle.Tensor] = {}
         """The tensor that stands in for a parameter at present, by the parameter's id."""
+        self.has_rotated = False
         fix_kernel_switches(config_of(self.model))
         self._layout = sparse.layout()
         self._precision = precision
@@ -69,9 +70,13 @@ class CalibrationContext:
         except (TypeError, ValueError, IndexError) as error:
             raise ASPError(f"The model cannot run on a calibration batch: {summary(error)}") from error
 
+    def full(self, weight: paddle.Tensor) -> paddle.Tensor:
+        """Return a parameter, joined from all tensor-parallel ranks."""
+        return self.split.gathered(self._value(weight), self.split.split_axis(weight))
+
     def matrix(self, candidate: Candidate) -> Array:
-        """Return the weight, joined from all tensor-parallel ranks, as `[inputs, outputs]`."""
-        full = self.split.gathered(self._value(candidate.weight), self.split.split_axis(candidate.weight))
+        """Return the full weight as `[inputs, outputs]`."""
+        full = self.full(candidate.weight)
         return as_array(full.T if candidate.axis else full)
 
     def shard(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:

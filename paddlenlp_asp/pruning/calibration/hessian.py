@@ -46,7 +46,8 @@ class HessianAccumulator:
                 if self._limits_long_rows:
                     rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
                 term = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
-                self._sums[leader.name] = self._sums.get(leader.name, 0) + term
+                term += self._sums.get(leader.name, 0)
+                self._sums[leader.name] = term
 
         with hooked([leader.layers[0] for leader in self._leaders.values()], add):
             yield

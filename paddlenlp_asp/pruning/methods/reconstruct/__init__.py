@@ -1,4 +1,4 @@
-"""`reconstruct` on a chain of blocks: ADMM for each layer, then a fit of each block to the dense model.
+"""`reconstruct` on a chain of blocks: a rotation of the heads, ADMM for each layer, and a fit of each block.
 
 All errors of a layer count alike. Weighting them by their Fisher information does better on text like the
 calibration's, but discounts the directions which that text seldom uses, and so ruins a model for other text.
@@ -14,12 +14,13 @@ from paddle import nn
 from ....masks.arrays import Array
 from ....runtime.layers import has_gradient_when_evaluating
 from ...calibration.batches import Batch
-from ...calibration.hessian import HessianAccumulator
 from ...calibration.tracing import Call, Group, advance
 from ...selection import Candidate
 from ..base import Method
-from .admm import Spectrum, admm
+from .admm import admm
 from .fitting import FEWEST_STEPS, Example, FittedWeight, fit_block
+from .rotation import rotate_heads
+from .spectrum import Spectrum
 from .variation import varied_copies
 
 
@@ -32,7 +33,7 @@ class Reconstruct(Method):
         return varied_copies(batches)
 
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
-        return partial(admm, hessian=Spectrum.of(hessian), pattern=self.pattern)
+        return partial(admm, hessian=hessian, spectrum=Spectrum.of(hessian), pattern=self.pattern)
 
     def prune_chain(
         self, chain: list[nn.Layer], groups: list[list[Group]], hidden: list[paddle.Tensor], calls: list[Call]
@@ -58,19 +59,23 @@ class Reconstruct(Method):
         for at, call in enumerate(calls):
             with hessians.watching(call.batch):
                 dense[at] = call.run(context, block, dense[at])
-        weights = list(self._one_shot(hessians))
+        taken = list(hessians.take())
+        rotate_heads(context, self.pattern, block, taken, partial(calls[0].run, context, block, hidden[0]))
+        weights = list(self._one_shot(taken))
         if weights and has_gradient_when_evaluating(block):
             fit_block(context, block, weights, list(map(Example, calls, hidden, dense)))
         for weight in weights:
             context.commit(weight.candidate, weight.shard)
         return [weight.candidate for weight in weights]
 
-    def _one_shot(self, hessians: HessianAccumulator) -> Iterator[FittedWeight]:
-        for group, hessian in hessians.take():
+    def _one_shot(self, hessians: list[tuple[Group, Array]]) -> Iterator[FittedWeight]:
+        """Empty `hessians`, so that each is freed after use."""
+        while hessians:
+            group, hessian = hessians.pop(0)
             spectrum = Spectrum.of(hessian)
             for candidate in group:
                 matrix = self.context.matrix(candidate)
-                shard = self.context.shard(candidate, admm(matrix, spectrum, self.pattern))
+                shard = self.context.shard(candidate, admm(matrix, hessian, spectrum, self.pattern))
                 yield FittedWeight(
                     candidate, shard, float((matrix * matrix).mean()) ** 0.5, spectrum.strongest()
                 )

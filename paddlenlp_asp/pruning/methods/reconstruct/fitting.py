@@ -18,7 +18,7 @@ from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext
 from ...calibration.tracing import Call
 from ...selection import Candidate
-from .admm import Spectrum
+from .spectrum import Spectrum
 
 FEWEST_STEPS = 32
 """The steps in a pass, if the data can be split that finely."""

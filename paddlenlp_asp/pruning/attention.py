@@ -1,0 +1,26 @@
+"""The value and output projections of attention, which `reconstruct` rotates together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from paddle import nn
+
+_PROJECTIONS = ("v_proj", "o_proj"), ("v_proj", "out_proj"), ("v", "o")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """After pruning, each of the two layers may be right only beside the other."""
+
+    value: nn.Layer
+    output: nn.Layer
+    head_size: int
+
+
+def attentions_in(model: nn.Layer) -> Iterator[Attention]:
+    for layer in model.sublayers(include_self=True):
+        head_size = getattr(layer, "head_dim", None) or getattr(layer, "attention_head_size", None)
+        children = {name: child for name, child in layer.named_children() if hasattr(child, "weight")}
+        for value, output in _PROJECTIONS:
+            if head_size and value in children and output in children:
+                yield Attention(children[value], children[output], head_size)
