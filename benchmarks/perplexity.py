@@ -35,13 +35,13 @@ class Setup:
 
 
 SETUPS = {
-    "gpt2": Setup("openai-community/gpt2", 1024, "web/train.txt", None, {"WikiText-2": 58}),
+    "gpt2": Setup("openai-community/gpt2", 1024, "web/train.txt", None, {"WikiText-2": 55.2}),
     "smollm2": Setup(
         "HuggingFaceTB/SmolLM2-135M",
         512,
         "python_docs/train.txt",
         "python_docs/eval.txt",
-        {"similar text": 14.5},
+        {"similar text": 14.2},
     ),
 }
 
@@ -87,9 +87,7 @@ def main() -> None:
         seconds = {method: measure(name, method, options) for method in options.methods}
         if {"reconstruct", "sparsegpt"} <= seconds.keys():
             ratio = seconds["reconstruct"] / seconds["sparsegpt"]
-            report(
-                f"{name}: reconstruct's time against sparsegpt's", ratio, "x", at_most=4 * (name == "gpt2")
-            )
+            report(f"{name}: reconstruct's time against sparsegpt's", ratio, "x", at_most=2.5)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,23 @@ def gpt2(options: argparse.Namespace) -> None:
         report(f"gpt2, {name}: perplexity on all of WikiText-2", perplexity(model), "")
 
 
+def gpt2_pruned_alone(options: argparse.Namespace) -> None:
+    """The protocol of the published figure for SparseGPT, which is 50.09."""
+    pruned, windows = options.work / "gpt2-128", ["--max_seq_length", 1024]
+    if not pruned.is_dir():
+        text = ["--calibration_file", options.data / "web/train.txt", "--num_samples", 128]
+        run_command("prune", GPT2, *text, *windows, "--output_dir", pruned)
+    scores = run_command(
+        "eval", pruned, "--text_file", options.data / "wikitext2/test.txt", *windows, "--json"
+    )
+    report(
+        "gpt2, pruned on 128 windows: perplexity on WikiText-2",
+        json.loads(scores)["perplexity"],
+        "",
+        at_most=43,
+    )
+
+
 def minilm(options: argparse.Namespace) -> None:
     data = options.data / "sentence_polarity"
     texts = {"test sentences": data / "test.csv", "Python text": options.data / "python_docs/eval.txt"}
@@ -87,7 +104,7 @@ def distilbert(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    models = {"gpt2": gpt2, "minilm": minilm, "distilbert": distilbert}
+    models = {"gpt2": gpt2, "gpt2-128": gpt2_pruned_alone, "minilm": minilm, "distilbert": distilbert}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)

@@ -63,7 +63,8 @@ def test_through_prune_recover_and_export(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(TEXT)
     pruned, recovered, exported = (tmp_path / name for name in ("pruned", "recovered", "hf"))
     succeed(capsys, "prune", dense, "--method=magnitude", "--output_dir", pruned)
-    succeed(capsys, "recover", pruned, "--teacher", dense, "--train_file", text, "--output_dir", recovered)
+    training = ["--teacher", dense, "--train_file", text, "--max_steps", 1]
+    succeed(capsys, "recover", pruned, *training, "--output_dir", recovered)
     succeed(capsys, "export", recovered, "--format", "hf", "--output_dir", exported)
     for folder in (pruned, recovered, exported):
         assert_carried(folder)
