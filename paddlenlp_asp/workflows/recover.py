@@ -47,7 +47,7 @@ def recover(
         encoding: The file's encoding, such as gb18030. Default: detected.
         batch_tokens: The tokens in one step on each rank. Default: 1024.
         learning_rate: Adam's peak rate, relative to each weight's size. Default: 0.001 or 0.004.
-        save_steps: The steps between checkpoints. Default: one at each check on held-out text.
+        save_steps: Also save a checkpoint every so many steps. Default: only at each check of the model.
         sharding: Split the optimizer over the ranks.
         overwrite_output_dir: Set an earlier run aside, and start again.
         allow_changed_inputs: Resume although the models, the text or the schedule have changed.

@@ -68,6 +68,41 @@ def test_the_dense_phase_is_the_dense_run_and_the_teacher(length, tmp_path):
     assert watch.rates == pytest.approx([*dense_watch.rates, *2 * np.repeat(dense_watch.rates, 2)])
 
 
+@pytest.mark.parametrize("kind", ["CosineAnnealingDecay", "LinearLR"])
+def test_a_scheduler_that_builds_on_its_last_rate_is_replayed(kind, tmp_path):
+    def own_schedule(trainer):
+        trainer.lr_scheduler = getattr(paddle.optimizer.lr, kind)(0.001, 4)
+        trainer.optimizer = paddle.optimizer.AdamW(
+            trainer.lr_scheduler, parameters=trainer.model.parameters()
+        )
+
+    rates = run(tmp_path / "full", prepare=own_schedule, **SAVING)[2].rates
+    assert rates[4:] == pytest.approx(2 * np.repeat(rates[:4], 2))
+    assert run(tmp_path, resume=tmp_path / "full/checkpoint-7", prepare=own_schedule)[2].rates == rates[7:]
+
+
+class Wrapper(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = bert()
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels)
+
+
+def test_the_best_checkpoint_of_a_plain_layer_is_pruned(tmp_path):
+    def falling_scores(trainer):
+        trainer.train_dataset = trainer.eval_dataset = Tokens(classify=True)
+        trainer.compute_metrics = lambda _: {"score": -trainer.state.global_step}
+
+    flags = SAVING | {"evaluation_strategy": "steps", "eval_steps": 1, "unified_checkpoint": False}
+    flags |= {"load_best_model_at_end": True, "metric_for_best_model": "score", "prepare": falling_scores}
+    watch = run(tmp_path, model=Wrapper(), **flags)[2]
+    assert_same(
+        watch.dense, paddle.load(str(tmp_path / "checkpoint-1/model_state.pdparams"), return_numpy=True)
+    )
+
+
 class Stream(paddle.io.IterableDataset):
     def __iter__(self):
         return (Tokens(100, classify=True)[index] for index in range(100))

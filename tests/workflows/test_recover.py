@@ -199,6 +199,15 @@ def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
     assert_same(saved(tmp_path / "out"), first)
 
 
+def test_a_given_length_keeps_its_schedule_whatever_is_saved(tmp_path, capsys):
+    words = [*twins(tmp_path), "--learning_rate", 1e-6, "--max_steps", 40, "--save_steps", 1000]
+    recover(capsys, *words)
+    assert len(checks_in(tmp_path / "out")) > 5
+    history = json.loads((tmp_path / "out/checkpoint-40/trainer_state.json").read_text())["log_history"]
+    rates = [entry["learning_rate"] for entry in history if "loss" in entry]
+    assert rates == pytest.approx(np.array([30, 20, 10, 0]) / 38e6, rel=1e-2)
+
+
 def test_the_best_step_is_kept(tmp_path, capsys, monkeypatch):
     def spoiling(self, *args):
         if self.state.global_step == 19:

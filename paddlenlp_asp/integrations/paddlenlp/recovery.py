@@ -182,10 +182,13 @@ class Recovery:
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
             args.max_steps = one_pass if self._is_older else max(one_pass, min(_PASSES * one_pass, _STEPS))
+        if args.max_steps > _STEPS and not self._is_older:
+            # A longer warm-up would look like a stall.
+            args.warmup_steps = int(args.warmup_ratio * _STEPS)
         sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._held_out, self._batches)]
         # With fewer steps between them, the checks would take over a fifth of the time.
         fewest = math.ceil(2 * sizes[0] / sizes[1] * len(self._batches))
-        args.eval_steps = max(min(math.ceil(args.max_steps / 10), 500), fewest, args.save_steps)
+        args.eval_steps = max(min(math.ceil(args.max_steps / 10), 500), fewest)
 
     def _judge_and_save(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         # The weights are judged in the type that they are stored in.

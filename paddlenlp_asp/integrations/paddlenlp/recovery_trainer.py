@@ -33,15 +33,12 @@ class RecoveryTrainer(ASPTrainer):
     ) -> None:
         """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
         self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
-        self._most_stalls = _MOST_STALLS if stops_early else math.inf
+        self._stops_early = stops_early
         args, state = self.args, saved_state(self.args, checkpoint)
-        if not checks_anew and _stalls(state["log_history"]) >= self._most_stalls:
+        if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
             args.max_steps = state["global_step"]
-        args.load_best_model_at_end, args.metric_for_best_model, args.greater_is_better = (
-            True,
-            "distance",
-            False,
-        )
+        args.load_best_model_at_end = True
+        args.metric_for_best_model, args.greater_is_better = "distance", False
         self.remove_callback(ProgressCallback)
         self.add_callback(_Progress(self))
         self.train(resume_from_checkpoint=checkpoint)
@@ -72,7 +69,7 @@ class RecoveryTrainer(ASPTrainer):
         distance = all_gather_objects(comparison.distance())[0]
         self.log({_DISTANCE: distance})
         self.control.should_evaluate = False
-        self.control.should_training_stop |= _stalls(self.state.log_history) >= self._most_stalls
+        self.control.should_training_stop |= self._stalls(self.state.log_history) >= _MOST_STALLS
         return {"eval_distance": distance}
 
     def _predict(self, batch: Sample, weights: Callable[[Any], Any]) -> Outputs:
@@ -80,12 +77,12 @@ class RecoveryTrainer(ASPTrainer):
             return [output.astype("float32") for output in predict(self.model, batch, weights)]
 
     def _rate(self, scheduled: Callable[[], float]) -> float:
-        return scheduled() * _CUT ** _stalls(self.state.log_history)
+        return scheduled() * _CUT ** self._stalls(self.state.log_history)
 
-
-def _stalls(history: list[dict[str, float]]) -> int:
-    distances = [entry[_DISTANCE] for entry in history if _DISTANCE in entry]
-    return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
+    def _stalls(self, history: list[dict[str, float]]) -> int:
+        """A run of a given length has none: it keeps to its schedule."""
+        distances = [entry[_DISTANCE] for entry in history if _DISTANCE in entry and self._stops_early]
+        return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
 
 
 class _Progress(ProgressCallback):

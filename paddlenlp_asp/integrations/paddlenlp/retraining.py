@@ -1,13 +1,17 @@
 """The recipe `retrain`: the Trainer's whole run trains the dense model, and a sparse phase is added to it."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import paddle
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.env import PADDLE_WEIGHTS_NAME
 from paddlenlp.utils.log import logger
 
 from ...config import ASPConfig
@@ -54,6 +58,8 @@ class Retraining:
         else:
             loop["num_train_epochs"] = math.ceil(steps / loop["num_update_steps_per_epoch"])
         scheduler = self._trainer.lr_scheduler
+        self._replay = copy.deepcopy(scheduler)
+        self._replay.step(0)
         with replaced(scheduler, "get_lr", partial(self._rate, scheduler.get_lr)):
             yield
 
@@ -74,17 +80,26 @@ class Retraining:
             return dense_rate()
         scheduler, start = self._trainer.lr_scheduler, self.dense_steps
         done = max(scheduler.last_epoch - start, 0) / (self._steps_in_all(start) - start)
-        with replaced(scheduler, "last_epoch", int(done * self._planned)):
-            return _RATE_FACTOR * dense_rate()
+        # Some schedulers work each rate out from the last, so a copy takes every step.
+        while self._replay.last_epoch < int(done * self._planned):
+            self._replay.step()
+        return _RATE_FACTOR * self._replay.last_lr
 
     def _load(self, checkpoint: str) -> None:
         model, layout = self._trainer.model, self._controller.sparse.layout()
+        self._trainer.asp_checkpointer.wait()
         if isinstance(model, PretrainedModel):
-            self._trainer.asp_checkpointer.wait()
             with apart_from_training(self._trainer):
                 best = weights_saved_as(model, checkpoint)
-            for name, weight in model.named_parameters():
-                write_weight(weight, best[name], layout)
+        elif (file := Path(checkpoint, PADDLE_WEIGHTS_NAME)).is_file():
+            best = paddle.load(str(file))
+        else:
+            logger.warning(
+                f"{checkpoint} has only adapters, so the last dense step is pruned, and not the best."
+            )
+            return
+        for name, weight in model.named_parameters():
+            write_weight(weight, best[name], layout)
 
 
 def _step_of_pruning(state: dict[str, Any]) -> int:

@@ -25,6 +25,13 @@ from .batches import Batch
 Precision = Callable[[], AbstractContextManager[Any]]
 
 
+def of_first_rank(values: paddle.Tensor) -> paddle.Tensor:
+    """Ranks may have seen other data, and a GPU does not round the same way twice."""
+    if distributed.is_initialized() and distributed.get_world_size() > 1:
+        distributed.broadcast(values, 0)
+    return values
+
+
 class CalibrationContext:
     """Runs the model on detached weights, so that no optimizer, reducer or sharding hook notices.
 
@@ -89,11 +96,7 @@ class CalibrationContext:
 
     def commit(self, candidate: Candidate, shard: paddle.Tensor) -> None:
         axis = self.split.split_axis(candidate.weight)
-        if distributed.is_initialized() and distributed.get_world_size() > 1:
-            # Replicas may have seen other data, and a GPU does not round the same way twice.
-            full = self.split.gathered(shard, axis)
-            distributed.broadcast(full, 0)
-            shard = self.split.local_shard(full, axis).contiguous()
+        shard = self.split.local_shard(of_first_rank(self.split.gathered(shard, axis)), axis).contiguous()
         write_weight(candidate.weight, shard, self._layout)
         if id(candidate.weight) in self.in_use:
             self.in_use[id(candidate.weight)] = self._fetch(shard.astype(candidate.weight.dtype))

@@ -15,9 +15,10 @@ from ....masks.arrays import Array
 from ....masks.weights import unchecked_mask
 from ....runtime.layers import hooked
 from ....runtime.outputs import first_output
+from ....runtime.tensors import as_tensor
 from ...attention import Attention, attentions_in
 from ...calibration.algebra import as_array, library
-from ...calibration.context import CalibrationContext
+from ...calibration.context import CalibrationContext, of_first_rank
 from ...calibration.tracing import Group
 
 _STEPS, _RATE, _MOMENTUM = 60, 0.025, 0.9
@@ -49,6 +50,7 @@ def rotate_heads(
         biases = values[:, 0] * 0 if bias is None else as_array(context.full(bias))
         weighted = values * xp.diag(of_value) ** 0.5
         rotations = _search(weighted, outputs, of_output, biases.reshape([-1, 1, size, 1]), pattern)
+        rotations = as_array(of_first_rank(as_tensor(rotations)))
         shards = {
             id(value.weight): context.shard(value, _rotated(values, rotations).T),
             id(output.weight): context.shard(output, _rotated(outputs, rotations)),
