@@ -21,7 +21,8 @@ from ...calibration.algebra import as_array, library
 from ...calibration.context import CalibrationContext, of_first_rank
 from ...calibration.tracing import Group
 
-_STEPS, _RATE, _MOMENTUM = 60, 0.025, 0.9
+# A small head needs fewer steps. The rate is the angle of the first step.
+_MOST_STEPS, _RATE, _MOMENTUM = 60, 0.2, 0.9
 # How much the value projection's relative loss counts, beside that of the output projection.
 _VALUE_SHARE = 0.7
 # The relative squared change of the output that rounding in half precision can explain.
@@ -88,7 +89,7 @@ def _search(values: Array, outputs: Array, hessian: Array, biases: Array, patter
     blocks, identity = blocks.reshape([heads, -1, size, size]), xp.eye(size, dtype=values.dtype)
     beside_bias = identity - biases * _transposed(biases) / (_by_head(biases * biases) + _TINY)
     rotations, velocity = identity + 0 * beside_bias, 0 * beside_bias
-    for step in range(_STEPS):
+    for step in range(steps := min(size, _MOST_STEPS)):
         turned = rotations @ blocks @ _transposed(rotations)
         energies = abs((turned * identity).sum(3)[..., None])
         rows, lost = _rows_and_pruned(outputs, rotations, energies, pattern, 0)
@@ -98,7 +99,7 @@ def _search(values: Array, outputs: Array, hessian: Array, biases: Array, patter
         rows, lost = _rows_and_pruned(values, rotations, 1, pattern, 1)
         gradient = gradient + _VALUE_SHARE * (lost @ _transposed(rows)) / (_by_head(lost * lost) + _TINY)
         velocity = _MOMENTUM * velocity + beside_bias @ (gradient - _transposed(gradient)) @ beside_bias
-        rate = _RATE * (1 - step / _STEPS) * size / (_by_head(velocity * velocity) + _TINY) ** 0.5
+        rate = _RATE * (1 - step / steps) * (size / (_by_head(velocity * velocity) + _TINY)) ** 0.5
         # The Cayley transform turns a skew-symmetric step into a rotation.
         half = velocity * (rate / 2)
         rotations = xp.linalg.solve(identity + half, identity - half) @ rotations
