@@ -90,7 +90,7 @@ class _Progress(ProgressCallback):
 
     def __init__(self, trainer: RecoveryTrainer) -> None:
         super().__init__()
-        self._trainer, self._ends = trainer, list[float]()
+        self._trainer, self._steps_taken = trainer, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._trainer.begin_checks()
@@ -101,10 +101,12 @@ class _Progress(ProgressCallback):
         left = state.max_steps - state.global_step
         control.should_evaluate = left <= 0 or state.global_step % args.eval_steps == 0
         control.should_save |= control.should_evaluate
-        # The first step also warms the device up.
-        self._ends += [time.monotonic()] * (len(self._ends) < 5)
-        if len(self._ends) == 4 and state.is_world_process_zero:
-            minutes = math.ceil(left * (self._ends[-1] - self._ends[0]) / 3 / 60)
+        self._steps_taken += 1
+        # The first step also warms the device up, so the three after it are timed.
+        if self._steps_taken == 1:
+            self._start = time.monotonic()
+        elif self._steps_taken == 4 and state.is_world_process_zero:
+            minutes = math.ceil(left * (time.monotonic() - self._start) / 3 / 60)
             with tqdm.external_write_mode():
                 tell_once(
                     f"This takes up to {state.max_steps:,} steps, and at most about {minutes:,} min more."

@@ -106,7 +106,9 @@ class SparseRun:
         # A resumed LoRA run prunes its base again, and has these figures from the first time.
         losses = {} if logged_losses(trainer) else self._probe.measure(DENSE)
         yield
-        if entry := entry | (losses and losses | self._probe.measure(PRUNED)):
+        if losses:
+            entry |= losses | self._probe.measure(PRUNED)
+        if entry:
             trainer.log(entry)
         keep_base(trainer, self.controller.sparse)
         # The dense phase must neither come back through load_best_model_at_end, nor use up the patience.
