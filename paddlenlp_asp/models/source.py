@@ -7,11 +7,14 @@ from pathlib import Path
 
 from ..errors import ASPError, nearest, warn_once
 from ..files import user_path
+from ..storage.digest import digest_of_files
 from ..storage.weights import check_not_a_pointer, shard_files, weights_file
 
 Name = str | os.PathLike[str]
 """A model's folder, or its name on a hub."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+# Checkpoints store a digest of these files, so the list cannot change.
+_VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model")
 
 
 def check_model_name(name: Name) -> None:
@@ -49,6 +52,15 @@ def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = Tru
             warn_once(f"{cause}. Taking {name!r} from PaddleNLP's hub instead.")
             return None
     raise ASPError(f"{name!r} is not a folder, and no model of that name could be downloaded: {cause}.")
+
+
+def digest_of_model(name: Name | None) -> str | None:
+    """Return a value that changes when a model's weights or its vocabulary do."""
+    folder = find_folder(name) if name else None
+    if folder is None:
+        return os.fspath(name) if name else None
+    vocabulary = sorted(path for glob in _VOCABULARY for path in folder.glob(glob))
+    return digest_of_files([*shard_files(weights_file(folder)), *vocabulary])
 
 
 def _local_folder(name: Name) -> Path | None:

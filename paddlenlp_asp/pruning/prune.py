@@ -12,6 +12,7 @@ from ..patches.programs import is_program
 from ..runtime.offload import on_host
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
+from .calibration.journal import Journal
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
 from .mask_state import UndecoratedWarning
 from .metadata_checks import note_unsaved
@@ -69,17 +70,21 @@ def calibration_tokens(sparse: SparseModel) -> int:
     return max(CALIBRATION_TOKENS, _TOKENS_PER_INPUT * widest)
 
 
-def prune_offloaded(sparse: SparseModel, calibration: Any) -> None:
+def prune_offloaded(sparse: SparseModel, calibration: Any, journal: Journal | None = None) -> None:
     """Prune a model whose weights stay on the host, in whatever dtype they have."""
     if sparse.settings.calibrated:
         check_calibration_layout(sparse)
-        prune_calibrated(sparse, lambda: calibration, nullcontext, offloaded=True)
+        prune_calibrated(sparse, lambda: calibration, nullcontext, offloaded=True, journal=journal)
     with on_host():
         sparse.apply_masks(store=False)
 
 
 def prune_calibrated(
-    sparse: SparseModel, draw: Callable[[], Any], precision: Precision, offloaded: bool = False
+    sparse: SparseModel,
+    draw: Callable[[], Any],
+    precision: Precision,
+    offloaded: bool = False,
+    journal: Journal | None = None,
 ) -> None:
     """Give sparse values to the chosen weights that lack the pattern. `apply_masks` must follow."""
     sparse.check_finite()
@@ -87,7 +92,7 @@ def prune_calibrated(
         pending = [candidate for candidate in sparse.chosen if candidate.name in dense]
         batches = read_batches(sparse.model, draw())
         context = CalibrationContext(sparse, precision, offloaded)
-        calibrate(context, pending, batches, sparse.settings)
+        calibrate(context, pending, batches, sparse.settings, journal or Journal())
         sparse.rotated |= context.has_rotated
 
 

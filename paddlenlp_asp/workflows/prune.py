@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -10,8 +11,10 @@ import numpy as np
 from ..config import ASPConfig
 from ..data.text import Text, TextSource
 from ..errors import ASPError
+from ..files import user_path
 from ..metadata import model_metadata, settings_of
-from ..models.source import Name, check_model_name
+from ..models.source import Name, check_model_name, digest_of_model
+from ..storage.digest import digest_of, digest_of_arrays
 from ..storage.output_folder import new_folder
 from .common import Dtype, Result, Words, command_line, given, using_paddle, workflow
 
@@ -42,7 +45,7 @@ def prune(
 
     Args:
         model: The folder or the hub name of a PaddleNLP or Hugging Face model.
-        output_dir: A new or empty folder.
+        output_dir: A new or empty folder. A run that was stopped goes on from its last finished block.
         method: reconstruct (the default), sparsegpt, wanda, or magnitude, which alone needs no text.
         calibration_file: Text like that which the model will see: plain text, a table, chats or token ids.
         num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
@@ -71,10 +74,13 @@ def prune(
         raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
     check_model_name(model)
     text = None if calibration_file is None else Text(calibration_file, encoding, text_columns)
+    final = user_path(output_dir).resolve()
+    finished_blocks = final.parent / f".{final.name}.blocks"
     with new_folder(output_dir, model) as folder, using_paddle(device):
         from ..data.samples import Samples, first_tokens, in_batches
         from ..evaluation.comparison import NOT_HELD_OUT, Comparison, describe, predict
         from ..models.offloaded import load_offloaded, save_offloaded
+        from ..pruning.calibration.journal import Journal
         from ..pruning.prune import calibration_tokens, prune_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..runtime.tensors import host_copy
@@ -88,12 +94,15 @@ def prune(
         samples, held_out = source.split(num_samples, tokens) if source else ([], [])
         batches = in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS))
         dense_outputs = [list(map(host_copy, predict(network, batch))) for batch in batches]
-        prune_offloaded(sparse, samples)
+        inputs = [network.config.to_json_string(), repr(sparse.settings), dtype, digest_of_model(model)]
+        inputs.append(digest_of_arrays(values for sample in samples for values in sample.values()))
+        prune_offloaded(sparse, samples, Journal(finished_blocks, digest_of(inputs)))
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
             comparison.add(batch, outputs, predict(network, batch))
         scores = comparison.result() if batches else {}
         save_offloaded(sparse, tokenizer, model, folder, dtype, format == "paddle")
+    shutil.rmtree(finished_blocks, ignore_errors=True)
 
     outcome = f"Pruned by {method}" if was_dense else f"Left unchanged, being {sparse.pattern} already"
     lines = [str(sparse.report), f"{outcome}, and saved in {output_dir}."]

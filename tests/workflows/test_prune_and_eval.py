@@ -1,10 +1,13 @@
+from itertools import count
+
 import numpy as np
 import paddle
 import pytest
+from tqdm import tqdm
 
 from paddlenlp_asp import load_pretrained, prune_model
 from tests.support import assert_same, is_2_4, linears, weights
-from tests.workflows.support import TEXT, assert_rejected, build, contents, run, samples_of, save
+from tests.workflows.support import TEXT, assert_rejected, build, contents, run, samples_of, save, succeed
 
 
 @pytest.fixture(scope="module")
@@ -192,3 +195,44 @@ def test_prune_calibrates_on_token_ids_as_on_their_text(llama, text, tmp_path, c
         options = ["--method", "wanda", "--calibration_file", data, "--num_samples", 5]
         assert run(capsys, "prune", llama, "--output_dir", tmp_path / name, *options).status == 0
     assert_same(*(weights(load_pretrained(tmp_path / name)[0]) for name in ("ids", "text")))
+
+
+def stopped_after(blocks, monkeypatch):
+    """Press Ctrl-C when the progress bar is told of this many blocks."""
+    update, seen = tqdm.update, count(1)
+
+    def updated(bar, weights=1):
+        if bar.desc.startswith("Pruning") and next(seen) == blocks:
+            raise KeyboardInterrupt
+        return update(bar, weights)
+
+    monkeypatch.setattr(tqdm, "update", updated)
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype", "blocks"),
+    [("reconstruct", "bfloat16", 1), ("reconstruct", "float32", 2), ("sparsegpt", "float32", 1)],
+)
+def test_a_stopped_prune_goes_on_with_the_same_result(
+    method, dtype, blocks, llama, text, tmp_path, capsys, monkeypatch
+):
+    words = [
+        "prune",
+        llama,
+        "--method",
+        method,
+        "--dtype",
+        dtype,
+        "--calibration_file",
+        text,
+        "--num_samples",
+    ]
+    succeed(capsys, *words, 5, "--output_dir", tmp_path / "whole")
+    for samples in (5, 4):
+        with monkeypatch.context() as patch:
+            stopped_after(blocks, patch)
+            stopped = run(capsys, *words, samples, "--output_dir", tmp_path / "out")
+        assert stopped.status == 130 and "Resuming" not in stopped.err and not (tmp_path / "out").exists()
+    assert "Resuming" in succeed(capsys, *words, 5, "--output_dir", tmp_path / "out").err
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]

@@ -9,17 +9,13 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...files import read_optional_json
-from ...models.source import find_folder
+from ...models.source import digest_of_model
 from ...runtime.ranks import all_gather_objects, fail_together
-from ...storage.digest import digest_of_files
 from ...storage.discovery import checkpoints_in
-from ...storage.weights import shard_files, weights_file
 from .output_dir import INPUTS_FILE, INPUTS_FORMAT_VERSION
 from .resume import last_checkpoint
 
 START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
-# Checkpoints store a digest of these files, so the list cannot change.
-_VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model")
 _WORDS = {
     "model": "another base model",
     "teacher": "another teacher",
@@ -54,8 +50,8 @@ def check_same_inputs(
         if args.process_index == 0:
             saved = saved_inputs(checkpoint) if checkpoint else {}
             inputs = {
-                "model": saved["model"] if saved and _is_own(model, args) else _digest_of_model(model),
-                "teacher": _digest_of_model(teacher),
+                "model": saved["model"] if saved and _is_own(model, args) else digest_of_model(model),
+                "teacher": digest_of_model(teacher),
                 "data": data if isinstance(data, str) else data.digest(),
                 "schedule": schedule,
             }
@@ -88,14 +84,6 @@ def _is_own(model: str | None, args: TrainingArguments) -> bool:
     """Return whether `model` is this run's final model or one of its checkpoints."""
     path, output = Path(model or "/").resolve(), Path(args.output_dir).resolve()
     return path == output or (path.parent == output and path.name.startswith("checkpoint-"))
-
-
-def _digest_of_model(name: str | None) -> str | None:
-    folder = find_folder(name) if name else None
-    if folder is None:
-        return name
-    vocabulary = sorted(path for glob in _VOCABULARY for path in folder.glob(glob))
-    return digest_of_files([*shard_files(weights_file(folder)), *vocabulary])
 
 
 def checkpoint_to_resume(args: TrainingArguments) -> str | None:

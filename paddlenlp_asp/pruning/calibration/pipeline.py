@@ -17,6 +17,7 @@ from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import Batch, split_batches, without_padding
 from .context import CalibrationContext
+from .journal import Journal
 from .tracing import Group, enter_chain, trace
 
 # Layers outside any chain share one pass of the model until their Hessians have this many values.
@@ -49,7 +50,11 @@ def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
 
 
 def calibrate(
-    context: CalibrationContext, candidates: list[Candidate], batches: list[Batch], settings: ASPConfig
+    context: CalibrationContext,
+    candidates: list[Candidate],
+    batches: list[Batch],
+    settings: ASPConfig,
+    journal: Journal,
 ) -> None:
     """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data."""
     method = _method_class(settings)(context, settings.pattern)
@@ -58,7 +63,9 @@ def calibrate(
     title, quiet = f"Pruning by {settings.method}", distributed.get_rank() > 0
     with context.open(), tqdm(desc=title, total=len(linears), unit=" weights", disable=quiet) as progress:
         batches = _prepared(context, batches, method.min_batches)
-        for done in _prune_in_order(context, method, linears, batches + method.more_batches(batches)):
+        for done in _prune_in_order(
+            context, method, linears, batches + method.more_batches(batches), journal
+        ):
             for candidate in done:
                 del left[candidate.name]
             progress.update(len(done))
@@ -87,14 +94,20 @@ def _prepared(context: CalibrationContext, batches: list[Batch], fewest: int) ->
 
 
 def _prune_in_order(
-    context: CalibrationContext, method: Method, linears: list[Candidate], batches: list[Batch]
+    context: CalibrationContext,
+    method: Method,
+    linears: list[Candidate],
+    batches: list[Batch],
+    journal: Journal,
 ) -> Iterator[list[Candidate]]:
     traced = trace(context, batches, linears)
     for chain, inside in traced.chains:
         while inside and not inside[-1]:
             inside.pop()
         if inside:
-            yield from method.prune_chain(chain.blocks, inside, *enter_chain(context, chain, batches))
+            yield from method.prune_chain(
+                chain.blocks, inside, *enter_chain(context, chain, batches), journal
+            )
     for together in _within_budget(context, traced.loose):
         hessians = method.accumulator(together)
         for batch in batches:

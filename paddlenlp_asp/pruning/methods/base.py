@@ -11,12 +11,13 @@ from ...masks.arrays import Array
 from ..calibration.batches import Batch
 from ..calibration.context import CalibrationContext
 from ..calibration.hessian import HessianAccumulator
+from ..calibration.journal import Journal
 from ..calibration.tracing import Call, Group, advance
 from ..selection import Candidate
 
 
 class Method(ABC):
-    """A method overrides `solver`. One that refines a block as a unit overrides `prune_chain` too."""
+    """A method overrides `solver`. One that refines a block as a unit overrides `prune_block` too."""
 
     diagonal_hessian = False
     """Whether `solver` needs only the Hessian's diagonal, which is each input's sum of squares."""
@@ -56,19 +57,41 @@ class Method(ABC):
         return done
 
     def prune_chain(
-        self, chain: list[nn.Layer], groups: list[list[Group]], hidden: list[paddle.Tensor], calls: list[Call]
+        self,
+        chain: list[nn.Layer],
+        groups: list[list[Group]],
+        hidden: list[paddle.Tensor],
+        calls: list[Call],
+        journal: Journal,
     ) -> Iterator[list[Candidate]]:
         """Prune a chain of blocks in order, and yield the weights of each block when they are done.
 
         `groups` has the layers of each block. `hidden` and `calls` are the first block's inputs, by batch.
         """
+        self.begin_chain(hidden)
         for block, inside in zip(chain, groups, strict=False):
             with self.context.holding(block):
-                hessians = self.accumulator(inside)
-                for call, states in zip(calls, hidden, strict=True) if inside else ():
-                    with hessians.watching(call.batch):
-                        call.run(self.context, block, states)
-                done = self.prune_layers(hessians)
+                if journal.has(inside):
+                    self.skip_block(block, calls)
+                    done = journal.restore(self.context, inside)
+                else:
+                    done = self.prune_block(block, inside, hidden, calls)
+                    journal.save(self.context, inside, done)
                 if block is not chain[len(groups) - 1]:
                     advance(self.context, block, hidden, calls)
             yield done
+
+    def begin_chain(self, hidden: list[paddle.Tensor]) -> None:
+        """See the first block's inputs."""
+
+    def skip_block(self, block: nn.Layer, calls: list[Call]) -> None:
+        """See a block that an earlier run has pruned, while it is still dense."""
+
+    def prune_block(
+        self, block: nn.Layer, groups: list[Group], hidden: list[paddle.Tensor], calls: list[Call]
+    ) -> list[Candidate]:
+        hessians = self.accumulator(groups)
+        for call, states in zip(calls, hidden, strict=True) if groups else ():
+            with hessians.watching(call.batch):
+                call.run(self.context, block, states)
+        return self.prune_layers(hessians)

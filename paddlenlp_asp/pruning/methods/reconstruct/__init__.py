@@ -35,27 +35,17 @@ class Reconstruct(Method):
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
         return partial(admm, hessian=hessian, spectrum=Spectrum.of(hessian), pattern=self.pattern)
 
-    def prune_chain(
-        self, chain: list[nn.Layer], groups: list[list[Group]], hidden: list[paddle.Tensor], calls: list[Call]
-    ) -> Iterator[list[Candidate]]:
-        dense = list(hidden)
-        for block, inside in zip(chain, groups, strict=False):
-            with self.context.holding(block):
-                done = self._prune_block(block, inside, calls, hidden, dense)
-                if block is not chain[len(groups) - 1]:
-                    advance(self.context, block, hidden, calls)
-            yield done
+    def begin_chain(self, hidden: list[paddle.Tensor]) -> None:
+        self._dense = list(hidden)
 
-    def _prune_block(
-        self,
-        block: nn.Layer,
-        groups: list[Group],
-        calls: list[Call],
-        hidden: list[paddle.Tensor],
-        dense: list[paddle.Tensor],
+    def skip_block(self, block: nn.Layer, calls: list[Call]) -> None:
+        advance(self.context, block, self._dense, calls)
+
+    def prune_block(
+        self, block: nn.Layer, groups: list[Group], hidden: list[paddle.Tensor], calls: list[Call]
     ) -> list[Candidate]:
-        """Move `dense` through the block, and prune the block so that it turns `hidden` into the same."""
-        context, hessians = self.context, self.accumulator(groups)
+        """Move the dense model's states through the block, and prune it to turn `hidden` into the same."""
+        context, hessians, dense = self.context, self.accumulator(groups), self._dense
         for at, call in enumerate(calls):
             with hessians.watching(call.batch):
                 dense[at] = call.run(context, block, dense[at])
