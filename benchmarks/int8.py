@@ -1,4 +1,4 @@
-"""DistilBERT for SST-2 through `prune`, `recover` and an export in INT8: its size, speed and accuracy.
+"""DistilBERT for SST-2 through `prune` and an export in INT8: its size, speed and accuracy.
 
 DATA holds sentence_polarity/ with train.csv and test.csv. Labels are used only to score the test sentences.
 WORK keeps each stage, so that a run that is started again goes on where it was.
@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from harness import report, run_command, seconds
-from recovery import prune_and_recover
 from tokenizers import Tokenizer
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -24,7 +23,8 @@ Feed = dict[str, np.ndarray]
 
 def export_all(data: Path, work: Path) -> dict[str, Path]:
     text = data / "train.csv"
-    sparse = prune_and_recover(MODEL, text, work / "distilbert", ["--num_samples", 1024], [])["recovered"]
+    if not (sparse := work / "distilbert").is_dir():
+        run_command("prune", MODEL, "--calibration_file", text, "--output_dir", sparse)
     int8 = ["--quantize", "int8", "--calibration_file", text, "--max_seq_length", 128]
     sources: dict[str, list[object]] = {
         BASELINE: [MODEL, "--allow_dense"],

@@ -12,6 +12,7 @@ from .pruning.prune import prune_model as prune_model
 from .training.fleet import distributed_optimizer as distributed_optimizer
 from .training.optimizer_hook import decorate as decorate
 from .workflows.compare import compare as compare
+from .workflows.compress import compress as compress
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.export import export as export
 from .workflows.prune import prune as prune

@@ -92,7 +92,7 @@ def run_snippet(code, folder):
         shutil.rmtree("pruned")
         dense = save(build("BertForSequenceClassification"), folder / "dense", pruned=False, tokenizer=True)
         exec(code, {"DENSE": dense, "sentences": SENTENCES, "test_sentences": SENTENCES[:9]})
-        return verify("recovered").ok
+        return verify("recovered").ok if "recover" in code else Path("out/report.json").is_file()
     if "paddlenlp.trl" in code:
         return is_tuned_sparse(code, folder)
     exec(code, names)
@@ -159,6 +159,7 @@ def test_commands_parse():
         for line in re.findall(r"^paddlenlp-asp (.*)", text.replace("\\\n", ""), re.M)
     ]
     assert {parse(shlex.split(line)).command for line in lines} == {
+        "compress",
         "prune",
         "recover",
         "compare",
@@ -168,7 +169,7 @@ def test_commands_parse():
     }
 
 
-@pytest.mark.parametrize("command", ["prune", "recover", "compare", "eval", "verify", "export"])
+@pytest.mark.parametrize("command", ["compress", "prune", "recover", "compare", "eval", "verify", "export"])
 def test_the_example_in_a_commands_help_parses(command, capsys):
     program, *words = shlex.split(run(capsys, command, "--help").out.partition("example:")[2])
     assert program == "paddlenlp-asp" and parse(words).command == command

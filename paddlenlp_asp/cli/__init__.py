@@ -9,11 +9,12 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from .. import compare, evaluate, export, prune, recover, verify
+from .. import compare, compress, evaluate, export, prune, recover, verify
 from ..errors import ASPError, nearest, short_errors
 from ..workflows.common import Result, types_in
 
 _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
+    "compress": (compress, "my-model --text_file train.csv --max_loss 0.01 --output_dir out"),
     "prune": (prune, "my-model --calibration_file train.txt --output_dir pruned"),
     "recover": (recover, "pruned --teacher my-model --train_file train.txt --output_dir recovered"),
     "compare": (compare, "my-model recovered --text_file test.txt --layers"),
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser("paddlenlp-asp", description="Prune, recover, compare, verify and export N:M models.")
+    parser = _Parser("paddlenlp-asp", description="Make N:M sparse models, and check them.")
     release = version("paddlenlp-asp") if "--version" in words else ""
     parser.add_argument("--version", action="version", version=f"%(prog)s {release}")
     commands = parser.add_subparsers(dest="command", required=True)

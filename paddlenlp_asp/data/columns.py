@@ -29,10 +29,11 @@ _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]
 _MOST_CATEGORIES = 5
 
 
-def find_label_column(table: Table) -> str | None:
+def find_label_column(table: Table, headings: Sequence[str] = ()) -> str | None:
     """Return the column with a label's heading. Without a header, it is the one whose values repeat."""
     if table.has_headings:
-        return next((column for name in LABELS for column in table.columns() if plain(column) == name), None)
+        names = (*headings, *LABELS)
+        return next((column for name in names for column in table.columns() if plain(column) == name), None)
     cells = {column: found for column, found in _first_cells(table).items() if found and not _is_prose(found)}
     repeating = [column for column, found in cells.items() if 1 < len(set(found)) <= len(found) / 2]
     if len(table.columns()) < 2 or len(repeating) > 1:

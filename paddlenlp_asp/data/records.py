@@ -1,4 +1,4 @@
-"""One streaming reader of records: the rows of CSV, TSV, JSON Lines or Parquet, or the items of a list."""
+"""One streaming reader of records: the rows of CSV, TSV, JSON Lines, Parquet or CoNLL, or a list's items."""
 
 import json
 import math
@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from .delimited import HEAD_CHARACTERS, HEAD_ROWS, LONGEST_RECORD, Header, IsHea
 
 Record = dict[str, Any]
 _PARQUET_ROWS = 256
+_TAGGED_WORD = re.compile(r"\S+([ \t]\S+){0,3}[ \t](O|[BIESLU]-\S+)\s*")
 
 
 class Format(Enum):
@@ -26,6 +27,7 @@ class Format(Enum):
     JSON_LINES = (".jsonl", ".json", ".ndjson")
     DELIMITED = (".csv", ".tsv")
     PARQUET = (".parquet", ".pq")
+    CONLL = (".conll", ".iob", ".iob2", ".bio")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Table:
     unit: str = "Line"
     header: Header | None = None
     """How a CSV or TSV file was understood. In other formats, each record names its own columns."""
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    """For each column that holds ids and says what they mean, their names."""
 
     def head(self) -> list[Record]:
         return [record for _, record in islice(self.rows(), HEAD_ROWS)]
@@ -56,9 +60,11 @@ def open_table(path: Path, encoding: str | None, known: IsHeading = is_heading) 
     """Open a file of records. `known` recognises a heading, so that a title above the header is skipped."""
     kind = format_of(path, encoding)
     if kind is Format.PARQUET:
-        return Table(str(path), lambda: enumerate(_parquet_records(path), 1), "Row")
+        return Table(str(path), lambda: enumerate(map(_with_text, _parquet_records(path)), 1), "Row")
     if kind is Format.JSON_LINES:
         return Table(str(path), partial(_json_records, path, encoding))
+    if kind is Format.CONLL:
+        return Table(str(path), partial(_conll_records, path, encoding))
     header = Header.of(path, encoding, known)
     return Table(str(path), header.records, header=header)
 
@@ -76,17 +82,23 @@ def table_in_memory(items: Any, name: str = "the given text") -> Table:
         if len({isinstance(item, (list, tuple)) and len(item) == 2 for item in items}) > 1:
             raise ASPError(f"Some items of {name} are pairs, and some are not. Give one kind.")
 
+    features = {
+        name: getattr(kind, "feature", kind)
+        for name, kind in (getattr(items, "features", None) or {}).items()
+    }
+    classes = {name: kind.names for name, kind in features.items() if hasattr(kind, "int2str")}
+
     def rows() -> Iterator[tuple[int, Record]]:
         for number, item in enumerate(items, 1):
             texts = list(item) if isinstance(item, (list, tuple)) else [item]
             if isinstance(item, Mapping):
-                yield number, {str(key): value for key, value in item.items()}
+                yield number, _with_text({str(key): value for key, value in item.items()})
             elif len(texts) < 3 and all(isinstance(text, str) or not cell_text(text) for text in texts):
                 yield number, dict(zip(("text", "text_pair"), texts, strict=False))
             else:
                 raise ASPError(f"Item {number} of {name} is not a string, a pair of strings or a dict.")
 
-    return Table(name, rows, "Item")
+    return Table(name, rows, "Item", classes=classes)
 
 
 def cell_text(value: Any) -> str:
@@ -111,9 +123,13 @@ def format_by_name(path: Path) -> Format | None:
 
 def format_of(path: Path, encoding: str | None) -> Format | None:
     """Return a file's format. Data sets often come as `.txt` or with no suffix, so there the lines decide."""
-    if (named := format_by_name(path)) not in (Format.TEXT, None):
+    if (named := format_by_name(path)) not in (Format.TEXT, None) and data_suffix(path) != ".tsv":
         return named
     lines = first_lines(path, encoding)
+    if len(lines) > 1 and all(map(_TAGGED_WORD.fullmatch, lines[:200])):
+        return Format.CONLL
+    if named is Format.DELIMITED:
+        return named
     records = list(map(_record_in, lines[:50]))
     # In a .txt file, a single object may be an example in a manual.
     if records and records[0] and ("text" in records[0] or not named or (len(records) > 1 and all(records))):
@@ -162,7 +178,40 @@ def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Recor
                 records = parse_json_object(f'{{"": {line}}}', str(path))[""]
                 yield from table_in_memory(records, str(path)).rows()
             elif line.strip():
-                yield number, parse_json_object(line, f"Line {number} of {path}")
+                record = parse_json_object(line, f"Line {number} of {path}")
+                yield from ((number, row) for row in _questions_in(record) or [_with_text(record)])
+
+
+def _with_text(record: Record) -> Record:
+    """Give a record that has only a list of words, as a tagger's data does, their text too."""
+    words = record.get("tokens") or record.get("words")
+    if "text" in record or not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        return record
+    return record | {"text": " ".join("".join(word.split()) or "_" for word in words)}
+
+
+def _questions_in(record: Record) -> list[Record]:
+    """Return the rows of a SQuAD file, which is a single object, or nothing for any other record."""
+    try:
+        return [
+            {"question": asked["question"], "context": paragraph["context"], "answers": asked.get("answers")}
+            for article in record["data"]
+            for paragraph in article["paragraphs"]
+            for asked in paragraph["qas"]
+        ]
+    except (KeyError, TypeError):
+        return []
+
+
+def _conll_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Record]]:
+    """Read a word from the start of each line and its tag from the end. A blank line ends a sentence."""
+    with open_text(path, encoding) as file:
+        lines = ((number, line.split()) for number, line in enumerate(file, 1))
+        for is_sentence, group in groupby(lines, lambda line: line[1][:1] not in ([], ["-DOCSTART-"])):
+            if is_sentence:
+                numbers, rows = zip(*group, strict=True)
+                text, tags = " ".join(row[0] for row in rows), [row[-1] for row in rows if len(row) > 1]
+                yield numbers[0], {"text": text, "tags": tags}
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 from paddlenlp.utils.log import logger
@@ -24,21 +25,24 @@ from .tokens import encode
 _HELD_OUT_EVERY, HELD_OUT_TOKENS = 10, 4096
 _ROWS_AT_FIRST = 4096
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_Row = TypeVar("_Row")
 
 
 class Samples:
     """A sample is a table's row, a chat, or for an encoder a line. Any other text is cut into windows."""
 
     def __init__(self, text: Text, task: Task, length: int | None) -> None:
-        self.text, self._task, self._maker = text, task, SampleMaker(task, length)
-        self._has_rows = text.has_only_records or (task.reads_sentences and not text.token_files)
-        self._spread_rows = cache(self._choose_rows)
+        self.text, self.task, self.maker = text, task, SampleMaker(task, length)
+        self.has_rows = text.has_only_records or (task.reads_sentences and not text.token_files)
+        self._spread_rows = cache(lambda count: spread_rows(self.rows(), count))
 
     def take(self, count: int | None) -> list[Sample]:
-        samples = self._of_rows(self._spread()) if self._has_rows else self.windows()
-        if not (taken := list(islice(samples, count))):
+        if not (taken := self.first(count)):
             raise ASPError(f"{self.text.name} has no text, or only one token.")
         return taken
+
+    def first(self, count: int | None) -> list[Sample]:
+        return list(islice(self._of_rows(self.spread()) if self.has_rows else self.windows(), count))
 
     def split(
         self, count: int | None = None, tokens: float = math.inf, held_out_tokens: int = HELD_OUT_TOKENS
@@ -47,7 +51,7 @@ class Samples:
 
         What is held out depends on the text alone, so two commands agree on it whatever their options.
         """
-        others, held_out = self._split_rows() if self._has_rows else self._split_windows()
+        others, held_out = self._split_rows() if self.has_rows else self._split_windows()
         samples, kept = first_tokens(islice(others, count), tokens), first_tokens(held_out, held_out_tokens)
         if not (samples and kept):
             # The text is too short to have both kinds, so its last sample is held out.
@@ -59,23 +63,23 @@ class Samples:
 
     def windows(self) -> Iterator[Sample]:
         """Yield windows from the start of the text, with the end-of-text token between its documents."""
-        return self._maker.of_windows(self._ids())
+        return self.maker.of_windows(self._ids())
 
     def in_file_order(self) -> Iterator[Sample]:
-        return self._of_rows(self._rows()) if self._has_rows else self.windows()
+        return self._of_rows(self.rows()) if self.has_rows else self.windows()
 
     def chat_prompts(self) -> Iterator[list[int]]:
         """Yield the ids of each chat up to its first answer, or nothing if the text holds no chats."""
-        for item in self.text.items(self._task.wants_pairs):
+        for item in self.text.items(self.task.wants_pairs):
             if not isinstance(item, Chat):
                 return
-            yield self._maker.ids_of_chat(item.prompt(), as_prompt=True)
+            yield self.maker.ids_of_chat(item.prompt(), as_prompt=True)
 
     def _split_rows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
         """Go by a row's content, so that it is in the same part in any file, order and format."""
 
         def part(held_out: bool) -> Iterator[Item]:
-            for row in self._spread():
+            for row in self.spread():
                 if (zlib.crc32(content_of(row).encode()) % _HELD_OUT_EVERY == 0) == held_out:
                     yield row
 
@@ -83,15 +87,15 @@ class Samples:
 
     def _split_windows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
         """Hold out the last tenth of the text's beginning, which needs no reading to the end."""
-        ids, windows = self._ids(), self._maker.of_windows
+        ids, windows = self._ids(), self.maker.of_windows
         start = list(islice(ids, _HELD_OUT_EVERY * HELD_OUT_TOKENS))
         cut = len(start) - len(start) // _HELD_OUT_EVERY
         return windows(chain(start[:cut], ids)), windows(iter(start[cut:]))
 
     def _of_rows(self, rows: Iterable[Item]) -> Iterator[Sample]:
-        return chain.from_iterable(map(self._maker.of_item, rows))
+        return chain.from_iterable(map(self.maker.of_item, rows))
 
-    def _spread(self) -> Iterator[Item]:
+    def spread(self) -> Iterator[Item]:
         """Yield all rows, in an order whose every beginning is spread evenly through the text.
 
         A table may be sorted by label. The text is read again for each eightfold number of rows.
@@ -102,26 +106,29 @@ class Samples:
             done, count = count, 8 * count
         yield from rows[done:]
 
-    def _choose_rows(self, count: int) -> list[Item]:
-        # Multiples of the golden ratio fill a range evenly, and follow no period that the rows may have.
-        rows = enumerate(tqdm(self._rows(), desc="Reading", unit=" rows", delay=5))
-        return [row for _, row in heapq.nsmallest(count, rows, key=lambda row: row[0] * _GOLDEN_RATIO % 1)]
+    def rows(self) -> Iterator[Item]:
+        reserved = self.text.reserved.rows
+        return (row for row in self._all_rows() if not (reserved and self.key_of(row) in reserved))
 
-    def _rows(self) -> Iterator[Item]:
+    def key_of(self, row: Item) -> str:
+        """Return what the rows that must stay in one part of the text have in common."""
+        return content_of(row[:1] if isinstance(row, tuple) and self.task.ranks_by_query else row)
+
+    def _all_rows(self) -> Iterator[Item]:
         rest = ""
         for item in self._items():
             if isinstance(item, Chunk):
                 lines = (rest + item.text).split("\n")
                 rest = "" if item.ends_document or len(lines) == 1 else lines.pop()
                 yield from map(Chunk, filter(str.strip, lines))
-            elif isinstance(item, tuple) and len(item) == 1 and self._task.reads_documents:
+            elif isinstance(item, tuple) and len(item) == 1 and self.task.reads_documents:
                 yield from chunks_of(item[0])
             else:
                 yield item
 
     def _items(self) -> Iterator[Item]:
         """Give rows the spaces and line ends that they would have in any format."""
-        for item in self.text.items(self._task.wants_pairs):
+        for item in self.text.items(self.task.wants_pairs):
             yield (
                 tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
                 if isinstance(item, tuple)
@@ -129,18 +136,28 @@ class Samples:
             )
 
     def _ids(self) -> Iterator[int]:
+        return islice(self._all_ids(), self.text.reserved.tokens, None)
+
+    def _all_ids(self) -> Iterator[int]:
         for tokens in self.text.token_files:
             yield from chain.from_iterable(ids.tolist() for ids in tokens.chunks())
-        tokenizer, after_document = self._task.tokenizer, False
+        tokenizer, after_document = self.task.tokenizer, False
         for item in self._items():
             if isinstance(item, Chat):
-                yield from self._maker.ids_of_chat(item)
+                yield from self.maker.ids_of_chat(item)
                 continue
             for chunk in [item] if isinstance(item, Chunk) else chunks_of(" ".join(item)):
                 if after_document and tokenizer.eos_token_id is not None:
                     yield tokenizer.eos_token_id
                 yield from encode(tokenizer, chunk.text)
                 after_document = chunk.ends_document
+
+
+def spread_rows(rows: Iterable[_Row], count: int) -> list[_Row]:
+    """Return `count` rows, in an order whose every beginning is spread evenly through all."""
+    # Multiples of the golden ratio fill a range evenly, and follow no period that the rows may have.
+    numbered = enumerate(tqdm(rows, desc="Reading", unit=" rows", delay=5))
+    return [row for _, row in heapq.nsmallest(count, numbered, key=lambda row: row[0] * _GOLDEN_RATIO % 1)]
 
 
 def first_tokens(samples: Iterable[Sample], tokens: float) -> list[Sample]:
@@ -154,17 +171,24 @@ def first_tokens(samples: Iterable[Sample], tokens: float) -> list[Sample]:
 
 
 def in_batches(samples: list[Sample], tokens: int = BATCH_TOKENS) -> list[Sample]:
-    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right.
+    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right."""
+    return [batch_of([samples[at] for at in group]) for group in batch_indices(samples, tokens)]
 
-    Samples without a mask cannot be padded, so they go together only with those of the same length.
-    """
-    groups: list[list[Sample]] = []
-    for sample in sorted(samples, key=_lengths, reverse=True):
-        fits = groups and (len(groups[-1]) + 1) * len(groups[-1][0]["input_ids"]) <= tokens
-        if not (fits and ("attention_mask" in sample or _lengths(sample) == _lengths(groups[-1][0]))):
+
+def batch_indices(samples: list[Sample], tokens: int = BATCH_TOKENS) -> list[list[int]]:
+    """Samples without a mask cannot be padded, so they go together only with those of the same length."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(samples)), key=lambda at: _lengths(samples[at]), reverse=True):
+        sample, first = samples[at], samples[groups[-1][0] if groups else at]
+        fits = groups and (len(groups[-1]) + 1) * len(first["input_ids"]) <= tokens
+        if not (fits and ("attention_mask" in sample or _lengths(sample) == _lengths(first))):
             groups.append([])
-        groups[-1].append(sample)
-    return [{name: _padded([sample[name] for sample in group]) for name in group[0]} for group in groups]
+        groups[-1].append(at)
+    return groups
+
+
+def batch_of(samples: list[Sample]) -> Sample:
+    return {name: _padded([sample[name] for sample in samples]) for name in samples[0]}
 
 
 def _lengths(sample: Sample) -> list[int]:

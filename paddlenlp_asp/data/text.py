@@ -1,5 +1,6 @@
 """A user's text, whatever its form: a file, a folder, a list or a data set. It is never held in memory."""
 
+import copy
 import hashlib
 import io
 import os
@@ -38,18 +39,29 @@ Item = Chunk | Chat | tuple[str, ...]
 """A tuple is a table's row: one text or a pair."""
 
 
+@dataclass(frozen=True)
+class Reserved:
+    """The part of a text that is kept for scoring, and so gives no samples to learn from."""
+
+    rows: frozenset[str] = frozenset()
+    """The contents of rows, or of their queries."""
+    tokens: int = 0
+    """The length of the beginning, if the text is cut into windows."""
+
+
 class Text:
     def __init__(
         self, source: TextSource, encoding: str | None = None, columns: Sequence[str] | None = None
     ) -> None:
         self.encoding = encoding
-        self._columns = list(map(str, [columns] if isinstance(columns, (str, int)) else columns or ()))
+        self.columns = list(map(str, [columns] if isinstance(columns, (str, int)) else columns or ()))
         self.files: list[Path] = []
         self.token_files: list[TokenFile] = []
         """If the text is PaddleNLP's preprocessed token ids, it has these and no items."""
-        self._tables: dict[Path | None, Table] = {}
+        self.reserved = Reserved()
+        self.tables: dict[Path | None, Table] = {}
         if not isinstance(source, (str, os.PathLike)):
-            self._tables[None] = table = table_in_memory(source)
+            self.tables[None] = table = table_in_memory(source)
             self.name = table.name
             return
         self.name, path = os.fspath(source), user_path(source)
@@ -60,13 +72,17 @@ class Text:
             self.files = corpus_files(path, encoding) if path.is_dir() else [path]
         for file in self.files:
             if format_of(file, encoding) not in (Format.TEXT, None):
-                self._tables[file] = open_table(file, encoding, self._is_heading)
-        if self._columns and not self._tables:
+                self.tables[file] = open_table(file, encoding, self._is_heading)
+        if self.columns and not self.tables:
             raise ASPError(f"text_columns is for tables, and {self.name} is not one.")
+
+    @classmethod
+    def of(cls, source: "TextSource | Text", encoding: str | None, columns: Sequence[str] | None) -> "Text":
+        return source if isinstance(source, Text) else cls(source, encoding, columns)
 
     @property
     def has_only_records(self) -> bool:
-        return len(self._tables) >= max(len(self.files), 1)
+        return len(self.tables) >= max(len(self.files), 1)
 
     def items(self, wants_pairs: bool | None = False) -> Iterator[Item]:
         """Read from the start. `wants_pairs` helps to choose the columns, as in `find_text_columns`."""
@@ -74,12 +90,16 @@ class Text:
             from pydoc_data.topics import topics
 
             yield from map(Chunk, dict.fromkeys(topics[name] for name in sorted(topics)))
-        for path in self.files or self._tables:
-            if table := self._tables.get(path):
+        for path in self.files or self.tables:
+            if table := self.tables.get(path):
                 yield from self._rows(table, wants_pairs)
             elif path:
                 with open_text(path, self.encoding) as file:
                     yield from chunks_of(file)
+
+    def without(self, reserved: Reserved) -> "Text":
+        (other := copy.copy(self)).reserved = reserved
+        return other
 
     def chunks(self) -> Iterator[Chunk]:
         """Read it as a corpus, in which a document is a text file or a record."""
@@ -97,15 +117,15 @@ class Text:
 
     def _is_heading(self, cell: str) -> bool:
         # A number names a column of a table that has no header.
-        return is_heading(cell) or (not cell.isdecimal() and plain(cell) in map(plain, self._columns))
+        return is_heading(cell) or (not cell.isdecimal() and plain(cell) in map(plain, self.columns))
 
     def _rows(self, table: Table, wants_pairs: bool | None) -> Iterator[Item]:
-        if not self._columns and holds_chats(table):
+        if not self.columns and holds_chats(table):
             yield from read_chats(table)
         else:
             # Without a header, a query that repeats would be taken for a label.
             label = None if wants_pairs and not table.has_headings else find_label_column(table)
-            columns = self._columns or find_text_columns(table, label, wants_pairs)
+            columns = self.columns or find_text_columns(table, label, wants_pairs)
             yield from (tuple(filter(str.strip, cells)) for _, cells in select(table, columns))
 
 

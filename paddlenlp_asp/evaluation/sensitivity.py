@@ -28,7 +28,7 @@ def layer_costs(
 ) -> list[dict[str, Any]]:
     """Return the name, the glob and the cost of each pruned weight, with the highest cost first.
 
-    Value and output projections that were rotated go in together, and share their cost.
+    Value and output projections that were rotated go in together, and share their cost. `unit` names both.
     """
     if (originals := dense.state_dict()).keys() != pruned.model.state_dict().keys():
         raise ASPError("--layers needs models with the same weights, and only one has fused layers.")
@@ -56,6 +56,7 @@ def layer_costs(
                 progress.update()
     costs = [
         {"name": changed[key].name, "glob": escape(changed[key].name), task.measure: cost.distance()}
+        | {"unit": [changed[member].name for member in unit]}
         for unit, cost in comparisons.items()
         for key in unit
     ]

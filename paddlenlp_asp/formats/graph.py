@@ -33,11 +33,10 @@ class _GraphWithoutSegments(_Graph):
         return self.model(input_ids, attention_mask=attention_mask)
 
 
-def check_graph_class(model_class: Any, config: Any) -> None:
-    kind, names = model_class.__name__, inspect.signature(model_class.forward).parameters.keys()
+def can_be_a_graph(model_class: Any, config: Any) -> bool:
+    names = inspect.signature(model_class.forward).parameters.keys()
     takes_text = {"input_ids", "attention_mask"} <= names and "decoder_input_ids" not in names
-    if not (is_encoder(config) and takes_text) or "MultipleChoice" in kind:
-        raise ASPError(f"Only BERT-like models export as a graph, not a {kind}: use --format hf.")
+    return is_encoder(config) and takes_text and "MultipleChoice" not in model_class.__name__
 
 
 @contextmanager

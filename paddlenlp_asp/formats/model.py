@@ -24,7 +24,7 @@ from ..pruning.names import FUSIONS, first_match
 from ..pruning.sparse_model import SparseModel
 from ..storage.weights import open_weights
 from .adapter import load_merged
-from .graph import check_graph_class, naming_conversion_errors, write_inference
+from .graph import can_be_a_graph, naming_conversion_errors, write_inference
 from .hf import write_hf
 from .onnx import write_onnx
 from .tokenizer import write_tokenizer
@@ -39,7 +39,7 @@ def load_for_export(
     """Return the model without its training switches, its tokenizer, and the dtype that it is stored in."""
     config = load_config(name)
     if not adapter:
-        _check_class(resolve_class(config, None), config, format)
+        check_class(resolve_class(config, None), config, format)
     saved = open_weights(folder) if (folder := find_folder(name)) else None
     dtype, names = (saved.usual_dtype(), list(saved.shapes)) if saved else ("float32", [])
     del saved
@@ -47,7 +47,7 @@ def load_for_export(
     model, tokenizer = (
         load_merged(name, adapter, switches) if adapter else load_pretrained(name, None, **switches)
     )
-    _check_class(type(model), model.config, format)
+    check_class(type(model), model.config, format)
     settings = _for_unfused_weights(settings_of(model_metadata(model), pattern), model, names)
     return SparseModel(model, settings), tokenizer, dtype if dtype in DTYPES else "float32"
 
@@ -70,11 +70,13 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
     return has_tokenizer
 
 
-def _check_class(model_class: type, config: Any, format: str) -> None:
+def check_class(model_class: type, config: Any, format: str) -> None:
     if format == "hf":
         family_to_export(model_class.__name__)
-    else:
-        check_graph_class(model_class, config)
+    elif not can_be_a_graph(model_class, config):
+        raise ASPError(
+            f"Only BERT-like models export as a graph, not a {model_class.__name__}: use --format hf."
+        )
 
 
 def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, format: str) -> bool:

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from paddlenlp.transformers import PretrainedModel
 
-from ..errors import ASPError
+from ..errors import ASPError, summary
+from ..evaluation.comparison import Batch
+from ..evaluation.scores import Runner
 from ..metadata import KEY, model_metadata
+from ..runtime.outputs import predictions
+from ..tasks.base import Outputs
 from .graph import check_output, probe, write_graph
 from .onnx_weights import all_nodes, subgraphs
 
@@ -74,6 +79,36 @@ def open_session(model: Path | bytes) -> Any:
 
 def run_onnx(session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
     return session.run(None, {given.name: feed[given.name] for given in session.get_inputs()})
+
+
+def feed_of(batch: Batch) -> Batch:
+    """Add what a graph needs although a tokenizer leaves it out. A batch without a mask has no padding."""
+    ones = np.ones_like(batch["input_ids"])
+    return {"attention_mask": ones, "token_type_ids": 0 * ones} | batch
+
+
+def onnx_runner(model: Path | bytes) -> Runner:
+    """Return a function that gives for a batch what the model's own `forward` would."""
+    with _naming_runtime_errors(model):
+        session = open_session(model)
+
+    def run(batch: Batch) -> Outputs:
+        with _naming_runtime_errors(model):
+            outputs = run_onnx(session, feed_of(batch))
+        return predictions(list(map(paddle.to_tensor, outputs)))
+
+    return run
+
+
+@contextmanager
+def _naming_runtime_errors(model: Path | bytes) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no class
+        name = "the graph" if isinstance(model, bytes) else model
+        raise ASPError(f"onnxruntime cannot run {name}: {summary(error)}") from error
 
 
 def remove_unused(graph: Any) -> None:

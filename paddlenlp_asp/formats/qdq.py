@@ -102,7 +102,7 @@ class QDQGraph:
                 quantize_static(
                     path,
                     path,
-                    _OneBatch(example),
+                    _OneBatch({given.name: example[given.name] for given in self._float.graph.input}),
                     per_channel=True,
                     op_types_to_quantize=["MatMul", "Gather"],
                     nodes_to_quantize=[node.name for node in nodes],

@@ -10,7 +10,7 @@ from ..models.config import load_config
 from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
 from ..storage.weights import open_weights
-from .label_checks import label_key
+from ..tasks.labels import Classes, label_key
 from .labelled_data import Example, LabelledData
 
 _OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
@@ -57,8 +57,9 @@ def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledDa
     if relabelled := _in_order_of(config, data):
         return relabelled
     raise ASPError(
-        f"The trained head of {model_name} has the labels {first_few(_names(config), 10)}, but the data has "
-        f"{first_few(data.labels, 10)}. Use those names, or the ids from 0, in the data. {_NEW_HEAD}"
+        f"The trained head of {model_name} has the labels {first_few(Classes(config).names, 10)}, "
+        f"but the data has {first_few(data.labels, 10)}. Use those names, or the ids from 0, in the data. "
+        + _NEW_HEAD
     )
 
 
@@ -70,19 +71,15 @@ def _saved_outputs(model_name: str) -> int:
 
 def _in_order_of(config: Any, data: LabelledData) -> LabelledData | None:
     """Return `data` with the config's labels, which it gives by name or by id. None if it has others."""
-    names = _names(config)
-    ids = {label_key(name): index for index, name in enumerate(names)}
-    # If the names are numbers themselves, an id could be taken for one of them.
-    if not any(isinstance(key, float) for key in ids) and label_key(data.labels[0]) not in ids:
-        ids = {float(index): index for index in range(len(names))}
-    if not all(label_key(label) in ids for label in data.labels):
+    classes = Classes(config)
+    if not all(label_key(label) in classes.ids for label in data.labels):
         return None
-    new_ids = [ids[label_key(label)] for label in data.labels]
+    new_ids = list(map(classes.id_of, data.labels))
     train, validation = (
         [Example(example.texts, new_ids[example.label]) for example in part]
         for part in (data.train, data.validation)
     )
-    return replace(data, labels=names, train=train, validation=validation)
+    return replace(data, labels=classes.names, train=train, validation=validation)
 
 
 def _reset_head(model: Any) -> None:
@@ -92,8 +89,3 @@ def _reset_head(model: Any) -> None:
         if id(weight) not in backbone:
             spread = model.config.initializer_range if weight.ndim > 1 else 0
             weight.set_value(weight.detach().clone().normal_() * spread)
-
-
-def _names(config: Any) -> list[str]:
-    by_id = {int(index): str(name) for index, name in config.id2label.items()}
-    return [by_id.get(index, f"LABEL_{index}") for index in range(config.num_labels)]

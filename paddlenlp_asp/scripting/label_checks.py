@@ -1,14 +1,13 @@
 """The classes of a label column. What would become a class by accident is an error."""
 
 import re
-import unicodedata
 from collections import Counter
 
-from ..data.delimited import Rows, is_number
+from ..data.delimited import Rows
 from ..data.records import Table
 from ..errors import ASPError
+from ..tasks.labels import Key, label_key
 
-Key = float | str
 # What spreadsheets and pandas write in place of a number.
 _NO_NUMBER = re.compile(r"na|none|-?inf(inity)?|#.+")
 _RANGE = re.compile(r"[<>≤≥]=?\s?\d+|\d+\+")
@@ -17,13 +16,6 @@ _TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # Integers with more values than this, most of which occur once, are counts or scores.
 _MOST_SPARSE_CLASSES = 20
-
-
-def label_key(text: str) -> Key:
-    """Return a key by which `1` and `1.0` are one label, as are `Café ` and `café` in any Unicode form."""
-    text = "".join(char for char in text if unicodedata.category(char) != "Cf")
-    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return float(text) if is_number(text) else " ".join(text.split())
 
 
 def check_labels(rows: Rows, table: Table) -> None:

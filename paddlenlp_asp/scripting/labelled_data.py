@@ -10,7 +10,8 @@ from ..data.records import Table, open_table, table_in_memory
 from ..errors import ASPError, first_few
 from ..files import user_path
 from ..storage.digest import digest_of
-from .label_checks import check_labels, label_key
+from ..tasks.labels import label_key
+from .label_checks import check_labels
 
 _HELD_OUT_SPLITS = ("validation", "validation_matched", "dev", "test")
 # What spreadsheets, databases, R and pandas write for a missing value.

@@ -4,15 +4,18 @@ from typing import Any
 
 from ..metadata import config_of
 from ..models.config import is_backbone, is_causal
+from .answer import Answer
 from .base import Task
+from .classify import Classify, MultiLabel
 from .embed import Embed
 from .fill_mask import FillMask
 from .generate import Generate
 from .score import Score
+from .tag import Tag
 
 
 def task_of(model: Any, tokenizer: Any = None) -> Task:
-    """Return the task of a model. One that classifies, tags or answers has the plain `Task`."""
+    """Return the task of a model, by the name of its class."""
     kind, config = type(model).__name__, config_of(model)
     if is_backbone(model):
         return Embed(model, tokenizer)
@@ -27,4 +30,9 @@ def task_of(model: Any, tokenizer: Any = None) -> Task:
     )
     if is_regression or kind.endswith(("MultipleChoice", "Discriminator")):
         return Score(model, tokenizer)
-    return Task(model, tokenizer)
+    if kind.endswith("SequenceClassification"):
+        is_multi = getattr(config, "problem_type", None) == "multi_label_classification"
+        return (MultiLabel if is_multi else Classify)(model, tokenizer)
+    if kind.endswith("TokenClassification"):
+        return Tag(model, tokenizer)
+    return (Answer if kind.endswith("QuestionAnswering") else Task)(model, tokenizer)

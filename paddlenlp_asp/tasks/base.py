@@ -1,6 +1,6 @@
-"""The task of a model that chooses by logits, on which the other tasks build."""
+"""What any task provides. The plain `Task` is that of a model which chooses by logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,14 @@ from ..models.config import input_names, is_encoder
 from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
 from .divergence import divergence, relative_error
+from .labels import Classes, RowError
+from .metrics import Example, Metric, ratio
 
 Outputs = list[paddle.Tensor]
 """What the model's own `forward` gives: logits or hidden states, or the start and end logits of answers."""
 Values = dict[str, np.ndarray]
 """For each measure, its value at each text or token."""
+Encode = Callable[[tuple[str, ...]], list[dict[str, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,16 @@ class Tokens:
         rows = to_host(values).reshape(-1, values.shape[-1])
         return rows if self.of(values) is None else rows[to_host(self.real).ravel()]
 
+    def by_text(self, values: paddle.Tensor) -> list[np.ndarray]:
+        """Return each text's part of `values` on the host, without its padding."""
+        rows = list(to_host(values, copy=True))
+        if self.real is None or self.real.shape != values.shape[:2] or values.ndim < 3:
+            return rows
+        return [row[real] for row, real in zip(rows, to_host(self.real), strict=True)]
+
 
 class Task:
-    """The model chooses a class for a text, a tag for each token, or the start and the end of an answer."""
+    """A model of no other task is scored by how often it chooses what the dense model does."""
 
     measure = "kl"
     """The score that is the distance from the dense model."""
@@ -68,15 +78,25 @@ class Task:
     """Whether a long row is cut into several samples, and not cut off."""
     has_small_output = True
     """Whether a student also learns its teacher's last hidden states. From a few logits alone, it forgets."""
+    label_headings: tuple[str, ...] = ()
+    """The headings of a column of labels, besides the usual ones."""
+    needs_labels = True
+    """Whether a file to score on must have such a column."""
+    ranks_by_query = False
+    """Whether the pairs that have the same first text belong together."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.config, self.tokenizer = config_of(model), tokenizer
-        self._problem = getattr(self.config, "problem_type", None)
+        self._kind, self._problem = type(model).__name__, getattr(self.config, "problem_type", None)
 
     @cached_property
     def reads_sentences(self) -> bool:
         """Whether each line of a plain text is a sample. Otherwise the text is cut into windows."""
         return is_encoder(self.config) or "decoder_input_ids" in input_names(self.config)
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes(self.config)
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
         """Return the texts or pairs that the model reads for one row of a table."""
@@ -112,6 +132,34 @@ class Task:
     def scores(self, values: Values) -> dict[str, float]:
         """Turn the values of all batches into the scores that are reported."""
         return {name: float(found.mean(dtype=float)) for name, found in values.items() if found.size}
+
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+        """Make a row ready for scoring. `label` is None if the text has no labels."""
+        return Example(texts, encode(texts), None if label is None else self.read_label(label))
+
+    def read_label(self, label: str) -> Any:
+        raise RowError("has a label, but no score with labels is known for this kind of model.")
+
+    def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
+        """Return for each sample of a batch the little that `answer` needs."""
+        return tokens.by_text(outputs[0].argmax(-1, keepdim=True))
+
+    def answer(self, example: Example, found: list[np.ndarray]) -> Any:
+        """Return what the model says to an example, given `by_sample` of each of its samples."""
+        return np.concatenate(found).ravel()
+
+    def metrics(self, examples: list[Example], dense: list[Any], own: list[Any]) -> list[Metric]:
+        """Score `own` by the labels, or else by the answers `dense`. The first is the main metric."""
+        rows = [((wanted == found).sum(), len(wanted)) for wanted, found in zip(dense, own, strict=True)]
+        return [Metric("agreement", "Choices that are the dense model's", np.array(rows), ratio)]
+
+    def change(self, dense: Any, own: Any) -> float:
+        """Return how far apart two answers are."""
+        return float(np.sum(dense != own))
+
+    def show(self, dense: Any, own: Any) -> tuple[str, str]:
+        """Return two answers in words."""
+        return self.tokenizer.decode(dense.tolist()), self.tokenizer.decode(own.tolist())
 
     def _choice(self, logits: paddle.Tensor) -> paddle.Tensor:
         return (

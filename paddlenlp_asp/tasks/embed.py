@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import nn
+from sklearn.metrics.pairwise import paired_cosine_distances
 
 from ..errors import ASPError, parse_choice, warn_once
 from ..files import parse_json_object
@@ -17,8 +18,12 @@ from ..masks.arrays import to_host
 from ..models.extras import extras_of
 from ..parallel.split import ModelSplit
 from ..storage.weights import open_weights
-from .base import Outputs, Task, Tokens, Values
+from .base import Encode, Outputs, Task, Tokens, Values
 from .divergence import relative_error
+from .labels import RowError, number_in
+from .metrics import Example, Metric
+from .retrieval import neighbour_metrics, search_metrics
+from .score import SCORE_HEADINGS
 
 # Older folders have a switch for each mode, and join the modes in this order.
 _SWITCHES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
@@ -32,6 +37,9 @@ class Embed(Task):
     measure = "squared_error"
     reads_sentences = True
     has_small_output = False
+    label_headings = SCORE_HEADINGS
+    needs_labels = False
+    ranks_by_query = True
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(model, tokenizer)
@@ -50,6 +58,7 @@ class Embed(Task):
         of_tokenizer = getattr(tokenizer, "model_max_length", None) if self._pooling else None
         limit = settings.get("max_seq_length") or of_tokenizer
         self.default_length = min(limit or self.default_length, self.default_length)
+        self._compares_by_cosine = settings.get("similarity_fn_name") != "dot"
         self._lowers_case = settings.get("do_lower_case")
         prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
         self._prompt = prompts.get(settings.get("default_prompt_name"), "")
@@ -89,6 +98,35 @@ class Embed(Task):
             # The users of such a model may read any token's state.
             errors = np.full(len(errors), float(self.distance(pruned, dense, tokens, ModelSplit())))
         return {"squared_error": errors, "cosine": to_host(nn.functional.cosine_similarity(*vectors))}
+
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+        if label is not None and len(texts) != 2:
+            raise RowError("is no pair. An embedder is scored on pairs of a query and its passage.")
+        return super().example(texts, label, encode)
+
+    def read_label(self, label: str) -> float:
+        """A pair without a label belongs together."""
+        return number_in(label or "1")
+
+    def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
+        vectors = self.output(outputs, tokens)[0]
+        return tokens.by_text(nn.functional.normalize(vectors) if self._compares_by_cosine else vectors)
+
+    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+        return np.stack(found)
+
+    def metrics(
+        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+    ) -> list[Metric]:
+        if examples[0].label is None:
+            return neighbour_metrics(examples, dense, own)
+        return search_metrics(examples, own)
+
+    def change(self, dense: np.ndarray, own: np.ndarray) -> float:
+        return float(paired_cosine_distances(dense, own).max())
+
+    def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
+        return "Its vector", f"A cosine of {1 - self.change(dense, own):.3f} to it"
 
     @cached_property
     def _prompts_left_out(self) -> list[list[int]]:

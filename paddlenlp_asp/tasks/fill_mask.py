@@ -2,14 +2,39 @@
 
 import numpy as np
 
-from .base import Task
+from .base import Encode, Task
+from .metrics import Example, Metric, ratio
 
 _MASKED_SHARE = 0.15
 
 
 class FillMask(Task):
     has_small_output = False
+    needs_labels = False
 
     def prepare_for_training(self, ids: np.ndarray, random: np.random.Generator) -> None:
         # With nothing hidden, the model would only copy its input.
         ids[1:-1][random.random(len(ids[1:-1])) < _MASKED_SHARE] = self.tokenizer.mask_token_id
+
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+        """The text is its own label."""
+        samples = encode(texts)
+        original = samples[0]["input_ids"].copy()
+        self.prepare_for_training(samples[0]["input_ids"], np.random.default_rng(original))
+        return Example(texts, samples, original)
+
+    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+        return found[0].ravel()[_is_masked(example)]
+
+    def metrics(
+        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+    ) -> list[Metric]:
+        right = [
+            ids == example.label[_is_masked(example)] for example, ids in zip(examples, own, strict=True)
+        ]
+        rows = np.array([(hits.sum(), len(hits)) for hits in right])
+        return [Metric("accuracy", "Accuracy on masked tokens", rows, ratio, count=int(rows[:, 1].sum()))]
+
+
+def _is_masked(example: Example) -> np.ndarray:
+    return example.samples[0]["input_ids"] != example.label

@@ -9,6 +9,7 @@ from paddle.nn.functional import cross_entropy
 from ..masks.arrays import to_host
 from ..runtime.tensors import row_chunks
 from .base import Outputs, Task, Tokens, Values
+from .metrics import Example, Metric, ratio
 
 # Beyond it, math.exp overflows.
 _LARGEST_LOSS = 700
@@ -18,6 +19,7 @@ class Generate(Task):
     wants_pairs = False
     reads_documents = True
     has_small_output = False
+    needs_labels = False
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         losses = {
@@ -29,6 +31,38 @@ class Generate(Task):
     def scores(self, values: Values) -> dict[str, float]:
         means = super().scores(values)
         return means | {name: perplexity_of(loss) for name, loss in means.items() if "perplexity" in name}
+
+    def read_label(self, label: str) -> None:
+        """The text is its own label."""
+
+    def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
+        ends = np.cumsum(to_host(tokens.real).sum(1) - 1)
+        return np.split(token_losses(outputs[0], tokens), ends[:-1])
+
+    def metrics(
+        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+    ) -> list[Metric]:
+        rows = np.array([(losses.sum(dtype=float), len(losses)) for losses in own])
+        tokens = sum(map(len, own))
+        return [
+            Metric(
+                "perplexity",
+                "Perplexity",
+                rows,
+                lambda rows: perplexity_of(ratio(rows)),
+                tokens,
+                is_cost=True,
+            )
+        ]
+
+    def change(self, dense: np.ndarray, own: np.ndarray) -> float:
+        return float((own - dense).sum() / max(len(own), 1))
+
+    def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
+        return (
+            f"Perplexity {perplexity_of(dense.mean()):,.1f}",
+            f"Perplexity {perplexity_of(own.mean()):,.1f}",
+        )
 
 
 def token_losses(logits: paddle.Tensor, tokens: Tokens) -> np.ndarray:

@@ -52,8 +52,10 @@ def workflow(function: Callable[_Options, Result]) -> Callable[_Options, Result]
         options = {
             name: _checked(name, value, function.__annotations__.get(name)) for name, value in options.items()
         }
-        warn_once.cache_clear()
-        tell_once.cache_clear()
+        # A workflow that another one calls does not repeat what was said.
+        if sys.stdout is not sys.stderr:
+            warn_once.cache_clear()
+            tell_once.cache_clear()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr):
             warnings.simplefilter("ignore")
             try:
@@ -90,6 +92,11 @@ def given(**settings: Any) -> dict[str, Any]:
     settings = {name: value for name, value in settings.items() if value is not None}
     ASPConfig.parse(**settings)
     return settings
+
+
+def check_label_column(column: str | None, eval_file: Any) -> None:
+    if column and eval_file is None:
+        raise ASPError("--label_column is for --eval_file. The labels of --text_file are never read.")
 
 
 def command_line(*words: Any) -> str:
@@ -131,6 +138,12 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         for context in (own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad()):
             stack.enter_context(context)
         yield
+
+
+class FailedRun(ASPError):
+    """The input was good, but the result is not."""
+
+    exit_status = 1
 
 
 def picture_path(name: str | os.PathLike[str] | None) -> Path | None:

@@ -1,17 +1,24 @@
 """`compare`: what pruning has cost a model."""
 
+import math
+import os
 import shlex
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..data.text import Text, TextSource
 from ..errors import ASPError, printable
+from ..files import user_path
+from ..formats.onnx_weights import onnx_file
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name
-from .common import Result, Words, picture_path, using_paddle, workflow
+from .common import Result, Words, check_label_column, picture_path, using_paddle, workflow
 
 # Each layer takes a pass of its own, so only the first samples are used, up to about this many tokens.
 _LAYER_TOKENS = 1024
+_ROWS, _TOKENS = 10_000, 32_768
 _LAYERS_SHOWN, _LAYERS_TO_EXCLUDE = 10, 3
 _CONTINUATION = "\nAfter {prompt!r}:\n  dense   {dense!r}\n  pruned  {pruned!r}"
 
@@ -21,25 +28,29 @@ def compare(
     dense: Name,
     pruned: Name,
     *,
-    text_file: TextSource,
-    num_samples: int = 64,
+    text_file: TextSource | None = None,
+    eval_file: TextSource | None = None,
+    num_samples: int | None = None,
     max_seq_length: int | None = None,
     text_columns: Words | None = None,
+    label_column: str | None = None,
     encoding: str | None = None,
     layers: bool = False,
     json: bool = False,
     plot: Name | None = None,
     device: str | None = None,
 ) -> Result:
-    """Show what pruning has cost a model, on text without labels.
+    """Show what pruning has cost a model, in the scores of its own task.
 
     Args:
         dense: The original model's folder or hub name.
-        pruned: The pruned model's folder or hub name.
-        text_file: Plain text, a table, chats or token ids.
-        num_samples: The rows or windows to compare on. Default: 64.
+        pruned: The pruned model's folder or hub name, or its ONNX file.
+        text_file: Plain text, a table, chats or token ids. The dense model's answers count as right.
+        eval_file: A table or a CoNLL file with labels, or for an embedder pairs of a query and its passage.
+        num_samples: The rows or windows to compare on. Default: 32,768 tokens, or 10,000 rows with labels.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
+        label_column: The column of labels in eval_file. Default: found from the header.
         encoding: The file's encoding, such as gb18030. Default: detected.
         layers: Also find the layers that hurt most.
         json: Print the result as one JSON object.
@@ -47,39 +58,61 @@ def compare(
         device: cpu, gpu or gpu:N. Default: a GPU if there is one.
 
     Returns:
-        The scores of the model's task, such as `kl` and `top1_agreement`, or `cosine` for an embedder.
+        The `scores` of the model's task, the main one's `metric`, `dense`, `pruned`, `loss` and
+        `loss_interval`, and distances such as `kl` and `top1_agreement`, or `cosine` for an embedder.
     """
     check_model_name(dense)
-    check_model_name(pruned)
-    text, picture = Text(text_file, encoding, text_columns), picture_path(plot)
+    graph = onnx_file(user_path(pruned)) if isinstance(pruned, (str, os.PathLike)) else None
+    if not graph:
+        check_model_name(pruned)
+    elif layers or plot:
+        raise ASPError("--layers needs the pruned model's checkpoint, and not an ONNX file.")
+    if text_file is None and eval_file is None:
+        raise ASPError("Give --text_file, which needs no labels, or --eval_file, which has them.")
+    check_label_column(label_column, eval_file)
+    given = {False: text_file, True: eval_file}
+    texts = {
+        labelled: Text(file, encoding, text_columns) for labelled, file in given.items() if file is not None
+    }
+    picture = picture_path(plot)
     with using_paddle(device):
-        from tqdm import tqdm
-
+        from ..data.examples import Examples, samples_in
         from ..data.samples import Samples, first_tokens, in_batches
         from ..evaluation.comparison import Comparison, describe, predict
         from ..evaluation.language_model import continuations
+        from ..evaluation.scores import Score, answers_of, describe_scores, scores_of
         from ..evaluation.sensitivity import layer_costs
+        from ..formats.onnx import onnx_runner, require_onnx
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..tasks import task_of
 
-        model, own_tokenizer = load_offloaded(pruned)
-        check_original(dense, model.config, type(model).__name__, own_tokenizer)
-        original, tokenizer = load_offloaded(dense)
-        if model_metadata(original) and not model_metadata(model):
-            raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
-        task = task_of(original, tokenizer or own_tokenizer)
-        source, comparison = Samples(text, task, max_seq_length), Comparison(task)
-        samples = source.take(num_samples)
-        for batch in tqdm(in_batches(samples), desc="Comparing", unit=" batches"):
-            comparison.add(batch, predict(original, batch), predict(model, batch))
-        result = comparison.result()
-        if "dense_perplexity" in result:
-            result["continuations"] = continuations(
-                original, model, task.tokenizer, samples, source.chat_prompts()
-            )
-        lines = [describe(result), *map(_CONTINUATION.format_map, result.get("continuations", ()))]
+        if graph:
+            require_onnx(None)
+            runner, (original, tokenizer) = onnx_runner(graph), load_offloaded(dense)
+        else:
+            model, own_tokenizer = load_offloaded(pruned)
+            check_original(dense, model.config, type(model).__name__, own_tokenizer)
+            original, tokenizer = load_offloaded(dense)
+            if model_metadata(original) and not model_metadata(model):
+                raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
+            runner, tokenizer = partial(predict, model), tokenizer or own_tokenizer
+        task = task_of(original, tokenizer)
+        scores, comparison = list[Score](), Comparison(task)
+        for labelled, text in texts.items():
+            source = Samples(text, task, max_seq_length)
+            tokens = math.inf if num_samples or (labelled and task.reads_sentences) else _TOKENS
+            examples = Examples(source, labelled, label_column).take(num_samples or _ROWS, tokens)
+            answers = answers_of(task, examples, partial(predict, original), runner, comparison=comparison)
+            scores = scores_of(task, examples, *answers) + scores
+        result, samples = comparison.result(), samples_in(examples)
+        if "dense_perplexity" in result and not graph:
+            prompts = source.chat_prompts()
+            result["continuations"] = continuations(original, model, task.tokenizer, samples, prompts)
+        lines = [describe_scores(scores), "", describe(result)]
+        lines += map(_CONTINUATION.format_map, result.get("continuations", ()))
+        result |= asdict(scores[0]) | {"scores": {score.metric: asdict(score) for score in scores[::-1]}}
         if layers or picture:
             sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
             costs = layer_costs(original, sparse, task, in_batches(first_tokens(samples, _LAYER_TOKENS)))

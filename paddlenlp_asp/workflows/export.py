@@ -6,15 +6,11 @@ from ..data.text import Text, TextSource
 from ..errors import ASPError, first_few, naming_write_errors
 from ..models.source import Name, check_model_name
 from ..storage.output_folder import new_folder
-from .common import Dtype, Result, Words, given, using_paddle, workflow
+from .common import Dtype, FailedRun, Result, Words, given, using_paddle, workflow
 
 _INT8_SAMPLES = 512
 # Runtimes that look through a folder for an .onnx file do not find this one.
 _REJECTED = "model.onnx.rejected"
-
-
-class PoorExportError(ASPError):
-    exit_status = 1
 
 
 @workflow
@@ -94,13 +90,12 @@ def export(
         if quantize:
             from ..formats.quantization import quantize_file
 
-            pruned = [] if dense else sparse.report.pruned
-            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples, pruned)
+            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples)
         if is_poor:
             (folder / "model.onnx").rename(folder / _REJECTED)
     if is_poor:
         print(report)
-        raise PoorExportError(
+        raise FailedRun(
             f"The INT8 model agrees poorly with the float32 one, so {output_dir} has it only as {_REJECTED}. "
             "Calibrate on more text like that which it will see, or export with --dtype float16 and without "
             "--quantize."

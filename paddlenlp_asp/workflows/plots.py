@@ -1,14 +1,17 @@
-"""The pictures that `verify --plot` and `compare --plot` draw."""
+"""The pictures that `verify --plot`, `compare --plot` and the report of `compress` show."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from ..errors import printable
 from ..formats.checking import Verdict, WeightCheck
@@ -18,14 +21,39 @@ _MOST_BARS = 40
 
 
 @contextmanager
-def _drawing(path: Path, width: float, height: float) -> Iterator[Figure]:
+def _drawing(target: Path | io.BytesIO, width: float, height: float) -> Iterator[Figure]:
     # A weight's name is text, whatever dollar signs it holds.
     with rc_context({"text.parse_math": False, "text.usetex": False}):
         yield (figure := Figure(figsize=(width, height), layout="constrained"))
-        picture = io.BytesIO()
-        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(picture.getvalue())
+        if isinstance(target, Path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(target, format=None if isinstance(target, Path) else "png", dpi=110)
+
+
+def layer_map(layers: list[dict[str, Any]], dense: list[str]) -> bytes:
+    """Return a PNG of each weight's share of all costs, by its block and its kind."""
+    total = sum(layer["cost"] / len(layer["unit"]) for layer in layers) or 1
+    places = {layer["name"]: _block_and_kind(layer["name"]) for layer in layers}
+    kinds = sorted({kind for _, kind in places.values()})
+    shares = np.full((len(kinds), 1 + max(block for block, _ in places.values())), np.nan)
+    with _drawing(picture := io.BytesIO(), 9, 1 + 0.4 * len(kinds)) as figure:
+        axes = figure.subplots()
+        for layer in layers:
+            block, kind = places[layer["name"]]
+            shares[kinds.index(kind), block] = 100 * layer["cost"] / len(layer["unit"]) / total
+            if layer["name"] in dense:
+                axes.plot(block, kinds.index(kind), "x", color=_COLOURS["fails"], markeredgewidth=2)
+        figure.colorbar(
+            axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto"), label="Share of the error, %"
+        )
+        axes.set(xlabel="Block", yticks=range(len(kinds)), yticklabels=list(map(printable, kinds)))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return picture.getvalue()
+
+
+def _block_and_kind(name: str) -> tuple[int, str]:
+    found = re.fullmatch(r".*?\b(\d+)\.(.*)\.weight", name)
+    return (int(found[1]), found[2]) if found else (0, name)
 
 
 def draw_layer_costs(layers: list[dict[str, Any]], measure: str, label: str, path: Path) -> None:

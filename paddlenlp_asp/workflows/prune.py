@@ -28,7 +28,7 @@ def prune(
     *,
     output_dir: Name,
     method: str = "reconstruct",
-    calibration_file: TextSource | None = None,
+    calibration_file: TextSource | Text | None = None,
     num_samples: int | None = None,
     max_seq_length: int | None = None,
     text_columns: Words | None = None,
@@ -73,7 +73,7 @@ def prune(
     if method == "magnitude" and calibration_file is not None:
         raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
     check_model_name(model)
-    text = None if calibration_file is None else Text(calibration_file, encoding, text_columns)
+    text = None if calibration_file is None else Text.of(calibration_file, encoding, text_columns)
     final = user_path(output_dir).resolve()
     finished_blocks = final.parent / f".{final.name}.blocks"
     with new_folder(output_dir, model) as folder, using_paddle(device):

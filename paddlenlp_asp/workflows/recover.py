@@ -14,7 +14,7 @@ def recover(
     model: Name,
     *,
     teacher: Name,
-    train_file: TextSource,
+    train_file: TextSource | Text,
     output_dir: Name,
     max_steps: int | None = None,
     max_seq_length: int | None = None,
@@ -68,7 +68,7 @@ def recover(
         check_model_name(name)
         if user_path(name).resolve() == user_path(output_dir).resolve():
             raise ASPError(f"{output_dir} is the folder of {name}. Give another output_dir.")
-    text = Text(train_file, encoding, text_columns)
+    text = Text.of(train_file, encoding, text_columns)
     settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
         from ..evaluation.comparison import describe

@@ -1,7 +1,6 @@
 """The table of docs/models.md. `python -m tests.models.family_table` prints it."""
 
-from paddlenlp_asp.errors import ASPError
-from paddlenlp_asp.formats.graph import check_graph_class
+from paddlenlp_asp.formats.graph import can_be_a_graph
 from paddlenlp_asp.models.config import resolve_class
 from paddlenlp_asp.models.families import FAMILIES
 
@@ -16,11 +15,7 @@ OTHERS = (
 
 def formats(family):
     config = family.config_class()
-    try:
-        check_graph_class(resolve_class(config, None), config)
-    except ASPError:
-        return "`hf`"
-    return "`hf`, `onnx`, `inference`"
+    return "`hf`, `onnx`, `inference`" if can_be_a_graph(resolve_class(config, None), config) else "`hf`"
 
 
 def row(family):

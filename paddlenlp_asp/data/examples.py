@@ -1,0 +1,155 @@
+"""The rows or windows of a text on which a model is scored, with their labels if it has any."""
+
+import heapq
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count as numbers
+from itertools import islice
+from typing import Any
+
+from ..errors import ASPError
+from ..tasks.labels import Classes, RowError, label_key
+from ..tasks.metrics import Example
+from .chats import Chat
+from .columns import find_label_column, find_text_columns, listed, select
+from .records import Table
+from .sample_maker import Sample
+from .samples import Samples, spread_rows
+from .text import Item, Reserved, content_of
+from .tokens import encode
+
+_Row = tuple[Item, str | None, str]
+"""A row, its label, and its place in its file."""
+
+
+class Examples:
+    """With `has_labels`, the labels are read, from `label_column` or else from the column that holds them."""
+
+    def __init__(self, source: Samples, has_labels: bool = False, label_column: str | None = None) -> None:
+        self._source, self._task, self._label_column = source, source.task, label_column
+        self._reads_labels = has_labels and (source.task.needs_labels or source.task.ranks_by_query)
+
+    def take(self, count: int, tokens: float) -> list[Example]:
+        """Return up to `count` examples or `tokens` tokens. A query comes with all its passages."""
+        taken = []
+        for _, example in islice(self._keyed(count), count):
+            taken.append(example)
+            if (tokens := tokens - tokens_in([example])) <= 0:
+                break
+        if not taken:
+            raise ASPError(f"{self._source.text.name} has no text, or only one token.")
+        return taken
+
+    def in_two_parts(
+        self, count: int, tokens: int, every: int
+    ) -> tuple[list[Example], list[Example], Reserved]:
+        """Deal two of `every` rows or queries into two parts, of up to `count` and `tokens` each."""
+        if not (self._source.has_rows or self._reads_labels):
+            return self._first_windows(tokens, every)
+        parts: list[list[Example]] = [[], []]
+        places: dict[str, int] = {}
+        seen, keys, sizes = set[tuple[str, ...]](), set[str](), [0, 0]
+        for key, example in self._keyed(count * every):
+            place = places.setdefault(key, len(places) % every)
+            if place < len(parts) and example.texts not in seen:
+                parts[place].append(example)
+                sizes[place] += tokens_in([example])
+                seen.add(example.texts)
+                keys.add(key)
+            if len(parts[1]) >= count or sizes[1] >= tokens:
+                break
+        return parts[0], parts[1], Reserved(frozenset(keys))
+
+    def _first_windows(self, tokens: int, every: int) -> tuple[list[Example], list[Example], Reserved]:
+        """A text without rows gives its beginning, which needs no reading to the end."""
+        length = self._source.maker.length
+        windows = list(islice(self._source.windows(), max(tokens // length, 1) * every))
+        windows = windows[: 2 * (len(windows) // every)]
+        first, second = ([self._of_window(window) for window in windows[start::2]] for start in (0, 1))
+        return first, second, Reserved(tokens=len(windows) * length)
+
+    def _keyed(self, count: int) -> Iterator[tuple[str, Example]]:
+        if not (self._source.has_rows or self._reads_labels):
+            yield from zip(map(str, numbers()), map(self._of_window, self._source.windows()), strict=False)
+            return
+        for item, label, place in self._chosen_rows(count):
+            key = self._source.key_of(item)
+            try:
+                yield from ((key, example) for example in self._of_row(item, label))
+            except RowError as error:
+                raise ASPError(f"{place} {error}") from None
+
+    def _chosen_rows(self, count: int) -> list[_Row]:
+        source, task = self._source, self._task
+        rows = self._labelled_rows() if self._reads_labels else ((item, None, "") for item in source.rows())
+        if task.ranks_by_query:
+            return heapq.nsmallest(count, rows, key=lambda row: zlib.crc32(source.key_of(row[0]).encode()))
+        return spread_rows(rows, count)
+
+    def _labelled_rows(self) -> Iterator[_Row]:
+        """Without a column of labels, which not every task needs, each label is empty."""
+        text, task = self._source.text, self._task
+        if not text.has_only_records:
+            raise ASPError(f"{text.name} is plain text, and has no labels. Give a table, or a CoNLL file.")
+        for table in text.tables.values():
+            label = self._label_column or find_label_column(table, task.label_headings)
+            if task.needs_labels and not label:
+                raise ASPError(f"{table.name} has no labels among {listed(table)}. Give --label_column.")
+            columns = text.columns or find_text_columns(table, label, task.ranks_by_query or task.wants_pairs)
+            for number, cells in select(_with_names(table, label, task.classes), columns, label):
+                if texts := tuple(filter(str.strip, cells[: len(columns)])):
+                    yield texts, cells[-1].strip() if label else "", table.where(number)
+
+    def _of_row(self, item: Item, label: str | None) -> Iterator[Example]:
+        if isinstance(item, Chat) and item.is_pair and self._task.reads_sentences:
+            item = tuple(message["content"] for message in item.messages)
+        if isinstance(item, tuple):
+            rows = [item]
+        elif self._task.reads_sentences:
+            rows = [
+                (piece,) for piece in self._pieces(content_of(item) if isinstance(item, Chat) else item.text)
+            ]
+        else:
+            yield from map(self._of_window, self._source.maker.of_item(item))
+            return
+        examples = (self._task.example(row, label, self._encode) for row in rows)
+        yield from (example for example in examples if example.samples)
+
+    def _of_window(self, sample: Sample) -> Example:
+        text = self._task.tokenizer.decode(sample["input_ids"].tolist(), skip_special_tokens=True)
+        if self._task.reads_sentences:
+            return self._task.example((text,), None, self._encode)
+        return Example((text,), [sample])
+
+    def _pieces(self, line: str) -> list[str]:
+        """Cut a line that is too long for the model into several."""
+        tokenizer, room = self._task.tokenizer, max(self._source.maker.length - 2, 1)
+        if len(ids := encode(tokenizer, line)) <= room:
+            return [line] if ids else []
+        return [tokenizer.decode(ids[at : at + room]) for at in range(0, len(ids), room)]
+
+    def _encode(self, texts: tuple[str, ...]) -> list[Sample]:
+        return list(self._source.maker.of_item(texts))
+
+
+def samples_in(examples: list[Example]) -> list[Sample]:
+    return [sample for example in examples for sample in example.samples]
+
+
+def tokens_in(examples: list[Example]) -> int:
+    return sum(len(sample["input_ids"]) for sample in samples_in(examples))
+
+
+def _with_names(table: Table, column: str | None, classes: Classes) -> Table:
+    """Replace a data set's own ids by their names, if the model has those. Its order may be another."""
+    names = table.classes.get(column or "")
+    if not (column and names and all(label_key(name) in classes.ids for name in names)):
+        return table
+
+    def named(value: Any) -> Any:
+        return (
+            list(map(named, value)) if isinstance(value, list) else dict(enumerate(names)).get(value, value)
+        )
+
+    return replace(table, rows=lambda: ((at, row | {column: named(row[column])}) for at, row in table.rows()))

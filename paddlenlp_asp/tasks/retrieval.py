@@ -1,0 +1,59 @@
+"""The scores of a search by embeddings. An example's answer is the vector of its text, or those of a pair."""
+
+import numpy as np
+
+from ..errors import ASPError
+from .metrics import DEPTH, Example, Metric, indices_by_text, ndcg, ranks_of_relevant, spearman
+
+# Among few texts, staying in the first ten is too easy. So there must be this many for each place.
+_TEXTS_PER_PLACE = 50
+
+
+def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[Metric]:
+    """Each query searches the passages of all pairs. Labels that are not 0 or 1 are graded similarities."""
+    labels, (passages, places) = np.array([example.label for example in examples]), _corpus(examples, answers)
+    if len(set(labels)) > 2 and len({example.texts[0] for example in examples}) > len(examples) / 2:
+        similarities = [query @ passage for query, passage in answers]
+        return [spearman("spearman", "Spearman's correlation", labels, similarities)]
+    rows = []
+    for pairs in indices_by_text(example.texts[0] for example in examples).values():
+        gains, scores = np.zeros(len(passages)), passages @ answers[pairs[0]][0]
+        gains[places[pairs]] = labels[pairs].clip(min=0)
+        if gains.any():
+            rows.append((ndcg(gains, scores), np.mean(ranks_of_relevant(gains, scores) <= DEPTH)))
+    if not rows:
+        raise ASPError("No pair has a label above 0, so no query has a passage to find.")
+    of_ndcg, of_recall = np.array(rows).T
+    return [Metric("ndcg_at_10", "nDCG@10", of_ndcg), Metric("recall_at_10", "Recall@10", of_recall)]
+
+
+def neighbour_metrics(
+    examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+) -> list[Metric]:
+    """Each text searches the others, and each query the passages. What the dense model finds is right."""
+    (wanted, places), (found, _) = _corpus(examples, dense), _corpus(examples, own)
+    depth, rows = int(np.clip(len(wanted) // _TEXTS_PER_PLACE, 1, DEPTH)), []
+    queries = [first for first, *_ in indices_by_text(example.texts[0] for example in examples).values()]
+    for at in queries:
+        itself = places[at] if len(examples[at].texts) == 1 else None
+        before, after = _nearest(wanted @ dense[at][0], itself), _nearest(found @ own[at][0], itself)
+        rows.append((before[0] in after[:depth], np.isin(before, after).mean()))
+    stays, overlap = np.array(rows).T
+    return [
+        Metric(
+            "neighbour_recall", f"Nearest neighbour is still in the first {depth}", stays, count=len(rows)
+        ),
+        Metric("neighbour_overlap", f"Share of the {DEPTH} nearest that stay", overlap, count=len(rows)),
+    ]
+
+
+def _corpus(examples: list[Example], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the vector of each distinct passage, and the index among them of each example's own."""
+    texts = np.array([example.texts[-1] for example in examples], object)
+    _, firsts, places = np.unique(texts, return_index=True, return_inverse=True)
+    return np.array([answers[at][-1] for at in firsts]), places
+
+
+def _nearest(scores: np.ndarray, itself: int | None) -> np.ndarray:
+    order = np.argsort(-scores, kind="stable")
+    return (order[order != itself] if len(order) > 1 else order)[:DEPTH]

@@ -1,0 +1,88 @@
+"""`compress`: from a dense model to a file to ship, within a budget for the loss."""
+
+import shutil
+from typing import Literal
+
+from ...data.text import Text, TextSource
+from ...errors import ASPError, naming_write_errors
+from ...files import read_optional_json, user_path, write_json
+from ...models.source import Name, check_model_name
+from ...storage.output_folder import locked
+from ..common import Result, Words, check_label_column, using_paddle, workflow
+from .work import REPORT, WORK, Work, check_output_dir
+
+
+@workflow
+def compress(
+    model: Name,
+    *,
+    text_file: TextSource,
+    output_dir: Name,
+    max_loss: float | None = None,
+    eval_file: TextSource | None = None,
+    format: Literal["onnx", "hf"] | None = None,
+    num_samples: int | None = None,
+    max_steps: int | None = None,
+    max_seq_length: int | None = None,
+    text_columns: Words | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
+    json: bool = False,
+    device: str | None = None,
+) -> Result:
+    """Prune, recover and export a model, as sparse as a budget for its loss allows.
+
+    Args:
+        model: The folder or the hub name of a PaddleNLP or Hugging Face model.
+        text_file: Text like that which the model will see: plain text, a table, chats or token ids.
+        output_dir: A new or empty folder, or that of a run to go on with.
+        max_loss: The share of the dense score that may go. Default: 0.01, or none for a language model.
+        eval_file: A file with labels to score on. Default: a part of the text, against the dense model.
+        format: An ONNX file in INT8, or Hugging Face's format. Default: onnx for an encoder, or else hf.
+        num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
+        max_steps: The most steps of one recovery. Default: 1,500, or 30 passes over a short text.
+        max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
+        text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
+        label_column: The column of labels in eval_file. Default: found from the header.
+        encoding: The file's encoding, such as gb18030. Default: detected.
+        json: Print the report as one JSON object.
+        device: cpu, gpu or gpu:N. Default: a GPU if there is one.
+
+    Returns:
+        The keys of `report.json`: whether the model is `ok`, its task's `metric`, the scores `dense` and
+        `compressed`, the `loss`, the `sparse_share`, and more. If it is not `ok`, the command exits with 1.
+    """
+    if max_loss and max_loss >= 1:
+        raise ASPError(f"max_loss is a share below 1, such as 0.01 for 1%, not {max_loss:g}.")
+    check_model_name(model)
+    check_label_column(label_column, eval_file)
+    check_output_dir(output := user_path(output_dir))
+    text = Text(text_file, encoding, text_columns)
+    labelled = None if eval_file is None else Text(eval_file, encoding, text_columns)
+    with using_paddle(device), naming_write_errors(output):
+        from ...storage.model_folder import finish_killed_saves, replacing_model
+        from .job import Job
+        from .report import html_of, report_of, summary_of
+        from .search import Search
+
+        job = Job(
+            model, text, labelled, label_column, format, max_loss, num_samples, max_steps, max_seq_length
+        )
+        output.mkdir(parents=True, exist_ok=True)
+        with locked(output / ".compress.lock"):
+            finish_killed_saves(output)
+            if (report := read_optional_json(output / REPORT)).get("ok"):
+                if report.get("inputs") != job.inputs | job.goal:
+                    raise ASPError(f"{output_dir} has the model of another run. Give another output_dir.")
+            else:
+                search = Search(job, Work(output / WORK, job.inputs))
+                chosen = search.run()
+                report, changes = report_of(search, chosen)
+                with replacing_model(output) as folder:
+                    if report["ok"]:
+                        shutil.copytree(chosen.folder, folder, dirs_exist_ok=True)
+                    write_json(folder / REPORT, report)
+                    (folder / "report.html").write_text(html_of(report, changes), encoding="utf-8")
+            if report["ok"]:
+                shutil.rmtree(output / WORK, ignore_errors=True)
+    return Result(summary_of(report, output), json, **report)

@@ -1,0 +1,168 @@
+"""What a run has found: `report.json`, `report.html`, and the lines that the command prints."""
+
+import base64
+import json
+import os
+from dataclasses import asdict
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...data.examples import samples_in
+from ...data.samples import first_tokens, in_batches
+from ...errors import printable
+from ...evaluation.scores import Runner, figure, loss_in_words
+from ...formats.timing import time_in_turns
+from ...pruning.report import table
+from ..plots import layer_map
+from .budget import verdict
+from .job import Part
+from .search import Attempt, Search
+from .shipping import runner_of
+from .work import FORMAT_VERSION
+
+_TIMED_TOKENS, _CHANGES_SHOWN = 1024, 10
+# A smaller gain in speed may be noise.
+_FASTER = 1.1
+_TITLES = {"dense": "Dense", "dense_int8": "Dense, INT8", "compressed": "Compressed"}
+
+
+def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the report, and the examples that changed most. Only those hold any of the user's text."""
+    job, part = search.job, search.job.reporting
+    with search.progress.stage("reporting", "Measuring the models for the report"):
+        answers = {"dense": part.dense, "compressed": search.reported_answers(chosen)}
+        folders = {"dense": search.shipper.dense_folder()}
+        if job.format == "onnx":
+            folders["dense_int8"] = search.shipper.dense_folder(in_int8=True)
+            answers["dense_int8"] = part.answers(runner_of(folders["dense_int8"]))
+        folders["compressed"] = chosen.folder
+        scores = {name: part.scores(answers[name]) for name in folders}
+        times, layers = _milliseconds(folders, samples_in(part.examples)), search.layers
+    main = scores["compressed"][0]
+    ok, sentence = verdict(main, job.budget, part.perfect)
+    report = {
+        "format_version": FORMAT_VERSION,
+        "ok": ok,
+        "verdict": sentence,
+        "model": Path(job.model).resolve().name if os.path.isdir(job.model) else os.fspath(job.model),
+        "format": job.format,
+        "metric": main.metric,
+        "dense": main.dense,
+        "compressed": main.pruned,
+        "loss": main.loss,
+        "loss_interval": main.loss_interval,
+        "max_loss": job.budget,
+        "sparse_share": chosen.sparse_share,
+        "has_labels": job.has_labels,
+        "examples": len(part.examples),
+        "speed": _speed_in_words(times),
+        "models": {
+            name: {
+                "bytes": _weight_bytes(folder),
+                "milliseconds": times[name],
+                "scores": list(map(asdict, scores[name])),
+            }
+            for name, folder in folders.items()
+        },
+        "dense_layers": chosen.dense_layers,
+        "float_layers": chosen.float_layers,
+        "layers": layers,
+        "attempts": [
+            {
+                "sparse_share": one.sparse_share,
+                "steps": one.steps,
+                "float_layers": len(one.float_layers),
+                "loss": one.score.loss,
+            }
+            for one in search.attempts
+        ],
+        "best_attempt": None if ok else str(chosen.folder.relative_to(search.work.root.parent)),
+        "inputs": job.inputs | job.goal,
+    }
+    return json.loads(json.dumps(report)), _changes(part, answers["compressed"])
+
+
+def summary_of(report: dict[str, Any], output: Path) -> str:
+    heading = ("", report["models"]["dense"]["scores"][0]["title"], "Loss (95% interval)", "Size", "Time")
+    rows = [
+        (
+            _TITLES[name],
+            figure((main := model["scores"][0])["pruned"]),
+            "" if name == "dense" else loss_in_words(main["loss"], main["loss_interval"]),
+            f"{model['bytes'] / 1e6:,.1f} MB",
+            f"{model['milliseconds']:,.1f} ms",
+        )
+        for name, model in report["models"].items()
+    ]
+    lines = [table([heading, *rows]), "", report["verdict"], _share_in_words(report), report["speed"]]
+    if report["ok"]:
+        lines.append(printable(f"The model to ship is in {output}."))
+    else:
+        lines.append(
+            printable(f"Nothing is ready to ship. The nearest model is in {output / report['best_attempt']}.")
+        )
+        lines.append("A higher --max_loss reuses this work. More text needs another output_dir.")
+    lines.append(
+        printable(f"The report is {output / 'report.html'}. It quotes your text, so do not ship it.")
+    )
+    return "\n".join(lines)
+
+
+def html_of(report: dict[str, Any], changes: list[dict[str, Any]]) -> str:
+    page = jinja2.Template(
+        files(__package__).joinpath("report.html.jinja").read_text("utf-8"), autoescape=True, trim_blocks=True
+    )
+    picture = layer_map(report["layers"], report["dense_layers"]) if report["layers"] else b""
+    words = {
+        "titles": _TITLES,
+        "share": _share_in_words(report),
+        "figure": figure,
+        "loss_in_words": loss_in_words,
+    }
+    return page.render(report | words, changes=changes, picture=base64.b64encode(picture).decode())
+
+
+def _changes(part: Part, answers: list[Any]) -> list[dict[str, Any]]:
+    sizes = list(map(part.task.change, part.dense, answers))
+    worst = sorted(range(len(sizes)), key=lambda at: -sizes[at])[:_CHANGES_SHOWN]
+    return [
+        {"texts": part.examples[at].texts, "answers": part.task.show(part.dense[at], answers[at])}
+        for at in worst
+        if sizes[at] > 0
+    ]
+
+
+def _milliseconds(folders: dict[str, Path], samples: list[Any]) -> dict[str, float]:
+    batches = in_batches(first_tokens(samples, _TIMED_TOKENS))
+
+    def run(model: Runner) -> None:
+        for batch in batches:
+            # Reading a value waits for the device.
+            float(model(batch)[0].sum())
+
+    times = time_in_turns({name: partial(run, runner_of(folder)) for name, folder in folders.items()})
+    return {name: median for name, (_, median, _) in times.items()}
+
+
+def _weight_bytes(folder: Path) -> int:
+    return sum(
+        path.stat().st_size for glob in ("model.onnx*", "model*.safetensors") for path in folder.glob(glob)
+    )
+
+
+def _share_in_words(report: dict[str, Any]) -> str:
+    line = f"{report['sparse_share']:.0%} of the blocks' weights are sparse."
+    return line + (f" {count} MatMuls compute in float." if (count := len(report["float_layers"])) else "")
+
+
+def _speed_in_words(times: dict[str, float]) -> str:
+    if "dense_int8" not in times:
+        return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
+    line = f"On this CPU it runs at {times['dense'] / times['compressed']:.1f} times the dense model's speed."
+    if times["dense_int8"] > _FASTER * times["compressed"]:
+        return line
+    return f"{line} Dense INT8 is at least as fast here: 2:4 pays only on a GPU with sparse tensor cores."

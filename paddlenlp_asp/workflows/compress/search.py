@@ -1,0 +1,194 @@
+"""The search for the sparsest model within the budget.
+
+The remedies come in the order of what they cost the user. A longer recovery costs only this run's time, an
+activation in float costs some speed, and a dense layer costs sparsity, which is the aim.
+"""
+
+import shutil
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+from ...data.examples import samples_in, tokens_in
+from ...data.samples import first_tokens, in_batches
+from ...evaluation.scores import Score, loss_in_words
+from ...evaluation.sensitivity import layer_costs
+from ...metadata import model_metadata, settings_of
+from ...models.offloaded import load_offloaded
+from ...models.source import Name
+from ...pruning.prune import calibration_tokens
+from ...pruning.sparse_model import SparseModel
+from ...storage.discovery import checkpoints_in
+from ...storage.model_folder import finish_killed_saves
+from ..prune import prune
+from ..recover import recover
+from .budget import can_tell, excess, next_dense_layers, verdict
+from .job import STEP_TOKENS, Job
+from .progress import Progress
+from .shipping import Shipper, runner_of
+from .work import Work, once
+
+_FIRST_STEPS = 250
+# A longer recovery divides the loss by about the first, and hardly ever by more than the second.
+_USUAL_GAIN, _MOST_GAIN = 1.3, 2
+# While a longer recovery is still to come, no more than this share of the activations goes into float.
+_EARLY_FLOAT_SHARE = 0.25
+_LAYER_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+    steps: int
+    dense_layers: list[str]
+    float_layers: list[str]
+    sparse_share: float
+    score: Score
+    """Of the exported file, on the part of the text to choose by."""
+    excess: float
+    """The loss that is left to remove, as a multiple of the budget. Up to 1 is within it."""
+
+
+class Search:
+    def __init__(self, job: Job, work: Work) -> None:
+        self.job, self.work, self.attempts = job, work, list[Attempt]()
+        self.shipper, self._reported = Shipper(job, work), dict[Path, list[Any]]()
+        scored = tokens_in(job.choosing.examples)
+        calibrated = min(calibration_tokens(job.sparse), sum(len(one["input_ids"]) for one in job.samples))
+        self.progress = Progress(
+            scoring=2 * scored, pruning=calibrated, recovering=0, exporting=scored, reporting=scored
+        )
+
+    def run(self) -> Attempt:
+        """Return the first attempt that is within the budget, or else the one that comes nearest."""
+        job, dense_layers = self.job, list[str]()
+        with self.progress.stage("scoring", "Scoring the dense model"):
+            # This also shows early whether the model can be exported.
+            self.shipper.dense_folder()
+            perfect = [part.perfect for part in (job.choosing, job.reporting)]
+        if job.budget is None:
+            return self._attempt(dense_layers, [job.most_steps], 1)
+        first = min(_FIRST_STEPS, job.most_steps)
+        if job.is_pruned or not all(can_tell(score, job.budget) for score in perfect):
+            return self._attempt(dense_layers, [] if job.is_pruned else [first], 1)
+        may_extend = job.most_steps > first
+        while True:
+            attempt = self._attempt(dense_layers, [first], _EARLY_FLOAT_SHARE if may_extend else 1)
+            if may_extend and attempt.excess <= _MOST_GAIN and not self._passes(attempt):
+                attempt = self._attempt(dense_layers, [first, job.most_steps], 1)
+            if self._passes(attempt):
+                return attempt
+            left = attempt.excess / (_USUAL_GAIN if may_extend and attempt.steps == first else 1)
+            more = next_dense_layers(self.layers, job.block_sizes(), dense_layers, left)
+            if not more:
+                within = (one for one in self.attempts if one.score.loss <= job.budget)
+                return next(within, None) or min(self.attempts, key=lambda one: one.score.loss)
+            dense_layers = dense_layers + more
+
+    @cached_property
+    def layers(self) -> list[dict[str, Any]]:
+        """Each weight's `name`, its `cost` when it alone is pruned, and the `unit` that shares that cost."""
+        job = self.job
+
+        def measure(_: Path) -> dict[str, Any]:
+            model = load_offloaded(self._pruned([]))[0]
+            sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
+            batches = in_batches(first_tokens(samples_in(job.choosing.examples), _LAYER_TOKENS))
+            costs = layer_costs(job.network, sparse, job.task, batches)
+            return {
+                "layers": [
+                    {"name": one["name"], "cost": max(one[job.task.measure], 0), "unit": one["unit"]}
+                    for one in costs
+                ]
+            }
+
+        return [] if job.is_pruned else once(self.work.folder("layers"), measure)["layers"]
+
+    def reported_answers(self, attempt: Attempt) -> list[Any]:
+        if attempt.folder not in self._reported:
+            self._reported[attempt.folder] = self.job.reporting.answers(runner_of(attempt.folder))
+        return self._reported[attempt.folder]
+
+    def _passes(self, attempt: Attempt) -> bool:
+        """The part to report on is read only for a model that the other part has chosen."""
+        job = self.job
+        if excess(attempt.score, job.budget) > 1:
+            return False
+        return verdict(
+            job.reporting.scores(self.reported_answers(attempt))[0], job.budget, job.reporting.perfect
+        )[0]
+
+    def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
+        job, sizes = self.job, self.job.block_sizes()
+        self.progress.tokens["recovering"] = STEP_TOKENS * sum(recoveries[-1:])
+        model = job.model if job.is_pruned else self._pruned(dense_layers)
+        for count in range(1, len(recoveries) + 1):
+            model = self._recovered(
+                model, self.work.folder("recovered", dense_layers, recoveries[:count]), recoveries[count - 1]
+            )
+
+        def ship(folder: Path) -> dict[str, Any]:
+            with self.progress.stage("exporting", f"Exporting as {job.format}, and scoring the export"):
+                return self.shipper.ship(model, folder / "model", float_share)
+
+        dense_score = round(job.choosing.perfect.dense, 4)
+        folder = self.work.folder(
+            "export", dense_layers, recoveries, job.format, job.budget, float_share, dense_score
+        )
+        found = once(folder, ship)
+        share = sum(sizes[name] for name in job.sparse.report.pruned if name not in dense_layers) / sum(
+            sizes.values()
+        )
+        score = Score(**found["score"])
+        attempt = Attempt(
+            folder / "model",
+            sum(recoveries),
+            dense_layers,
+            found["float_layers"],
+            share,
+            score,
+            found["excess"],
+        )
+        self.attempts.append(attempt)
+        loss = loss_in_words(score.loss, score.loss_interval)
+        print(f"Attempt {len(self.attempts)} is {share:.0%} sparse, and loses {loss}.", file=sys.stderr)
+        return attempt
+
+    def _pruned(self, dense_layers: list[str]) -> Path:
+        job, folder = self.job, self.work.folder("pruned", dense_layers)
+        if not folder.is_dir():
+            exclude = [*job.sparse.settings.exclude, *map(escape, dense_layers)]
+            with self.progress.stage(
+                "pruning",
+                f"Pruning, with {len(dense_layers)} weights left dense" if dense_layers else "Pruning",
+            ):
+                prune(
+                    job.model,
+                    calibration_file=job.text,
+                    output_dir=folder,
+                    exclude=exclude,
+                    num_samples=job.num_samples,
+                    max_seq_length=job.max_seq_length,
+                )
+        return folder
+
+    def _recovered(self, model: Name, folder: Path, steps: int) -> Path:
+        job = self.job
+        finish_killed_saves(folder)
+        if not (folder / "config.json").is_file():
+            with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
+                recover(
+                    model,
+                    teacher=job.model,
+                    train_file=job.text,
+                    output_dir=folder,
+                    max_steps=steps,
+                    max_seq_length=job.max_seq_length,
+                    batch_tokens=STEP_TOKENS,
+                )
+        for name in checkpoints_in(folder):
+            shutil.rmtree(folder / name)
+        return folder

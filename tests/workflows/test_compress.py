@@ -1,0 +1,209 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import paddle
+import pytest
+from tqdm import tqdm
+
+from paddlenlp_asp import compare, compress, load_pretrained, prune_model, verify
+from paddlenlp_asp.data.examples import Examples
+from paddlenlp_asp.data.samples import Samples
+from paddlenlp_asp.workflows.compress.budget import next_dense_layers
+from tests.workflows.support import WORDS, assert_rejected, build, contents, run, samples_of, save, succeed
+
+MARKUP = "<script>alert('{{ 7 * 7 }}')</script>"
+
+
+def sentences(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [" ".join(random.choice(WORDS[5:10] + WORDS[12:], random.integers(5, 11))) for _ in range(count)]
+
+
+def classifier(folder, change=lambda model: None):
+    """Its two classes are about equally likely, and it is sure of most texts."""
+    model = build("BertForSequenceClassification", num_hidden_layers=1, initializer_range=0.4)
+    change(model)
+    tokenizer = load_pretrained(save(model, folder, pruned=False, tokenizer=True))[1]
+    logits = np.concatenate(
+        [model(paddle.to_tensor([tokenizer(text)["input_ids"]])) for text in sentences(60, 9)]
+    )
+    scale = 8 / np.diff(logits).std()
+    model.classifier.weight.set_value(model.classifier.weight * scale)
+    model.classifier.bias.set_value(
+        (model.classifier.bias.numpy() - np.median(logits, 0)) * np.float32(scale)
+    )
+    return save(model, folder, pruned=False, tokenizer=True)
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return classifier(tmp_path_factory.mktemp("compress") / "dense")
+
+
+@pytest.fixture(scope="module")
+def finished(dense):
+    text = [f"{sentence} {MARKUP}" for sentence in sentences(200)]
+    options = {"text_file": text, "max_loss": 0.6, "num_samples": 16, "max_steps": 3}
+    return compress(dense, output_dir=dense.with_name("out"), **options), dense.with_name("out"), options
+
+
+def test_it_ships_a_sparse_int8_file_with_its_report(dense, finished):
+    result, out, _ = finished
+    report = json.loads((out / "report.json").read_text())
+    assert report == vars(result) and (result.ok, result.metric, result.sparse_share) == (
+        True,
+        "expected_accuracy",
+        1,
+    )
+    assert 0 < result.loss == pytest.approx(1 - result.compressed / result.dense)
+    assert verify(out).ok and "int8" in {weight["dtype"] for weight in verify(out).weights}
+    assert result.models["compressed"]["bytes"] == (out / "model.onnx").stat().st_size
+    assert list(result.models) == ["dense", "dense_int8", "compressed"] and len(result.layers) == 6
+    assert not [path for path in out.iterdir() if path.is_dir() or path.is_symlink() or path.name[0] == "."]
+    assert "script" not in json.dumps(report) and str(dense.parent) not in json.dumps(report)
+
+
+def test_the_reported_loss_is_the_files_on_text_that_nothing_learned_from(dense, finished):
+    result, out, options = finished
+    source = samples_of(options["text_file"], dense)
+    choosing, reporting, reserved = Examples(source).in_two_parts(2000, 10**6, every=4)
+    rest = Samples(source.text.without(reserved), source.task, None).rows()
+    parts = [{example.texts for example in choosing}, {example.texts for example in reporting}, set(rest)]
+    assert list(map(len, parts)) == [50, 50, 100] and len(set.union(*parts)) == 200
+    assert compare(dense, out / "model.onnx", text_file=[text for (text,) in parts[1]]).loss == pytest.approx(
+        result.loss
+    )
+
+
+def test_the_page_is_self_contained_and_shows_text_as_text(finished):
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+            links.extend(value for name, value in attributes if name in ("src", "href"))
+
+        def handle_data(self, data):
+            words.append(data)
+
+    tags, links, words = set(), [], []
+    Page().feed((finished[1] / "report.html").read_text())
+    assert "script" not in tags and MARKUP in "".join(words) and finished[0].verdict in words
+    assert [link[:22] for link in links] == ["data:image/png;base64,"]
+
+
+def test_a_finished_run_is_never_replaced(dense, finished):
+    result, out, options = finished
+    before = contents(out)
+    assert vars(compress(dense, output_dir=out, **options)) == vars(result)
+    with pytest.raises(ValueError, match="another run"):
+        compress(dense, output_dir=out, **options | {"max_loss": 0.5})
+    assert contents(out) == before
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_in_each_stage_ships_the_same_file(dense, finished, tmp_path, monkeypatch):
+    stops, begin, begun = ["Pruning", "Calibrating", "Measuring layers"], tqdm.__init__, []
+
+    def stopping(bar, *args, desc="", **options):
+        begin(bar, *args, desc=desc, **options)
+        begun.append(desc or "")
+        if stops and begun[-1].startswith(stops[0]):
+            raise KeyboardInterrupt(stops.pop(0))
+
+    monkeypatch.setattr(tqdm, "__init__", stopping)
+    for _ in list(stops):
+        with pytest.raises(KeyboardInterrupt):
+            compress(dense, output_dir=tmp_path, **finished[2])
+        assert not (tmp_path / "model.onnx").exists()
+    with pytest.raises(ValueError, match="another text_file"):
+        compress(dense, output_dir=tmp_path, **finished[2] | {"text_file": sentences(200, 1)})
+    assert compress(dense, output_dir=tmp_path, **finished[2]).loss == finished[0].loss
+    assert sum(desc.startswith("Pruning") for desc in begun) == 2
+    assert (tmp_path / "model.onnx").read_bytes() == (finished[1] / "model.onnx").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_one_harmful_layer_is_left_dense(tmp_path):
+    def sparse_but_for_one(model):
+        prune_model(model, exclude=["*linear2*"])
+        del model.config.asp
+        weight = model.bert.encoder.layers[0].linear2.weight
+        weight.set_value(10 * weight)
+
+    source = classifier(tmp_path / "dense", sparse_but_for_one)
+    options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.02, "format": "hf"}
+    result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
+    assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
+    assert [attempt["sparse_share"] for attempt in result.attempts] == [
+        1,
+        0.75,
+    ] and result.sparse_share == 0.75
+    assert verify(tmp_path / "out").checked == 5
+
+
+@pytest.mark.slow
+def test_a_pruned_model_keeps_in_float_what_int8_would_spoil(tmp_path, monkeypatch):
+    def with_an_outlier(model):
+        layer = model.bert.encoder.layers[0]
+        bias, weight = layer.linear1.bias.numpy(), layer.linear2.weight.numpy()
+        bias[0], weight[0] = 1e4, 0
+        layer.linear1.bias.set_value(bias)
+        layer.linear2.weight.set_value(weight)
+        prune_model(model)
+
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    source = classifier(tmp_path / "sparse", with_an_outlier)
+    result = compress(source, text_file=sentences(400), max_loss=0.03, output_dir=tmp_path / "out")
+    assert result.ok and result.float_layers == ["bert.encoder.layers.0.linear2.weight"]
+    assert result.models["dense_int8"]["scores"][0]["loss"] > 0.03 and result.attempts[0]["steps"] == 0
+
+
+def test_a_language_model_has_no_budget_until_it_is_given_one(tmp_path, capsys):
+    llama = save(
+        build("LlamaForCausalLM", vocab_size=320, num_hidden_layers=1),
+        tmp_path / "dense",
+        False,
+        tokenizer=True,
+    )
+    words = ["compress", llama, "--text_file", tmp_path / "corpus.txt", "--num_samples", 4, "--max_steps", 2]
+    words += ["--output_dir", out := tmp_path / "out"]
+    failed = run(capsys, *words, "--max_loss", 1e-4)
+    assert failed.status == 1 and "too little to tell" in failed.out and "min left" in failed.err
+    assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json", "work"]
+    assert verify(out / json.loads((out / "report.json").read_text())["best_attempt"]).ok
+    again = succeed(capsys, *words, "--json")
+    report = again.json()
+    assert "Pruning" not in again.err and (report["metric"], report["max_loss"]) == ("perplexity", None)
+    assert report["loss"] == pytest.approx(report["compressed"] / report["dense"] - 1) and verify(out).ok
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dense_layers_come_in_pairs_by_cost_and_never_take_all(seed):
+    random = np.random.default_rng(seed)
+    units = [[f"v{at}", f"o{at}"] if at % 3 == 0 else [f"w{at}"] for at in range(random.integers(2, 30))]
+    sizes = {name: int(random.choice([1, 4])) for unit in units for name in unit}
+    costs = random.lognormal(0, 2, len(units))
+    layers = [
+        {"name": name, "unit": unit, "cost": cost}
+        for unit, cost in zip(units, costs, strict=True)
+        for name in unit
+    ]
+    in_order = sorted(layers, key=lambda layer: -layer["cost"] / sum(map(sizes.get, layer["unit"])))
+    dense, rounds = [], 0
+    while more := next_dense_layers(layers, sizes, dense, 1.01):
+        dense, rounds = dense + more, rounds + 1
+        assert dense == [layer["name"] for layer in in_order[: len(dense)]]
+        assert all(set(unit) <= set(dense) or set(unit).isdisjoint(dense) for unit in units)
+    assert sum(map(sizes.get, dense)) <= 7 / 8 * sum(sizes.values()) and rounds <= 7
+    assert len(next_dense_layers(layers, sizes, [], 2.5)) >= len(next_dense_layers(layers, sizes, [], 1.5))
+
+
+def test_bad_input_is_rejected_before_anything_is_written(dense, tmp_path, capsys):
+    (text := tmp_path / "text.csv").write_text("\n".join(["text", *sentences(40)]))
+    words = ["compress", dense, "--text_file", text, "--output_dir", tmp_path / "out"]
+    assert_rejected(run(capsys, *words, "--max_loss", 1), "a share below 1")
+    assert_rejected(run(capsys, *words, "--eval_file", text), "has no labels")
+    assert_rejected(run(capsys, *words[:-1], dense), "not an empty folder")
+    text.write_text("text\na sparse model\ntwo weights")
+    result = run(capsys, *words)
+    assert result.status == 1 and "too little text" in result.err and list(tmp_path.iterdir()) == [text]
