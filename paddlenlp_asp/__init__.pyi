@@ -11,6 +11,7 @@ from .models.pretrained import load_pretrained as load_pretrained
 from .pruning.prune import prune_model as prune_model
 from .training.fleet import distributed_optimizer as distributed_optimizer
 from .training.optimizer_hook import decorate as decorate
+from .workflows.bench import bench as bench
 from .workflows.compare import compare as compare
 from .workflows.compress import compress as compress
 from .workflows.evaluate import evaluate as evaluate

@@ -39,8 +39,11 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-device"):
             pytest.fail(reason)
         pytest.skip(reason)
-    if item.get_closest_marker("transformers") and not os.environ.get("TRANSFORMERS_PYTHON"):
-        pytest.skip("needs TRANSFORMERS_PYTHON, as .ci/run sets it")
+    if (
+        item.get_closest_marker("transformers")
+        and not {"TRANSFORMERS_PYTHON", "OPTIMUM_PYTHON"} <= os.environ.keys()
+    ):
+        pytest.skip("needs TRANSFORMERS_PYTHON and OPTIMUM_PYTHON, as .ci/run sets them")
 
 
 @pytest.fixture

@@ -159,6 +159,7 @@ def test_commands_parse():
         for line in re.findall(r"^paddlenlp-asp (.*)", text.replace("\\\n", ""), re.M)
     ]
     assert {parse(shlex.split(line)).command for line in lines} == {
+        "bench",
         "compress",
         "prune",
         "recover",
@@ -169,7 +170,9 @@ def test_commands_parse():
     }
 
 
-@pytest.mark.parametrize("command", ["compress", "prune", "recover", "compare", "eval", "verify", "export"])
+@pytest.mark.parametrize(
+    "command", ["bench", "compress", "prune", "recover", "compare", "eval", "verify", "export"]
+)
 def test_the_example_in_a_commands_help_parses(command, capsys):
     program, *words = shlex.split(run(capsys, command, "--help").out.partition("example:")[2])
     assert program == "paddlenlp-asp" and parse(words).command == command

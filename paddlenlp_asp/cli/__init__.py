@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from .. import compare, compress, evaluate, export, prune, recover, verify
+from .. import bench, compare, compress, evaluate, export, prune, recover, verify
 from ..errors import ASPError, nearest, short_errors
 from ..workflows.common import Result, types_in
 
@@ -21,6 +21,7 @@ _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
     "eval": (evaluate, "recovered --text_file test.txt --num_samples 16"),
     "verify": (verify, "recovered --plot layers.png"),
     "export": (export, "recovered --format onnx --quantize int8 --calibration_file a.txt --output_dir int8"),
+    "bench": (bench, "dense/model.onnx int8/model.onnx --batch_sizes 1 8 32"),
 }
 
 
@@ -64,20 +65,20 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_option(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: str | None) -> None:
+    types, settings = types_in(parameter.annotation), dict[str, Any](help=help)
+    if any(get_origin(kind) is Sequence for kind in types):
+        settings["nargs"] = "+"
     if parameter.kind is not parameter.KEYWORD_ONLY:
-        parser.add_argument(parameter.name, metavar=parameter.name.upper(), help=help)
+        parser.add_argument(parameter.name, metavar=parameter.name.upper(), **settings)
         return
-    types, is_required = types_in(parameter.annotation), parameter.default is parameter.empty
-    settings: dict[str, Any] = {"required": True} if is_required else {"default": parameter.default}
+    settings |= {"required": True} if parameter.default is parameter.empty else {"default": parameter.default}
     if bool in types:
         settings["action"] = "store_true"
-    elif int in types or float in types:
+    elif {int, float, Sequence[int]}.intersection(types):
         settings["type"] = _number
-    elif Sequence[str] in types:
-        settings["nargs"] = "+"
     elif get_origin(types[0]) is Literal:
         settings["choices"] = get_args(types[0])
-    parser.add_argument(f"--{parameter.name}", help=help, **settings)
+    parser.add_argument(f"--{parameter.name}", **settings)
 
 
 def _number(text: str) -> float | str:

@@ -1,6 +1,7 @@
 """A model in another runtime's format. Sparse kernels take dense weights with zeros, and pack them."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from glob import escape
 from pathlib import Path
@@ -12,6 +13,7 @@ from paddlenlp.utils.log import logger
 
 from ..config import DTYPES, ASPConfig
 from ..errors import ASPError
+from ..files import write_json
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, settings_of
 from ..models.config import load_config, resolve_class
@@ -24,8 +26,8 @@ from ..pruning.names import FUSIONS, first_match
 from ..pruning.sparse_model import SparseModel
 from ..storage.weights import open_weights
 from .adapter import load_merged
-from .graph import can_be_a_graph, naming_conversion_errors, write_inference
-from .hf import write_hf
+from .graph import Graph, can_be_a_graph, naming_conversion_errors, write_inference
+from .hf import hf_config, write_hf
 from .onnx import write_onnx
 from .tokenizer import write_tokenizer
 
@@ -61,7 +63,10 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
         write_hf(model, folder, dtype, sparse if is_sparse else None)
     else:
         with naming_conversion_errors(model):
-            (write_onnx if format == "onnx" else write_inference)(model, folder, dtype)
+            (write_onnx if format == "onnx" else write_inference)(Graph(model, tokenizer), folder, dtype)
+        model.config.to_json_file(str(folder / "model_config.json"))
+        if format == "onnx":
+            _write_config_for_transformers(model, folder)
         save_unused(model, folder)
     has_tokenizer = _write_tokenizer(tokenizer, model, folder, format)
     save_extras(model, tokenizer, folder)
@@ -77,6 +82,13 @@ def check_class(model_class: type, config: Any, format: str) -> None:
         raise ASPError(
             f"Only BERT-like models export as a graph, not a {model_class.__name__}: use --format hf."
         )
+
+
+def _write_config_for_transformers(model: PretrainedModel, folder: Path) -> None:
+    """optimum and sentence-transformers need it beside the graph. Some models have no such form."""
+    with suppress(ASPError):
+        family = family_to_export(kind := type(model).__name__)
+        write_json(folder / "config.json", hf_config(model.config, kind, family))
 
 
 def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, format: str) -> bool:

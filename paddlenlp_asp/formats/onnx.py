@@ -2,127 +2,107 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
-from paddlenlp.transformers import PretrainedModel
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, tell_once
 from ..evaluation.comparison import Batch
 from ..evaluation.scores import Runner
+from ..masks.arrays import to_host
 from ..metadata import KEY, model_metadata
 from ..runtime.outputs import predictions
+from ..runtime.patching import replaced
 from ..tasks.base import Outputs
-from .graph import check_output, probe, write_graph
-from .onnx_weights import all_nodes, subgraphs
+from .graph import Graph, check_outputs, scratch_in, write_graph
+from .onnx_runtime import naming_runtime_errors, open_session, require_packages, run_onnx
+from .onnx_weights import all_nodes
 
-_ERRORS_ONLY = 3
-_LARGEST_ONNX_BYTES = 2**31
+# The first whose Q/DQ nodes take float16.
+_OPSET = 19
 
 
 def require_onnx(dtype: str | None) -> None:
     if dtype == "bfloat16":
         raise ASPError("ONNX export has no bfloat16: use --dtype float16.")
-    if not all(map(find_spec, ("paddle2onnx", "onnxruntime"))):
-        raise ASPError("ONNX export needs paddle2onnx and onnxruntime: install this package as '.[onnx]'.")
+    require_packages("onnx", "paddle2onnx", "onnxruntime")
 
 
-def write_onnx(model: PretrainedModel, folder: Path, dtype: str) -> None:
-    import onnx
-    import paddle2onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
+def write_onnx(graph: Graph, folder: Path, dtype: str) -> None:
+    from .half import in_half
+    from .onnx_draft import Scratch
 
-    if 4 * sum(int(weight.size) for weight in model.parameters()) >= _LARGEST_ONNX_BYTES:
-        raise ASPError("The model is over 2 GiB, which one ONNX file cannot hold: use --format hf.")
-    feed, expected = probe(model)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        write_graph(model, Path(scratch), "float32")
-        Path(scratch, "model_config.json").rename(folder / "model_config.json")
-        try:
-            # Opset 17 is the first with LayerNormalization.
-            with _printing_to_stderr():
-                data = paddle2onnx.export(
-                    f"{scratch}/model.json", f"{scratch}/model.pdiparams", opset_version=17
+    probes = graph.probes()
+    with scratch_in(folder) as place:
+        write_graph(graph, place, "float32")
+        (place / "model.pdiparams").unlink()
+        draft = _with_weights(_converted(place / "model.json", graph), graph, scratch := Scratch(place))
+        if dtype == "float16":
+            draft, kept = in_half(draft, scratch, [feed for feed, _ in probes])
+            if kept:
+                tell_once(
+                    f"{kept} nodes stay in float32, because their values come near the limit of float16."
                 )
-        except UnboundLocalError:
-            # It logs the real error, swallows it, and then fails with this one.
-            raise ASPError(f"paddle2onnx cannot convert this {type(model).__name__}.") from None
-    graph = onnx.load_from_string(data)
-    remove_unused(graph.graph)
-    _weights_as_initializers(graph.graph)
-    _name_outputs(graph.graph, model)
-    # With the checkpoint's names and its record, `verify` needs nothing but this file.
-    _rename(graph.graph, {weight.name: name for name, weight in model.named_parameters()})
-    if metadata := model_metadata(model):
-        graph.metadata_props.add(key=KEY, value=json.dumps(metadata.to_dict()))
-    if dtype == "float16":
-        graph = convert_float_to_float16(graph, keep_io_types=True)
-        OnnxModel(graph).topological_sort()
-    onnx.save(graph, folder / "model.onnx")
-    check_output(run_onnx(open_session(folder / "model.onnx"), feed)[0], expected, dtype)
+        scratch.save(draft, folder / "model.onnx")
+    session = open_session(folder / "model.onnx")
+    for feed, expected in probes:
+        check_outputs(run_onnx(session, feed), expected, dtype)
 
 
-def open_session(model: Path | bytes) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _ERRORS_ONLY
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def run_onnx(session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
-    return session.run(None, {given.name: feed[given.name] for given in session.get_inputs()})
-
-
-def feed_of(batch: Batch) -> Batch:
-    """Add what a graph needs although a tokenizer leaves it out. A batch without a mask has no padding."""
-    ones = np.ones_like(batch["input_ids"])
-    return {"attention_mask": ones, "token_type_ids": 0 * ones} | batch
-
-
-def onnx_runner(model: Path | bytes) -> Runner:
-    """Return a function that gives for a batch what the model's own `forward` would."""
-    with _naming_runtime_errors(model):
-        session = open_session(model)
+def onnx_runner(path: Path) -> Runner:
+    """Return a function that gives for a batch what the model gives after `fix_for_plain_text`."""
+    session = open_session(path)
+    scores_tokens = [output.shape for output in session.get_outputs()] == [["batch", "sequence"]]
 
     def run(batch: Batch) -> Outputs:
-        with _naming_runtime_errors(model):
-            outputs = run_onnx(session, feed_of(batch))
-        return predictions(list(map(paddle.to_tensor, outputs)))
+        with naming_runtime_errors(path):
+            outputs = predictions(list(map(paddle.to_tensor, run_onnx(session, batch))))
+        return [outputs[0].unsqueeze(-1)] if scores_tokens else outputs
 
     return run
 
 
-@contextmanager
-def _naming_runtime_errors(model: Path | bytes) -> Iterator[None]:
+def _converted(program: Path, graph: Graph) -> Any:
+    """Convert the nodes alone. With the weights, the converter could not return over 2 GiB."""
+    import onnx
+    import paddle2onnx
+
     try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no class
-        name = "the graph" if isinstance(model, bytes) else model
-        raise ASPError(f"onnxruntime cannot run {name}: {summary(error)}") from error
+        with _printing_to_stderr(), replaced(paddle2onnx.utils.logging, "warning", lambda *_: None):
+            data = paddle2onnx.export(str(program), "", opset_version=_OPSET, enable_onnx_checker=False)
+    except UnboundLocalError:
+        # It logs the real error, swallows it, and then fails with this one.
+        raise ASPError(f"paddle2onnx cannot convert this {type(graph.model).__name__}.") from None
+    return onnx.load_from_string(data)
 
 
-def remove_unused(graph: Any) -> None:
-    """Remove the nodes and tensors that no output depends on. onnxruntime would warn of each."""
-    needed = {output.name for output in graph.output}
-    for at, node in reversed(list(enumerate(graph.node))):
-        if needed.isdisjoint(node.output):
-            del graph.node[at]
-        else:
-            inner = (other for subgraph in subgraphs(node) for other in all_nodes(subgraph))
-            needed.update(name for reader in (node, *inner) for name in (*reader.input, *reader.output))
-    for entries in (graph.initializer, graph.value_info):
-        for at in reversed([at for at, entry in enumerate(entries) if entry.name not in needed]):
-            del entries[at]
+def _with_weights(draft: Any, graph: Graph, scratch: Any) -> Any:
+    """Add the weights, with the checkpoint's names and its record, so that `verify` needs no other file."""
+    from .onnx_draft import remove_unused
+
+    remove_unused(draft.graph)
+    tensors = [*graph.named_buffers(), *graph.model.named_parameters()]
+    names = {tensor.name: name for name, tensor in tensors}
+    names |= {output.name: name for output, name in zip(draft.graph.output, graph.output_names, strict=True)}
+    for node in all_nodes(draft.graph):
+        for ends in (node.input, node.output):
+            ends[:] = [names.get(name, name) for name in ends]
+    used = {name for node in all_nodes(draft.graph) for name in node.input}
+    draft.graph.initializer.extend(
+        scratch.tensor(name, to_host(tensor)) for name, tensor in tensors if name in used
+    )
+    del draft.graph.value_info[:]
+    for entry in (*draft.graph.input, *draft.graph.output):
+        entry.name = names.get(entry.name, entry.name)
+        # TensorRT takes the sizes that share a name to be equal.
+        for size, axis in zip(entry.type.tensor_type.shape.dim, graph.axes_of(entry.name), strict=False):
+            size.dim_param = axis
+    if metadata := model_metadata(graph.model):
+        draft.metadata_props.add(key=KEY, value=json.dumps(metadata.to_dict()))
+    return draft
 
 
 @contextmanager
@@ -135,28 +115,3 @@ def _printing_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(stdout, 1)
         os.close(stdout)
-
-
-def _weights_as_initializers(graph: Any) -> None:
-    """Turn paddle2onnx's Constant nodes into initializers, where tools look for sparse weights."""
-    for node in [n for n in graph.node if n.op_type == "Constant" and len(n.attribute[0].t.dims) > 1]:
-        node.attribute[0].t.name = node.output[0]
-        graph.initializer.append(node.attribute[0].t)
-        graph.node.remove(node)
-
-
-def _name_outputs(graph: Any, model: PretrainedModel) -> None:
-    if model.base_model is model:
-        names = ["last_hidden_state", "pooler_output"]
-    elif "QuestionAnswering" in type(model).__name__:
-        names = ["start_logits", "end_logits"]
-    else:
-        names = ["logits", "next_sentence_logits"]
-    _rename(graph, {output.name: name for output, name in zip(graph.output, names, strict=False)})
-
-
-def _rename(graph: Any, new: dict[str, str]) -> None:
-    for entry in (*graph.output, *graph.initializer, *graph.value_info):
-        entry.name = new.get(entry.name, entry.name)
-    for ends in (ends for node in graph.node for ends in (node.input, node.output)):
-        ends[:] = [new.get(name, name) for name in ends]

@@ -39,7 +39,7 @@ _READ_AS_THEY_ARE = {
     BertJapaneseTokenizer: "BertJapaneseTokenizer",
 }
 # The settings that describe the files as they were.
-_OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "init_class", "tokenizer_object")
+_OUTDATED = ("added_tokens_decoder", "auto_map", "backend", "from_slow", "init_class", "tokenizer_object")
 
 
 def write_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:

@@ -8,6 +8,7 @@ import paddle
 from paddle import nn
 from paddle.jit.dy2static.transformers import call_transformer
 from paddle.jit.dy2static.utils import ast_to_source_code
+from paddlenlp.transformers import RobertaForTokenClassification, XLMRobertaModel
 from paddlenlp.transformers.mpnet.modeling import MPNetEncoder
 
 from ..runtime.patching import patch, wrap
@@ -18,6 +19,10 @@ def fix_for_graph(model: nn.Layer) -> None:
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, MPNetEncoder):
             _look_up_buckets(layer, model.config.max_position_embeddings)
+        elif isinstance(layer, RobertaForTokenClassification):
+            _tag_without_early_return(layer)
+        elif isinstance(layer, XLMRobertaModel):
+            _limit_mask(layer)
         elif isinstance(layer, nn.Embedding) and layer._padding_idx is not None:
             _mask_padding_rows(layer)
 
@@ -41,6 +46,24 @@ def _mask_padding_rows(embedding: nn.Embedding) -> None:
         return rows * paddle.unsqueeze(paddle.cast(x != padding, rows.dtype), -1)
 
     patch(embedding, "forward", forward)
+
+
+def _tag_without_early_return(model: RobertaForTokenClassification) -> None:
+    """`to_static` loses a variable between the nested returns of this head."""
+
+    def forward(**inputs: paddle.Tensor) -> paddle.Tensor:
+        return model.classifier(model.roberta(**inputs)[0])
+
+    patch(model, "forward", forward)
+
+
+def _limit_mask(model: XLMRobertaModel) -> None:
+    """Mask with -10,000 as the other encoders do. Its own value would keep attention out of float16."""
+
+    def extended(attention_mask: paddle.Tensor, *_: Any, **__: Any) -> paddle.Tensor:
+        return (1.0 - paddle.cast(paddle.unsqueeze(attention_mask, [1, 2]), "float32")) * -1e4
+
+    patch(model, "get_extended_attention_mask", extended)
 
 
 def _look_up_buckets(encoder: MPNetEncoder, positions: int) -> None:

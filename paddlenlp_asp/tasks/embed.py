@@ -1,8 +1,7 @@
 """A model that turns a text into one vector, by the modules and the prompts of sentence-transformers."""
 
 import json
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,7 +44,8 @@ class Embed(Task):
         super().__init__(model, tokenizer)
         self._files = extras_of(model).files
         self._pooling: dict[str, Any] = {}
-        self._after_pooling: list[Callable[[paddle.Tensor], paddle.Tensor]] = []
+        self.after_pooling = nn.LayerList()
+        self._knows_all_modules = True
         for module in json.loads(self._files.get("modules.json", "[]")):
             self._add_module(str(module.get("type")).rpartition(".")[2], str(module.get("path")))
         switched_on = [mode for name, mode in _SWITCHES.items() if self._pooling.get(f"pooling_mode_{name}")]
@@ -66,6 +66,11 @@ class Embed(Task):
         # A folder may have an empty prompt `document` beside its real one for passages.
         self._prompts_of_pair = prompts.get("query", self._prompt), max(passages or [self._prompt], key=bool)
 
+    @property
+    def is_fully_described(self) -> bool:
+        """Whether `output` is known to be the vector that the model's users get."""
+        return bool(self._pooling) and self._knows_all_modules
+
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
         """A pair is a query and a passage, and each is embedded by itself."""
         prompts = self._prompts_of_pair if len(row) == 2 else (self._prompt,)
@@ -73,18 +78,16 @@ class Embed(Task):
         return [(text.lower() if self._lowers_case else text,) for text in texts]
 
     def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
-        states = outputs[0].astype("float32")
-        real = tokens.weights_of(states)
-        for ids in self._prompts_left_out:
-            if states.shape[1] > len(ids):
-                # The prompt's last token may have merged with the text.
-                has_prompt = (tokens.ids[:, : len(ids) - 1] == paddle.to_tensor(ids[:-1])).all(1)
-                in_prompt = has_prompt.unsqueeze(1) & (paddle.arange(real.shape[1]) < len(ids))
-                real = real * (~in_prompt).astype("float32")
+        return [self.vectors(outputs[0].astype("float32"), tokens.ids, tokens.weights_of(outputs[0]))]
+
+    def vectors(self, states: paddle.Tensor, ids: paddle.Tensor, real: paddle.Tensor) -> paddle.Tensor:
+        """`real` is 1.0 for each token that is not padding. An export traces this into its graph."""
+        for prompt in self._prompts_left_out:
+            real = real * (1 - _in_prompt(ids, prompt))
         vectors = paddle.concat([_pooled(mode, states, real) for mode in self._modes], -1)
-        for module in self._after_pooling:
+        for module in self.after_pooling:
             vectors = module(vectors)
-        return [vectors]
+        return vectors
 
     def distance(self, outputs: Outputs, wanted: Outputs, tokens: Tokens, split: ModelSplit) -> paddle.Tensor:
         """Half of the loss is on each token's state, which tells the student more than one vector does."""
@@ -144,13 +147,14 @@ class Embed(Task):
         if kind == "Pooling":
             self._pooling = self._read(f"{folder}/config.json")
         elif kind == "Normalize":
-            self._after_pooling.append(partial(nn.functional.normalize, axis=-1))
+            self.after_pooling.append(_Normalize())
         elif kind == "Dense" and self._pooling:
-            self._after_pooling.append(self._dense(folder))
+            self.after_pooling.append(self._dense(folder))
         elif kind not in ("Transformer", "Dropout"):
+            self._knows_all_modules = False
             warn_once(f"The embedder's {kind} module is kept, but its output is judged without that module.")
 
-    def _dense(self, folder: str) -> Callable[[paddle.Tensor], paddle.Tensor]:
+    def _dense(self, folder: str) -> nn.Layer:
         settings = self._read(f"{folder}/config.json")
         name = settings.get("activation_function", "Tanh").rpartition(".")[2].replace("SiLU", "Silu")
         files = [
@@ -166,14 +170,37 @@ class Embed(Task):
                 key: paddle.to_tensor(np.float32(read()).T.copy())
                 for key, read in open_weights(path).tensors.items()
             }
+        return _Dense(weights, getattr(nn, name)(), bool(settings.get("use_residual")))
 
-        def dense(vectors: paddle.Tensor) -> paddle.Tensor:
-            result = getattr(nn, name)()(vectors @ weights["linear.weight"] + weights.get("linear.bias", 0))
-            if settings.get("use_residual"):
-                result += vectors @ weights["residual.weight"] if "residual.weight" in weights else vectors
-            return result
 
-        return dense
+class _Dense(nn.Layer):
+    def __init__(self, weights: dict[str, paddle.Tensor], activation: nn.Layer, has_residual: bool) -> None:
+        super().__init__()
+        self.activation, weight = activation, weights["linear.weight"]
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", weights.get("linear.bias", paddle.zeros(weight.shape[1:])))
+        self.register_buffer(
+            "residual", weights.get("residual.weight", paddle.eye(*weight.shape)) if has_residual else None
+        )
+
+    def forward(self, vectors: paddle.Tensor) -> paddle.Tensor:
+        result = self.activation(vectors @ self.weight + self.bias)
+        return result if self.residual is None else result + vectors @ self.residual
+
+
+class _Normalize(nn.Layer):
+    def forward(self, vectors: paddle.Tensor) -> paddle.Tensor:
+        return nn.functional.normalize(vectors, axis=-1)
+
+
+def _in_prompt(rows: paddle.Tensor, prompt: list[int]) -> paddle.Tensor:
+    """Return 1.0 for the tokens of `prompt` in each row that starts with it."""
+    places, matches = paddle.ones_like(rows).cumsum(1) - 1, 0
+    # The prompt's last token may have merged with the text.
+    for at, token in enumerate(prompt[:-1]):
+        matches = matches + ((places == at) & (rows == token)).astype("float32")
+    found = (matches + (places == len(prompt)).astype("float32")).sum(1, keepdim=True)
+    return ((found >= len(prompt)) & (places < len(prompt))).astype("float32")
 
 
 def _pooled(mode: str, states: paddle.Tensor, real: paddle.Tensor) -> paddle.Tensor:
@@ -183,6 +210,6 @@ def _pooled(mode: str, states: paddle.Tensor, real: paddle.Tensor) -> paddle.Ten
         seen = real.cumsum(1)
         real = real * (seen == (1 if mode == "cls" else seen[:, -1:])).astype("float32")
     elif mode == "weightedmean":
-        real = real * paddle.arange(1, real.shape[1] + 1, dtype="float32")
+        real = real * paddle.ones_like(real).cumsum(1)
     count = real.sum(1, keepdim=True).clip(min=1)
     return (states * real.unsqueeze(-1)).sum(1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)

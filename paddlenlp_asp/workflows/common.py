@@ -15,6 +15,8 @@ from pathlib import Path
 from types import SimpleNamespace, UnionType
 from typing import Any, Literal, ParamSpec, Union, get_args, get_origin
 
+import numpy as np
+
 from ..config import ASPConfig
 from ..errors import ASPError, parse_choice, printable, require_paddle, tell_once, warn_once
 from ..files import user_path
@@ -22,6 +24,7 @@ from ..runtime.patching import replaced
 
 Words = str | Sequence[str]
 Dtype = Literal["float32", "float16", "bfloat16"]
+Target = Literal["cpu", "tensorrt"]
 _Options = ParamSpec("_Options")
 _MOST_THREADS = 8
 # Paddle sets this variable when it is imported, so it is read before.
@@ -78,6 +81,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         return None
     if get_origin(first) is Literal:
         return parse_choice(get_args(first), name, value)
+    if first == Sequence[int]:
+        return [_checked(name, item, int) for item in np.ravel(np.array(value, object))]
     if first not in (int, float):
         return value
     if not (isinstance(value, Real) and 0 < float(value) < math.inf and first(value) == value):

@@ -11,6 +11,7 @@ from typing import Any
 from ..data.text import Text, TextSource
 from ..errors import ASPError, printable
 from ..files import user_path
+from ..formats.onnx_runtime import require_packages
 from ..formats.onnx_weights import onnx_file
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name
@@ -82,14 +83,14 @@ def compare(
         from ..evaluation.language_model import continuations
         from ..evaluation.scores import Score, answers_of, describe_scores, scores_of
         from ..evaluation.sensitivity import layer_costs
-        from ..formats.onnx import onnx_runner, require_onnx
+        from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..tasks import task_of
 
         if graph:
-            require_onnx(None)
+            require_packages("onnxruntime")
             runner, (original, tokenizer) = onnx_runner(graph), load_offloaded(dense)
         else:
             model, own_tokenizer = load_offloaded(pruned)

@@ -6,7 +6,7 @@ from ..data.text import Text, TextSource
 from ..errors import ASPError, first_few, naming_write_errors
 from ..models.source import Name, check_model_name
 from ..storage.output_folder import new_folder
-from .common import Dtype, FailedRun, Result, Words, given, using_paddle, workflow
+from .common import Dtype, FailedRun, Result, Target, Words, given, using_paddle, workflow
 
 _INT8_SAMPLES = 512
 # Runtimes that look through a folder for an .onnx file do not find this one.
@@ -23,6 +23,7 @@ def export(
     allow_dense: bool = False,
     adapter: Name | None = None,
     quantize: Literal["int8"] | None = None,
+    target: Target | None = None,
     calibration_file: TextSource | None = None,
     num_samples: int | None = None,
     max_seq_length: int | None = None,
@@ -43,6 +44,7 @@ def export(
         allow_dense: Export a model that lacks the pattern.
         adapter: The folder of a LoRA adapter to merge into the model first.
         quantize: For onnx, make the weights and the activations INT8.
+        target: For int8, the runtime to shape the graph for. Only tensorrt gets sparse kernels. Default: cpu.
         calibration_file: For int8, text like that which the model will see.
         num_samples: For int8, the rows or lines to calibrate on. Default: 512.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
@@ -62,12 +64,12 @@ def export(
         if format != "onnx":
             raise ASPError(f"--quantize needs --format onnx, not {format}.")
         if dtype not in (None, "float32"):
-            raise ASPError(f"With --quantize, what is not INT8 is float32: leave out --dtype {dtype}.")
+            raise ASPError(f"With --quantize, the target decides the other types: leave out --dtype {dtype}.")
         if calibration_file is None:
             raise ASPError("--quantize needs --calibration_file: text like that which the model will see.")
         text = Text(calibration_file, encoding, text_columns)
-    elif calibration_file is not None or num_samples or max_seq_length or text_columns or encoding:
-        raise ASPError("--calibration_file and its options are only for --quantize int8.")
+    elif calibration_file is not None or target or num_samples or max_seq_length or text_columns or encoding:
+        raise ASPError("--calibration_file, its options and --target are only for --quantize int8.")
     with new_folder(output_dir, model) as folder, using_paddle(), naming_write_errors(folder):
         from ..data.samples import Samples
         from ..formats.model import load_for_export, write_model
@@ -90,7 +92,7 @@ def export(
         if quantize:
             from ..formats.quantization import quantize_file
 
-            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples)
+            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples, target or "cpu")
         if is_poor:
             (folder / "model.onnx").rename(folder / _REJECTED)
     if is_poor:
@@ -102,5 +104,7 @@ def export(
         )
     what = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
     what += "" if has_tokenizer else " without a tokenizer"
+    if quantize and not target:
+        report += "\nThe graph is shaped for a CPU. For a GPU's sparse kernels, pass --target tensorrt."
     lines = f"Exported {what}, as {format} in {quantize or written}, to {output_dir}.\n{report}".strip()
     return Result(lines, output_dir=str(output_dir), format=format, dtype=quantize or written, **scores)

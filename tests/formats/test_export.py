@@ -246,34 +246,6 @@ def test_inference_runs_in_paddle_inference(dtype, tolerance, tmp_path, capsys):
     assert json.loads((output / "model_config.json").read_text())["id2label"]["2"] == "maybe"
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "DistilBertForQuestionAnswering",
-        "RobertaForSequenceClassification",
-        "XLMRobertaForTokenClassification",
-        "ErnieForMaskedLM",
-        "ElectraForSequenceClassification",
-        "MPNetModel",
-    ],
-)
-@pytest.mark.slow
-def test_each_family_of_encoders_runs_as_both_graphs(name, tmp_path, capsys):
-    imported = export(capsys, save(build(name), tmp_path / "model"), "hf")
-    model = load_pretrained(imported)[0]
-    session = onnxruntime.InferenceSession(export(capsys, imported, "onnx") / "model.onnx")
-    folder = export(capsys, imported, "inference")
-    config = inference.Config(str(folder / "model.json"), str(folder / "model.pdiparams"))
-    config.disable_glog_info()
-    predictor, names = inference.create_predictor(config), [given.name for given in session.get_inputs()]
-    assert names == predictor.get_input_names() and ("token_type_ids" in names) == name.startswith("E")
-    for feed in ({key: FEED[key] for key in names}, {key: FEED[key][:1, :4] for key in names}):
-        expected = logits(model, **feed)
-        np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
-        found = predictor.run(list(map(paddle.to_tensor, feed.values())))[0]
-        np.testing.assert_allclose(found.numpy(), expected, atol=1e-4)
-
-
 @pytest.mark.parametrize("format", ["hf", "onnx", "inference"])
 def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, capsys):
     prune_model(model := build("BertForSequenceClassification"))
@@ -303,7 +275,6 @@ def test_a_dense_model_is_rejected_whatever_its_config_says(format, tmp_path, ca
         ),
         ("AlbertModel", {}, ["hf"], "only the usual classes of BERT, DistilBERT"),
         ("BertModel", {}, ["onnx", "--dtype", "bfloat16"], "no bfloat16"),
-        ("BertForMultipleChoice", {}, ["inference"], "use --format hf"),
         ("RoFormerModel", {"embedding_size": 16}, ["onnx"], "cannot become a graph"),
         ("BertModel", {}, ["tensorrt"], "invalid choice"),
     ],

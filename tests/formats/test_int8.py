@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx.numpy_helper import to_array
+from polygraphy.tools.sparse import SparsityPruner
 
 from paddlenlp_asp import load_pretrained
 from paddlenlp_asp.formats import quantization
@@ -109,6 +110,45 @@ def test_onnxruntime_computes_each_matmul_in_integers(text, tmp_path, capsys):
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
     assert kinds.count("MatMulIntegerToFloat") == 12 and "12 of 12 MatMuls" in printed
     assert sorted(file.name for file in path.parent.glob("*.onnx*")) == ["model.onnx"]
+
+
+def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(quantization, "_GOOD", np.inf)
+    model = build("BertForSequenceClassification")
+    path, _ = export(capsys, saved(model, tmp_path), text, "--target", "tensorrt")
+    onnx.checker.check_model(graph := onnx.shape_inference.infer_shapes(onnx.load(path)), full_check=True)
+    types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.graph.value_info}
+    makers = {node.output[0]: node for node in graph.graph.node}
+    arrays = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
+
+    def first_beyond_epilogue(name):
+        readers = [node for node in graph.graph.node if name in node.input]
+        epilogue = [node for node in readers if node.op_type in ("Add", "Identity", "Mul", "Div", "Erf")]
+        return {node.op_type for node in readers if node not in epilogue}.union(
+            *(first_beyond_epilogue(node.output[0]) for node in epilogue)
+        )
+
+    matmuls = [
+        node
+        for node in graph.graph.node
+        if node.op_type == "MatMul"
+        and all(name in makers and makers[name].op_type == "DequantizeLinear" for name in node.input)
+    ]
+    assert len(matmuls) == 12
+    for node in matmuls:
+        weight, scales, zeros = (arrays[name] for name in makers[makers[node.input[1]].input[0]].input)
+        assert (
+            scales.shape == weight.shape[1:]
+            and scales.min() > 0
+            and zeros.dtype == np.int8
+            and not zeros.any()
+        )
+        assert first_beyond_epilogue(node.output[0]) == {"QuantizeLinear"}
+    heavy = [node for node in graph.graph.node if node.op_type in ("MatMul", "Softmax", "LayerNormalization")]
+    assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
+    (oracle := SparsityPruner(graph)).check()
+    assert len(oracle.sparse_tensors) == run(capsys, "verify", path, "--json").json()["checked"] == 12
+    assert 0 < error(path, model) < 0.05
 
 
 def with_outliers(layers):

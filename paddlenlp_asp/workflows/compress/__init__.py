@@ -8,7 +8,7 @@ from ...errors import ASPError, naming_write_errors
 from ...files import read_optional_json, user_path, write_json
 from ...models.source import Name, check_model_name
 from ...storage.output_folder import locked
-from ..common import Result, Words, check_label_column, using_paddle, workflow
+from ..common import Result, Target, Words, check_label_column, using_paddle, workflow
 from .work import REPORT, WORK, Work, check_output_dir
 
 
@@ -21,6 +21,7 @@ def compress(
     max_loss: float | None = None,
     eval_file: TextSource | None = None,
     format: Literal["onnx", "hf"] | None = None,
+    target: Target | None = None,
     num_samples: int | None = None,
     max_steps: int | None = None,
     max_seq_length: int | None = None,
@@ -39,6 +40,7 @@ def compress(
         max_loss: The share of the dense score that may go. Default: 0.01, or none for a language model.
         eval_file: A file with labels to score on. Default: a part of the text, against the dense model.
         format: An ONNX file in INT8, or Hugging Face's format. Default: onnx for an encoder, or else hf.
+        target: The runtime to shape an ONNX file for. Only tensorrt gets sparse kernels. Default: cpu.
         num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
         max_steps: The most steps of one recovery. Default: 1,500, or 30 passes over a short text.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
@@ -66,7 +68,16 @@ def compress(
         from .search import Search
 
         job = Job(
-            model, text, labelled, label_column, format, max_loss, num_samples, max_steps, max_seq_length
+            model,
+            text,
+            labelled,
+            label_column,
+            format,
+            target,
+            max_loss,
+            num_samples,
+            max_steps,
+            max_seq_length,
         )
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):

@@ -8,6 +8,7 @@ from typing import Any
 from ...data.examples import Examples
 from ...data.samples import Samples
 from ...data.text import Text
+from ...errors import ASPError
 from ...evaluation.comparison import predict
 from ...evaluation.scores import Runner, Score, answers_of, scores_of
 from ...formats.graph import can_be_a_graph
@@ -65,6 +66,7 @@ class Job:
         labelled: Text | None,
         label_column: str | None,
         format: str | None,
+        target: str | None,
         max_loss: float | None,
         num_samples: int | None,
         max_steps: int | None,
@@ -77,6 +79,9 @@ class Job:
         check_class(type(self.network), self.network.config, self.format)
         if self.format == "onnx":
             require_onnx(None)
+        elif target:
+            raise ASPError("--target is for an ONNX file, and this model is saved in Hugging Face's format.")
+        self.target = target or "cpu"
         self.budget = max_loss or (None if isinstance(self.task, Generate) else _USUAL_BUDGET)
         self.sparse = SparseModel(self.network, settings_of(model_metadata(self.network), {}))
         self.is_pruned = not self.sparse.dense_weights()
@@ -91,7 +96,12 @@ class Job:
         self.inputs: dict[str, Any] = {"model": digest_of_model(model)}
         self.inputs |= {"text_file": digests[0], "eval_file": digests[1], "label_column": label_column}
         self.inputs |= {"num_samples": num_samples, "max_seq_length": max_seq_length}
-        self.goal = {"format": self.format, "max_loss": self.budget, "max_steps": self.most_steps}
+        self.goal = {
+            "format": self.format,
+            "target": self.target,
+            "max_loss": self.budget,
+            "max_steps": self.most_steps,
+        }
         """Unlike the `inputs`, it may change when a run goes on."""
 
     def block_sizes(self) -> dict[str, int]:

@@ -10,21 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
-from ...data.examples import samples_in
-from ...data.samples import first_tokens, in_batches
 from ...errors import printable
 from ...evaluation.scores import Runner, figure, loss_in_words
-from ...formats.timing import time_in_turns
+from ...formats.timing import time_files, time_in_turns
+from ...models.config import longest_input
 from ...pruning.report import table
 from ..plots import layer_map
 from .budget import verdict
-from .job import Part
+from .job import Job, Part
 from .search import Attempt, Search
 from .shipping import runner_of
 from .work import FORMAT_VERSION
 
-_TIMED_TOKENS, _CHANGES_SHOWN = 1024, 10
+_TIMED_TEXTS, _TIMED_LENGTH = {"cpu": 8, "tensorrt": 32}, 128
+_CHANGES_SHOWN = 10
 # A smaller gain in speed may be noise.
 _FASTER = 1.1
 _TITLES = {"dense": "Dense", "dense_int8": "Dense, INT8", "compressed": "Compressed"}
@@ -41,7 +42,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
             answers["dense_int8"] = part.answers(runner_of(folders["dense_int8"]))
         folders["compressed"] = chosen.folder
         scores = {name: part.scores(answers[name]) for name in folders}
-        times, layers = _milliseconds(folders, samples_in(part.examples)), search.layers
+        (times, timed), layers = _milliseconds(folders, job), search.layers
     main = scores["compressed"][0]
     ok, sentence = verdict(main, job.budget, part.perfect)
     report = {
@@ -59,7 +60,8 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
         "sparse_share": chosen.sparse_share,
         "has_labels": job.has_labels,
         "examples": len(part.examples),
-        "speed": _speed_in_words(times),
+        "timed": timed,
+        "speed": _speed_in_words(times, job.target),
         "models": {
             name: {
                 "bytes": _weight_bytes(folder),
@@ -136,16 +138,22 @@ def _changes(part: Part, answers: list[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _milliseconds(folders: dict[str, Path], samples: list[Any]) -> dict[str, float]:
-    batches = in_batches(first_tokens(samples, _TIMED_TOKENS))
+def _milliseconds(folders: dict[str, Path], job: Job) -> tuple[dict[str, float], str]:
+    """Return each model's time, and in words what was timed where."""
+    length = min(_TIMED_LENGTH, longest_input(job.network.config))
+    size = _TIMED_TEXTS[job.target]
+    timed = f"{size} texts of {length} tokens"
+    if job.format == "onnx":
+        timings = time_files([folder / "model.onnx" for folder in folders.values()], [size], length)[0]
+        times = [one.milliseconds for one in timings if one.sparsity is not False]
+        return dict(zip(folders, times, strict=True)), f"{timed} on {timings[0].provider}"
 
     def run(model: Runner) -> None:
-        for batch in batches:
-            # Reading a value waits for the device.
-            float(model(batch)[0].sum())
+        # Reading a value waits for the device.
+        float(model({"input_ids": np.full((size, length), job.samples[0]["input_ids"][-1])})[0].sum())
 
-    times = time_in_turns({name: partial(run, runner_of(folder)) for name, folder in folders.items()})
-    return {name: median for name, (_, median, _) in times.items()}
+    medians = time_in_turns({name: partial(run, runner_of(folder)) for name, folder in folders.items()})
+    return {name: median for name, (_, median, _) in medians.items()}, f"{timed} in Paddle"
 
 
 def _weight_bytes(folder: Path) -> int:
@@ -159,10 +167,12 @@ def _share_in_words(report: dict[str, Any]) -> str:
     return line + (f" {count} MatMuls compute in float." if (count := len(report["float_layers"])) else "")
 
 
-def _speed_in_words(times: dict[str, float]) -> str:
+def _speed_in_words(times: dict[str, float], target: str) -> str:
     if "dense_int8" not in times:
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
-    line = f"On this CPU it runs at {times['dense'] / times['compressed']:.1f} times the dense model's speed."
-    if times["dense_int8"] > _FASTER * times["compressed"]:
-        return line
-    return f"{line} Dense INT8 is at least as fast here: 2:4 pays only on a GPU with sparse tensor cores."
+    gains = [times[name] / times["compressed"] for name in ("dense", "dense_int8")]
+    line = f"On this hardware it has {gains[0]:.1f} times the dense model's speed."
+    if gains[1] > _FASTER:
+        return f"{line} That is {gains[1]:.1f} times the speed of dense INT8."
+    where = "" if target == "tensorrt" else ", with --target tensorrt"
+    return f"{line} Dense INT8 is as fast here. 2:4 pays only on a GPU with sparse tensor cores{where}."

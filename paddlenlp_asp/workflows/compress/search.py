@@ -65,9 +65,9 @@ class Search:
     def run(self) -> Attempt:
         """Return the first attempt that is within the budget, or else the one that comes nearest."""
         job, dense_layers = self.job, list[str]()
+        # This shows early whether the model can be exported.
+        self.shipper.dense_folder()
         with self.progress.stage("scoring", "Scoring the dense model"):
-            # This also shows early whether the model can be exported.
-            self.shipper.dense_folder()
             perfect = [part.perfect for part in (job.choosing, job.reporting)]
         if job.budget is None:
             return self._attempt(dense_layers, [job.most_steps], 1)
@@ -136,7 +136,7 @@ class Search:
 
         dense_score = round(job.choosing.perfect.dense, 4)
         folder = self.work.folder(
-            "export", dense_layers, recoveries, job.format, job.budget, float_share, dense_score
+            "export", dense_layers, recoveries, job.format, job.target, job.budget, float_share, dense_score
         )
         found = once(folder, ship)
         share = sum(sizes[name] for name in job.sparse.report.pruned if name not in dense_layers) / sum(

@@ -1,6 +1,5 @@
 """A model as the file that would ship, with as few activations in float as the budget allows."""
 
-import math
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -36,35 +35,35 @@ class Shipper:
         def write(folder: Path) -> dict[str, Any]:
             self._export(self._job.model, folder / "model")
             if in_int8:
-                self._quantize(folder / "model")
+                with self._quantizing(folder / "model") as quantizer:
+                    return {"float_layers": quantizer.left_in_float(quantizer.ranges)}
             return {}
 
-        once(folder := self._work.folder("dense", self._job.format, in_int8), write)
+        once(folder := self._work.folder("dense", self._job.format, in_int8 and self._job.target), write)
         return folder / "model"
 
     def ship(self, model: Name, folder: Path, most_in_float: float) -> dict[str, Any]:
         """Return the export's `score`, its `float_layers`, and the `excess` left for other remedies."""
-        job, float_layers = self._job, []
+        budget = self._job.budget
         self._export(model, folder)
-        quantizer = self._quantize(folder) if job.format == "onnx" else None
-        score = least = self._score(runner_of(folder))
-        if quantizer:
-            ranges = quantizer.ranges
-            if excess(score, job.budget) > 1:
-                least = self._score(quantizer.reference)
+        if self._job.format != "onnx":
+            score = self._score(runner_of(folder))
+            return {"score": asdict(score), "float_layers": [], "excess": excess(score, budget)}
+        with self._quantizing(folder) as quantizer:
+            ranges, score = quantizer.ranges, self._score(runner_of(folder))
+            least = self._score(quantizer.reference) if excess(score, budget) > 1 else score
             for share in _FLOAT_SHARES:
-                if share > most_in_float or not excess(least, job.budget) <= 1 < excess(score, job.budget):
+                if share > most_in_float or not excess(least, budget) <= 1 < excess(score, budget):
                     break
                 # An activation does about the same harm in each attempt, so it is measured once.
-                harm = once(self._work.folder("activations"), lambda _: quantizer.harm())
-                in_order = sorted(
-                    quantizer.ranges, key=lambda name: -harm.get(quantizer.weights[name][0], math.inf)
-                )
-                ranges = {name: quantizer.ranges[name] for name in in_order[round(share * len(in_order)) :]}
-                quantizer.write(folder / "model.onnx", ranges)
+                harm = once(self._work.folder("activations", self._job.target), lambda _: quantizer.harm())
+                quantizer.write(ranges := quantizer.without_worst(harm, share))
                 score = self._score(runner_of(folder))
-            float_layers = quantizer.left_in_float(ranges)
-        return {"score": asdict(score), "float_layers": float_layers, "excess": excess(least, job.budget)}
+        return {
+            "score": asdict(score),
+            "float_layers": quantizer.left_in_float(ranges),
+            "excess": excess(least, budget),
+        }
 
     def _export(self, model: Name, folder: Path) -> None:
         is_dense = model == self._job.model
@@ -73,12 +72,11 @@ class Shipper:
         else:
             export(model, format="hf", allow_dense=is_dense, output_dir=folder)
 
-    def _quantize(self, folder: Path) -> Any:
-        from ...formats.quantization import Quantizer
+    def _quantizing(self, folder: Path) -> Any:
+        from ...formats.quantization import quantizing
 
-        quantizer = Quantizer(folder / "model.onnx", self._job.task, self._job.samples[:_INT8_SAMPLES])
-        quantizer.write(folder / "model.onnx", quantizer.ranges)
-        return quantizer
+        job = self._job
+        return quantizing(folder / "model.onnx", job.task, job.samples[:_INT8_SAMPLES], job.target)
 
     def _score(self, model: Runner) -> Score:
         return self._job.choosing.scores(self._job.choosing.answers(model))[0]
