@@ -35,7 +35,7 @@ def files(tmp_path, monkeypatch):
         ([*PRETRAIN, "--model_name_or_path", "./nowhere"], "No such folder"),
         ([*PRETRAIN, "--output_dir", "a.csv/out"], "a.csv is a file"),
         (FINETUNE, "model_name_or_path is required"),
-        ([*FINETUNE, *TABLES[:4]], "--train_file and --validation_file"),
+        ([*FINETUNE, *TABLES[:2]], "--train_file and --validation_file"),
         ([*FINETUNE, *TABLES, "--label_column", "lable"], "Did you mean 'label'"),
     ],
 )

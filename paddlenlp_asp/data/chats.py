@@ -102,7 +102,8 @@ def _by_paddles_template(chat: Chat, tokenizer: Any, as_prompt: bool) -> list[in
     """Use a `chat_template.json`, which knows only pairs of a question and an answer."""
     texts = [message["content"] for message in chat.messages if message["role"] != "system"]
     if as_prompt:
-        return tokenizer.apply_chat_template(texts[0])["input_ids"]
+        turns = [texts[at : at + 2] for at in range(0, len(texts), 2)]
+        return tokenizer.apply_chat_template(turns)["input_ids"]
     encoded = tokenizer.encode_chat_inputs(list(zip(texts[::2], [*texts[1::2], ""], strict=False)), {})
     return [
         *encoded.get("system", ()),

@@ -8,7 +8,9 @@ from ..errors import ASPError, first_few, nearest, tell_once
 from .delimited import is_number, plain
 from .records import Table, cell_text
 
-LABELS = ("label", "labels", "target", "class", "category", "sentiment", "标签")
+LABELS: tuple[str, ...] = ("label", "labels", "target", "class", "category", "sentiment", "标签")
+# As in GLUE's files.
+LABELS += ("goldlabel", "isduplicate", "quality", "score")
 _QUERIES = ("query", "question", "anchor", "q")
 _PASSAGES = ("passage", "document", "positive", "context", "text", "content")
 # These are the passage only if no other column could be.
@@ -17,6 +19,7 @@ _KNOWN_COLUMNS = (
     *((name + a, name + b) for name in ("sentence", "text", "question") for a, b in ("12", "ab")),
     ("premise", "hypothesis"),
     ("text", "textpair"),
+    ("#1string", "#2string"),
 )
 _ID_HEADING = re.compile(r"|(.*[\s_-]|[a-z]|gu|uu)?id|idx|index|unnamed: ?\d+|序号|编号", re.IGNORECASE)
 # One or two words with a digit each, such as a date and a time.
@@ -34,6 +37,8 @@ def find_label_column(table: Table, headings: Sequence[str] = ()) -> str | None:
     if table.has_headings:
         names = (*headings, *LABELS)
         return next((column for name in names for column in table.columns() if plain(column) == name), None)
+    if _is_cola(table):
+        return "2"
     cells = {column: found for column, found in _first_cells(table).items() if found and not _is_prose(found)}
     repeating = [column for column, found in cells.items() if 1 < len(set(found)) <= len(found) / 2]
     if len(table.columns()) < 2 or len(repeating) > 1:
@@ -46,6 +51,8 @@ def find_text_columns(table: Table, label: str | None, wants_pairs: bool | None 
 
     With `wants_pairs`, any two columns of text are a pair. If it is False, a column `text` stands alone.
     """
+    if _is_cola(table):
+        return ["4"]
     cells = _first_cells(table)
     # A column such as label_text would give the answer away.
     names = {
@@ -103,6 +110,14 @@ def _column_named(table: Table, name: str) -> str:
         hint = nearest(name, table.columns()) if table.has_headings else " It has no header: give a number."
         raise ASPError(f"{table.name} has no column {name!r}.{hint}")
     return found[0]
+
+
+def _is_cola(table: Table) -> bool:
+    """GLUE's CoLA has no header. Its columns are a source, the label, the author's own mark, and the text."""
+    rows = [] if table.has_headings else [list(row.values()) for row in table.head()]
+    return bool(rows) and all(
+        len(row) == 4 and row[1] in ("0", "1") and not row[2].strip("*?") for row in rows
+    )
 
 
 def _first_cells(table: Table) -> dict[str, list[str]]:

@@ -23,7 +23,7 @@ _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 20
 _HEADING = re.compile(
     r"labels?|target|class|category|sentiment|标签|文本|(text|sentence|question)(pair|[12ab])?"
-    r"|premise|hypothesis|query|title|passage|document"
+    r"|premise|hypothesis|query|title|passage|document|#[12]string"
 )
 
 Rows = list[tuple[int, list[str]]]

@@ -49,13 +49,13 @@ class Examples:
             return self._first_windows(tokens, every)
         parts: list[list[Example]] = [[], []]
         places: dict[str, int] = {}
-        seen, keys, sizes = set[tuple[str, ...]](), set[str](), [0, 0]
+        seen, keys, sizes = set[str](), set[str](), [0, 0]
         for key, example in self._keyed(count * every):
             place = places.setdefault(key, len(places) % every)
-            if place < len(parts) and example.texts not in seen:
+            if place < len(parts) and (content := content_of(example.texts)) not in seen:
                 parts[place].append(example)
                 sizes[place] += tokens_in([example])
-                seen.add(example.texts)
+                seen.add(content)
                 keys.add(key)
             if len(parts[1]) >= count or sizes[1] >= tokens:
                 break

@@ -123,7 +123,9 @@ def naming_conversion_errors(model: PretrainedModel) -> Iterator[None]:
     except (ASPError, OSError, MemoryError):
         raise
     except Exception as error:  # a model's own code may raise anything on a graph's symbolic shapes
-        raise ASPError(f"This {type(model).__name__} cannot become a graph: {summary(error)}") from error
+        # Paddle puts the model's own traceback before the cause.
+        cause = summary(Exception(str(error).rpartition("<--- HERE")[2].rpartition("\n\n    ")[2]))
+        raise ASPError(f"This {type(model).__name__} cannot become a graph: {cause}") from error
 
 
 @contextmanager

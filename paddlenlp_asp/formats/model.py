@@ -13,12 +13,12 @@ from paddlenlp.utils.log import logger
 
 from ..config import DTYPES, ASPConfig
 from ..errors import ASPError
-from ..files import write_json
+from ..files import read_json, write_json
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, settings_of
 from ..models.config import load_config, resolve_class
 from ..models.extras import save_extras, save_unused, translate_generation
-from ..models.families import family_to_export
+from ..models.families import family_of, family_to_export
 from ..models.pretrained import load_pretrained
 from ..models.source import Name, find_folder
 from ..patches.kernels import GPU_KERNELS
@@ -61,6 +61,8 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
     set_metadata(model, sparse.metadata() if is_sparse else None)
     if format == "hf":
         write_hf(model, folder, dtype, sparse if is_sparse else None)
+    elif format == "paddle":
+        _write_paddle(model, folder, dtype)
     else:
         with naming_conversion_errors(model):
             (write_onnx if format == "onnx" else write_inference)(Graph(model, tokenizer), folder, dtype)
@@ -78,10 +80,23 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
 def check_class(model_class: type, config: Any, format: str) -> None:
     if format == "hf":
         family_to_export(model_class.__name__)
-    elif not can_be_a_graph(model_class, config):
+    elif format != "paddle" and not can_be_a_graph(model_class, config):
         raise ASPError(
             f"Only BERT-like models export as a graph, not a {model_class.__name__}: use --format hf."
         )
+    elif format == "inference" and (family := family_of(config)) and not family.runs_in_paddle_inference:
+        raise ASPError(f"Paddle Inference cannot run {family.title}: use --format onnx.")
+
+
+def _write_paddle(model: PretrainedModel, folder: Path, dtype: str) -> None:
+    arrays = {
+        name: to_host(tensor.astype(dtype))
+        for name, tensor in model.state_dict().items()
+        if tensor.is_floating_point()
+    }
+    others = {name: to_host(tensor) for name, tensor in model.state_dict().items() if name not in arrays}
+    model.save_pretrained(str(folder), state_dict=arrays | others, safe_serialization=True)
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": dtype})
 
 
 def _write_config_for_transformers(model: PretrainedModel, folder: Path) -> None:
@@ -95,7 +110,7 @@ def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, forma
     if tokenizer is None:
         return False
     try:
-        if format == "inference":
+        if format in ("inference", "paddle"):
             tokenizer.save_pretrained(str(folder))
         else:
             write_tokenizer(tokenizer, model.config, folder)

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddlenlp.transformers import (
     BertJapaneseTokenizer,
+    DebertaV2Tokenizer,
     Llama3Tokenizer,
     LlamaTokenizer,
     RobertaBPETokenizer,
@@ -36,6 +37,7 @@ from ..models.tokenizer_source import (
 _READ_AS_THEY_ARE = {
     RobertaBPETokenizer: "RobertaTokenizer",
     XLMRobertaTokenizer: "XLMRobertaTokenizer",
+    DebertaV2Tokenizer: "DebertaV2Tokenizer",
     BertJapaneseTokenizer: "BertJapaneseTokenizer",
 }
 # The settings that describe the files as they were.

@@ -23,7 +23,7 @@ from .source import Name, check_has_config, find_folder
 from .tokenizer import PROBE, saved_tokenizer
 
 # Two configs that differ in one of these describe different models or tasks.
-_SHAPES = ("vocab_size", *SIZES, "num_key_value_heads")
+_SHAPES = ("vocab_size", *SIZES, "num_key_value_heads", "head_dim")
 _IDENTITY = ("model_type", *_SHAPES, "rope_theta", "hidden_act", "id2label")
 
 
@@ -60,9 +60,9 @@ def _config_class(folder: Path | None) -> Any:
 
 
 def _model_classes(base: Any = PretrainedModel) -> Iterator[Any]:
-    """Yield all of PaddleNLP's model classes, some of which it does not export."""
+    """Yield this package's model classes and all of PaddleNLP's, some of which it does not export."""
     for cls in base.__subclasses__():
-        if cls.__module__.startswith("paddlenlp."):
+        if cls.__module__.startswith(("paddlenlp.", "paddlenlp_asp.")):
             yield cls
             yield from _model_classes(cls)
 
@@ -88,7 +88,8 @@ def text_inputs(config: PretrainedConfig) -> list[str]:
     """Return what a tokenizer must give the model. For an imported one, that is as in `transformers`."""
     if origin_of(config) and (family := family_of(config)):
         return list(family.model_inputs)
-    return [name for name in WITH_SEGMENTS if name in input_names(config)]
+    unused = set() if getattr(config, "type_vocab_size", 1) else {"token_type_ids"}
+    return [name for name in WITH_SEGMENTS if name in input_names(config) - unused]
 
 
 def longest_input(config: PretrainedConfig) -> int:

@@ -121,6 +121,7 @@ def _load(folder: Path, config: dict[str, Any]) -> Any:
         )
     elif not complete.is_file():
         older = {"mpnet": transformers.MPNetTokenizer, "xlm-roberta": transformers.XLMRobertaTokenizer}
+        older["deberta-v2"] = transformers.DebertaV2Tokenizer
         if model_type in older:
             return older[model_type].from_pretrained(str(folder), **options)
         return transformers.AutoTokenizer.from_pretrained(str(folder))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import paddle
@@ -51,10 +52,10 @@ def _mask_padding_rows(embedding: nn.Embedding) -> None:
 def _tag_without_early_return(model: RobertaForTokenClassification) -> None:
     """`to_static` loses a variable between the nested returns of this head."""
 
-    def forward(**inputs: paddle.Tensor) -> paddle.Tensor:
-        return model.classifier(model.roberta(**inputs)[0])
+    def forward(self: Any, **inputs: paddle.Tensor) -> paddle.Tensor:
+        return self.classifier(self.roberta(**inputs)[0])
 
-    patch(model, "forward", forward)
+    patch(model, "forward", MethodType(forward, model))
 
 
 def _limit_mask(model: XLMRobertaModel) -> None:

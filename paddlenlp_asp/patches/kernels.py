@@ -21,6 +21,7 @@ from paddlenlp.utils.log import logger
 from paddlenlp.utils.tools import get_env_device
 
 from ..runtime.patching import Overlay, patch, wrap
+from .head_size import follow_head_size
 
 # The switches that choose a GPU's kernels, and do not change what a model computes.
 GPU_KERNELS = (
@@ -39,6 +40,8 @@ def fix_kernel_switches(config: Any) -> None:
     """
     keep_attention_masks(fusion_ops)
     fix_frozen_layer_norm()
+    if getattr(config, "head_dim", None):
+        follow_head_size()
     if get_env_device() in ("npu", "xpu", "mlu", "gcu", "intel_hpu"):
         # These have fused norms of their own.
         return

@@ -25,6 +25,8 @@ FUSIONS = {
 def dense_by_name(name: str) -> str | None:
     if _ROUTER.search(name):
         return "router"
+    if name.endswith("encoder.conv.conv.weight"):
+        return "DeBERTa's convolution, which no method calibrates"
     return next(filter(None, map(_DENSE_BY_NAME.get, name.split("."))), None)
 
 

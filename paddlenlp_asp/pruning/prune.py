@@ -1,10 +1,13 @@
 """Pruning a model in place."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
+from paddle.amp.auto_cast import amp_guard, amp_state
 
 from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
@@ -56,12 +59,19 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
         note_unsaved(model)
     if parsed.calibrated:
         check_calibration_layout(sparse)
-        prune_calibrated(sparse, lambda: calibration, nullcontext)
+        prune_calibrated(sparse, lambda: calibration, _precision_in_force())
     sparse.apply_masks()
     warning = UndecoratedWarning()
     for chosen in sparse.chosen:
         warning.watch(chosen.name, chosen.weight)
     return sparse.report
+
+
+def _precision_in_force() -> Precision:
+    """Return a way to enter the caller's `auto_cast` again."""
+    state = amp_state() or {}
+    names = state.keys() & inspect.signature(amp_guard).parameters
+    return partial(amp_guard, **{name: state[name] for name in names}) if state else nullcontext
 
 
 def calibration_tokens(sparse: SparseModel) -> int:
@@ -92,7 +102,10 @@ def prune_calibrated(
         pending = [candidate for candidate in sparse.chosen if candidate.name in dense]
         batches = read_batches(sparse.model, draw())
         context = CalibrationContext(sparse, precision, offloaded)
-        calibrate(context, pending, batches, sparse.settings, journal or Journal())
+        # Only the model may run in mixed precision. Under it, a write into a weight would go to a copy.
+        # T5 takes any auto_cast for float16, even one that is off.
+        with paddle.amp.auto_cast(False) if amp_state() else nullcontext():
+            calibrate(context, pending, batches, sparse.settings, journal or Journal())
         sparse.rotated |= context.has_rotated
 
 

@@ -1,4 +1,4 @@
-"""The parts of the example scripts, for those who copy them. Only the names imported here are public."""
+"""The parts of the example scripts, for those who copy them. The names imported here are public."""
 
 import warnings
 
@@ -14,7 +14,10 @@ from ..integrations.paddlenlp.rerun import check_same_inputs, checkpoint_to_resu
 from ..models.config import load_config, longest_input, new_model
 from ..models.tokenizer import copy_tokenizer, load_tokenizer
 from .arguments import check_command_line, is_set, parse_arguments
+from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
 from .corpus import Corpus
 from .heads import load_classifier
+from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
 from .labelled_data import Example, read_labelled_dataset, read_labelled_files
-from .launch import check_same_model, model_to_evaluate, report_sparsity, set_up
+from .language_model import LanguageModelTrainer
+from .launch import check_same_model, model_to_evaluate, report_sparsity, running, set_up

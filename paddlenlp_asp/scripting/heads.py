@@ -11,7 +11,8 @@ from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
 from ..storage.weights import open_weights
 from ..tasks.labels import Classes, label_key
-from .labelled_data import Example, LabelledData
+from .labelled_data import LabelledData
+from .problems import REGRESSION, SINGLE_LABEL
 
 _OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
 _NEW_HEAD = "To replace the head with a random one, pass --new_head true."
@@ -34,7 +35,7 @@ def load_classifier(
         AutoModelForSequenceClassification,
         id2label=dict(enumerate(data.labels)),
         label2id={label: index for index, label in enumerate(data.labels)},
-        problem_type="single_label_classification",
+        problem_type=data.problem_type,
     )
     if new_head:
         _reset_head(model)
@@ -51,9 +52,11 @@ def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledDa
         return data
     elif outputs != config.num_labels:
         config.num_labels = outputs
-    if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
-        kind = "one output" if config.num_labels == 1 else f"the problem_type {config.problem_type}"
-        raise ASPError(f"The trained head of {model_name} has {kind}, so it chooses no class. {_NEW_HEAD}")
+    if (own := problem_type_of(config)) != data.problem_type or (own == REGRESSION and config.num_labels > 1):
+        kind = "one output" if config.num_labels == 1 else f"{config.num_labels} outputs for {own}"
+        raise ASPError(
+            f"The trained head of {model_name} has {kind}, which does not fit the labels. {_NEW_HEAD}"
+        )
     if relabelled := _in_order_of(config, data):
         return relabelled
     raise ASPError(
@@ -69,17 +72,18 @@ def _saved_outputs(model_name: str) -> int:
     return shapes.get("classifier.bias", (0,))[0]
 
 
+def problem_type_of(config: Any) -> str:
+    return REGRESSION if config.num_labels == 1 else config.problem_type or SINGLE_LABEL
+
+
 def _in_order_of(config: Any, data: LabelledData) -> LabelledData | None:
     """Return `data` with the config's labels, which it gives by name or by id. None if it has others."""
     classes = Classes(config)
+    if data.problem_type == REGRESSION:
+        return replace(data, labels=classes.names) if config.num_labels == 1 else None
     if not all(label_key(label) in classes.ids for label in data.labels):
         return None
-    new_ids = list(map(classes.id_of, data.labels))
-    train, validation = (
-        [Example(example.texts, new_ids[example.label]) for example in part]
-        for part in (data.train, data.validation)
-    )
-    return replace(data, labels=classes.names, train=train, validation=validation)
+    return data.in_order(classes.names, list(map(classes.id_of, data.labels)))
 
 
 def _reset_head(model: Any) -> None:

@@ -1,6 +1,8 @@
 """The first and last things that a training script does."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, parse_choice
 from ..files import read_optional_json
+from ..integrations.paddlenlp.output_dir import claim_output_dir
 from ..integrations.paddlenlp.pruning_cost import closing_line
 from ..integrations.paddlenlp.rerun import START_AGAIN, checkpoint_to_resume
 from ..metadata import model_metadata
@@ -50,9 +53,20 @@ def set_up(args: TrainingArguments) -> None:
     set_seed(args.seed)
 
 
+@contextmanager
+def running(args: TrainingArguments) -> Iterator[str | None]:
+    """Set up, claim `output_dir` if the run trains, and yield the checkpoint to resume, if any."""
+    set_up(args)
+    with claim_output_dir(args) if args.do_train else nullcontext():
+        yield checkpoint_to_resume(args) if args.do_train else None
+
+
 def model_to_evaluate(args: TrainingArguments) -> str | None:
     """Return the model for a run without `do_train`: `resume_from_checkpoint`, or the last one saved."""
-    final = Path(args.output_dir, "config.json").is_file() and not args.resume_from_checkpoint
+    final = (
+        any(Path(args.output_dir, name).is_file() for name in ("config.json", "lora_config.json"))
+        and not args.resume_from_checkpoint
+    )
     return args.output_dir if final else checkpoint_to_resume(args)
 
 

@@ -52,7 +52,7 @@ class Classify(Task):
 class MultiLabel(Classify):
     def read_label(self, label: str) -> set[int]:
         """Take a list of classes, or a 0 or 1 for each class."""
-        items = [label] if label_key(label) in self.classes.ids else items_in(label, r"[,;|]|(?<=\d) ")
+        items = [label] if label_key(label) in self.classes.ids else items_in(label)
         keys = list(map(label_key, items))
         if len(keys) == len(self.classes.names) and set(keys) <= {0, 1}:
             return {at for at, key in enumerate(keys) if key}

@@ -51,7 +51,7 @@ def number_in(label: str) -> float:
     return key
 
 
-def items_in(label: str, separators: str) -> list[str]:
+def items_in(label: str, separators: str = r"[,;|、]|(?<=\d) (?=\d)") -> list[str]:
     """Split a list, which is JSON, or as Python prints it, or has one of `separators` between its items."""
     with suppress(ValueError):
         if isinstance(items := json.loads(label), list):

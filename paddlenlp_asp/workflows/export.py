@@ -17,7 +17,7 @@ _REJECTED = "model.onnx.rejected"
 def export(
     model: Name,
     *,
-    format: Literal["hf", "onnx", "inference"],
+    format: Literal["hf", "onnx", "inference", "paddle"],
     output_dir: Name,
     dtype: Dtype | None = None,
     allow_dense: bool = False,
@@ -38,7 +38,7 @@ def export(
 
     Args:
         model: The folder or the hub name of a PaddleNLP or Hugging Face model.
-        format: For transformers, for ONNX runtimes, or for Paddle Inference.
+        format: For transformers, for ONNX runtimes, for Paddle Inference, or for PaddleNLP.
         output_dir: A new or empty folder.
         dtype: The type of the weights. Sparse kernels need 16 bits, or int8. Default: as stored.
         allow_dense: Export a model that lacks the pattern.

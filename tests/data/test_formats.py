@@ -139,8 +139,8 @@ def test_labels_in_any_unicode_form_are_one_class(tmp_path):
         (["sport", "news", "sport,news"], "Line 4 .* a list"),
         (["a,b", "c,d", "a,c"], "Line 2 .* a list"),
         ([0, 1, "0 1"], "Line 4 .* a list"),
-        ([1, 3.8, 2.25], "Line 3 .* Regression"),
-        (range(100, 150), "Regression"),
+        ([1, 3.8, 2.25], "Line 3 .* regression"),
+        (range(100, 150), "regression"),
     ],
 )
 def test_what_is_no_class_is_rejected(labels, message, tmp_path):

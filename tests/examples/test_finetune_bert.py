@@ -173,3 +173,96 @@ def test_other_families_of_encoders_learn_too(name, settings):
     write_data(settings["train_file"], pairs=True)
     assert run_example("finetune_bert", asp=True, asp_retrain_length=0.25, **settings)["eval_accuracy"] == 1
     assert run_command(["verify", str(settings["output_dir"])]) == 0
+
+
+def predictions(settings):
+    header, *lines = (settings["output_dir"] / "predict_results.txt").read_text().splitlines()
+    assert header == "index\tprediction" and [line.split("\t")[0] for line in lines] == list(
+        map(str, range(len(lines)))
+    )
+    return [line.split("\t")[1] for line in lines]
+
+
+def test_a_sparse_regression_from_sts_b_predicts_each_row(settings, tmp_path):
+    rows = [
+        f'{at}\tnews\t"the film\t{"good " * (at % 3)}{"bad " * (2 - at % 3)}\t{0.5 + 2 * (at % 3)}'
+        for at in range(48)
+    ]
+    settings["train_file"].write_text("\n".join(["index\tgenre\tsentence1\tsentence2\tscore", *rows]))
+    (test := tmp_path / "test.tsv").write_text(
+        "index\tsentence1\tsentence2\n0\tthe film\tgood good\n1\t\t\n2\tthe film\tbad bad"
+    )
+    asking = {"do_predict": True, "test_file": test}
+    results = run_example(
+        "finetune_bert",
+        asp=True,
+        asp_retrain_length=0.5,
+        metric_for_best_model="spearmanr",
+        eval_steps=40,
+        **settings | asking,
+    )
+    assert (
+        results["eval_pearson"] > 0.9
+        and results["eval_spearman_before_pruning"] > 0.9
+        and results["asp_pruned_weights"] == 12
+    )
+    high, _, low = first = list(map(float, predictions(settings)))
+    assert high > low
+    run_example(
+        "finetune_bert",
+        model_name_or_path=settings["output_dir"],
+        output_dir=settings["output_dir"],
+        do_train=False,
+        **asking,
+    )
+    assert list(map(float, predictions(settings))) == first
+
+
+def test_several_labels_for_a_text(settings, tmp_path):
+    kinds = [("good film", "praise;movie"), ("good book", "praise"), ("bad film", "movie"), ("bad book", "")]
+    settings["train_file"].write_text("\n".join(["text\tlabels", *map("\t".join, kinds * 12)]))
+    results = run_example(
+        "finetune_bert", do_predict=True, test_file=settings["train_file"], **settings | {"max_steps": 120}
+    )
+    assert results["eval_f1"] == 1
+    assert list(map(json.loads, predictions(settings)[:4])) == [
+        ["movie", "praise"],
+        ["praise"],
+        ["movie"],
+        [],
+    ]
+
+
+def test_early_stopping_by_a_metric_keeps_the_best_model(settings):
+    write_data(settings["train_file"], pairs=False)
+    stopping = {
+        "metric_for_best_model": "matthews_correlation",
+        "early_stopping_patience": 8,
+        "max_steps": 400,
+    }
+    results = run_example(
+        "finetune_bert",
+        do_predict=True,
+        test_file=settings["train_file"],
+        eval_steps=10,
+        **settings | stopping,
+    )
+    assert (
+        results["eval_matthews_correlation"] == results["eval_f1"] == 1
+        and predictions(settings) == ["no", "yes"] * 32
+    )
+    assert not (settings["output_dir"] / "checkpoint-400").exists()
+    with pytest.raises(ASPError, match="choose from loss, accuracy, f1"):
+        run_example("finetune_bert", metric_for_best_model="pearson", **settings)
+
+
+def test_a_tagger_with_the_callback_alone(settings):
+    random = np.random.default_rng(0)
+    tags = {"film": "B-WORK", "book": "B-WORK", "good": "B-VIEW"}
+    sentences = [
+        "".join(f"{word} X {tags.get(word, 'O')}\n" for word in random.choice(WORDS, 2 + at % 5))
+        for at in range(32)
+    ]
+    settings["train_file"].write_text("-DOCSTART- X O\n\n" + "\n".join(sentences))
+    assert run_example("finetune_tagger", report_to="none", **settings | {"max_steps": 30})["eval_f1"] == 1
+    assert run_command(["verify", str(settings["output_dir"])]) == 0

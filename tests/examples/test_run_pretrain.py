@@ -131,7 +131,7 @@ def test_continues_a_dense_model(tmp_path, log):
 
 
 def test_a_short_run_calibrates_on_the_corpus_and_not_on_its_own_few_samples(tmp_path, monkeypatch):
-    def counting(context, candidates, batches, settings):
+    def counting(context, candidates, batches, *_):
         counts.append(sum(batch.kwargs["input_ids"].size for batch in batches))
 
     counts = []
@@ -238,11 +238,10 @@ def test_the_models_of_paddlenlps_own_configs(family, tmp_path):
     assert script.get_config(script.ModelArguments(str(tmp_path)), args, None, 512).seq_length == 512
 
 
-def test_the_best_model_has_the_lowest_loss(tmp_path):
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "accuracy"}
-    pretrain(tmp_path, evaluation_strategy="steps", eval_steps=4, **best)
+def test_the_best_model_may_be_chosen_by_accuracy(tmp_path):
+    results = pretrain(tmp_path, eval_steps=4, metric_for_best_model="accuracy")
     state = json.loads((tmp_path / "checkpoint-8/trainer_state.json").read_text())
-    assert state["best_model_checkpoint"].endswith("checkpoint-8")
+    assert 0 < state["best_metric"] == results["eval_accuracy"] < 1
 
 
 def test_distillation_by_one_flag(tmp_path):

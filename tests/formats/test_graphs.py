@@ -18,6 +18,7 @@ from paddlenlp_asp import ASPError, compare, export, load_pretrained, verify
 from paddlenlp_asp.models.families import FAMILIES
 from paddlenlp_asp.models.families.encoder import Encoder
 from tests.formats.test_export import FEED, logits
+from tests.models.test_families import OWN_SETTINGS
 from tests.ranks import on_ranks
 from tests.support import ROOT
 from tests.tasks.test_embed import POOLINGS, TEXTS, backbones, embedders, vectors  # noqa: F401
@@ -42,19 +43,27 @@ def graph_of(source, name="onnx", **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_class_of_encoder_runs_as_both_graphs(name, tmp_path):
-    source = imported(build(name, num_hidden_layers=1), tmp_path)
+    source = imported(
+        build(name, num_hidden_layers=1, **OWN_SETTINGS["deberta-v2"] if "Deberta" in name else {}), tmp_path
+    )
     has_choices = "Choice" in name
     model = load_pretrained(source, **{"num_choices": 3} if has_choices else {})[0]
     session = onnxruntime.InferenceSession(graph_of(source))
-    export(source, format="inference", output_dir=(folder := tmp_path / "inference"))
-    config = inference.Config(str(folder / "model.json"), str(folder / "model.pdiparams"))
-    config.disable_glog_info()
-    predictor, names = inference.create_predictor(config), [given.name for given in session.get_inputs()]
     axes = ["batch", *["choices"] * has_choices, "sequence"]
-    assert names == predictor.get_input_names() and all(given.shape == axes for given in session.get_inputs())
+    assert all(given.shape == axes for given in session.get_inputs())
+    names = [given.name for given in session.get_inputs()]
     feed = {key: np.stack([FEED[key], FEED[key][::-1]]) if has_choices else FEED[key] for key in names}
     expected = logits(model, **feed)
     np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
+    if "Deberta" in name:
+        with pytest.raises(ASPError, match="use --format onnx"):
+            export(source, format="inference", output_dir=tmp_path / "inference")
+        return
+    export(source, format="inference", output_dir=(folder := tmp_path / "inference"))
+    config = inference.Config(str(folder / "model.json"), str(folder / "model.pdiparams"))
+    config.disable_glog_info()
+    predictor = inference.create_predictor(config)
+    assert names == predictor.get_input_names()
     np.testing.assert_allclose(
         predictor.run(list(map(paddle.to_tensor, feed.values())))[0], expected, atol=1e-4
     )

@@ -15,7 +15,9 @@ OTHERS = (
 
 def formats(family):
     config = family.config_class()
-    return "`hf`, `onnx`, `inference`" if can_be_a_graph(resolve_class(config, None), config) else "`hf`"
+    if not can_be_a_graph(resolve_class(config, None), config):
+        return "`hf`"
+    return "`hf`, `onnx`" + ", `inference`" * family.runs_in_paddle_inference
 
 
 def row(family):

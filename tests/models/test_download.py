@@ -245,8 +245,8 @@ def test_side_files_come_along(hub):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "qwen3"}, "'qwen3' cannot be imported"),
-        ({"model_type": "mistral", "head_dim": 7}, "head_dim=7"),
+        ({"model_type": "gemma3"}, "'gemma3' cannot be imported"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias=True"),
     ],
 )
 def test_what_cannot_be_computed_is_rejected_before_its_weights_are_downloaded(

@@ -25,6 +25,16 @@ from tests.workflows.support import build, run
 IDS = np.random.default_rng(0).integers(3, 32, (4, 7))
 MASK = np.int64(np.arange(7) < [[7], [3], [5], [7]])
 OWN_SETTINGS = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "position_buckets": 4,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "pooler_hidden_size": 16,
+    },
+    "qwen3": {"num_key_value_heads": 1, "pad_token_id": 0, "head_dim": 12},
     "electra": {"embedding_size": 8},
     "ernie": {"use_task_id": True},
     "llama": {"num_key_value_heads": 1},
@@ -38,6 +48,14 @@ VARIANTS = {
     },
     **{f"{name}ForMaskedLM untied": {"tie_word_embeddings": False} for name in ("Roberta", "XLMRoberta")},
     "LlamaForCausalLM square": {"vocab_size": 32, "hidden_size": 32},
+    "LlamaForCausalLM own head size": {"head_dim": 12},
+    "MistralForCausalLM own head size": {"head_dim": 4},
+    "DebertaV2Model with a convolution": {
+        "conv_kernel_size": 3,
+        "conv_act": "gelu",
+        "share_att_key": False,
+        "position_biased_input": True,
+    },
     "Qwen2ForCausalLM tied": {"tie_word_embeddings": True},
     "MistralForCausalLM without a window": {"sliding_window": None},
     "DistilBertForSequenceClassification relu": {"hidden_act": "relu"},
@@ -163,7 +181,9 @@ def other_values(name, value):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_setting_that_changes_the_outputs_is_carried_or_rejected(family, tmp_path, capsys):
-    key = next(name for name in family.classes if name.endswith(("MaskedLM", "CausalLM", "LMHeadModel")))
+    key = next(
+        name for name in family.classes if name.endswith(("MaskedLM", "CausalLM", "LMHeadModel", "V2Model"))
+    )
     base = SIZES | {name: 1 for name in OWN_SETTINGS.get(family.hf_type, {}) if "heads" in name}
     base |= {"embedding_size": 8} if family.hf_type == "electra" else {}
     own = vars(family.config_class()).keys() - vars(PretrainedConfig()).keys() | {

@@ -13,14 +13,17 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+import sentencepiece
 from paddlenlp import transformers
 from safetensors.numpy import load_file, save_file
 
+import paddlenlp_asp
 from paddlenlp_asp import ASPError, evaluate, load_pretrained
 from paddlenlp_asp.models.tokenizer import load_tokenizer
+from tests.models.test_families import OWN_SETTINGS
 from tests.support import ROOT, assert_same, bert, llama, weights
 from tests.workflows import support
-from tests.workflows.support import build, chat_model
+from tests.workflows.support import TEXT, build, chat_model, save
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "expected.json").read_text())
@@ -263,3 +266,46 @@ def test_gpt_j_is_a_language_model(tmp_path):
     )
     folder = support.save(model, tmp_path / "model", pruned=False, tokenizer=True)
     assert evaluate(folder, text_file=tmp_path / "corpus.txt", num_samples=2).windows == 2
+
+
+def test_a_deberta_with_only_its_sentencepiece_file_calibrates(tmp_path):
+    model = build("DebertaV2ForSequenceClassification", vocab_size=64, **OWN_SETTINGS["deberta-v2"])
+    source = tmp_path / "hf"
+    paddlenlp_asp.export(
+        save(model, tmp_path / "paddle", pruned=False), format="hf", allow_dense=True, output_dir=source
+    )
+    special = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "user_defined_symbols": ["[MASK]"]}
+    special |= {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT.splitlines()),
+        model_prefix=str(source / "spm"),
+        vocab_size=60,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **special,
+    )
+    (source / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    pieces = sentencepiece.SentencePieceProcessor(str(source / "spm.model"))
+    assert load_pretrained(source)[1]("A sparse model")["input_ids"] == [
+        1,
+        *pieces.encode("A sparse model"),
+        2,
+    ]
+    texts = [TEXT[at : at + 5 + at % 7] for at in range(60)]
+    paddlenlp_asp.prune(source, calibration_file=texts, output_dir=tmp_path / "pruned")
+    paddlenlp_asp.prune(source, method="magnitude", output_dir=tmp_path / "plain")
+    paddlenlp_asp.export(
+        tmp_path / "pruned",
+        format="onnx",
+        quantize="int8",
+        calibration_file=texts,
+        output_dir=tmp_path / "int8",
+    )
+    calibrated, plain = (
+        paddlenlp_asp.compare(source, tmp_path / name, text_file=texts).kl for name in ("int8", "plain")
+    )
+    assert (
+        calibrated < plain
+        and paddlenlp_asp.verify(tmp_path / "int8").checked == 12
+        and (tmp_path / "int8/spm.model").is_file()
+    )

@@ -10,6 +10,7 @@ from paddle import distributed
 from paddlenlp.trainer import TrainerCallback
 from safetensors.numpy import load_file
 
+from paddlenlp_asp import enable_cpu_parallel, prune_model
 from paddlenlp_asp.masks.arrays import widen
 from paddlenlp_asp.pruning.mask_state import mask_of
 from paddlenlp_asp.runtime.tensors import flat_view, overwrite
@@ -24,7 +25,7 @@ from tests.parallel.checks import (
     shards_for,
 )
 from tests.ranks import on_ranks
-from tests.support import Tokens, is_2_4, linears
+from tests.support import Tokens, is_2_4, linears, llama, weights
 
 pytestmark = pytest.mark.slow
 MODES = {"one process": (1, {}), "data": (2, {}), "tensor": (2, TENSOR), "split_param": (2, OVERLAP)}
@@ -174,3 +175,19 @@ def test_half_gradients_add_up_in_fp32(dtype, tmp_path):
     (((large, small), total),) = on_ranks(1, accumulate, tmp_path, dtype)
     assert (total != large).mean() > 0.5
     np.testing.assert_array_equal(total, large + small)
+
+
+def pruned_inside_auto_cast(method):
+    enable_cpu_parallel()
+    half, full = llama(dtype="bfloat16").to(dtype="bfloat16"), llama()
+    with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+        prune_model(half, method=method, calibration=[Tokens().ids])
+    prune_model(full, method=method, calibration=[Tokens().ids])
+    return linears(weights(half)), linears(weights(full))
+
+
+def test_prune_model_inside_auto_cast_gives_about_the_weights_of_float32():
+    half, full = on_ranks(1, pruned_inside_auto_cast, "wanda")[0]
+    assert all(
+        is_2_4(half[name]) and np.isclose(half[name], full[name], atol=0.01).mean() > 0.9 for name in full
+    )

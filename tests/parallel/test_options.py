@@ -66,6 +66,8 @@ def parse_shipped_configs():
     script = example("run_pretrain")
     parsed = {}
     for path in (ROOT / "llm_configs").rglob("*.json"):
+        if path.name.startswith(("sft", "lora")):
+            continue
         auto = is_set("enable_auto_parallel", [str(path)])
         cls = script.AutoPretrainingArguments if auto else script.PretrainingArguments
         degrees = [f"--{kind}_parallel_degree=1" for kind in ("tensor", "pipeline", "sharding")]

@@ -82,7 +82,7 @@ def test_rotated_projections_are_judged_together(tmp_path):
         dense, calibration_file=text, exclude=["*linear*", "*q_proj*", "*k_proj*", "*.0.*"], output_dir=sparse
     )
     recover(sparse, teacher=dense, train_file=text, max_steps=2, output_dir=tmp_path / "recovered")
-    result = compare(dense, tmp_path / "recovered", text_file=text, layers=True)
+    result = compare(dense, tmp_path / "recovered", text_file=text, num_samples=64, layers=True)
     assert [layer["kl"] for layer in result.layers] == pytest.approx([result.kl] * 2, rel=1e-3)
 
 

@@ -91,9 +91,19 @@ def test_names_arguments_flags_and_options_remain():
             released[changed] = now[name][changed]
         if name == "paddlenlp-asp prune":
             released |= {changed: now[name][changed] for changed in ("method", "num_samples")}
+        if name == "paddlenlp-asp compare":
+            # It may be given labels instead, and reads more by default.
+            released |= {changed: now[name][changed] for changed in ("text_file", "num_samples")}
+        if name == "run_pretrain":
+            # This was the default of a class that the script imported, and never the script's own.
+            del released["enable_auto_parallel"]
         if name == "finetune_bert":
-            # And the default that now retrains.
-            released |= {changed: now[name][changed] for changed in ("asp_recipe", "asp_start_step")}
+            # These are the fields of a class that it imported, and no flags.
+            del released["label"], released["texts"]
+            # And the default that now retrains. An explicit do_eval of false is now honoured.
+            released |= {
+                changed: now[name][changed] for changed in ("asp_recipe", "asp_start_step", "do_eval")
+            }
         assert released.items() <= now[name].items(), name
         if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
             assert list(released) == list(now[name])[: len(released)], name

@@ -147,3 +147,54 @@ def test_a_header_and_a_title_are_announced(tmp_path, capsys):
     assert (
         """Line 3 is the header. The title above it is skipped: "May's reviews".""" in capsys.readouterr().err
     )
+
+
+ONE, TWO = '"Well, he said.', 'She said "no" , "twice"'
+GLUE = {
+    "CoLA": (None, "gj0{at}\t{label}\t{mark}\t{one}", ["0", "1"]),
+    "SST-2": ("sentence\tlabel", "{one} \t{label}", ["0", "1"]),
+    "MRPC": (
+        "\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String",
+        "{label}\t70{at}\t80{at}\t{one}\t{two}",
+        ["0", "1"],
+    ),
+    "QQP": (
+        "id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate",
+        "{at}\t1\t2\t{one}\t{two}\t{label}",
+        ["0", "1"],
+    ),
+    "QNLI": (
+        "index\tquestion\tsentence\tlabel",
+        "{at}\t{one}\t{two}\t{label}",
+        ["entailment", "not_entailment"],
+    ),
+    "STS-B": (
+        "index\tgenre\tfilename\tyear\told_index\tsource1\tsource2\tsentence1\tsentence2\tscore",
+        "{at}\tmain-captions\tMSRvid\t2012test\t000{at}\tnone\tnone\t{one}\t{two}\t{label}",
+        ["5.000", "3.800"],
+    ),
+    "MNLI": (
+        "index\tpromptID\tpairID\tgenre\tsentence1_parse\tsentence2_parse\tsentence1\tsentence2\tlabel1\tgold_label",
+        "{at}\t31\t31n\tslate\t(ROOT (S a))\t(ROOT (S b))\t{one}\t{two}\tneutral\t{label}",
+        ["contradiction", "entailment"],
+    ),
+}
+
+
+@pytest.mark.parametrize("task", GLUE)
+def test_the_files_of_glue(task, tmp_path):
+    header, row, labels = GLUE[task]
+    rows = [
+        row.format(at=at % 3, label=labels[at % 2], mark="*" * (1 - at % 2), one=ONE, two=TWO)
+        for at in range(6)
+    ]
+    (path := tmp_path / "train.tsv").write_text("\n".join(filter(None, [header, *rows])) + "\n")
+    data = read_labelled_files(str(path), str(path), None, None, problem_type=None)
+    texts, wanted = (ONE, TWO) if "{two}" in row else (ONE,), [5, 3.8] if task == "STS-B" else [0, 1]
+    assert data.validation == [Example(texts, label) for label in wanted * 3]
+
+
+def test_one_odd_label_does_not_turn_classes_into_scores(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\n" + "a,0\nb,1\n" * 9 + "c,0.5")
+    with pytest.raises(ASPError, match=r"Line 20 .* --problem_type regression"):
+        read_labelled_files(str(path), str(path), None, None, problem_type=None)

@@ -10,6 +10,8 @@ from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.cli import main
 from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.data.text import Text
+from paddlenlp_asp.models import qwen3
+from paddlenlp_asp.models.config import new_model
 from paddlenlp_asp.scripting.vocabulary import build_tokenizer
 from paddlenlp_asp.tasks import task_of
 from tests.support import SIZES, fresh_names
@@ -28,11 +30,15 @@ WORDS = [
 def build(name, **config):
     """A tiny model of the PaddleNLP class `name`."""
     fresh_names(0)
-    cls = getattr(transformers, name)
+    cls = getattr(qwen3 if name.startswith("Qwen3") else transformers, name)
     settings = SIZES | {"intermediate_size": 32, "initializer_range": 0.2} | config
     config = cls.config_class(**settings)
     config.update(settings)
-    model = cls(config)
+    model = (
+        new_model(config, cls)
+        if config.model_type == "deberta-v2" or hasattr(config, "head_dim")
+        else cls(config)
+    )
     # Biases and norms that start as constants would hide a wrong mapping.
     for weight in model.parameters():
         if weight.ndim == 1:

@@ -13,11 +13,13 @@ from paddlenlp.transformers import PretrainedConfig
 from ... import metadata
 from ...errors import ASPError
 from ...files import read_json
+from ...patches.deberta import fix_deberta
 from ...patches.heads import score_last_real_token
 from ...storage.weights import in_hf_layout
 from .. import origin
 from .base import ModelFamily
 from .bert import Bert
+from .deberta import Deberta
 from .distilbert import DistilBert
 from .electra import Electra
 from .ernie import Ernie
@@ -25,10 +27,24 @@ from .gpt2 import GPT2
 from .llama import Llama
 from .mistral import Mistral
 from .mpnet import MPNet
-from .qwen2 import Qwen2
+from .qwen2 import Qwen2, Qwen3
 from .roberta import Roberta, XLMRoberta
 
-_ALL = (Bert, DistilBert, Roberta, XLMRoberta, Ernie, Electra, MPNet, Llama, Mistral, Qwen2, GPT2)
+_ALL = (
+    Bert,
+    DistilBert,
+    Roberta,
+    XLMRoberta,
+    Ernie,
+    Electra,
+    MPNet,
+    Deberta,
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    GPT2,
+)
 FAMILIES: dict[str, ModelFamily] = {family.hf_type: family() for family in _ALL}
 
 
@@ -72,6 +88,7 @@ def fix_arithmetic(model: Any) -> None:
     if origin.origin_of(config) and (family := family_of(config)):
         family.match_transformers(owner)
     score_last_real_token(owner)
+    fix_deberta(owner)
 
 
 def family_to_import(hf_config: dict[str, Any]) -> ModelFamily:

@@ -57,6 +57,7 @@ class ModelFamily:
     """The values of `hidden_act` that mean the same to both."""
     model_inputs: tuple[str, ...] = ("input_ids", "attention_mask")
     """What the family's tokenizers return in `transformers`."""
+    runs_in_paddle_inference = True
 
     def import_config(self, hf_config: dict[str, Any]) -> dict[str, Any]:
         hf_config, owner = {**self.hf_defaults, **hf_config}, f"PaddleNLP's {self.title} model"

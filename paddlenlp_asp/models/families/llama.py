@@ -5,6 +5,7 @@ from typing import Any
 from paddlenlp.transformers import LlamaConfig, PretrainedConfig
 
 from ...errors import ASPError
+from ...patches.head_size import head_size
 from .base import SIZES, ModelFamily, cannot_compute, same
 
 
@@ -22,10 +23,6 @@ class Llama(ModelFamily):
         config["rope_theta"] = float(rope.pop("rope_theta", config.get("rope_theta", 10000.0)))
         if (fraction := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
             raise cannot_compute(f"PaddleNLP's {self.title} model", "partial_rotary_factor", fraction)
-        # PaddleNLP works the size of a head out for itself.
-        size = config.pop("head_dim", None)
-        if size and size * config.get("num_attention_heads", 32) != config.get("hidden_size", 4096):
-            raise cannot_compute(f"PaddleNLP's {self.title} model", "head_dim", size)
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind in self.rope_scalings:
             config["rope_scaling"] = rope | {"rope_type": kind}
@@ -37,7 +34,7 @@ class Llama(ModelFamily):
         scaling = getattr(config, "rope_scaling", None) or {}
         scaling = scaling if scaling.get("rope_type") in self.rope_scalings else None
         return super().export_config(config, kind) | {
-            "head_dim": config.hidden_size // config.num_attention_heads,
+            "head_dim": head_size(config),
             "partial_rotary_factor": 1.0,
             # Release 4 of transformers reads the first, and release 5 the second.
             "rope_scaling": scaling,

@@ -1,9 +1,10 @@
-"""Qwen2, which has Llama's names and settings."""
+"""Qwen2 and Qwen3, which have Llama's names and settings."""
 
 from typing import Any
 
 from paddlenlp.transformers import PretrainedConfig, Qwen2Config
 
+from ..qwen3 import Qwen3Config
 from .base import same
 from .llama import Llama
 
@@ -19,3 +20,10 @@ class Qwen2(Llama):
     def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
         layer_types = ["full_attention"] * config.num_hidden_layers
         return super().export_config(config, kind) | {"layer_types": layer_types}
+
+
+class Qwen3(Qwen2):
+    title, hf_type, config_class = "Qwen3", "qwen3", Qwen3Config
+    classes = same("Qwen3Model", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification")
+    hf_only = Qwen2.hf_only | {"attention_bias": False}
+    hf_defaults = {"head_dim": 128}

@@ -92,7 +92,9 @@ def trace(context: CalibrationContext, batches: list[Batch], linears: list[Candi
             stack.enter_context(hooked(chain.blocks, chain.enter, before=True))
             stack.enter_context(hooked(chain.blocks, chain.leave))
         # Paddle's and PaddleNLP's own layers call their blocks in the same way for any batch.
-        is_known = all(type(layer).__module__.startswith(("paddle.", "paddlenlp.")) for layer in layers)
+        is_known = all(
+            type(layer).__module__.startswith(("paddle.", "paddlenlp.", "paddlenlp_asp.")) for layer in layers
+        )
         for batch in batches[:1] if is_known else batches:
             context.run(batch)
             for chain in chains:

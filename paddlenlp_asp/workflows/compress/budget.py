@@ -24,7 +24,7 @@ def excess(score: Score, budget: float | None) -> float:
 
 def verdict(score: Score, budget: float | None, of_dense: Score) -> tuple[bool, str]:
     """Return whether a model may ship, and why. `of_dense` shows what the text can tell at best."""
-    loss = f"The loss is {loss_in_words(score.loss, score.loss_interval)}"
+    loss = f"The loss in the first score is {loss_in_words(score.loss, score.loss_interval)}"
     if budget is None:
         return True, f"{loss}. No budget was given."
     limit = f"the budget of {100 * budget:g}%"

@@ -89,18 +89,13 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
 
 
 def summary_of(report: dict[str, Any], output: Path) -> str:
-    heading = ("", report["models"]["dense"]["scores"][0]["title"], "Loss (95% interval)", "Size", "Time")
-    rows = [
-        (
-            _TITLES[name],
-            figure((main := model["scores"][0])["pruned"]),
-            "" if name == "dense" else loss_in_words(main["loss"], main["loss_interval"]),
-            f"{model['bytes'] / 1e6:,.1f} MB",
-            f"{model['milliseconds']:,.1f} ms",
-        )
-        for name, model in report["models"].items()
-    ]
-    lines = [table([heading, *rows]), "", report["verdict"], _share_in_words(report), report["speed"]]
+    models = report["models"].values()
+    rows = [("", *map(_TITLES.__getitem__, report["models"]))]
+    for scores in zip(*(model["scores"] for model in models), strict=True):
+        rows.append((scores[0]["title"], *(figure(score["pruned"]) for score in scores)))
+    rows.append(("Size, MB", *(f"{model['bytes'] / 1e6:,.1f}" for model in models)))
+    rows.append(("Time, ms", *(f"{model['milliseconds']:,.1f}" for model in models)))
+    lines = [table(rows), "", report["verdict"], _share_in_words(report), report["speed"]]
     if report["ok"]:
         lines.append(printable(f"The model to ship is in {output}."))
     else:

@@ -1,0 +1,69 @@
+"""The flags that all the scripts share. A flag is honoured or rejected, and never ignored."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from paddlenlp.trainer import EarlyStoppingCallback, IntervalStrategy
+
+from ..config import flag
+from ..errors import ASPError
+from ..integrations.paddlenlp.arguments import ASPTrainingArguments
+
+# PaddleNLP's Trainer has these, and leaves it to a script to read them.
+_UNREAD = (
+    "do_export",
+    "lazy_data_processing",
+    "expert_max_capacity",
+    "expert_min_capacity",
+    "save_sharding_stage1_model_include_freeze_params",
+)
+DEFAULT_ONLY = "Accepted so that PaddleNLP's configs run. Any other value than the default is an error."
+
+
+def reject_changes(settings: Any, *names: str) -> None:
+    """Raise if one of `names`, or a flag whose help is `DEFAULT_ONLY`, lacks its default."""
+    for name, field in settings.__dataclass_fields__.items():
+        is_fixed = name in names or field.metadata.get("help") == DEFAULT_ONLY
+        if is_fixed and getattr(settings, name) != field.default:
+            raise ASPError(f"This script does not support {name}={getattr(settings, name)!r}. Leave it out.")
+
+
+@dataclass
+class ScriptArguments(ASPTrainingArguments):
+    allow_changed_inputs: bool = flag(
+        False, "Resume even if the base model or the data is not the run's own."
+    )
+    early_stopping_patience: int | None = flag(
+        None, "Stop after this many evaluations without a better score."
+    )
+    verbose: bool = flag(False, "Also show PaddleNLP's own notes, such as each file that it saves.")
+    disable_tqdm: bool = flag(not sys.stderr.isatty(), "Hide the progress bars, as when writing to a file.")
+
+    def __post_init__(self) -> None:
+        reject_changes(self, *_UNREAD)
+        if self.no_cuda:
+            self.device = "cpu"
+        if self.early_stopping_patience is not None and self.early_stopping_patience < 1:
+            raise ASPError("early_stopping_patience must be at least 1.")
+        self._evaluate_if_needed()
+        super().__post_init__()
+
+    def callbacks(self) -> list[Any]:
+        patience = self.early_stopping_patience
+        return [EarlyStoppingCallback(patience)] if patience else []
+
+    def _evaluate_if_needed(self: Any) -> None:
+        """Without evaluations, PaddleNLP would ignore these flags."""
+        wants_best = self.early_stopping_patience or self.metric_for_best_model or self.load_best_model_at_end
+        if IntervalStrategy(self.evaluation_strategy) is IntervalStrategy.NO and (
+            wants_best or self.eval_steps
+        ):
+            self.evaluation_strategy = "steps" if self.eval_steps else "epoch"
+            if wants_best:
+                self.save_strategy, self.save_steps = (
+                    self.evaluation_strategy,
+                    self.eval_steps or self.save_steps,
+                )
+                self.load_best_model_at_end = True
+        self.load_best_model_at_end |= bool(self.early_stopping_patience)

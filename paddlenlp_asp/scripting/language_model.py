@@ -1,0 +1,107 @@
+"""What the scripts for language models share: their flags, their schedule and their scores."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddlenlp import transformers
+from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
+
+from ..config import flag
+from ..errors import ASPError, parse_choice
+from ..integrations.paddlenlp.trainer import ASPTrainer
+from ..metadata import config_of
+from ..parallel.split import ModelSplit
+from ..runtime.outputs import IGNORED_LABEL, main_output
+from .flags import DEFAULT_ONLY, ScriptArguments
+
+
+@dataclass
+@llmmetaclass  # adds use_flash_attention, recompute_granularity and PaddleNLP's other model switches
+class LanguageModelArguments(ScriptArguments):
+    unified_checkpoint: bool = flag(True, "Save checkpoints that resume under any parallel layout.")
+    autotuner_benchmark: bool = flag(False, DEFAULT_ONLY)
+
+    def __post_init__(self) -> None:
+        has_no_task = not (self.do_train or self.do_eval or self.do_predict)
+        super().__post_init__()
+        if has_no_task:
+            self.do_train: bool = True
+            self.do_eval: bool = True
+        metric = (self.metric_for_best_model or "loss").removeprefix("eval_")
+        self.measures_accuracy = (
+            parse_choice(["loss", "accuracy"], "metric_for_best_model", metric) == "accuracy"
+        )
+        if self.measures_accuracy and (self.pipeline_parallel_degree > 1 or self.enable_auto_parallel):
+            raise ASPError(
+                "Pipeline and semi-auto parallel give no logits: set metric_for_best_model to loss."
+            )
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.dataset_world_size
+
+
+class LanguageModelTrainer(ASPTrainer):
+    """If the best model is chosen by accuracy, it measures the share of next tokens that are right."""
+
+    def __init__(self, *, args: LanguageModelArguments, **settings: Any) -> None:
+        if args.measures_accuracy:
+            settings |= {"compute_metrics": _accuracy, "preprocess_logits_for_metrics": self._likeliest}
+        super().__init__(
+            args=args, **settings | {"callbacks": [*settings.get("callbacks", ()), *args.callbacks()]}
+        )
+
+    def perplexity(self, data: Any, prefix: str) -> dict[str, float]:
+        """Evaluate, print the perplexity, and return all metrics."""
+        metrics = self.evaluate(data, metric_key_prefix=prefix)
+        perplexity = math.exp(min(metrics[f"{prefix}_loss"], 700))
+        print(f"{'Validation' if prefix == 'eval' else 'Test'} perplexity: {perplexity:.2f}")
+        return metrics | {f"{prefix}_perplexity": perplexity}
+
+    def _likeliest(self, output: Any, _: Any) -> paddle.Tensor:
+        logits: Any = main_output(output)
+        is_cut = logits.shape[-1] < config_of(self.model).vocab_size
+        return ModelSplit.of(self.model).gathered(logits, -1 if is_cut else None).argmax(-1)
+
+
+def _accuracy(prediction: Any) -> dict[str, float]:
+    labels = prediction.label_ids
+    return {"accuracy": float((prediction.predictions == labels)[labels != IGNORED_LABEL].mean())}
+
+
+def apply_arguments(config: Any, args: LanguageModelArguments, length: int) -> None:
+    """Give a model's config the run's length, type and parallel layout, and check that they fit."""
+    # ChatGLM and Yuan have no such limit in their configs.
+    if length > (most := getattr(config, "max_position_embeddings", length)):
+        raise ASPError(f"The run's sequences have {length} tokens, but the model takes {most} at most.")
+    config.update({"seq_length": length, "use_cache": False, "dtype": "float32"})
+    if args.fp16_opt_level == "O2" and (args.fp16 or args.bf16):
+        config.dtype = "float16" if args.fp16 else "bfloat16"
+    LlmMetaConfig.set_llm_config(config, args)
+    _check_sizes(config, args.tensor_parallel_degree)
+
+
+def model_class(args: LanguageModelArguments) -> Any:
+    if args.enable_auto_parallel:
+        return transformers.LlamaForCausalLM3DAuto
+    is_pipeline = args.pipeline_parallel_degree > 1
+    return transformers.AutoModelForCausalLMPipe if is_pipeline else transformers.AutoModelForCausalLM
+
+
+def _check_sizes(config: Any, degree: int) -> None:
+    heads = config.num_attention_heads
+    shared = getattr(config, "num_key_value_heads", heads)
+    # Rotary embeddings turn pairs of channels.
+    if min(heads, config.hidden_size) < 1 or (
+        not hasattr(config, "head_dim") and config.hidden_size % (2 * heads)
+    ):
+        raise ASPError(
+            f"hidden_size {config.hidden_size} is not a multiple of twice num_attention_heads {heads}."
+        )
+    if shared < 1 or heads % shared:
+        raise ASPError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {shared}.")
+    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"):
+        if degree > 1 and (size := getattr(config, name, degree)) % degree:
+            raise ASPError(f"{name} {size} is not a multiple of tensor_parallel_degree {degree}.")

@@ -1,0 +1,169 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
+
+from paddlenlp_asp import export, load_pretrained, verify
+from paddlenlp_asp.cli import main
+from paddlenlp_asp.data.sample_maker import SampleMaker
+from paddlenlp_asp.data.text import Text
+from paddlenlp_asp.models import qwen3
+from paddlenlp_asp.scripting.answers import encode_chats
+from paddlenlp_asp.tasks import task_of
+from tests.ranks import on_ranks
+from tests.support import ROOT, is_2_4, linears, run_example, weights
+from tests.workflows.support import TEMPLATE, build, chat_model, save, write_lines
+
+CHATS = [
+    {"src": f"A {word} model", "tgt": "keeps two weights"} for word in ("sparse", "tensor", "last", "two")
+] * 4
+QUICK = {
+    "max_steps": 6,
+    "warmup_steps": 0,
+    "learning_rate": 0.01,
+    "max_length": 64,
+    "report_to": "none",
+    "device": "cpu",
+}
+
+
+def prepared(folder, model=None):
+    (folder / "data").mkdir()
+    for part in ("train", "dev"):
+        write_lines(folder / f"data/{part}.json", CHATS)
+    if model is None:
+        chat_model(folder / "dense", pruned=False)
+    else:
+        (save(model, folder / "dense", pruned=False, tokenizer=True) / "chat_template.jinja").write_text(
+            TEMPLATE
+        )
+    return QUICK | {
+        "model_name_or_path": folder / "dense",
+        "dataset_name_or_path": folder / "data",
+        "output_dir": folder / "out",
+    }
+
+
+@pytest.mark.parametrize("rewrites_history", [False, True])
+def test_the_loss_covers_each_answer_and_nothing_else(rewrites_history, tmp_path):
+    model, tokenizer = load_pretrained(chat_model(tmp_path / "model"))
+    if rewrites_history:
+        tokenizer.init_chat_template(
+            TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else 'A' }}")
+        )
+    maker = SampleMaker(task_of(model, tokenizer), 128)
+    chat = {"system": "cores", "src": ["A model", "every four"], "tgt": ["keeps two", "weights"]}
+    samples = encode_chats(Text([chat]), maker, 100)[::-1]
+    learned = [tokenizer.decode(one["labels"][one["labels"] >= 0].tolist()) for one in samples]
+    assert " ".join(learned).replace("</s>", " </s> ").split() == ["keeps", "two", "</s>", "weights", "</s>"]
+    assert all((one["labels"][:-1] == one["input_ids"][1:])[one["labels"][:-1] >= 0].all() for one in samples)
+    assert (encode_chats(Text([chat]), maker, 3)[-1]["labels"] >= 0).argmax() == 2
+
+
+def test_lora_on_a_dense_model_resumes_and_merges_for_paddlenlp(tmp_path, capsys):
+    config, flags = (
+        ROOT / "llm_configs/smollm2/lora_argument.json",
+        prepared(tmp_path) | {"save_total_limit": 9},
+    )
+    first = run_example("run_finetune", config, **flags)
+    words = shlex.split(capsys.readouterr().out.rpartition("paddlenlp-asp")[2])
+    assert main([word.replace("hf", "paddle") if word == "hf" else word for word in words]) == 0
+    merged = AutoModelForCausalLM.from_pretrained(str(tmp_path / "out-merged"))
+    base = weights(load_pretrained(tmp_path / "out/pruned_base")[0])
+    assert all(
+        is_2_4(weight) and (weight != base[name])[weight != 0].all()
+        for name, weight in linears(weights(merged)).items()
+    )
+    assert AutoTokenizer.from_pretrained(str(tmp_path / "out-merged")).chat_template is not None
+    scored = run_example(
+        "run_finetune",
+        **flags
+        | {
+            "model_name_or_path": tmp_path / "out-merged",
+            "output_dir": tmp_path / "scored",
+            "do_eval": True,
+            "per_device_eval_batch_size": 4,
+        },
+    )
+    assert scored["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-4)
+    resumed = run_example(
+        "run_finetune", config, resume_from_checkpoint=tmp_path / "out/checkpoint-4", **flags
+    )
+    assert resumed["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-6)
+
+
+def test_a_config_in_the_form_of_paddlenlps_own(tmp_path):
+    stock = {
+        "evaluation_strategy": "epoch",
+        "save_strategy": "epoch",
+        "load_best_model_at_end": True,
+        "src_length": 1024,
+    }
+    stock |= {
+        "metric_for_best_model": "accuracy",
+        "eval_with_do_generation": False,
+        "zero_padding": False,
+        "pissa": False,
+    }
+    stock |= {
+        "recompute": True,
+        "use_flash_attention": True,
+        "do_train": True,
+        "eval_accumulation_steps": 16,
+        "sharding": "stage2",
+    }
+    (config := tmp_path / "sft_argument.json").write_text(
+        json.dumps(stock | {"pipeline_parallel_config": "disable_p2p_cache_shape"})
+    )
+    results = run_example("run_finetune", config, **prepared(tmp_path) | {"max_steps": 30})
+    assert results["eval_accuracy"] > 0.8 and verify(tmp_path / "out").ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "lora"])
+def test_the_configs_for_8_gpus_run_on_cpu_ranks(name, tmp_path):
+    config, flags = (
+        ROOT / f"llm_configs/llama/{name}_argument.json",
+        prepared(tmp_path) | {"gradient_accumulation_steps": 2},
+    )
+    results = on_ranks(2, run_example, "run_finetune", config, **flags)[0]
+    assert results["asp_pruned_weights"] == 14 and np.isfinite(results["eval_loss"])
+    if name == "lora":
+        export(
+            tmp_path / "out/pruned_base",
+            adapter=tmp_path / "out",
+            format="hf",
+            output_dir=tmp_path / "merged",
+        )
+    assert verify(tmp_path / ("merged" if name == "lora" else "out")).ok
+
+
+@pytest.mark.slow
+def test_qwen3_trains_alike_under_tensor_and_pipeline_parallel(tmp_path):
+    model = build(
+        "Qwen3ForCausalLM", vocab_size=320, head_dim=12, num_key_value_heads=2, max_position_embeddings=64
+    )
+    flags = prepared(tmp_path, model) | {
+        "asp_method": "magnitude",
+        "gradient_accumulation_steps": 2,
+        "per_device_train_batch_size": 8,
+        "pad_to_max_length": True,
+    }
+    run_example("run_finetune", **flags)
+    wanted = weights(tuned := load_pretrained(tmp_path / "out")[0])
+    norm = "qwen2.layers.0.self_attn.q_norm.weight"
+    assert isinstance(tuned, qwen3.Qwen3ForCausalLM) and not np.allclose(
+        wanted[norm], weights(model)[norm], atol=0.01
+    )
+    for mode in ("tensor", "pipeline"):
+        on_ranks(
+            2,
+            run_example,
+            "run_finetune",
+            **flags | {"output_dir": tmp_path / mode, f"{mode}_parallel_degree": 2},
+        )
+        np.testing.assert_allclose(
+            weights(load_pretrained(tmp_path / mode)[0])[norm], wanted[norm], atol=1e-3
+        )
