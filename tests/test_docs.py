@@ -1,19 +1,25 @@
 import dataclasses
+import inspect
 import json
 import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+from paddlenlp.transformers import BertTokenizer
 
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainingArguments, load_pretrained, prune_model, verify
 from paddlenlp_asp.cli import main, parse
+from paddlenlp_asp.data.text import Text
 from tests.models.family_table import table
 from tests.ranks import on_ranks
 from tests.support import (
@@ -27,17 +33,19 @@ from tests.support import (
     trainer_for,
     weights,
 )
-from tests.workflows.support import build, chat_model, run, save, write_lines
+from tests.workflows.support import WORDS, build, chat_model, run, save, write_lines
 from tests.workflows.test_functions import SENTENCES
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 
 
 def snippets():
     for page, text in PAGES.items():
+        if page == "README_zh.md":
+            continue
         for index, (skipped, code) in enumerate(
             re.findall(r"(<!-- not run.*?\n)?```python\n(.*?)```", text, re.S)
         ):
@@ -92,7 +100,7 @@ def run_snippet(code, folder):
         shutil.rmtree("pruned")
         dense = save(build("BertForSequenceClassification"), folder / "dense", pruned=False, tokenizer=True)
         exec(code, {"DENSE": dense, "sentences": SENTENCES, "test_sentences": SENTENCES[:9]})
-        return verify("recovered").ok if "recover" in code else Path("out/report.json").is_file()
+        return verify("recovered").ok
     if "paddlenlp.trl" in code:
         return is_tuned_sparse(code, folder)
     exec(code, names)
@@ -132,7 +140,7 @@ def calibrates_under_the_sft_trainer(code, folder):
 
 
 def test_a_dense_model_is_calibrated_under_the_sft_trainer(tmp_path):
-    code = re.search(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[1]
+    code = re.findall(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[-2]
     assert on_ranks(1, calibrates_under_the_sft_trainer, code, tmp_path)[0]
 
 
@@ -146,7 +154,7 @@ def history_of_dpo_on_a_dense_model(code, folder):
 
 
 def test_the_dpo_trainer_calibrates_and_says_what_that_cost(tmp_path):
-    code = re.findall(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[1]
+    code = re.findall(r"```python\n(.*?)```", PAGES["docs/instruction_tuning.md"], re.S)[-1]
     first = on_ranks(1, history_of_dpo_on_a_dense_model, code, tmp_path)[0][0]
     # The model starts as its own reference.
     assert first["asp_dense_loss"] == pytest.approx(np.log(2), abs=1e-4) != first["asp_pruned_loss"]
@@ -201,8 +209,63 @@ def test_the_family_table_is_the_code():
     assert table() in PAGES["docs/models.md"]
 
 
-def test_every_public_name_is_documented():
-    assert [name for name in paddlenlp_asp.__all__ if f"`{name}" not in PAGES["docs/training.md"]] == []
+def test_the_api_reference_has_every_public_name_with_its_signature():
+    page = " ".join(PAGES["docs/api.md"].split())
+    for name in paddlenlp_asp.__all__:
+        if inspect.isfunction(function := getattr(paddlenlp_asp, name)):
+            bare = [
+                one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()
+            ]
+            assert f"{name}{inspect.Signature(bare)}" in page
+        else:
+            assert f"`{name}" in page
+
+
+def code_blocks(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", PAGES[page], re.S)
+
+
+def test_the_chinese_readme_has_the_same_code_links_and_figures():
+    def facts(page):
+        links = re.findall(r"\]\((docs.*?)\)", PAGES[page])
+        return code_blocks(page), links, sorted(re.findall(r"\d+\.\d+", PAGES[page]))
+
+    assert facts("README_zh.md") == facts("README.md")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_shell_commands_run_as_written(page, tmp_path):
+    """Tiny models in folders with the hub's names stand in for the real ones. `.ci/run` installs."""
+    for name in ("examples", "llm_configs"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    words = Counter(re.findall(r"[a-z]+", " ".join(chunk.text for chunk in Text("builtin:pydoc").chunks())))
+    vocabulary = [*WORDS[:5], *(word for word, _ in words.most_common(400))]
+    encoder = build(
+        "BertModel", vocab_size=405, num_hidden_layers=1, max_position_embeddings=128, initializer_range=0.05
+    )
+    # Compressing a dense model has tests of its own, and would take a minute here.
+    source = save(encoder, tmp_path / "sentence-transformers/all-MiniLM-L6-v2", pruned=page == "README.md")
+    (source / "vocab.txt").write_text("\n".join(vocabulary))
+    BertTokenizer(str(source / "vocab.txt")).save_pretrained(str(source))
+    (tmp_path / "HuggingFaceTB").mkdir()
+    chat_model(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct", pruned=False)
+    for name in ("train", "dev", "test"):
+        rows = [f"{at}\tthe object\t{vocabulary[5 + at]}\t{at / 5}" for at in range(20)]
+        (tmp_path / f"{name}.tsv").write_text("\n".join(["index\tsentence1\tsentence2\tscore", *rows]))
+    script = "".join(code for kind, code in code_blocks(page) if kind == "sh" and "pip install" not in code)
+    env = os.environ | {
+        "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "HF_HUB_OFFLINE": "1",
+    }
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]
+    assert all(
+        verify(tmp_path / name).ok
+        for name in {"README.md": ["small", "tuned", "chat-model"]}.get(page, ["topics-int8"])
+    )
 
 
 def test_links_lead_somewhere():

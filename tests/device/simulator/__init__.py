@@ -1,6 +1,6 @@
 """A simulated accelerator: a plugin device for Paddle's CPU wheel that counts memory and copies to the host.
 
-docs/memory.md says what it can and cannot show.
+docs/performance.md says what it can and cannot show.
 """
 
 import ctypes
