@@ -14,6 +14,8 @@ import onnxruntime
 from harness import report, run_command, seconds
 from tokenizers import Tokenizer
 
+from paddlenlp_asp.formats.onnx_runtime import open_session
+
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BASELINE, PRODUCT = "dense, fp32", "2:4, INT8"
 BATCH_SIZE, TIMED_BATCHES, ROUNDS = 32, 8, 5
@@ -67,7 +69,7 @@ def main() -> None:
     files = export_all(data, options.work)
     tokenizer = Tokenizer.from_file(str(files[BASELINE].with_name("tokenizer.json")))
     feeds, labels = read_test_set(data / "test.csv", tokenizer)
-    sessions = {name: onnxruntime.InferenceSession(path) for name, path in files.items()}
+    sessions = {name: open_session(path) for name, path in files.items()}
     accuracies = {name: 100 * np.mean(predict(sessions[name], feeds) == labels) for name in files}
     # The files take turns, so that a slow spell of the machine meets them all.
     rounds = [

@@ -25,6 +25,8 @@ def open_session(path: Path, provider: Any = CPU, **settings: Any) -> Any:
     options = onnxruntime.SessionOptions()
     for name, value in {"log_severity_level": _FATAL_ONLY, **settings}.items():
         setattr(options, name, value)
+    # Sessions take turns, and the waiting threads of one would take the cores from the next.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with naming_runtime_errors(path):
         return onnxruntime.InferenceSession(path, options, providers=[provider])
 

@@ -33,7 +33,7 @@ class RecoveryTrainer(ASPTrainer):
     ) -> None:
         """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
         self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
-        self._stops_early = stops_early
+        self._stops_early, self._wanted = stops_early, dict[int, Outputs]()
         args, state = self.args, saved_state(self.args, checkpoint)
         if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
             args.max_steps = state["global_step"]
@@ -62,9 +62,11 @@ class RecoveryTrainer(ASPTrainer):
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         comparison, controller = Comparison(self._task), self.asp_controller()
         assert controller and controller.teacher
-        models = controller.teacher.value_of, paddle.Tensor.detach
-        for batch in self._held_out:
-            comparison.add(batch, *(self._predict(batch, weights) for weights in models))
+        for at, batch in enumerate(self._held_out):
+            wanted = self._wanted.get(at) or self._predict(batch, controller.teacher.value_of)
+            if self._task.has_small_output:
+                self._wanted[at] = wanted
+            comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
         # Ranks may round differently, and must all decide alike.
         distance = all_gather_objects(comparison.distance())[0]
         self.log({_DISTANCE: distance})
