@@ -13,7 +13,7 @@ from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 _NO_NUMBER = re.compile(r"na|none|-?inf(inity)?|#.+")
 _RANGE = re.compile(r"[<>≤≥]=?\s?\d+|\d+\+")
 _LIST = re.compile(r"\[(.*[,'\"].*|[\d\s]*)\]|\d+( \d+)+|\{.*\}|\(.*,.*\)", re.DOTALL)
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|合计|总计):?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # Integers with more values than this, most of which occur once, are counts or scores.
 _MOST_SPARSE_CLASSES = 20
@@ -42,7 +42,7 @@ def check_labels(rows: Rows, table: Table) -> None:
         label = repr(cells[-1][:80])
         if key not in with_text:
             raise ASPError(f"{table.where(line)} has no text, nor has any with the label {label}.")
-        if counts[key] == 1 and isinstance(key, float) and _TOTAL.fullmatch(cells[0]):
+        if counts[key] == 1 and isinstance(key, float) and TOTAL.fullmatch(cells[0]):
             raise ASPError(f"{table.where(line)} is a row of totals, and {label} is no class. Remove it.")
         if problems[key]:
             raise ASPError(f"{table.where(line)} has the label {label}{problems[key]}")

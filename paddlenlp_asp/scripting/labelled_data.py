@@ -12,7 +12,7 @@ from ..errors import ASPError, first_few, parse_choice
 from ..files import user_path
 from ..storage.digest import digest_of
 from ..tasks.labels import RowError, items_in, label_key, number_in
-from .label_checks import check_labels, problem_of
+from .label_checks import TOTAL, check_labels, problem_of
 from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 _HELD_OUT_SPLITS = ("validation", "validation_matched", "dev", "test")
@@ -144,7 +144,12 @@ def _labelled(
     return LabelledData(names, first, second, problem_type, text_columns)
 
 
-def _scores(_: Table, __: Rows) -> tuple[list[str], Callable[[str], Any]]:
+def _scores(table: Table, rows: Rows) -> tuple[list[str], Callable[[str], Any]]:
+    for line, cells in rows:
+        if not any(cells[:-1]) or TOTAL.fullmatch(cells[0]):
+            raise ASPError(
+                f"{table.where(line)} has a score but no text, as a row of totals does. Remove it."
+            )
     return ["score"], number_in
 
 

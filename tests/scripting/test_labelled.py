@@ -198,3 +198,10 @@ def test_one_odd_label_does_not_turn_classes_into_scores(tmp_path):
     (path := tmp_path / "a.csv").write_text("text,label\n" + "a,0\nb,1\n" * 9 + "c,0.5")
     with pytest.raises(ASPError, match=r"Line 20 .* --problem_type regression"):
         read_labelled_files(str(path), str(path), None, None, problem_type=None)
+
+
+@pytest.mark.parametrize("last", ["Total,4", ",4"])
+def test_a_row_of_totals_is_no_score(last, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"text,score\na,1.5\nb,2.5\n{last}")
+    with pytest.raises(ASPError, match=r"Line 4 .* row of totals"):
+        read_labelled_files(str(path), str(path), None, None, problem_type=None)
