@@ -33,6 +33,11 @@ class TaskArguments:
     max_seq_length: int = 128
 
 
+@dataclass
+class Arguments(TrainingArguments):
+    do_train: bool = True
+
+
 def read_conll(name: str) -> list[Sentence]:
     """Each line starts with a word and ends with its tag. A blank line ends a sentence."""
     lines = [line.split() for line in Path(name).read_text(encoding="utf-8-sig").split("\n")]
@@ -43,11 +48,11 @@ def read_conll(name: str) -> list[Sentence]:
 
 
 def encode(sentence: Sentence, tokenizer: Any, ids_of_tags: dict[str, int], length: int) -> dict[str, Any]:
-    """A word's tag goes on its first token."""
     ids, labels = [], []
     for at, (word, tag) in enumerate(sentence):
         pieces = tokenizer.encode(" " * bool(at) + word, add_special_tokens=False)["input_ids"]
         ids += pieces
+        # A word's tag goes on its first token.
         labels += [ids_of_tags[tag], *[IGNORED] * len(pieces)][: len(pieces)]
     ids = [tokenizer.cls_token_id, *ids[: length - 2], tokenizer.sep_token_id]
     return {
@@ -58,10 +63,9 @@ def encode(sentence: Sentence, tokenizer: Any, ids_of_tags: dict[str, int], leng
 
 
 def main() -> None:
-    task, args = scripting.parse_arguments(TaskArguments, TrainingArguments, about=__doc__)
-    if args.do_predict or args.do_export:
-        raise ASPError("This example only trains and evaluates. Leave out do_predict and do_export.")
-    args.do_train = True
+    task, args = scripting.parse_arguments(TaskArguments, Arguments, about=__doc__)
+    if args.do_predict or args.do_export or not args.do_train:
+        raise ASPError("This example only trains and evaluates: leave out the do_* flags.")
     scripting.set_up(args)
     parts = read_conll(task.train_file), read_conll(task.validation_file)
     tags = sorted({tag for part in parts for sentence in part for _, tag in sentence})

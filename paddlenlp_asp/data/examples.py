@@ -19,6 +19,8 @@ from .samples import Samples, spread_rows
 from .text import Item, Reserved, content_of
 from .tokens import encode
 
+# Queries with many passages make a part grow past its limits, until it has this many.
+_FEWEST_QUERIES, _ROWS_OF_A_QUERY = 100, 10
 _Row = tuple[Item, str | None, str]
 """A row, its label, and its place in its file."""
 
@@ -44,20 +46,22 @@ class Examples:
     def in_two_parts(
         self, count: int, tokens: int, every: int
     ) -> tuple[list[Example], list[Example], Reserved]:
-        """Deal two of `every` rows or queries into two parts, of up to `count` and `tokens` each."""
+        """Deal two of `every` rows or queries into two parts, of about `count` and `tokens` each."""
         if not (self._source.has_rows or self._reads_labels):
             return self._first_windows(tokens, every)
         parts: list[list[Example]] = [[], []]
-        places: dict[str, int] = {}
+        places, fewest = dict[str, int](), every * _FEWEST_QUERIES * self._task.ranks_by_query
         seen, keys, sizes = set[str](), set[str](), [0, 0]
-        for key, example in self._keyed(count * every):
+        for key, example in self._keyed(
+            count * every * (_ROWS_OF_A_QUERY if self._task.ranks_by_query else 1)
+        ):
             place = places.setdefault(key, len(places) % every)
             if place < len(parts) and (content := content_of(example.texts)) not in seen:
                 parts[place].append(example)
                 sizes[place] += tokens_in([example])
                 seen.add(content)
                 keys.add(key)
-            if len(parts[1]) >= count or sizes[1] >= tokens:
+            if (len(parts[1]) >= count or sizes[1] >= tokens) and len(places) > fewest:
                 break
         return parts[0], parts[1], Reserved(frozenset(keys))
 

@@ -70,6 +70,8 @@ def _score(dense: Metric, own: Metric, examples: int) -> Score:
     draws = [np.arange(size), *np.random.default_rng(0).integers(size, size=(_RESAMPLES, size))]
     before, after = (np.array([one.of_rows(one.rows[draw]) for draw in draws], float) for one in (dense, own))
     losses = (after - before if own.is_cost else before - after) / np.maximum(abs(before), 1e-9)
+    # A dense score near 0 would make any gain look huge.
+    losses = losses.clip(min=-1)
     (least, most), (low, high) = (
         np.percentile(values[1:], _PERCENTILES).tolist() for values in (after, losses)
     )

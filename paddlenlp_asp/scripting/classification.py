@@ -75,10 +75,12 @@ class Classifier:
     def __init__(self, task: ClassifierArguments, args: FinetuningArguments, checkpoint: str | None) -> None:
         _check_files(task, args)
         trained = None if args.do_train else model_to_evaluate(args)
+        if trained and not task.new_head and _has_head(task.model_name_or_path):
+            check_same_model(trained, load_config(task.model_name_or_path))
         name, new_head = trained or task.model_name_or_path, task.new_head and not trained
-        has_head = not new_head and any(
-            "SequenceClassification" in kind for kind in load_config(name).architectures or ()
-        )
+        has_head = not new_head and _has_head(name)
+        if trained:
+            tell_once(f"The model is the one in {trained}.")
         if args.asp_distill and not (
             args.asp_teacher or args.asp_start_step or args.asp_recipe == "retrain" or has_head
         ):
@@ -144,6 +146,10 @@ class Classifier:
 
     def _labelled(self, example: Example) -> dict[str, Any]:
         return self._encoded(example.texts) | {"labels": self.problem.target(example.label)}
+
+
+def _has_head(name: str) -> bool:
+    return any("SequenceClassification" in kind for kind in load_config(name).architectures or ())
 
 
 def _check_files(task: ClassifierArguments, args: FinetuningArguments) -> None:

@@ -37,6 +37,7 @@ class ScriptArguments(ASPTrainingArguments):
     early_stopping_patience: int | None = flag(
         None, "Stop after this many evaluations without a better score."
     )
+    load_best_model_at_end: bool | None = flag(None, "Default: if metric_for_best_model is given.")
     verbose: bool = flag(False, "Also show PaddleNLP's own notes, such as each file that it saves.")
     disable_tqdm: bool = flag(not sys.stderr.isatty(), "Hide the progress bars, as when writing to a file.")
 
@@ -54,16 +55,14 @@ class ScriptArguments(ASPTrainingArguments):
         return [EarlyStoppingCallback(patience)] if patience else []
 
     def _evaluate_if_needed(self: Any) -> None:
-        """Without evaluations, PaddleNLP would ignore these flags."""
-        wants_best = self.early_stopping_patience or self.metric_for_best_model or self.load_best_model_at_end
-        if IntervalStrategy(self.evaluation_strategy) is IntervalStrategy.NO and (
-            wants_best or self.eval_steps
-        ):
+        """Without evaluations, and a save at each, PaddleNLP would ignore these flags."""
+        if self.load_best_model_at_end is None or self.early_stopping_patience:
+            self.load_best_model_at_end = bool(self.metric_for_best_model or self.early_stopping_patience)
+        is_needed = self.load_best_model_at_end or self.metric_for_best_model or self.eval_steps
+        if IntervalStrategy(self.evaluation_strategy) is IntervalStrategy.NO and is_needed:
             self.evaluation_strategy = "steps" if self.eval_steps else "epoch"
-            if wants_best:
-                self.save_strategy, self.save_steps = (
-                    self.evaluation_strategy,
-                    self.eval_steps or self.save_steps,
-                )
-                self.load_best_model_at_end = True
-        self.load_best_model_at_end |= bool(self.early_stopping_patience)
+        usual: Any = ScriptArguments
+        has_usual_saves = self.save_strategy == usual.save_strategy and self.save_steps == usual.save_steps
+        if self.load_best_model_at_end and has_usual_saves:
+            self.save_strategy = self.evaluation_strategy
+            self.save_steps = self.eval_steps or self.logging_steps

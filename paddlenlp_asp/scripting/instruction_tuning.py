@@ -14,7 +14,7 @@ from paddlenlp.trainer import IntervalStrategy
 from ..config import PATTERN_SETTINGS, flag
 from ..data.sample_maker import SampleMaker
 from ..data.samples import first_tokens, spread_rows
-from ..errors import ASPError
+from ..errors import ASPError, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.lora_base import FOLDER as PRUNED_BASE
 from ..integrations.paddlenlp.rerun import check_same_inputs
@@ -33,6 +33,7 @@ from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
 from .launch import check_same_model, model_to_evaluate
 
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 1000
 _NOT_SUPPORTED = """zero_padding greedy_zero_padding flash_mask lazy autoregressive eval_with_do_generation
     save_generation_output pissa lora_use_mixer use_mora use_quick_lora vera lokr prefix_tuning reft neftune
     benchmark"""
@@ -91,11 +92,7 @@ class ChatModel:
 
     def __init__(self, task: TuningArguments, args: InstructionArguments, checkpoint: str | None) -> None:
         self._task, self._args, texts = task, args, find_parts(task.dataset_name_or_path, task.encoding)
-        for part, is_needed in {
-            "train": args.do_train,
-            "dev": args.evaluation_strategy != IntervalStrategy.NO,
-            "test": args.do_predict,
-        }.items():
+        for part, is_needed in {"train": args.do_train, "test": args.do_predict}.items():
             if is_needed and part not in texts:
                 raise ASPError(f"{task.dataset_name_or_path} has no {part}.json, which these flags need.")
         trained = None if args.do_train else model_to_evaluate(args)
@@ -117,6 +114,8 @@ class ChatModel:
         self._choose_tokenizer()
         maker = SampleMaker(Generate(self.model, self.tokenizer), length)
         self.data = {part: encode_chats(text, maker, task.src_length) for part, text in texts.items()}
+        if "dev" not in self.data and (args.do_eval or args.evaluation_strategy != IntervalStrategy.NO):
+            self._hold_out()
         if args.pipeline_parallel_degree > 1:
             # A pipeline takes only whole steps, in evaluation too. The first samples fill the last one.
             args.per_device_eval_batch_size = (
@@ -175,6 +174,18 @@ class ChatModel:
             model = LoRAModel(self.model, settings)
         model.mark_only_lora_as_trainable()
         return model
+
+    def _hold_out(self) -> None:
+        samples = self.data.get("train", [])
+        if len(samples) < 2:
+            raise ASPError(
+                f"{self._task.dataset_name_or_path} has no dev.json, and too few chats to hold some out."
+            )
+        every = max(_HELD_OUT_EVERY, len(samples) // _MOST_HELD_OUT)
+        self.data |= {"dev": samples[::every], "train": [one for at, one in enumerate(samples) if at % every]}
+        tell_once(
+            f"There is no dev.json, so {len(self.data['dev'])} of the chats are held out to evaluate on."
+        )
 
     def _choose_tokenizer(self) -> None:
         if self._task.tokenizer_name_or_path:

@@ -35,6 +35,11 @@ class Metric:
     """Whether lower is better."""
 
 
+def by_query(name: str, title: str, values: Any) -> Metric:
+    """One wrong order takes about a third off a query's score, so a query counts as three chances."""
+    return Metric(name, title, np.array(values), count=3 * len(values))
+
+
 def ratio(rows: np.ndarray) -> float:
     """Divide the sum of the first column by that of the second. With nothing to count, all is right."""
     part, whole = rows.sum(0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import ASPError
-from .metrics import DEPTH, Example, Metric, indices_by_text, ndcg, ranks_of_relevant, spearman
+from .metrics import DEPTH, Example, Metric, by_query, indices_by_text, ndcg, ranks_of_relevant, spearman
 
 # Among few texts, staying in the first ten is too easy. So there must be this many for each place.
 _TEXTS_PER_PLACE = 50
@@ -24,7 +24,10 @@ def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[M
     if not rows:
         raise ASPError("No pair has a label above 0, so no query has a passage to find.")
     of_ndcg, of_recall = np.array(rows).T
-    return [Metric("ndcg_at_10", "nDCG@10", of_ndcg), Metric("recall_at_10", "Recall@10", of_recall)]
+    return [
+        by_query("ndcg_at_10", "nDCG@10", of_ndcg),
+        Metric("recall_at_10", "Recall@10", of_recall, count=len(rows)),
+    ]
 
 
 def neighbour_metrics(

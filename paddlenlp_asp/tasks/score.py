@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from .base import Outputs, Task, Tokens, Values
 from .labels import RowError, number_in
-from .metrics import Example, Metric, indices_by_text, ndcg, ranks_of_relevant, spearman
+from .metrics import Example, Metric, by_query, indices_by_text, ndcg, ranks_of_relevant, spearman
 
 SCORE_HEADINGS = ("score", "relevance", "similarity")
 # Scores are stretched to this standard deviation, which is about that of a reranker's logits.
@@ -78,8 +78,8 @@ def _rankings(queries: list[list[int]], labels: np.ndarray, found: np.ndarray) -
     if not judged:
         return []
     return [
-        Metric("ndcg_at_10", "nDCG@10", np.array(list(starmap(ndcg, judged)))),
-        Metric("mrr", "MRR", np.array([1 / ranks_of_relevant(*query).min() for query in judged])),
+        by_query("ndcg_at_10", "nDCG@10", list(starmap(ndcg, judged))),
+        by_query("mrr", "MRR", [1 / ranks_of_relevant(*query).min() for query in judged]),
     ]
 
 
@@ -91,6 +91,11 @@ def _kept_rankings(queries: list[list[int]], dense: np.ndarray, found: np.ndarra
     kept = [ndcg(softmax(logits[query]), found[query]) for query in queries]
     tops = [[np.argsort(-scores[query])[:_TOP].tolist() for scores in (dense, found)] for query in queries]
     return [
-        Metric("ndcg_against_dense", "nDCG@10 against the dense model", np.array(kept)),
-        Metric("top3_unchanged", "Queries with the same first three", np.array([a == b for a, b in tops])),
+        by_query("ndcg_against_dense", "nDCG@10 against the dense model", kept),
+        Metric(
+            "top3_unchanged",
+            "Queries with the same first three",
+            np.array([a == b for a, b in tops]),
+            count=len(tops),
+        ),
     ]

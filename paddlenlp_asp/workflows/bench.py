@@ -46,7 +46,11 @@ def bench(
     if not (paths and batch_sizes):
         raise ASPError("Give at least one file and one batch size.")
     require_packages("onnx", "onnxruntime")
-    timings, failures = time_files(paths, sorted(set(batch_sizes)), max_seq_length)
+    try:
+        timings, failures = time_files(paths, sorted(set(batch_sizes)), max_seq_length)
+    except ASPError as error:
+        hint = " The model may take fewer tokens: lower --max_seq_length." if "Gather" in str(error) else ""
+        raise ASPError(f"{error}{hint}") from None
     for failure in failures:
         tell_once(failure)
     rows, verdict = list(map(asdict, timings)), printable(verdict_of(timings, bool(failures)))

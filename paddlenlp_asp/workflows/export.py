@@ -68,8 +68,10 @@ def export(
         if calibration_file is None:
             raise ASPError("--quantize needs --calibration_file: text like that which the model will see.")
         text = Text(calibration_file, encoding, text_columns)
-    elif calibration_file is not None or target or num_samples or max_seq_length or text_columns or encoding:
-        raise ASPError("--calibration_file, its options and --target are only for --quantize int8.")
+    elif target and (format, dtype) != ("onnx", "float16"):
+        raise ASPError("--target is for an ONNX file with --quantize int8, or in float16, which suits any.")
+    elif calibration_file is not None or num_samples or max_seq_length or text_columns or encoding:
+        raise ASPError("--calibration_file and its options are only for --quantize int8.")
     with new_folder(output_dir, model) as folder, using_paddle(), naming_write_errors(folder):
         from ..data.samples import Samples
         from ..formats.model import load_for_export, write_model

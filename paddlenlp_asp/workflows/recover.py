@@ -74,6 +74,7 @@ def recover(
         from ..evaluation.comparison import describe
         from ..integrations.paddlenlp.output_dir import claim_output_dir
         from ..integrations.paddlenlp.recovery import Recovery
+        from ..integrations.paddlenlp.rerun import START_AGAIN
 
         flags: dict[str, Any] = {"max_steps": max_steps or -1, "save_steps": save_steps or 0}
         flags |= {
@@ -94,6 +95,7 @@ def recover(
         lines += ["After:", describe(after, "held-out samples"), f"Saved in {output_dir}."]
     else:
         lines.append(f"Training gave no better model, so {output_dir} has the one that was given.")
+        lines.append(f"Try more text or a lower learning_rate. {START_AGAIN}")
     compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT")
     lines.append(f"Next, see what is still lost: {compare}")
     scores = after or before

@@ -75,3 +75,13 @@ def test_a_flag_that_lacks_its_partner_is_rejected(script, flags, message, tmp_p
 
 def test_examples_are_short():
     assert [path.name for path in ROOT.glob("examples/*.py") if path.read_text().count("\n") > 120] == []
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--evaluation_strategy=epoch"], ["--eval_steps=7"], ["--evaluation_strategy=steps"]]
+)
+def test_a_metric_for_the_best_model_has_that_model_saved_and_loaded(flags, tmp_path):
+    argv = [f"--output_dir={tmp_path}", "--metric_for_best_model=f1", *flags]
+    (args,) = parse_arguments(example("finetune_bert").FinetuningArguments, argv=argv)
+    assert args.load_best_model_at_end and args.save_strategy == args.evaluation_strategy
+    assert args.eval_steps in (None, args.save_steps)

@@ -167,3 +167,13 @@ def test_qwen3_trains_alike_under_tensor_and_pipeline_parallel(tmp_path):
         np.testing.assert_allclose(
             weights(load_pretrained(tmp_path / mode)[0])[norm], wanted[norm], atol=1e-3
         )
+
+
+def test_one_file_of_chats_gives_some_up_for_evaluation(tmp_path, capsys):
+    flags = prepared(tmp_path) | {
+        "dataset_name_or_path": tmp_path / "data/train.json",
+        "max_steps": 1,
+        "asp_method": "magnitude",
+    }
+    assert "eval_loss" in run_example("run_finetune", ROOT / "llm_configs/smollm2/sft_argument.json", **flags)
+    assert "1 of the chats are held out" in capsys.readouterr().err

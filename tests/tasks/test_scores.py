@@ -152,6 +152,8 @@ def test_a_reranker_is_scored_by_query(tmp_path):
     assert [spearmanr(labels.ravel(), own.ravel())[0] for own in found] == both(result, "spearman")
     assert [1, np.equal(*np.argsort(-found)[..., :3]).all(1).mean()] == both(result, "top3_unchanged")
     assert 0 < result.scores["ndcg_against_dense"]["loss"] < 1
+    # Five queries cannot rule out much, however many passages they have.
+    assert result.scores["ndcg_against_dense"]["loss_interval"][1] >= 0.2
     # A few rows hold whole queries, and not one row of each.
     assert compare(*folders, text_file=rows, num_samples=8).metric == "ndcg_against_dense"
 

@@ -60,7 +60,10 @@ def test_it_ships_a_sparse_int8_file_with_its_report(dense, finished):
     assert verify(out).ok and "int8" in {weight["dtype"] for weight in verify(out).weights}
     assert result.models["compressed"]["bytes"] == (out / "model.onnx").stat().st_size
     assert list(result.models) == ["dense", "dense_int8", "compressed"] and len(result.layers) == 6
-    assert not [path for path in out.iterdir() if path.is_dir() or path.is_symlink() or path.name[0] == "."]
+    assert [
+        path.name for path in out.iterdir() if path.is_dir() or path.is_symlink() or path.name[0] == "."
+    ] == ["sparse_model"]
+    assert verify(out / "sparse_model").ok
     assert "script" not in json.dumps(report) and str(dense.parent) not in json.dumps(report)
 
 

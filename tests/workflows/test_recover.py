@@ -75,7 +75,7 @@ def test_any_head_comes_nearer_to_its_teacher(name, config, tmp_path, capsys, lo
 
 def test_a_worse_model_is_never_returned(tmp_path, capsys, log):
     result = recover(capsys, *twins(tmp_path), "--max_steps", 3, "--learning_rate", 30)
-    assert "no better model" in result.out and "did not help" in log.text
+    assert "no better model" in result.out and "lower learning_rate" in result.out
     assert_same(saved(tmp_path / "out"), saved(tmp_path / "pruned"))
 
 

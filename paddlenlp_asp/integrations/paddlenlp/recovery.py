@@ -204,8 +204,7 @@ class Recovery:
             wanted = predict(teacher, batch)
             before.add(batch, wanted, predict(model, batch))
             after.add(batch, wanted, predict(model, batch, as_saved))
-        if not (has_helped := after.distance() < before.distance()):
-            logger.warning(f"Training did not help. Try more text or a lower learning_rate. {START_AGAIN}")
+        has_helped = after.distance() < before.distance()
         for one in chosen if has_helped else ():
             values = to_host(one.weight.astype("float32"))
             with on_host():

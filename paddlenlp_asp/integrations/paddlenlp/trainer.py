@@ -25,6 +25,8 @@ class ASPTrainer(ASPTrainerMixin, Trainer):
             # Ahead of the user's callbacks, so that they see the pruned model.
             self.callback_handler.callbacks.insert(0, callback)
             callback.on_init_end(self.args, self.state, self.control)
+        elif self.args.do_predict and not self.args.do_train:
+            return
         elif not hasattr(self.args, "asp") or any(_is_given(self.args, f"asp_{name}") for name in DEFAULTS):
             logger.warning("ASPTrainer trains dense: to train sparse, set asp in ASPTrainingArguments.")
 

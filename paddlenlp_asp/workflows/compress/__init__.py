@@ -9,7 +9,7 @@ from ...files import read_optional_json, user_path, write_json
 from ...models.source import Name, check_model_name
 from ...storage.output_folder import locked
 from ..common import Result, Target, Words, check_label_column, using_paddle, workflow
-from .work import REPORT, WORK, Work, check_output_dir
+from .work import REPORT, SPARSE_MODEL, WORK, Work, check_output_dir
 
 
 @workflow
@@ -85,6 +85,8 @@ def compress(
             if (report := read_optional_json(output / REPORT)).get("ok"):
                 if report.get("inputs") != job.inputs | job.goal:
                     raise ASPError(f"{output_dir} has the model of another run. Give another output_dir.")
+                if not (any(output.glob("model*.safetensors")) or (output / "model.onnx").is_file()):
+                    raise ASPError(f"{output_dir} has a finished run's report, but no longer its model.")
             else:
                 search = Search(job, Work(output / WORK, job.inputs))
                 chosen = search.run()
@@ -92,6 +94,8 @@ def compress(
                 with replacing_model(output) as folder:
                     if report["ok"]:
                         shutil.copytree(chosen.folder, folder, dirs_exist_ok=True)
+                        if job.format == "onnx" and not job.is_pruned:
+                            shutil.copytree(chosen.checkpoint, folder / SPARSE_MODEL)
                     write_json(folder / REPORT, report)
                     (folder / "report.html").write_text(html_of(report, changes), encoding="utf-8")
             if report["ok"]:

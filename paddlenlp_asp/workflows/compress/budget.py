@@ -1,5 +1,6 @@
 """Whether a loss is within a budget, and which layers to leave dense if it is not."""
 
+import math
 from typing import Any
 
 from ...evaluation.scores import Score, loss_in_words
@@ -24,14 +25,16 @@ def excess(score: Score, budget: float | None) -> float:
 
 def verdict(score: Score, budget: float | None, of_dense: Score) -> tuple[bool, str]:
     """Return whether a model may ship, and why. `of_dense` shows what the text can tell at best."""
-    loss = f"The loss in the first score is {loss_in_words(score.loss, score.loss_interval)}"
+    loss = f"{score.title}: the loss is {loss_in_words(score.loss, score.loss_interval)}"
     if budget is None:
         return True, f"{loss}. No budget was given."
     limit = f"the budget of {100 * budget:g}%"
     if score.loss <= budget and can_tell(score, budget):
         return True, f"{loss}, which is within {limit}."
     if score.loss <= budget or not can_tell(of_dense, budget):
-        return False, f"{loss}, but the text is too little to tell whether that is within {limit}."
+        more = math.ceil(max(score.loss_interval[1] - score.loss, of_dense.loss_interval[1] / 2) / budget)
+        advice = f"Give at least {max(more, 2):,} times as much."
+        return False, f"{loss}, but the text is too little to tell whether that is within {limit}. {advice}"
     return False, f"{loss}, which is over {limit}."
 
 

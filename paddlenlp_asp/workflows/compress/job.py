@@ -118,9 +118,11 @@ class Job:
         examples = Examples(source, self.has_labels, label_column)
         *parts, reserved = examples.in_two_parts(_ROWS, tokens, every=4 if is_one_text else 2)
         self.text = text.without(reserved) if is_one_text or reserved.rows else text
-        if not all(parts) or len(Samples(self.text, self.task, self.max_seq_length).first(2)) < 2:
+        if not all(parts):
+            raise FailedRun(f"{source.text.name} has too little text to make two parts to score on.")
+        if len(Samples(self.text, self.task, self.max_seq_length).first(2)) < 2:
             raise FailedRun(
-                f"{source.text.name} has too little text for one part to learn from and two to score on."
+                f"{text.name} has too little text to learn from, besides the rows and queries to score on."
             )
         self.choosing, self.reporting = (
             Part(self.task, part, partial(predict, self.network)) for part in parts

@@ -22,7 +22,7 @@ from .budget import verdict
 from .job import Job, Part
 from .search import Attempt, Search
 from .shipping import runner_of
-from .work import FORMAT_VERSION
+from .work import FORMAT_VERSION, SPARSE_MODEL
 
 _TIMED_TEXTS, _TIMED_LENGTH = {"cpu": 8, "tensorrt": 32}, 128
 _CHANGES_SHOWN = 10
@@ -45,6 +45,8 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
         (times, timed), layers = _milliseconds(folders, job), search.layers
     main = scores["compressed"][0]
     ok, sentence = verdict(main, job.budget, part.perfect)
+    if ok and job.budget and chosen.score.loss > job.budget:
+        ok, sentence = False, f"{sentence} But on the text to choose by, it is {chosen.score.loss:.2%}."
     report = {
         "format_version": FORMAT_VERSION,
         "ok": ok,
@@ -98,6 +100,10 @@ def summary_of(report: dict[str, Any], output: Path) -> str:
     lines = [table(rows), "", report["verdict"], _share_in_words(report), report["speed"]]
     if report["ok"]:
         lines.append(printable(f"The model to ship is in {output}."))
+        if (output / SPARSE_MODEL).is_dir():
+            lines.append(
+                printable(f"To export it for another target or train it, use {output / SPARSE_MODEL}.")
+            )
     else:
         lines.append(
             printable(f"Nothing is ready to ship. The nearest model is in {output / report['best_attempt']}.")

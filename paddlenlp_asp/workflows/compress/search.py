@@ -42,6 +42,8 @@ _LAYER_TOKENS = 2048
 @dataclass(frozen=True)
 class Attempt:
     folder: Path
+    checkpoint: Name
+    """The model that was exported."""
     steps: int
     dense_layers: list[str]
     float_layers: list[str]
@@ -69,11 +71,13 @@ class Search:
         self.shipper.dense_folder()
         with self.progress.stage("scoring", "Scoring the dense model"):
             perfect = [part.perfect for part in (job.choosing, job.reporting)]
+        if job.is_pruned:
+            return self._attempt(dense_layers, [], 1)
         if job.budget is None:
             return self._attempt(dense_layers, [job.most_steps], 1)
         first = min(_FIRST_STEPS, job.most_steps)
-        if job.is_pruned or not all(can_tell(score, job.budget) for score in perfect):
-            return self._attempt(dense_layers, [] if job.is_pruned else [first], 1)
+        if not all(can_tell(score, job.budget) for score in perfect):
+            return self._attempt(dense_layers, [first], 1)
         may_extend = job.most_steps > first
         while True:
             attempt = self._attempt(dense_layers, [first], _EARLY_FLOAT_SHARE if may_extend else 1)
@@ -145,6 +149,7 @@ class Search:
         score = Score(**found["score"])
         attempt = Attempt(
             folder / "model",
+            model,
             sum(recoveries),
             dense_layers,
             found["float_layers"],

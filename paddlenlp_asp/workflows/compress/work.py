@@ -9,7 +9,7 @@ from ...files import read_json, read_optional_json, write_json
 from ...storage.digest import digest_of
 from ...storage.output_folder import atomic_folder
 
-WORK, REPORT = "work", "report.json"
+WORK, REPORT, SPARSE_MODEL = "work", "report.json", "sparse_model"
 FORMAT_VERSION = 1
 _RESULT = "result.json"
 
