@@ -37,6 +37,7 @@ class SparseModel:
         self.model, self.settings, self.pattern = model, settings, settings.pattern
         self.split = ModelSplit.of(model)
         self.candidates, self.report = select(model, settings, self.split, checks)
+        self._has_logged_report = False
         self.chosen = [candidate for candidate in self.candidates if candidate.reason is None]
         self.rotated = bool((earlier := model_metadata(model)) and earlier.rotated)
 
@@ -79,7 +80,12 @@ class SparseModel:
         set_metadata(self.model, self.metadata())
         check_every_save()
         mark_masked_adapters(self.model)
-        logger.info(str(self.report))
+        self.log_report_once()
+
+    def log_report_once(self) -> None:
+        if not self._has_logged_report:
+            logger.info(str(self.report))
+        self._has_logged_report = True
 
     def keep_existing_masks(self) -> bool:
         """Return whether all chosen weights have the pattern. If only some do, attach the masks of those."""

@@ -43,7 +43,8 @@ class SRSTE(Recipe):
             if not candidate.weight.stop_gradient:
                 hook = candidate.weight.register_hook(partial(self._note_gradient, candidate))
                 self._hooks.callback(hook.remove)
-        logger.info(f"Learning the masks by SR-STE. {self.sparse.report}")
+        logger.info("The masks are learned by SR-STE.")
+        self.sparse.log_report_once()
 
     def before_step(self, step: int) -> None:
         self._masks.clear()
