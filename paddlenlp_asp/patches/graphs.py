@@ -52,7 +52,14 @@ def _mask_padding_rows(embedding: nn.Embedding) -> None:
 def _tag_without_early_return(model: RobertaForTokenClassification) -> None:
     """`to_static` loses a variable between the nested returns of this head."""
 
-    def forward(self: Any, **inputs: paddle.Tensor) -> paddle.Tensor:
+    # Without these three arguments, PaddleNLP would wrap the function, and hide it from `to_static`.
+    def forward(
+        self: Any,
+        output_hidden_states: None = None,
+        output_attentions: None = None,
+        return_dict: None = None,
+        **inputs: paddle.Tensor,
+    ) -> paddle.Tensor:
         return self.classifier(self.roberta(**inputs)[0])
 
     patch(model, "forward", MethodType(forward, model))

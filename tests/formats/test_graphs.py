@@ -47,7 +47,8 @@ def test_each_class_of_encoder_runs_as_both_graphs(name, tmp_path):
         build(name, num_hidden_layers=1, **OWN_SETTINGS["deberta-v2"] if "Deberta" in name else {}), tmp_path
     )
     has_choices = "Choice" in name
-    model = load_pretrained(source, **{"num_choices": 3} if has_choices else {})[0]
+    model = load_pretrained(source)[0]
+    model.num_choices = 3
     session = onnxruntime.InferenceSession(graph_of(source))
     axes = ["batch", *["choices"] * has_choices, "sequence"]
     assert all(given.shape == axes for given in session.get_inputs())
