@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 # Test files run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,10 +19,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-device", action="store_true", help="fail, not skip, without the simulated device"
     )
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that CI has no time for")
+
+
+def is_exhaustive(item):
+    mark, case = item.get_closest_marker("exhaustive"), item.name.partition("[")[2][:-1]
+    return mark and re.fullmatch(mark.kwargs.get("cases", ".*"), case)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
+        items[:] = [item for item in items if not is_exhaustive(item)]
     for item in items:
         if item.get_closest_marker("device") or item.get_closest_marker("transformers"):
             item.add_marker("slow")

@@ -29,6 +29,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("mode", MODES | VARIANTS)
+@pytest.mark.exhaustive(cases="data|stage1|pipeline|split_param, .*")
 def test_a_save_and_a_resume_fit_where_a_step_does(mode, tmp_path):
     count, flags = (MODES | VARIANTS)[mode]
     result = measure(count, tmp_path, **flags)
@@ -50,6 +51,7 @@ def test_the_stock_trainer_needs_far_more_to_save_under_split_param(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["one device", "tensor", "split_param", "stage2", "stage3"])
+@pytest.mark.exhaustive(cases="stage2|stage3")
 def test_a_sparse_step_copies_no_more_to_the_host_than_a_dense_one(mode, tmp_path):
     count, flags = MODES[mode]
     learning = flags | {"asp_recipe": "sr_ste", "asp_mask_algo": "mask_2d_greedy"}

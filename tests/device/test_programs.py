@@ -40,6 +40,7 @@ def command_on_the_device(*words):
 @pytest.mark.parametrize(
     ("method", "dtype"), [("wanda", "float32"), ("sparsegpt", "float16"), ("reconstruct", "bfloat16")]
 )
+@pytest.mark.exhaustive(cases="wanda.*")
 def test_prune_and_eval_give_what_a_cpu_does(method, dtype, tmp_path):
     dense = save(build("LlamaForCausalLM", vocab_size=320), tmp_path / "dense", pruned=False, tokenizer=True)
     text, losses = tmp_path / "corpus.txt", []
@@ -63,6 +64,7 @@ def peak_of(*words):
 
 
 @pytest.mark.parametrize("method", ["sparsegpt", "reconstruct"])
+@pytest.mark.exhaustive(cases="sparsegpt")
 def test_the_peak_of_prune_does_not_grow_with_the_blocks(method, tmp_path):
     peaks = []
     for blocks in (2, 5):
@@ -74,6 +76,7 @@ def test_the_peak_of_prune_does_not_grow_with_the_blocks(method, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.exhaustive(cases="float32")
 def test_recover_and_compare(dtype, tmp_path):
     words = [*twins(tmp_path), "--dtype", dtype, "--sharding", "stage1", "--max_steps", 10]
     assert "After:" in on_devices(2, command, *words)[0]
@@ -97,6 +100,7 @@ class KillRank1(TrainerCallback):
 
 
 @pytest.mark.parametrize("family", shipped.MODELS)
+@pytest.mark.exhaustive(cases="qwen2")
 def test_a_shipped_config_fits_is_killed_resumes_and_verifies(family, tmp_path):
     """With one block, on two devices of half the capacity."""
 

@@ -54,6 +54,7 @@ def evaluation_losses(result):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.exhaustive(cases="data, recompute|stage2")
 def test_trains_evaluates_and_resumes_as_a_cpu_does(mode, tmp_path):
     count, flags = MODES[mode]
     results, reference = run_and_resume(count, tmp_path, flags), one_process(**SAVING)
@@ -77,6 +78,7 @@ def test_each_method_and_recipe_gives_what_a_cpu_does(recipe, tmp_path):
 @pytest.mark.parametrize(
     "mode", [TENSOR, OVERLAP | {"unified_checkpoint_config": "async_save"}], ids=["tensor", "split_param"]
 )
+@pytest.mark.exhaustive(cases=".*-wanda|tensor-(sparsegpt|retrain|lora)|split_param-(sr_ste|reconstruct)")
 def test_each_method_and_recipe_on_two_devices_in_bf16(mode, recipe, tmp_path):
     if recipe == "lora" and "sharding" in mode:
         mode = STAGE1  # split_param takes no frozen weights.

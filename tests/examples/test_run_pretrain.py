@@ -147,6 +147,7 @@ def test_preprocessed_ids_need_no_tokenizer(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_smollm2_config(tmp_path):
     flags = {"num_hidden_layers": 1, "max_seq_length": 16, "max_steps": 2, "eval_iters": 1, "warmup_steps": 1}
     # So that the kept weights change by training alone.

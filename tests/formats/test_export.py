@@ -122,6 +122,7 @@ def test_transformers_computes_the_same(tmp_path, capsys):
 
 @pytest.mark.hub
 @pytest.mark.transformers
+@pytest.mark.exhaustive
 def test_hub_models_go_back_to_transformers_with_their_tokenizers(tmp_path, capsys):
     cases = []
     for name in (

@@ -50,6 +50,7 @@ def assert_equals_one_process(results, reference, start=0):
 
 
 @pytest.mark.parametrize("mode", MODES | MORE)
+@pytest.mark.exhaustive(cases="stage2|accumulation|tensor x stage1")
 def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
     count, flags = (MODES | MORE)[mode]
     results = on_ranks(count, auto_job.train, tmp_path, **flags)
@@ -61,6 +62,7 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.exhaustive(cases="data")
 def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
     later = {"asp_start_step": 3, "max_steps": 6}
@@ -106,6 +108,7 @@ class OverflowOnRank1(TrainerCallback):
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [*((mode, "fp16") for mode in MODES), ("stage1", "bf16")])
+@pytest.mark.exhaustive(cases="(data|stage1)-fp16")
 def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
     count, flags = MODES[mode]
     run = flags | amp(dtype) | SAVING

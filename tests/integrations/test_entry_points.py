@@ -52,6 +52,7 @@ def test_a_run_its_resume_and_a_finished_run_give_the_same_model(entry, referenc
 @pytest.mark.parametrize("entry", ["callback", "added"])
 @pytest.mark.parametrize("flags", [stage1("enable_stage1_overlap"), OVERLAP], ids=["stage1", "split_param"])
 @pytest.mark.slow
+@pytest.mark.exhaustive(cases="stage1-added|split_param-callback")
 def test_sharding_keeps_its_weight_decay_and_resumes(flags, entry, tmp_path):
     first = on_ranks(2, job.train, tmp_path, entry, **flags | SAVING)
     resumed = on_ranks(2, job.train, tmp_path, entry, resume=tmp_path / "checkpoint-2", **flags)

@@ -22,6 +22,7 @@ def run(folder, resume=None, callbacks=None, **flags):
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("flags", [{}, {"gradient_accumulation_steps": 2, "size": 28}])
 @pytest.mark.slow
+@pytest.mark.exhaustive(cases="flags0-True|flags1-False")
 def test_bit_exact_from_every_step(unified, flags, tmp_path):
     final, losses = run(tmp_path / "full", unified_checkpoint=unified, **flags)
     for step in range(1, 8):

@@ -38,6 +38,7 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.exhaustive(cases="tensor 4|tensor x split_param")
 def test_goes_on_as_if_uninterrupted(layout, checkpoint, tmp_path):
     count, flags = LAYOUTS[layout]
     results = on_ranks(count, job.train, tmp_path, resume=checkpoint, **flags | RUN)

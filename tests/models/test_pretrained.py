@@ -48,6 +48,7 @@ def copy_of(name, tmp_path, edit_weights=None, **config):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "/" in name])
+@pytest.mark.exhaustive(cases=".*bert-base.*|.*gpt2")
 def test_hub_models_compute_what_transformers_does(name, tmp_path, log):
     model, tokenizer = load_pretrained(name)
     ids = tokenizer(EXPECTED["text"])["input_ids"]

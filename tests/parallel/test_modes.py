@@ -104,6 +104,7 @@ def launch(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", tiered(MODES | VARIANTS))
+@pytest.mark.exhaustive(cases=".*four stages|.*Qwen2|.*recompute|tensor x stage.|data x .*")
 def test_pruned_at_the_start_by_flags(mode, launch):
     flags, (folder, (results, *_)) = (MODES | VARIANTS)[mode][1], launch(mode)
     reference = reference_for(flags)

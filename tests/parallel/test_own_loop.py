@@ -67,6 +67,7 @@ def reference(tmp_path_factory):
 
 @pytest.mark.parametrize("order", ["prune decorate wrap", "wrap prune decorate"])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.exhaustive(cases="(data|fusion|stage2)-wrap.*|(stage1|split_param|stage3)-prune.*")
 def test_equals_one_process(mode, order, reference, tmp_path):
     for weights in on_ranks(2, loop, tmp_path, order, MODES[mode]):
         assert_close(weights, reference)

@@ -56,6 +56,7 @@ def logged(result, key):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.exhaustive(cases="tensor x split_param|stage2|tensor, sequence")
 def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     count, flags, names = MODES[mode]
     runs = [RECIPES[name] | flags | SAVING for name in names]
@@ -108,6 +109,7 @@ def assert_near_and_agreed(results, reference, flags):
 
 
 @pytest.mark.parametrize("flags", [{"sharding": "stage2"}, OVERLAP])
+@pytest.mark.exhaustive(cases="flags0")
 def test_master_weights_follow_in_half_precision(flags, tmp_path):
     half = flags | {"bf16": True, "fp16_opt_level": "O2"}
     runs = [half | RECIPES[name] for name in ("sparsegpt", "reconstruct", "sr_ste")]

@@ -22,6 +22,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.exhaustive(cases="1|3")
 def test_a_killed_run_goes_on_from_the_last_complete_checkpoint(seed, tmp_path):
     assert kill_and_resume(seed, tmp_path) in (0, 2, 4, 6)
 
@@ -51,6 +52,7 @@ def train_until_full(folder, flags):
         (2, TENSOR | {"unified_checkpoint_config": "async_save"}, "model-00002-of-00002.safetensors"),
     ],
 )
+@pytest.mark.exhaustive(cases="2-flags3.*")
 def test_a_full_disk_names_the_file_and_spares_the_last_checkpoint(count, flags, file, tmp_path):
     for message in on_ranks(count, train_until_full, tmp_path, flags):
         assert f"checkpoint-4/{file}" in message

@@ -70,6 +70,7 @@ def random_cases(seeds):
 
 
 @pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.exhaustive(cases="4")
 def test_any_layout_shape_dtype_and_budget_gives_paddlenlps_bits(count):
     cases = 180 // count
     assert on_ranks(count, random_cases, range(cases)) == [cases] * count
@@ -138,6 +139,7 @@ SAVES = {
 
 
 @pytest.mark.parametrize("case", SAVES)
+@pytest.mark.exhaustive(cases="qwen2.*|.*four ranks|async fp16")
 def test_unified_checkpoints_are_paddlenlps_bit_for_bit(case, tmp_path):
     count, flags = SAVES[case]
     saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 2, "tp_merge_chunk_mb": 0.001}
