@@ -124,9 +124,11 @@ class QDQGraph:
         values = self._scratch.values(self._wiring.tensors[name])
         if kind == "half":
             return [self._scratch.tensor(name, values.astype(np.float16))]
-        scale, zero = self._scale_tensors(
-            name, np.asarray(abs(values).max(None if kind == "table" else 0) / LARGEST_INT8)
-        )
+        limits = abs(values).max(None if kind == "table" else 0)
+        if kind == "int8" and not self._for_tensorrt:
+            # Without VNNI, an x86 CPU adds the products of two adjacent rows in 16 bits, and clips the sum.
+            limits = np.maximum(limits, abs(values[:-1:2] + values[1::2]).max(0, initial=0))
+        scale, zero = self._scale_tensors(name, np.asarray(limits / LARGEST_INT8))
         rounded = np.rint(values / self._scratch.values(scale)).astype(np.int8)
         return [self._scratch.tensor(f"{name}_quantized", rounded), scale, zero]
 

@@ -90,7 +90,7 @@ def test_each_family_is_symmetric_per_channel_and_still_sparse(name, text, tmp_p
     assert len(matmuls) >= 12 and matmuls.keys() == pruned.keys()
     for name, (values, scales) in matmuls.items():
         assert values.dtype == np.int8 and not values[pruned[name] == 0].any()
-        np.testing.assert_allclose(scales, abs(pruned[name]).max(0) / 127, rtol=1e-5)
+        assert ((steps := 127 * scales / abs(pruned[name]).max(0)) >= 0.999).all() and (steps <= 2).all()
         assert (abs(values * scales - pruned[name]) <= 0.501 * scales).all()
     assert 0 < error(path, model) < 0.05
     verdict = run(capsys, "verify", shutil.move(path, tmp_path), "--json").json()
@@ -110,6 +110,21 @@ def test_onnxruntime_computes_each_matmul_in_integers(text, tmp_path, capsys):
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
     assert kinds.count("MatMulIntegerToFloat") == 12 and "12 of 12 MatMuls" in printed
     assert sorted(file.name for file in path.parent.glob("*.onnx*")) == ["model.onnx"]
+
+
+def test_no_sum_overflows_on_a_cpu_without_vnni(text, tmp_path, capsys):
+    """There, inputs of up to 255 meet the weights in pairs, and each pair's sum has 16 bits."""
+    path, _ = export(capsys, saved(build("BertModel"), tmp_path), text)
+    for values, _ in quantized_matmuls(path).values():
+        pairs = values.astype(int).reshape(-1, 2, values.shape[1])
+        largest = np.maximum(pairs.clip(min=0).sum(1), -pairs.clip(max=0).sum(1)).max(0)
+        assert (255 * largest < 2**15).all() and (largest >= 126).all()
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    in_integers, in_float = (
+        onnxruntime.InferenceSession(path, options).run(None, FEED)[0] for options in (None, plain)
+    )
+    assert np.square(in_integers - in_float).sum() < 1e-4 * np.square(in_float).sum()
 
 
 def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, tmp_path, capsys, monkeypatch):
