@@ -50,13 +50,18 @@ def die_at(moment, folder, seen):
 
 
 def train_until_killed(folder, flags, victim, moment):
-    """The moments are counted from the second save."""
+    """The moments are counted from the second save, and the kill comes before the last one.
+
+    The slower rank commits a checkpoint, so a rank may have fewer moments than it had in another run.
+    """
     seen = []
 
     class Arm(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 4 and distributed.get_rank() == victim:
                 die_at(moment, folder, seen)
+            if state.global_step == RUN["max_steps"] and distributed.get_rank() == victim and moment:
+                os.kill(os.getpid(), signal.SIGKILL)
 
     job.train(folder, callbacks=[Arm], **flags | RUN | SAVING)
     return len(seen)
