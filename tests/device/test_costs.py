@@ -29,7 +29,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("mode", MODES | VARIANTS)
-@pytest.mark.exhaustive(cases="data|stage1|pipeline|split_param, .*")
+@pytest.mark.exhaustive(cases="data|stage[12]|pipeline|split_param, .*|tensor x .*")
 def test_a_save_and_a_resume_fit_where_a_step_does(mode, tmp_path):
     count, flags = (MODES | VARIANTS)[mode]
     result = measure(count, tmp_path, **flags)

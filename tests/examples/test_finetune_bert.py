@@ -166,6 +166,7 @@ def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, s
 
 @pytest.mark.parametrize("name", ["DistilBertModel", "MPNetModel", "RobertaModel"])
 @pytest.mark.slow
+@pytest.mark.exhaustive(cases="RobertaModel")
 def test_other_families_of_encoders_learn_too(name, settings):
     build(name, initializer_range=0.05, max_position_embeddings=20).save_pretrained(
         str(settings["model_name_or_path"])

@@ -42,7 +42,7 @@ def graph_of(source, name="onnx", **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.exhaustive(cases="(Ernie|Electra|XLMRoberta|DistilBert)For(Multiple|Question|Masked).*")
+@pytest.mark.exhaustive(cases="(Ernie|Electra|XLMRoberta|DistilBert)For(?!Sequence).*")
 def test_each_class_of_encoder_runs_as_both_graphs(name, tmp_path):
     source = imported(
         build(name, num_hidden_layers=1, **OWN_SETTINGS["deberta-v2"] if "Deberta" in name else {}), tmp_path

@@ -78,6 +78,7 @@ def error(path, model):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive(cases="(Electra|XLMRoberta).*")
 def test_each_family_is_symmetric_per_channel_and_still_sparse(name, text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(quantization, "_GOOD", np.inf)
     source = saved(build(name), tmp_path)

@@ -62,7 +62,7 @@ def test_equals_one_process_and_saves_an_ordinary_model(mode, tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.exhaustive(cases="data")
+@pytest.mark.exhaustive(cases="data|stage1")
 def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
     later = {"asp_start_step": 3, "max_steps": 6}

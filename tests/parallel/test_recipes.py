@@ -56,7 +56,7 @@ def logged(result, key):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.exhaustive(cases="tensor x split_param|stage2|tensor, sequence")
+@pytest.mark.exhaustive(cases="tensor x split_param|stage[12]|tensor, sequence")
 def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     count, flags, names = MODES[mode]
     runs = [RECIPES[name] | flags | SAVING for name in names]

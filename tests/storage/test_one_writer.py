@@ -54,7 +54,7 @@ def files_written(output, flags):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.exhaustive(cases=".*not unified|stage.*|.*fp16")
+@pytest.mark.exhaustive(cases=".*not unified|data|stage.*|.*fp16")
 def test_every_file_has_one_writer(mode, tmp_path):
     writers = defaultdict(list)
     for rank, paths in enumerate(on_ranks(2, files_written, tmp_path / "out", MODES[mode])):
