@@ -32,6 +32,7 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--dense_only", action="store_true", help="skip the sparse and the longer runs")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     options = parser.parse_args()
     work, steps, seeds = options.work, options.steps, options.seeds
@@ -45,9 +46,10 @@ def main() -> None:
         report(f"seed {seed}: {name}", 100 * results["eval_accuracy"], "%")
         return results
 
-    dense, sparse = [], []
+    dense, sparse = [finetune("dense", seed, max_steps=steps, save_steps=steps) for seed in seeds], []
+    if options.dense_only:
+        return
     for seed in seeds:
-        dense.append(finetune("dense", seed, max_steps=steps, save_steps=steps))
         end = work / f"dense-{seed}/checkpoint-{steps}"
         sparse.append(finetune("sparse", seed, max_steps=steps, asp=True, resume_from_checkpoint=end))
         report(f"seed {seed}: just after pruning", 100 * sparse[-1]["eval_accuracy_after_pruning"], "%")
