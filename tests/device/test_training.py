@@ -78,7 +78,7 @@ def test_each_method_and_recipe_gives_what_a_cpu_does(recipe, tmp_path):
 @pytest.mark.parametrize(
     "mode", [TENSOR, OVERLAP | {"unified_checkpoint_config": "async_save"}], ids=["tensor", "split_param"]
 )
-@pytest.mark.exhaustive(cases=".*-wanda|.*-sparsegpt|tensor-(retrain|lora)|split_param-(sr_ste|reco.*)")
+@pytest.mark.exhaustive(cases=".*-(wanda|sparsegpt)|tensor-(retrain|lora)|split_param-(sr_ste|reconstruct)")
 def test_each_method_and_recipe_on_two_devices_in_bf16(mode, recipe, tmp_path):
     if recipe == "lora" and "sharding" in mode:
         mode = STAGE1  # split_param takes no frozen weights.

@@ -91,7 +91,8 @@ def test_each_family_is_symmetric_per_channel_and_still_sparse(name, text, tmp_p
     assert len(matmuls) >= 12 and matmuls.keys() == pruned.keys()
     for name, (values, scales) in matmuls.items():
         assert values.dtype == np.int8 and not values[pruned[name] == 0].any()
-        assert ((steps := 127 * scales / abs(pruned[name]).max(0)) >= 0.999).all() and (steps <= 2).all()
+        sums = pruned[name].reshape(-1, 2, len(scales)).sum(1)
+        np.testing.assert_allclose(scales, abs(np.r_[pruned[name], sums]).max(0) / 127, rtol=1e-5)
         assert (abs(values * scales - pruned[name]) <= 0.501 * scales).all()
     assert 0 < error(path, model) < 0.05
     verdict = run(capsys, "verify", shutil.move(path, tmp_path), "--json").json()
