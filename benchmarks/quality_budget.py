@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import re
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
+    # So that a run which is ended still writes down its time.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for task in options.tasks:
         measure(task, options)
 

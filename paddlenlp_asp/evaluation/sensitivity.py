@@ -16,7 +16,7 @@ from ..errors import ASPError
 from ..masks.arrays import to_host
 from ..pruning.attention import attentions_in
 from ..pruning.sparse_model import SparseModel
-from ..runtime.layers import hooked
+from ..runtime.layers import blocks_of, hooked
 from ..runtime.offload import fetched
 from ..runtime.patching import replaced
 from ..tasks.base import Task
@@ -44,7 +44,7 @@ def layer_costs(
     with tqdm(desc="Measuring layers", total=len(batches) * len(units), unit=" passes") as progress:
         for batch in batches:
             outputs: list[tuple[nn.Layer, Any]] = []
-            with hooked(_blocks(dense), lambda block, *call, found=outputs: found.append((block, call[-1]))):
+            with hooked(blocks_of(dense), lambda block, *call, to=outputs: to.append((block, call[-1]))):
                 wanted = predict(dense, batch)
             for unit, comparison in comparisons.items():
 
@@ -61,11 +61,6 @@ def layer_costs(
         for key in unit
     ]
     return sorted(costs, key=itemgetter(task.measure), reverse=True)
-
-
-def _blocks(model: nn.Layer) -> list[nn.Layer]:
-    """Return the members of the outermost list of layers."""
-    return next((list(layer) for layer in model.sublayers() if isinstance(layer, nn.LayerList)), [])
 
 
 @contextmanager

@@ -82,6 +82,11 @@ def hooked(layers: list[nn.Layer], hook: Callable[..., Any], before: bool = Fals
             handle.remove()
 
 
+def blocks_of(model: nn.Layer) -> list[nn.Layer]:
+    """Return the members of the outermost list of layers."""
+    return next((list(layer) for layer in model.sublayers() if isinstance(layer, nn.LayerList)), [])
+
+
 def has_gradient_when_evaluating(model: nn.Layer) -> bool:
     """Return False for recurrent layers, which keep nothing for a backward pass in evaluation mode."""
     return not any(isinstance(layer, RNNBase) for layer in model.sublayers(include_self=True))

@@ -78,6 +78,8 @@ class Task:
     """Whether a long row is cut into several samples, and not cut off."""
     has_small_output = True
     """Whether a student also learns its teacher's last hidden states. From a few logits alone, it forgets."""
+    has_noisy_output = False
+    """Whether a few borderline texts decide the error of a batch, as when a text has one class or score."""
     label_headings: tuple[str, ...] = ()
     """The headings of a column of labels, besides the usual ones."""
     needs_labels = True

@@ -12,6 +12,8 @@ from .metrics import Example, Metric, f1_of_sets
 class Classify(Task):
     """An answer is the probability of each class."""
 
+    has_noisy_output = True
+
     def read_label(self, label: str) -> int | set[int]:
         return self.classes.id_of(label)
 

@@ -18,6 +18,7 @@ _TOP = 3
 class Score(Task):
     measure = "squared_error"
     wants_pairs = True
+    has_noisy_output = True
     label_headings = SCORE_HEADINGS
     ranks_by_query = True
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..metadata import config_metadata, config_of
 from ..models.config import check_original, load_config
 from ..models.pretrained import load_pretrained
 from ..pruning.sparse_model import SparseModel
-from ..runtime.layers import evaluating_with, hooked
+from ..runtime.layers import blocks_of, evaluating_with, hooked
 from ..runtime.outputs import IGNORED_LABEL, inputs_by_name, main_output, predictions
 from ..runtime.ranks import sum_over_ranks
 from ..storage.discovery import TEACHER
@@ -44,6 +44,8 @@ class Teacher:
         self._last_file: Path | None = None
         self._sums: dict[str, Any] = defaultdict(float)
         self._batches = 0
+        self.teaches_blocks = False
+        """Whether the distance is that of the blocks' outputs, and not of the model's."""
 
     @classmethod
     def copy_of(cls, sparse: SparseModel) -> "Teacher":
@@ -135,15 +137,13 @@ class Teacher:
         """Return the teacher's value of one of the student's weights."""
         return self._by_id[id(weight)]
 
-    @contextmanager
-    def _hidden_states(self, task: Task) -> Iterator[list[paddle.Tensor]]:
-        """Yield a list that gets each output of the model's backbone, if the task learns from those."""
-        base, states = base_of(self._model), list[Any]()
+    def _hidden_states(self, task: Task) -> AbstractContextManager[list[paddle.Tensor]]:
+        """Collect each output of the blocks or of the model's backbone, if the student learns from those."""
+        if self.teaches_blocks:
+            return _outputs_of(blocks_of(self._model))
+        base = base_of(self._model)
         backbone = getattr(base, "base_model", base) if task.has_small_output else base
-        with hooked(
-            [] if backbone is base else [backbone], lambda *call: states.append(main_output(call[-1]))
-        ):
-            yield states
+        return _outputs_of([] if backbone is base else [backbone])
 
     def _distance(
         self, task: Task, labels: Any, args: Any, kwargs: Any, output: Any, states: list[paddle.Tensor]
@@ -156,8 +156,17 @@ class Teacher:
         if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
             counted = Tokens(tokens.ids, labels != getattr(config, "ignore_index", IGNORED_LABEL))
         with paddle.amp.auto_cast(False):
+            if self.teaches_blocks:
+                return sum(map(tokens.state_error, states, own)) / len(states)
             distance = task.distance(logits, wanted, counted, self._split.of_logits(self._model, logits[0]))
             return sum(map(tokens.state_error, states, own), distance)
+
+
+@contextmanager
+def _outputs_of(layers: list[nn.Layer]) -> Iterator[list[paddle.Tensor]]:
+    outputs = list[Any]()
+    with hooked(layers, lambda *call: outputs.append(main_output(call[-1]))):
+        yield outputs
 
 
 def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tensor]:

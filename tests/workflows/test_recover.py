@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from paddlenlp_asp import ASPTrainer, load_pretrained
+from paddlenlp_asp import ASPTrainer, load_pretrained, prune_model
 from paddlenlp_asp.data.samples import in_batches
 from paddlenlp_asp.storage.weights import open_weights
 from tests.ranks import ENVIRONMENT, free_ports
@@ -71,6 +71,32 @@ def test_any_head_comes_nearer_to_its_teacher(name, config, tmp_path, capsys, lo
     assert_only_kept_weights_changed(tmp_path)
     configs = (load_pretrained(tmp_path / name)[0].config.to_dict() for name in ("pruned", "out"))
     assert next(configs) == next(configs)
+
+
+def test_a_classifier_is_trained_and_checked_by_its_blocks_whatever_its_head(tmp_path, capsys):
+    """The head's error is noisy, so it must neither steer the training nor choose the step."""
+    runs = []
+    for scale in (1, 0.25):
+        words = twins(folder := tmp_path / str(scale), "BertForSequenceClassification")
+        for name in ("dense", "pruned"):
+            model = load_pretrained(folder / name)[0]
+            model.classifier.weight.set_value(scale * model.classifier.weight)
+            model.save_pretrained(str(folder / name), safe_serialization=True)
+        assert "After:" in recover(capsys, *words, "--max_steps", 20).out
+        assert_only_kept_weights_changed(folder)
+        runs.append((checks_in(folder / "out"), linears(saved(folder / "out"))))
+    assert runs[0][0] == runs[1][0] and runs[0][0][20] < runs[0][0][0]
+    assert_same(*(weights for _, weights in runs))
+
+
+def test_a_pruned_weight_outside_the_blocks_trains_too(tmp_path, capsys):
+    words, name = twins(tmp_path, "BertForSequenceClassification"), "bert.pooler.dense.weight"
+    model = load_pretrained(tmp_path / "dense")[0]
+    prune_model(model, include=["*pooler*", "*encoder*"])
+    model.save_pretrained(str(tmp_path / "pruned"), safe_serialization=True)
+    assert "After:" in recover(capsys, *words, "--max_steps", 20).out
+    before, after = (saved(tmp_path / folder)[name] for folder in ("pruned", "out"))
+    assert (after != 0).mean() == 0.5 and (before != after).any()
 
 
 def test_a_worse_model_is_never_returned(tmp_path, capsys, log):

@@ -120,8 +120,8 @@ class Recovery:
         """Tokenize as much as the run will use, and check that a resumed run has the same inputs."""
         args, task, random = self.args, self._task, np.random.default_rng(0)
         tokens = args.max_steps * batch_tokens * args.dataset_world_size if args.max_steps > 0 else math.inf
-        checked = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
-        samples, held_out = Samples(text, task, length).split(tokens=tokens, held_out_tokens=checked)
+        judged = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
+        samples, held_out = Samples(text, task, length).split(tokens=tokens, held_out_tokens=judged)
         if not held_out:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
         for sample in (*samples, *held_out):
@@ -135,6 +135,10 @@ class Recovery:
         usual_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
         args.learning_rate = args.learning_rate or (_RATE_OF_OLDER_CHECKPOINTS if older else usual_rate)
         self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
+        # The blocks' error is steady on a little text.
+        self._checked = in_batches(
+            first_tokens(held_out, HELD_OUT_TOKENS if task.has_noisy_output else judged)
+        )
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
 
@@ -163,7 +167,7 @@ class Recovery:
             with trainer.autocast_smart_context_manager():
                 level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
-            trainer.recover(self._task, self._held_out, self._checkpoint, stops_early, self._allows_changes)
+            trainer.recover(self._task, self._checked, self._checkpoint, stops_early, self._allows_changes)
         except ValueError as error:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
@@ -185,7 +189,7 @@ class Recovery:
         if args.max_steps > _STEPS and not self._is_older:
             # A longer warm-up would look like a stall.
             args.warmup_steps = int(args.warmup_ratio * _STEPS)
-        sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._held_out, self._batches)]
+        sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._checked, self._batches)]
         # With fewer steps between them, the checks would take over a fifth of the time.
         fewest = math.ceil(2 * sizes[0] / sizes[1] * len(self._batches))
         args.eval_steps = max(min(math.ceil(args.max_steps / 10), 500), fewest)

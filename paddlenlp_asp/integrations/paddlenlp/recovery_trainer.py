@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import paddle
@@ -16,6 +17,7 @@ from ...data.sample_maker import Sample
 from ...errors import tell_once
 from ...evaluation.comparison import Comparison, predict
 from ...patches.resuming import saved_state
+from ...runtime.layers import blocks_of, evaluating_with
 from ...runtime.ranks import all_gather_objects
 from ...tasks.base import Outputs, Task
 from .trainer import ASPTrainer
@@ -33,7 +35,7 @@ class RecoveryTrainer(ASPTrainer):
     ) -> None:
         """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
         self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
-        self._stops_early, self._wanted = stops_early, dict[int, Outputs]()
+        self._stops_early = stops_early
         args, state = self.args, saved_state(self.args, checkpoint)
         if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
             args.max_steps = state["global_step"]
@@ -43,8 +45,11 @@ class RecoveryTrainer(ASPTrainer):
         self.add_callback(_Progress(self))
         self.train(resume_from_checkpoint=checkpoint)
 
-    def begin_checks(self) -> None:
-        state = self.state
+    def begin(self) -> None:
+        state, controller = self.state, self.asp_controller()
+        assert controller and controller.teacher
+        self._controller, self._teacher = controller, controller.teacher
+        self._teacher.teaches_blocks = _learns_blocks(self.model, self._task)
         if self._checks_anew:
             state.log_history = [entry for entry in state.log_history if _DISTANCE not in entry]
         if best := state.best_model_checkpoint:
@@ -60,19 +65,26 @@ class RecoveryTrainer(ASPTrainer):
         return scheduler
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        comparison, controller = Comparison(self._task), self.asp_controller()
-        assert controller and controller.teacher
-        for at, batch in enumerate(self._held_out):
-            wanted = self._wanted.get(at) or self._predict(batch, controller.teacher.value_of)
-            if self._task.has_small_output:
-                self._wanted[at] = wanted
-            comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
+        own = self._block_error() if self._teacher.teaches_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
-        distance = all_gather_objects(comparison.distance())[0]
+        distance = all_gather_objects(own)[0]
         self.log({_DISTANCE: distance})
         self.control.should_evaluate = False
         self.control.should_training_stop |= self._stalls(self.state.log_history) >= _MOST_STALLS
         return {"eval_distance": distance}
+
+    @paddle.no_grad()
+    def _block_error(self) -> float:
+        batches = ({name: paddle.to_tensor(ids) for name, ids in batch.items()} for batch in self._held_out)
+        with self.autocast_smart_context_manager(), evaluating_with(self.model, lambda weight: weight):
+            return fmean(float(self._controller.teacher_loss(partial(self.model, **one))) for one in batches)
+
+    def _output_error(self) -> float:
+        comparison = Comparison(self._task)
+        for batch in self._held_out:
+            wanted = self._predict(batch, self._teacher.value_of)
+            comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
+        return comparison.distance()
 
     def _predict(self, batch: Sample, weights: Callable[[Any], Any]) -> Outputs:
         with self.autocast_smart_context_manager():
@@ -87,6 +99,16 @@ class RecoveryTrainer(ASPTrainer):
         return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
 
 
+def _learns_blocks(model: Any, task: Task) -> bool:
+    """Return whether to learn each block's output, and not the model's. No weight outside them may train.
+
+    Even a tenth of a noisy output's error in the loss leaves a classifier further from its teacher than
+    pruning did, and a check by that error chooses a step by chance.
+    """
+    inside = {id(weight) for block in blocks_of(model) for weight in block.parameters()}
+    return task.has_noisy_output and all(w.stop_gradient or id(w) in inside for w in model.parameters())
+
+
 class _Progress(ProgressCallback):
     """Asks for the checks, each with a checkpoint, and shows the time and the latest distance."""
 
@@ -95,7 +117,7 @@ class _Progress(ProgressCallback):
         self._trainer, self._steps_taken = trainer, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._trainer.begin_checks()
+        self._trainer.begin()
         super().on_train_begin(args, state, control, **kwargs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
