@@ -136,9 +136,8 @@ class Recovery:
         args.learning_rate = args.learning_rate or (_RATE_OF_OLDER_CHECKPOINTS if older else usual_rate)
         self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
         # The blocks' error is steady on a little text.
-        self._checked = in_batches(
-            first_tokens(held_out, HELD_OUT_TOKENS if task.has_noisy_output else judged)
-        )
+        checked = first_tokens(held_out, HELD_OUT_TOKENS) if task.has_noisy_output else held_out
+        self._checked = in_batches(checked)
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
 
@@ -146,6 +145,7 @@ class Recovery:
         """Train the pruned weights alone, each at a rate in proportion to its root mean square.
 
         Neither moving the mask nor training the norms and biases gains, and those tell the right teacher.
+        Training the embeddings too gains about 1%.
         """
         args, model, tokenizer = self.args, self._sparse.model, self._task.tokenizer
         for weight in model.parameters():

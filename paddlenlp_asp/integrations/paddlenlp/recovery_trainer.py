@@ -35,7 +35,7 @@ class RecoveryTrainer(ASPTrainer):
     ) -> None:
         """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
         self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
-        self._stops_early = stops_early
+        self._stops_early, self._wanted = stops_early, dict[int, Outputs]()
         args, state = self.args, saved_state(self.args, checkpoint)
         if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
             args.max_steps = state["global_step"]
@@ -46,6 +46,7 @@ class RecoveryTrainer(ASPTrainer):
         self.train(resume_from_checkpoint=checkpoint)
 
     def begin(self) -> None:
+        """Choose what to learn from the teacher, which exists only now, and make the first check."""
         state, controller = self.state, self.asp_controller()
         assert controller and controller.teacher
         self._controller, self._teacher = controller, controller.teacher
@@ -81,8 +82,10 @@ class RecoveryTrainer(ASPTrainer):
 
     def _output_error(self) -> float:
         comparison = Comparison(self._task)
-        for batch in self._held_out:
-            wanted = self._predict(batch, self._teacher.value_of)
+        for at, batch in enumerate(self._held_out):
+            wanted = self._wanted.get(at) or self._predict(batch, self._teacher.value_of)
+            if self._task.has_small_output:
+                self._wanted[at] = wanted
             comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
         return comparison.distance()
 
