@@ -86,6 +86,13 @@ def test_recover_and_compare(dtype, tmp_path):
     assert on_device["cosine"] == pytest.approx(json.loads(command(*words))["cosine"], abs=1e-5)
 
 
+@pytest.mark.exhaustive
+def test_a_classifier_recovers_by_its_blocks_in_half_precision(tmp_path):
+    words = [*twins(tmp_path, "BertForSequenceClassification"), "--dtype", "bfloat16", "--max_steps", 30]
+    assert "After:" in on_devices(1, command, *words)[0]
+    assert_only_kept_weights_changed(tmp_path)
+
+
 def test_finetune_bert(settings):  # noqa: F811
     write_data(settings["train_file"], pairs=False)
     flags = settings | {"asp": True, "asp_retrain_length": 0.25, "device": simulator.NAME, "bf16": True}

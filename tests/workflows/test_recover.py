@@ -265,13 +265,14 @@ def test_mistakes(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [[], ["--sharding", "stage2"]])
+@pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification"])
 @pytest.mark.slow
-@pytest.mark.exhaustive(cases="options0")
-def test_under_the_launcher(options, tmp_path):
+@pytest.mark.exhaustive(cases=".*options0|BertModel.*")
+def test_under_the_launcher(name, options, tmp_path):
     launch = f"-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --start_port {free_ports(1)[0]}"
     script = os.path.join(os.path.dirname(sys.executable), "paddlenlp-asp")
-    command = [sys.executable, *launch.split(), "--nproc_per_node", "2", script, *map(str, twins(tmp_path))]
-    command += ["--max_steps", "20"]
+    command = [sys.executable, *launch.split(), "--nproc_per_node", "2", script]
+    command += [*map(str, twins(tmp_path, name)), "--max_steps", "20"]
     environment = os.environ | ENVIRONMENT | {"PADDLE_DISTRI_BACKEND": "gloo"}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*command, *options], cwd=tmp_path, env=environment, **output) as launcher:

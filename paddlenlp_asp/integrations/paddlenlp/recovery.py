@@ -29,6 +29,7 @@ from ...models.tokenizer import load_tokenizer
 from ...patches.heads import fix_for_plain_text
 from ...pruning.mask_state import write
 from ...pruning.sparse_model import SparseModel
+from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.patching import Overlay
 from ...runtime.ranks import fail_together
@@ -136,7 +137,7 @@ class Recovery:
         args.learning_rate = args.learning_rate or (_RATE_OF_OLDER_CHECKPOINTS if older else usual_rate)
         self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
         # The blocks' error is steady on a little text.
-        checked = first_tokens(held_out, HELD_OUT_TOKENS) if task.has_noisy_output else held_out
+        checked = first_tokens(held_out, HELD_OUT_TOKENS) if self._learns_blocks() else held_out
         self._checked = in_batches(checked)
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
@@ -163,6 +164,7 @@ class Recovery:
         trainer = RecoveryTrainer(
             model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
         )
+        trainer.learns_blocks = self._learns_blocks()
         if not self._is_older:
             with trainer.autocast_smart_context_manager():
                 level_gradients(self._sparse, self._batches[len(self._batches) // 2])
@@ -180,6 +182,16 @@ class Recovery:
         """
         with fail_together():
             return ({}, {}) if self.args.process_index else self._judge_and_save(as_paddle)
+
+    def _learns_blocks(self) -> bool:
+        """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
+
+        Even a tenth of a noisy output's error in the loss leaves a classifier further from its teacher than
+        pruning did, and a check by that error chooses a step by chance.
+        """
+        inside = {id(weight) for block in blocks_of(self._sparse.model) for weight in block.parameters()}
+        are_inside = all(id(chosen.weight) in inside for chosen in self._sparse.chosen)
+        return self._task.has_noisy_output and are_inside and not self._is_older
 
     def _plan_steps(self) -> None:
         args = self.args

@@ -17,7 +17,7 @@ from ...data.sample_maker import Sample
 from ...errors import tell_once
 from ...evaluation.comparison import Comparison, predict
 from ...patches.resuming import saved_state
-from ...runtime.layers import blocks_of, evaluating_with
+from ...runtime.layers import evaluating_with
 from ...runtime.ranks import all_gather_objects
 from ...tasks.base import Outputs, Task
 from .trainer import ASPTrainer
@@ -29,6 +29,9 @@ _LEAST_GAIN, _CUT, _MOST_STALLS = 0.01, 1 / 3, 3
 
 class RecoveryTrainer(ASPTrainer):
     """It checks every `eval_steps`, and decides by the checks in `log_history`, which a resume restores."""
+
+    learns_blocks = False
+    """Whether it trains and checks by each block's output, and not by the model's."""
 
     def recover(
         self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
@@ -46,11 +49,11 @@ class RecoveryTrainer(ASPTrainer):
         self.train(resume_from_checkpoint=checkpoint)
 
     def begin(self) -> None:
-        """Choose what to learn from the teacher, which exists only now, and make the first check."""
+        """Tell the teacher, which exists only now, what to teach, and make the first check."""
         state, controller = self.state, self.asp_controller()
         assert controller and controller.teacher
         self._controller, self._teacher = controller, controller.teacher
-        self._teacher.teaches_blocks = _learns_blocks(self.model, self._task)
+        self._teacher.teaches_blocks = self.learns_blocks
         if self._checks_anew:
             state.log_history = [entry for entry in state.log_history if _DISTANCE not in entry]
         if best := state.best_model_checkpoint:
@@ -66,7 +69,7 @@ class RecoveryTrainer(ASPTrainer):
         return scheduler
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        own = self._block_error() if self._teacher.teaches_blocks else self._output_error()
+        own = self._block_error() if self.learns_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
         distance = all_gather_objects(own)[0]
         self.log({_DISTANCE: distance})
@@ -100,16 +103,6 @@ class RecoveryTrainer(ASPTrainer):
         """A run of a given length has none: it keeps to its schedule."""
         distances = [entry[_DISTANCE] for entry in history if _DISTANCE in entry and self._stops_early]
         return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
-
-
-def _learns_blocks(model: Any, task: Task) -> bool:
-    """Return whether to learn each block's output, and not the model's. No weight outside them may train.
-
-    Even a tenth of a noisy output's error in the loss leaves a classifier further from its teacher than
-    pruning did, and a check by that error chooses a step by chance.
-    """
-    inside = {id(weight) for block in blocks_of(model) for weight in block.parameters()}
-    return task.has_noisy_output and all(w.stop_gradient or id(w) in inside for w in model.parameters())
 
 
 class _Progress(ProgressCallback):
