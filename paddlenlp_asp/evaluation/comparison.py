@@ -12,7 +12,7 @@ from ..errors import ASPError, summary
 from ..runtime.layers import evaluating_with
 from ..runtime.offload import fetched
 from ..runtime.outputs import predictions
-from ..runtime.tensors import on_current_device
+from ..runtime.tensors import as_inputs, on_current_device
 from ..tasks.base import Outputs, Task, Tokens, Values
 
 Batch = dict[str, Any]
@@ -22,7 +22,7 @@ NOT_HELD_OUT = "calibration samples, as the file has no others,"
 @paddle.no_grad()
 def predict(model: PretrainedModel, batch: Batch, provide: Callable[[Any], Any] = fetched) -> Outputs:
     """Run an offloaded model, whose weights come from `provide`."""
-    inputs = {name: paddle.to_tensor(values) for name, values in batch.items()}
+    inputs = as_inputs(batch)
     with evaluating_with(model, provide):
         try:
             return predictions(model(**inputs))
@@ -32,7 +32,7 @@ def predict(model: PretrainedModel, batch: Batch, provide: Callable[[Any], Any] 
 
 def tokens_of(batch: Batch) -> Tokens:
     """A batch without a mask has no padding."""
-    return Tokens.in_inputs({name: paddle.to_tensor(values) for name, values in batch.items()}, None)
+    return Tokens.in_inputs(as_inputs(batch), None)
 
 
 class Comparison:

@@ -92,6 +92,11 @@ def is_snapshot(value: Any) -> bool:
     return hasattr(value, "asp_snapshot")
 
 
+def as_inputs(batch: dict[str, Any]) -> dict[str, paddle.Tensor]:
+    """Return a batch of host arrays as the model's inputs, on the current device."""
+    return {name: paddle.to_tensor(values) for name, values in batch.items()}
+
+
 def as_tensor(array: Any) -> paddle.Tensor:
     """Return a tensor for a result that was computed in NumPy on the host, or in Paddle on a device."""
     return array if isinstance(array, paddle.Tensor) else paddle.to_tensor(np.ascontiguousarray(array))

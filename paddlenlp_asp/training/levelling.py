@@ -14,12 +14,12 @@ from ..pruning.methods.reconstruct.spectrum import Spectrum
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import evaluating_with, hooked
 from ..runtime.outputs import first_input, real_tokens
-from ..runtime.tensors import as_tensor
+from ..runtime.tensors import as_inputs, as_tensor
 
 
 def level_gradients(sparse: SparseModel, batch: dict[str, Any]) -> None:
     """Find the directions on one batch, and level the gradients of the pruned Linear weights from now on."""
-    inputs = {name: paddle.to_tensor(values) for name, values in batch.items()}
+    inputs = as_inputs(batch)
     real = real_tokens(inputs, None)
     waiting = {id(chosen.layers[0]): chosen for chosen in sparse.chosen if chosen.is_linear}
 

@@ -19,6 +19,7 @@ from ...evaluation.comparison import Comparison, predict
 from ...patches.resuming import saved_state
 from ...runtime.layers import evaluating_with
 from ...runtime.ranks import all_gather_objects
+from ...runtime.tensors import as_inputs
 from ...tasks.base import Outputs, Task
 from .trainer import ASPTrainer
 
@@ -79,7 +80,7 @@ class RecoveryTrainer(ASPTrainer):
 
     @paddle.no_grad()
     def _block_error(self) -> float:
-        batches = ({name: paddle.to_tensor(ids) for name, ids in batch.items()} for batch in self._held_out)
+        batches = map(as_inputs, self._held_out)
         with self.autocast_smart_context_manager(), evaluating_with(self.model, lambda weight: weight):
             return fmean(float(self._controller.teacher_loss(partial(self.model, **one))) for one in batches)
 
