@@ -70,7 +70,7 @@ def measure(task: str, options: argparse.Namespace) -> None:
     clock = options.work / f"{task}-seconds.json"
     start = sum(os.times()[:2]) - (json.loads(clock.read_text()) if clock.is_file() else 0)
     try:
-        result = compress(MODELS[task], text_file=given, output_dir=output)
+        result = compress(MODELS[task], text_file=given, output_dir=output, max_steps=options.max_steps)
     finally:
         options.work.mkdir(parents=True, exist_ok=True)
         clock.write_text(json.dumps(spent := sum(os.times()[:2]) - start))
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--max_steps", type=int, help="A limit on each recovery, for a slow machine.")
     options = parser.parse_args()
     # So that a run which is ended still writes down its time.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
