@@ -87,7 +87,8 @@ def test_the_best_model_comes_back_and_old_checkpoints_go(tmp_path):
 
 
 def test_the_stock_auto_trainer_cannot_resume(tmp_path):
-    on_ranks(2, auto_job.train, tmp_path, "stock", **SAVING)
+    # Not saved by the stock Trainer, whose ranks all write trainer_state.json at once, and can garble it.
+    on_ranks(2, auto_job.train, tmp_path, asp=False, **SAVING)
     with pytest.raises(RankError, match="check_resumable_locally"):
         on_ranks(2, auto_job.train, tmp_path, "stock", resume=str(tmp_path / "checkpoint-2"))
 
