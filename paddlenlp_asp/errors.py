@@ -32,6 +32,11 @@ def tell_once(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def needs_attention(record: logging.LogRecord) -> bool:
+    """Filter out what PaddleNLP warns of in ordinary runs, which the user can do nothing about."""
+    return not record.getMessage().startswith(("evaluation_strategy reset to", "Asynchronous saving is not"))
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice closest to `word`, or nothing if none is close."""
     names = sorted(choices)

@@ -1,11 +1,13 @@
 """Downloading a model from Hugging Face, and telling its failures apart."""
 
 from contextlib import suppress
+from functools import partialmethod
 from glob import escape
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, snapshot_download
 from requests import RequestException
+from tqdm import tqdm
 
 from ..errors import ASPError, warn_once
 from ..storage.side_files import UNUSED_TENSORS, may_be_needed
@@ -13,6 +15,12 @@ from ..storage.weights import WEIGHT_FILES, shard_files
 
 _SMALL = ["config.json", "model_config.json", "asp.json", "lora_config.json", UNUSED_TENSORS]
 _SMALL += [file for file in WEIGHT_FILES if file.endswith(".json")]
+
+
+class _NoBar(tqdm):
+    """The hub's client shows a bar even if all files are cached, and one command loads a model many times."""
+
+    __init__ = partialmethod(tqdm.__init__, disable=True)
 
 
 class Unavailable(Exception):
@@ -50,7 +58,7 @@ def _fetch(name: str, weights: bool) -> Path:
         for file in HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings or ()
     ]
     small = [escape(file) for file in files if file in _SMALL or may_be_needed(file)]
-    folder = Path(snapshot_download(name, allow_patterns=small))
+    folder = Path(snapshot_download(name, allow_patterns=small, tqdm_class=_NoBar))
     # Repositories hold the same weights in several formats: take the first.
     if (
         weights

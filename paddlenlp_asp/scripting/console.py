@@ -4,13 +4,12 @@ import logging
 
 from paddlenlp.utils.log import logger
 
+from ..errors import needs_attention
 from ..integrations.paddlenlp.pruning_cost import CLOSING_LINE
 from ..runtime.call_stack import calling_modules
 
 _LOGGING = ("logging", "paddlenlp.utils.log", __name__)
 _PROGRESS = "paddlenlp.trainer.trainer_callback"
-# PaddleNLP warns of these in ordinary runs, and the user has nothing to do about them.
-_IDLE_WARNINGS = ("evaluation_strategy reset to", "Asynchronous saving is not supported")
 
 
 def set_verbosity(verbose: bool) -> None:
@@ -22,7 +21,7 @@ def set_verbosity(verbose: bool) -> None:
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     if record.levelno >= logging.WARNING:
-        return not record.getMessage().startswith(_IDLE_WARNINGS)
+        return needs_attention(record)
     # A script prints this line itself, after its last evaluation.
     if record.getMessage().startswith(CLOSING_LINE):
         return False

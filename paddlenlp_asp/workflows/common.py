@@ -18,7 +18,7 @@ from typing import Any, Literal, ParamSpec, Union, get_args, get_origin
 import numpy as np
 
 from ..config import ASPConfig
-from ..errors import ASPError, parse_choice, printable, require_paddle, tell_once, warn_once
+from ..errors import ASPError, needs_attention, parse_choice, printable, require_paddle, tell_once, warn_once
 from ..files import user_path
 from ..runtime.patching import replaced
 
@@ -128,6 +128,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         # Importing them puts filters of their own in front.
         warnings.simplefilter("ignore")
         stack.callback(logger.logger.setLevel, logger.logger.level)
+        stack.enter_context(replaced(logger.logger, "filters", [*logger.logger.filters, needs_attention]))
         stack.callback(paddle.set_device, paddle.get_device())
         stack.callback(paddle.set_default_dtype, paddle.get_default_dtype())
         logger.logger.setLevel("WARNING")

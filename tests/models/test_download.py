@@ -143,6 +143,13 @@ def test_each_file_is_downloaded_once(hub, log):
     assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
+def test_only_a_real_download_shows_progress(hub, capsys):
+    find_folder(NAME)
+    assert "Fetching 2 files" in capsys.readouterr().err
+    find_folder(NAME)
+    assert not capsys.readouterr().err
+
+
 @pytest.mark.parametrize("where", ["/api/", "/resolve/", "2.safetensors"])
 @pytest.mark.parametrize(
     ("fault", "token", "message"),

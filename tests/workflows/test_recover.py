@@ -67,6 +67,7 @@ def test_any_head_comes_nearer_to_its_teacher(name, config, tmp_path, capsys, lo
     result = recover(capsys, *twins(tmp_path, name, **config), "--max_steps", 30)
     assert result.status == 0 and "After:" in result.out and "30/30" in result.err
     assert "distance from the teacher" in result.err and "not its original" not in log.text
+    assert "Asynchronous saving" not in log.text
     assert distance(capsys, tmp_path, "out") < 0.95 * distance(capsys, tmp_path, "pruned")
     assert_only_kept_weights_changed(tmp_path)
     configs = (load_pretrained(tmp_path / name)[0].config.to_dict() for name in ("pruned", "out"))
