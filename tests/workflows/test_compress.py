@@ -201,6 +201,13 @@ def test_dense_layers_come_in_pairs_by_cost_and_never_take_all(seed):
     assert len(next_dense_layers(layers, sizes, [], 2.5)) >= len(next_dense_layers(layers, sizes, [], 1.5))
 
 
+@pytest.mark.parametrize(("excess", "added"), [(1.01, 1), (2, 0)])
+def test_the_last_few_weights_are_left_dense_only_if_that_is_expected_to_be_enough(excess, added):
+    sizes = dict.fromkeys(map(str, range(64)), 1)
+    layers = [{"name": name, "unit": [name], "cost": 1} for name in sizes]
+    assert len(next_dense_layers(layers, sizes, list(sizes)[:55], excess)) == added
+
+
 def test_bad_input_is_rejected_before_anything_is_written(dense, tmp_path, capsys):
     (text := tmp_path / "text.csv").write_text("\n".join(["text", *sentences(40)]))
     words = ["compress", dense, "--text_file", text, "--output_dir", tmp_path / "out"]

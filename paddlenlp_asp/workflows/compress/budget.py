@@ -48,10 +48,11 @@ def next_dense_layers(
     costs = {tuple(layer["unit"]): layer["cost"] for layer in layers if layer["name"] not in dense}
     shares = {unit: sum(sizes[name] for name in unit) / sum(sizes.values()) for unit in costs}
     share = sum(sizes[name] for name in dense) / sum(sizes.values())
-    fewest, total, more = max(1.5 * share, share + _FEWEST_DENSE), sum(costs.values()) or 1, list[str]()
-    left = total
+    useful, total, more = share + _FEWEST_DENSE, sum(costs.values()) or 1, list[str]()
+    fewest, left = max(1.5 * share, useful), total
     for unit in sorted(costs, key=lambda unit: -costs[unit] / shares[unit]):
         if share + shares[unit] > _MOST_DENSE or (share >= fewest and excess * (left / total) ** _POWER <= 1):
             break
         share, left, more = share + shares[unit], max(left - costs[unit], 0), [*more, *unit]
-    return more if excess * (left / total) ** _POWER < _HOPELESS else []
+    # A round that can add very little is the last, and is worth its time only if it is expected to succeed.
+    return more if excess * (left / total) ** _POWER <= (_HOPELESS if share >= useful else 1) else []
