@@ -2,14 +2,14 @@
 
 DATA holds sentence_polarity/ with train.csv and test.csv, and web/train.txt, whose last fifth is never given
 to `compress`. For the reranker and the embedder, a query is the start of a sentence, and the two sentences
-after it count as its relevant passage. The tagger has no labels at all. WORK keeps each run.
+after it count as its relevant passage. The tagger has no labels at all. WORK keeps each run, and
+its time so far if it is stopped with Ctrl-C.
 """
 
 import argparse
 import json
 import os
 import re
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +96,6 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--max_steps", type=int, help="A limit on each recovery, for a slow machine.")
     options = parser.parse_args()
-    # So that a run which is ended still writes down its time.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for task in options.tasks:
         measure(task, options)
 

@@ -144,16 +144,26 @@ def test_the_one_harmful_layer_is_left_dense(tmp_path):
     assert verify(tmp_path / "out").checked == 5
 
 
+def with_an_outlier(model):
+    layer = model.bert.encoder.layers[0]
+    bias, weight = layer.linear1.bias.numpy(), layer.linear2.weight.numpy()
+    bias[0], weight[0] = 1e4, 0
+    layer.linear1.bias.set_value(bias)
+    layer.linear2.weight.set_value(weight)
+    prune_model(model)
+
+
+@pytest.mark.slow
+def test_an_attempt_that_fails_tells_the_loss_of_pruning_from_that_of_int8(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    source = classifier(tmp_path / "sparse", with_an_outlier)
+    result = compress(source, text_file=sentences(400), max_loss=0.001, output_dir=tmp_path / "out")
+    assert not result.ok and result.attempts[0]["loss"] > 0.03
+    assert ", or 0.00% before INT8." in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_pruned_model_keeps_in_float_what_int8_would_spoil(tmp_path, monkeypatch):
-    def with_an_outlier(model):
-        layer = model.bert.encoder.layers[0]
-        bias, weight = layer.linear1.bias.numpy(), layer.linear2.weight.numpy()
-        bias[0], weight[0] = 1e4, 0
-        layer.linear1.bias.set_value(bias)
-        layer.linear2.weight.set_value(weight)
-        prune_model(model)
-
     monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
     source = classifier(tmp_path / "sparse", with_an_outlier)
     result = compress(source, text_file=sentences(400), max_loss=0.03, output_dir=tmp_path / "out")

@@ -140,13 +140,13 @@ class Search:
 
         dense_score = round(job.choosing.perfect.dense, 4)
         folder = self.work.folder(
-            "export", dense_layers, recoveries, job.format, job.target, job.budget, float_share, dense_score
+            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, float_share, dense_score
         )
         found = once(folder, ship)
         share = sum(sizes[name] for name in job.sparse.report.pruned if name not in dense_layers) / sum(
             sizes.values()
         )
-        score = Score(**found["score"])
+        score, before_int8 = Score(**found["score"]), Score(**found["before_int8"])
         attempt = Attempt(
             folder / "model",
             model,
@@ -155,10 +155,12 @@ class Search:
             found["float_layers"],
             share,
             score,
-            found["excess"],
+            excess(before_int8, job.budget),
         )
         self.attempts.append(attempt)
         loss = loss_in_words(score.loss, score.loss_interval)
+        if before_int8.loss < score.loss:
+            loss += f", or {before_int8.loss:.2%} before INT8"
         print(f"Attempt {len(self.attempts)} is {share:.0%} sparse, and loses {loss}.", file=sys.stderr)
         return attempt
 

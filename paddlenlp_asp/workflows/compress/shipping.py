@@ -43,12 +43,15 @@ class Shipper:
         return folder / "model"
 
     def ship(self, model: Name, folder: Path, most_in_float: float) -> dict[str, Any]:
-        """Return the export's `score`, its `float_layers`, and the `excess` left for other remedies."""
+        """Return the export's `score`, its `float_layers`, and a score `before_int8` for other remedies.
+
+        That one is measured only where the export misses the budget.
+        """
         budget = self._job.budget
         self._export(model, folder)
         if self._job.format != "onnx":
-            score = self._score(runner_of(folder))
-            return {"score": asdict(score), "float_layers": [], "excess": excess(score, budget)}
+            found = asdict(self._score(runner_of(folder)))
+            return {"score": found, "float_layers": [], "before_int8": found}
         with self._quantizing(folder) as quantizer:
             ranges, score = quantizer.ranges, self._score(runner_of(folder))
             least = self._score(quantizer.reference) if excess(score, budget) > 1 else score
@@ -62,7 +65,7 @@ class Shipper:
         return {
             "score": asdict(score),
             "float_layers": quantizer.left_in_float(ranges),
-            "excess": excess(least, budget),
+            "before_int8": asdict(least),
         }
 
     def _export(self, model: Name, folder: Path) -> None:
