@@ -125,17 +125,24 @@ def test_a_run_that_is_stopped_in_each_stage_ships_the_same_file(dense, finished
     assert (tmp_path / "model.onnx").read_bytes() == (finished[1] / "model.onnx").read_bytes()
 
 
-@pytest.mark.slow
-def test_the_one_harmful_layer_is_left_dense(tmp_path):
-    def sparse_but_for_one(model):
-        prune_model(model, exclude=["*linear2*"])
-        del model.config.asp
-        weight = model.bert.encoder.layers[0].linear2.weight
-        weight.set_value(10 * weight)
+def sparse_but_for_one(model):
+    prune_model(model, exclude=["*linear2*"])
+    del model.config.asp
+    weight = model.bert.encoder.layers[0].linear2.weight
+    weight.set_value(10 * weight)
 
-    source = classifier(tmp_path / "dense", sparse_but_for_one)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choosing_is_easy", [False, True])
+def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy):
+    source, text = classifier(tmp_path / "dense", sparse_but_for_one), sentences(600)
+    if choosing_is_easy:
+        # To the model these are all one text, so only the report's part shows the harm.
+        for at, example in enumerate(Examples(samples_of(text, source)).in_two_parts(2000, 10**6, 4)[0]):
+            text[text.index(*example.texts)] = f"a sparse model unknown{at}"
     options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.02, "format": "hf"}
-    result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
+    result = compress(source, text_file=text, output_dir=tmp_path / "out", **options)
+    assert capsys.readouterr().err.count("fails on the text for the report") == choosing_is_easy
     assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
     assert [attempt["sparse_share"] for attempt in result.attempts] == [
         1,

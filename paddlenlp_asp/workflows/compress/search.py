@@ -81,10 +81,12 @@ class Search:
         may_extend = job.most_steps > first
         while True:
             attempt = self._attempt(dense_layers, [first], _EARLY_FLOAT_SHARE if may_extend else 1)
-            if may_extend and attempt.excess <= _MOST_GAIN and not self._passes(attempt):
-                attempt = self._attempt(dense_layers, [first, job.most_steps], 1)
             if self._passes(attempt):
                 return attempt
+            if may_extend and attempt.excess <= _MOST_GAIN:
+                attempt = self._attempt(dense_layers, [first, job.most_steps], 1)
+                if self._passes(attempt):
+                    return attempt
             left = attempt.excess / (_USUAL_GAIN if may_extend and attempt.steps == first else 1)
             more = next_dense_layers(self.layers, job.block_sizes(), dense_layers, left)
             if not more:
@@ -118,12 +120,13 @@ class Search:
 
     def _passes(self, attempt: Attempt) -> bool:
         """The part to report on is read only for a model that the other part has chosen."""
-        job = self.job
-        if excess(attempt.score, job.budget) > 1:
+        part, budget = self.job.reporting, self.job.budget
+        if excess(attempt.score, budget) > 1:
             return False
-        return verdict(
-            job.reporting.scores(self.reported_answers(attempt))[0], job.budget, job.reporting.perfect
-        )[0]
+        ok, why = verdict(part.scores(self.reported_answers(attempt))[0], budget, part.perfect)
+        if not ok:
+            print(f"But it fails on the text for the report. {why}", file=sys.stderr)
+        return ok
 
     def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
         job, sizes = self.job, self.job.block_sizes()
