@@ -61,8 +61,8 @@ def recover(
 
     Returns:
         The `output_dir`, whether the model has `improved`, and the scores of `compare` on held-out text:
-        as attributes for the saved model, and in the dict `before` for the given one. Only the first rank
-        gets these.
+        as attributes for the saved model, and in the dict `before` for the given one. `distances` has the
+        distance from the teacher before training and at each check. Only the first rank gets these.
     """
     for name in (model, teacher):
         check_model_name(name)
@@ -86,7 +86,7 @@ def recover(
         with claim_output_dir(run.args):
             run.load_student()
             run.read_text(text, max_seq_length, batch_tokens, allow_changed_inputs)
-            run.train()
+            distances = run.train()
             before, after = run.save_the_better(as_paddle=format == "paddle")
     if not before:
         return Result()
@@ -98,5 +98,5 @@ def recover(
         lines.append(f"Try more text or a lower learning_rate. {START_AGAIN}")
     compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT")
     lines.append(f"Next, see what is still lost: {compare}")
-    scores = after or before
-    return Result("\n".join(lines), output_dir=str(output_dir), improved=bool(after), before=before, **scores)
+    scores = (after or before) | {"before": before, "distances": distances}
+    return Result("\n".join(lines), output_dir=str(output_dir), improved=bool(after), **scores)

@@ -6,7 +6,7 @@ import paddle
 import pytest
 from tqdm import tqdm
 
-from paddlenlp_asp import compare, compress, load_pretrained, prune_model, verify
+from paddlenlp_asp import compare, compress, load_pretrained, prune_model, recover, verify
 from paddlenlp_asp.data.examples import Examples
 from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.workflows.compress.budget import next_dense_layers
@@ -125,6 +125,19 @@ def test_a_run_that_is_stopped_in_each_stage_ships_the_same_file(dense, finished
     assert (tmp_path / "model.onnx").read_bytes() == (finished[1] / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
+def test_so_does_one_that_is_stopped_just_as_a_recovery_ends(dense, finished, tmp_path, monkeypatch):
+    def stopping(*args, **options):
+        recover(*args, **options)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("paddlenlp_asp.workflows.compress.search.recover", stopping)
+        compress(dense, output_dir=tmp_path, **finished[2])
+    assert compress(dense, output_dir=tmp_path, **finished[2]).ok
+    assert (tmp_path / "model.onnx").read_bytes() == (finished[1] / "model.onnx").read_bytes()
+
+
 def sparse_but_for_one(model):
     prune_model(model, exclude=["*linear2*"])
     del model.config.asp
@@ -149,6 +162,17 @@ def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy)
         0.75,
     ] and result.sparse_share == 0.75
     assert verify(tmp_path / "out").checked == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "steps"), [(1, [1]), (100, [100, 201])])
+def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, first, steps):
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
+    options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
+    source = classifier(tmp_path / "dense", sparse_but_for_one)
+    result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
+    assert [attempt["steps"] for attempt in result.attempts if attempt["sparse_share"] == 1] == steps
 
 
 def with_an_outlier(model):

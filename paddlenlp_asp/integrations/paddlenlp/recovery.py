@@ -40,7 +40,7 @@ from ...tasks import task_of
 from ...tasks.base import Task
 from ...training.levelling import level_gradients
 from .arguments import ASPTrainingArguments
-from .recovery_trainer import RecoveryTrainer
+from .recovery_trainer import RecoveryTrainer, distances_in
 from .rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
 
 _FLAGS: dict[str, Any] = {
@@ -142,9 +142,10 @@ class Recovery:
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
 
-    def train(self) -> None:
-        """Train the pruned weights alone, each at a rate in proportion to its root mean square.
+    def train(self) -> list[float]:
+        """Train the pruned weights alone, and return the distance from the teacher at each check.
 
+        Each weight's rate is in proportion to its root mean square.
         Neither moving the mask nor training the norms and biases gains, and those tell the right teacher.
         Training the embeddings too gains about 1%.
         """
@@ -174,6 +175,7 @@ class Recovery:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
             raise ASPError(f"The loss is not finite. Try a lower learning_rate. {START_AGAIN}") from None
+        return distances_in(trainer.state.log_history)
 
     def save_the_better(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Save the trained model if it does better on held-out text, and otherwise the given one.

@@ -28,6 +28,11 @@ _DISTANCE = "asp_pruned_distance"
 _LEAST_GAIN, _CUT, _MOST_STALLS = 0.01, 1 / 3, 3
 
 
+def distances_in(history: list[dict[str, float]]) -> list[float]:
+    """Return the distance from the teacher at each check. The first check comes before any step."""
+    return [entry[_DISTANCE] for entry in history if _DISTANCE in entry]
+
+
 class RecoveryTrainer(ASPTrainer):
     """It checks every `eval_steps`, and decides by the checks in `log_history`, which a resume restores."""
 
@@ -61,7 +66,7 @@ class RecoveryTrainer(ASPTrainer):
             # The folder may have been moved, or the checkpoint deleted.
             best = Path(self.args.output_dir, Path(best).name)
             state.best_model_checkpoint = str(best) if best.is_dir() and not self._checks_anew else None
-        if not any(_DISTANCE in entry for entry in state.log_history):
+        if not distances_in(state.log_history):
             self.evaluate()
 
     def create_scheduler(self, num_training_steps: int) -> Any:
@@ -102,7 +107,7 @@ class RecoveryTrainer(ASPTrainer):
 
     def _stalls(self, history: list[dict[str, float]]) -> int:
         """A run of a given length has none: it keeps to its schedule."""
-        distances = [entry[_DISTANCE] for entry in history if _DISTANCE in entry and self._stops_early]
+        distances = distances_in(history) if self._stops_early else []
         return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
 
 

@@ -22,7 +22,6 @@ from ...models.source import Name
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
 from ...storage.discovery import checkpoints_in
-from ...storage.model_folder import finish_killed_saves
 from ..prune import prune
 from ..recover import recover
 from .budget import can_tell, excess, next_dense_layers, verdict
@@ -34,6 +33,8 @@ from .work import Work, once
 _FIRST_STEPS = 250
 # A longer recovery divides the loss by about the first, and hardly ever by more than the second.
 _USUAL_GAIN, _MOST_GAIN = 1.3, 2
+# If the first recovery removes less than this share of the distance, a longer one gains too little to show.
+_LEAST_PROGRESS = 0.05
 # While a longer recovery is still to come, no more than this share of the activations goes into float.
 _EARLY_FLOAT_SHARE = 0.25
 _LAYER_TOKENS = 2048
@@ -78,8 +79,9 @@ class Search:
         first = min(_FIRST_STEPS, job.most_steps)
         if not all(can_tell(score, job.budget) for score in perfect):
             return self._attempt(dense_layers, [first], 1)
-        may_extend = job.most_steps > first
         while True:
+            distances = self._recovered(dense_layers, [first])[1]
+            may_extend = job.most_steps > first and min(distances) < (1 - _LEAST_PROGRESS) * distances[0]
             attempt = self._attempt(dense_layers, [first], _EARLY_FLOAT_SHARE if may_extend else 1)
             if self._passes(attempt):
                 return attempt
@@ -130,12 +132,7 @@ class Search:
 
     def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
         job, sizes = self.job, self.job.block_sizes()
-        self.progress.tokens["recovering"] = STEP_TOKENS * sum(recoveries[-1:])
-        model = job.model if job.is_pruned else self._pruned(dense_layers)
-        for count in range(1, len(recoveries) + 1):
-            model = self._recovered(
-                model, self.work.folder("recovered", dense_layers, recoveries[:count]), recoveries[count - 1]
-            )
+        model = job.model if job.is_pruned else self._recovered(dense_layers, recoveries)[0]
 
         def ship(folder: Path) -> dict[str, Any]:
             with self.progress.stage("exporting", f"Exporting as {job.format}, and scoring the export"):
@@ -185,12 +182,18 @@ class Search:
                 )
         return folder
 
-    def _recovered(self, model: Name, folder: Path, steps: int) -> Path:
-        job = self.job
-        finish_killed_saves(folder)
-        if not (folder / "config.json").is_file():
+    def _recovered(self, dense_layers: list[str], recoveries: list[int]) -> tuple[Path, list[float]]:
+        """Run the last of `recoveries`. Return the model, and its distances from the teacher on the way."""
+        job, (*earlier, steps) = self.job, recoveries
+        self.progress.tokens["recovering"] = STEP_TOKENS * steps
+        model = (
+            self.work.folder("recovered", dense_layers, earlier) if earlier else self._pruned(dense_layers)
+        )
+        folder = self.work.folder("recovered", dense_layers, recoveries)
+
+        def train(_: Path) -> dict[str, Any]:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
-                recover(
+                result = recover(
                     model,
                     teacher=job.model,
                     train_file=job.text,
@@ -199,6 +202,9 @@ class Search:
                     max_seq_length=job.max_seq_length,
                     batch_tokens=STEP_TOKENS,
                 )
+            return {"distances": result.distances}
+
+        distances = once(self.work.folder("checks", dense_layers, recoveries), train)["distances"]
         for name in checkpoints_in(folder):
             shutil.rmtree(folder / name)
-        return folder
+        return folder, distances
