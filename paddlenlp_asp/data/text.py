@@ -68,7 +68,8 @@ class Text:
         self.token_files = token_files_at(self.name)
         if self.name != BUILT_IN and not self.token_files:
             if not (self.name and os.path.exists(path)):
-                raise ASPError(f"No such file or folder: {self.name!r}")
+                hint = f". The built-in text is {BUILT_IN}." if self.name.startswith("builtin:") else ""
+                raise ASPError(f"No such file or folder: {self.name!r}{hint}")
             self.files = corpus_files(path, encoding) if path.is_dir() else [path]
         for file in self.files:
             if format_of(file, encoding) not in (Format.TEXT, None):

@@ -9,7 +9,9 @@ from tqdm import tqdm
 from paddlenlp_asp import compare, compress, load_pretrained, prune_model, recover, verify
 from paddlenlp_asp.data.examples import Examples
 from paddlenlp_asp.data.samples import Samples
+from paddlenlp_asp.formats.timing import CPU, CUDA, TENSORRT
 from paddlenlp_asp.workflows.compress.budget import next_dense_layers
+from paddlenlp_asp.workflows.compress.report import speed_in_words
 from tests.workflows.support import WORDS, assert_rejected, build, contents, run, samples_of, save, succeed
 
 MARKUP = "<script>alert('{{ 7 * 7 }}')</script>"
@@ -64,6 +66,7 @@ def test_it_ships_a_sparse_int8_file_with_its_report(dense, finished):
         path.name for path in out.iterdir() if path.is_dir() or path.is_symlink() or path.name[0] == "."
     ] == ["sparse_model"]
     assert verify(out / "sparse_model").ok
+    assert result.timed.endswith("CPUExecutionProvider") and "2:4 pays only on a GPU" in result.speed
     assert "script" not in json.dumps(report) and str(dense.parent) not in json.dumps(report)
 
 
@@ -92,6 +95,12 @@ def test_the_page_is_self_contained_and_shows_text_as_text(finished):
     Page().feed((finished[1] / "report.html").read_text())
     assert "script" not in tags and MARKUP in "".join(words) and finished[0].verdict in words
     assert [link[:22] for link in links] == ["data:image/png;base64,"]
+
+
+@pytest.mark.parametrize(("runtime", "credited"), [(CPU, False), (CUDA, False), (TENSORRT, True)])
+def test_only_sparse_kernels_get_the_credit_for_a_gain_in_speed(runtime, credited):
+    words = speed_in_words({"dense": 30, "dense_int8": 12, "compressed": 10}, runtime, "tensorrt")
+    assert "1.2 times the speed of dense INT8" in words and ("no sparse kernel" not in words) == credited
 
 
 def test_a_finished_run_is_never_replaced(dense, finished):
@@ -166,13 +175,14 @@ def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("first", "steps"), [(1, [1]), (100, [100, 201])])
-def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, first, steps):
+def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, capsys, first, steps):
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
     options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
     source = classifier(tmp_path / "dense", sparse_but_for_one)
     result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
     assert [attempt["steps"] for attempt in result.attempts if attempt["sparse_share"] == 1] == steps
+    assert ("skipped, because the first has hardly helped" in capsys.readouterr().err) == (first == 1)
 
 
 def with_an_outlier(model):
@@ -200,6 +210,29 @@ def test_a_pruned_model_keeps_in_float_what_int8_would_spoil(tmp_path, monkeypat
     result = compress(source, text_file=sentences(400), max_loss=0.03, output_dir=tmp_path / "out")
     assert result.ok and result.float_layers == ["bert.encoder.layers.0.linear2.weight"]
     assert result.models["dense_int8"]["scores"][0]["loss"] > 0.03 and result.attempts[0]["steps"] == 0
+
+
+def with_two_outliers(model):
+    """It is dense, but loses nothing to pruning. For INT8, one activation in float is not enough."""
+    attention = model.bert.encoder.layers[0].self_attn
+    bias, weight = attention.v_proj.bias.numpy(), attention.out_proj.weight.numpy()
+    bias[0], weight[0] = 1e4, 0
+    attention.v_proj.bias.set_value(bias)
+    attention.out_proj.weight.set_value(weight)
+    with_an_outlier(model)
+    del model.config.asp
+    attention.q_proj.weight.set_value(attention.q_proj.weight + 1e-6)
+
+
+@pytest.mark.slow
+def test_without_a_longer_recovery_any_activation_may_stay_in_float(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", 1)
+    options = {"num_samples": 16, "max_steps": 2, "max_loss": 0.03}
+    source = classifier(tmp_path / "dense", with_two_outliers)
+    result = compress(source, text_file=sentences(400), output_dir=tmp_path / "out", **options)
+    assert result.ok and [(one["steps"], one["sparse_share"]) for one in result.attempts] == [(1, 1)]
+    assert {name.split(".")[-2] for name in result.float_layers} >= {"out_proj", "linear2"}
 
 
 def test_a_language_model_has_no_budget_until_it_is_given_one(tmp_path, capsys):
@@ -254,6 +287,7 @@ def test_bad_input_is_rejected_before_anything_is_written(dense, tmp_path, capsy
     words = ["compress", dense, "--text_file", text, "--output_dir", tmp_path / "out"]
     assert_rejected(run(capsys, *words, "--max_loss", 1), "a share below 1")
     assert_rejected(run(capsys, *words, "--eval_file", text), "has no labels")
+    assert_rejected(run(capsys, *words, "--text_file", "builtin:docs"), "built-in text is builtin:pydoc")
     assert_rejected(run(capsys, *words[:-1], dense), "not an empty folder")
     text.write_text("text\na sparse model\ntwo weights")
     result = run(capsys, *words)

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import paddlenlp_asp
 from paddlenlp_asp import ASPTrainer, load_pretrained, prune_model
 from paddlenlp_asp.data.samples import in_batches
 from paddlenlp_asp.storage.weights import open_weights
@@ -196,6 +197,26 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
     assert_same(saved(tmp_path / "out"), saved(tmp_path / "straight"))
     (tmp_path / "text.txt").write_text("a model\n" * 50)
     assert_rejected(recover(capsys, *words), "other training data")
+
+
+def test_a_resumed_run_returns_the_distances_of_the_whole_run(tmp_path, monkeypatch):
+    def interrupting(self, *args):
+        if self.state.global_step == 5:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    def distances(name):
+        fresh_names(0)
+        options = {"teacher": tmp_path / "dense", "train_file": tmp_path / "text.txt", "batch_tokens": 128}
+        return paddlenlp_asp.recover(tmp_path / "pruned", output_dir=name, max_steps=10, **options).distances
+
+    twins(tmp_path)
+    step = ASPTrainer.training_step
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ASPTrainer, "training_step", interrupting)
+        distances(tmp_path / "out")
+    straight = distances(tmp_path / "straight")
+    assert distances(tmp_path / "out") == straight and straight[-1] < straight[0]
 
 
 def checks_in(folder):

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...errors import printable
 from ...evaluation.scores import Runner, figure, loss_in_words
-from ...formats.timing import time_files, time_in_turns
+from ...formats.timing import TENSORRT, time_files, time_in_turns
 from ...models.config import longest_input
 from ...pruning.report import table
 from ..plots import layer_map
@@ -42,7 +42,8 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
             answers["dense_int8"] = part.answers(runner_of(folders["dense_int8"]))
         folders["compressed"] = chosen.folder
         scores = {name: part.scores(answers[name]) for name in folders}
-        (times, timed), layers = _milliseconds(folders, job), search.layers
+        size, length = _TIMED_TEXTS[job.target], min(_TIMED_LENGTH, longest_input(job.network.config))
+        (times, runtime), layers = _milliseconds(folders, job, size, length), search.layers
     main = scores["compressed"][0]
     ok, sentence = verdict(main, job.budget, part.perfect)
     if ok and job.budget and chosen.score.loss > job.budget:
@@ -62,8 +63,8 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
         "sparse_share": chosen.sparse_share,
         "has_labels": job.has_labels,
         "examples": len(part.examples),
-        "timed": timed,
-        "speed": _speed_in_words(times, job.target),
+        "timed": f"{size} texts of {length} tokens on {runtime}",
+        "speed": speed_in_words(times, runtime, job.target),
         "models": {
             name: {
                 "bytes": _weight_bytes(folder),
@@ -139,22 +140,19 @@ def _changes(part: Part, answers: list[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _milliseconds(folders: dict[str, Path], job: Job) -> tuple[dict[str, float], str]:
-    """Return each model's time, and in words what was timed where."""
-    length = min(_TIMED_LENGTH, longest_input(job.network.config))
-    size = _TIMED_TEXTS[job.target]
-    timed = f"{size} texts of {length} tokens"
+def _milliseconds(folders: dict[str, Path], job: Job, size: int, length: int) -> tuple[dict[str, float], str]:
+    """Return each model's time for a batch of `size` texts, and the runtime that ran them."""
     if job.format == "onnx":
         timings = time_files([folder / "model.onnx" for folder in folders.values()], [size], length)[0]
         times = [one.milliseconds for one in timings if one.sparsity is not False]
-        return dict(zip(folders, times, strict=True)), f"{timed} on {timings[0].provider}"
+        return dict(zip(folders, times, strict=True)), timings[0].provider
 
     def run(model: Runner) -> None:
         # Reading a value waits for the device.
         float(model({"input_ids": np.full((size, length), job.samples[0]["input_ids"][-1])})[0].sum())
 
     medians = time_in_turns({name: partial(run, runner_of(folder)) for name, folder in folders.items()})
-    return {name: median for name, (_, median, _) in medians.items()}, f"{timed} in Paddle"
+    return {name: median for name, (_, median, _) in medians.items()}, "Paddle"
 
 
 def _weight_bytes(folder: Path) -> int:
@@ -165,15 +163,21 @@ def _weight_bytes(folder: Path) -> int:
 
 def _share_in_words(report: dict[str, Any]) -> str:
     line = f"{report['sparse_share']:.0%} of the blocks' weights are sparse."
-    return line + (f" {count} MatMuls compute in float." if (count := len(report["float_layers"])) else "")
+    if count := len(report["float_layers"]):
+        line += " One MatMul computes in float." if count == 1 else f" {count} MatMuls compute in float."
+    return line
 
 
-def _speed_in_words(times: dict[str, float], target: str) -> str:
+def speed_in_words(times: dict[str, float], runtime: str, target: str) -> str:
     if "dense_int8" not in times:
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
     gains = [times[name] / times["compressed"] for name in ("dense", "dense_int8")]
     line = f"On this hardware it has {gains[0]:.1f} times the dense model's speed."
-    if gains[1] > _FASTER:
+    if gains[1] <= _FASTER:
+        line += " Dense INT8 is as fast here."
+    elif runtime == TENSORRT:
         return f"{line} That is {gains[1]:.1f} times the speed of dense INT8."
+    else:
+        line += f" That is {gains[1]:.1f} times the speed of dense INT8, but no sparse kernel has run."
     where = "" if target == "tensorrt" else ", with --target tensorrt"
-    return f"{line} Dense INT8 is as fast here. 2:4 pays only on a GPU with sparse tensor cores{where}."
+    return f"{line} 2:4 pays only on a GPU with sparse tensor cores{where}."

@@ -68,7 +68,7 @@ class Search:
     def run(self) -> Attempt:
         """Return the first attempt that is within the budget, or else the one that comes nearest."""
         job, dense_layers = self.job, list[str]()
-        # This shows early whether the model can be exported.
+        print("Checking that the model can be exported.", file=sys.stderr)
         self.shipper.dense_folder()
         with self.progress.stage("scoring", "Scoring the dense model"):
             perfect = [part.perfect for part in (job.choosing, job.reporting)]
@@ -89,9 +89,13 @@ class Search:
                 attempt = self._attempt(dense_layers, [first, job.most_steps], 1)
                 if self._passes(attempt):
                     return attempt
+            elif job.most_steps > first:
+                why = "the loss is too far over the budget" if may_extend else "the first has hardly helped"
+                print(f"A longer recovery is skipped, because {why}.", file=sys.stderr)
             left = attempt.excess / (_USUAL_GAIN if may_extend and attempt.steps == first else 1)
             more = next_dense_layers(self.layers, job.block_sizes(), dense_layers, left)
             if not more:
+                print("The search ends: more dense layers are not expected to be enough.", file=sys.stderr)
                 within = (one for one in self.attempts if one.score.loss <= job.budget)
                 return next(within, None) or min(self.attempts, key=lambda one: one.score.loss)
             dense_layers = dense_layers + more
@@ -186,10 +190,8 @@ class Search:
         """Run the last of `recoveries`. Return the model, and its distances from the teacher on the way."""
         job, (*earlier, steps) = self.job, recoveries
         self.progress.tokens["recovering"] = STEP_TOKENS * steps
-        model = (
-            self.work.folder("recovered", dense_layers, earlier) if earlier else self._pruned(dense_layers)
-        )
-        folder = self.work.folder("recovered", dense_layers, recoveries)
+        model = self.work.folder("recovery", dense_layers, earlier) if earlier else self._pruned(dense_layers)
+        folder = self.work.folder("recovery", dense_layers, recoveries)
 
         def train(_: Path) -> dict[str, Any]:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
