@@ -174,7 +174,7 @@ def speed_in_words(times: dict[str, float], runtime: str, target: str) -> str:
     gains = [times[name] / times["compressed"] for name in ("dense", "dense_int8")]
     line = f"On this hardware it has {gains[0]:.1f} times the dense model's speed."
     if gains[1] <= _FASTER:
-        line += " Dense INT8 is as fast here."
+        line += " Dense INT8 is at least as fast here."
     elif runtime == TENSORRT:
         return f"{line} That is {gains[1]:.1f} times the speed of dense INT8."
     else:
