@@ -206,7 +206,8 @@ class Search:
                 )
             return {"distances": result.distances}
 
-        distances = once(self.work.folder("checks", dense_layers, recoveries), train)["distances"]
+        # This marks the folder as finished, so it is named after it.
+        distances = once(folder.with_suffix(".checks"), train)["distances"]
         for name in checkpoints_in(folder):
             shutil.rmtree(folder / name)
         return folder, distances
