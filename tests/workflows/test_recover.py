@@ -182,16 +182,22 @@ def test_the_stored_dtype_is_kept(tmp_path, capsys):
     assert_only_kept_weights_changed(tmp_path)
 
 
-def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
+def interrupt_at_step_five(patch):
+    step = ASPTrainer.training_step
+
     def interrupting(self, *args):
         if self.state.global_step == 5:
             raise KeyboardInterrupt
         return step(self, *args)
 
-    words, step = [*twins(tmp_path), "--max_steps", 10], ASPTrainer.training_step
+    patch.setattr(ASPTrainer, "training_step", interrupting)
+
+
+def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
+    words = [*twins(tmp_path), "--max_steps", 10]
     recover(capsys, *words, "--output_dir", tmp_path / "straight")
     with monkeypatch.context() as patch:
-        patch.setattr(ASPTrainer, "training_step", interrupting)
+        interrupt_at_step_five(patch)
         assert recover(capsys, *words).status == 130
     assert "checkpoint-5" in recover(capsys, *words).err
     assert_same(saved(tmp_path / "out"), saved(tmp_path / "straight"))
@@ -200,20 +206,14 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
 
 
 def test_a_resumed_run_returns_the_distances_of_the_whole_run(tmp_path, monkeypatch):
-    def interrupting(self, *args):
-        if self.state.global_step == 5:
-            raise KeyboardInterrupt
-        return step(self, *args)
-
     def distances(name):
         fresh_names(0)
         options = {"teacher": tmp_path / "dense", "train_file": tmp_path / "text.txt", "batch_tokens": 128}
         return paddlenlp_asp.recover(tmp_path / "pruned", output_dir=name, max_steps=10, **options).distances
 
     twins(tmp_path)
-    step = ASPTrainer.training_step
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ASPTrainer, "training_step", interrupting)
+        interrupt_at_step_five(patch)
         distances(tmp_path / "out")
     straight = distances(tmp_path / "straight")
     assert distances(tmp_path / "out") == straight and straight[-1] < straight[0]
