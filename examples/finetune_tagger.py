@@ -104,8 +104,9 @@ def main() -> None:
     )
     trainer.train(resume_from_checkpoint=scripting.checkpoint_to_resume(args))
     trainer.save_model()
-    trainer.save_metrics("eval", metrics := trainer.evaluate())
+    metrics = trainer.evaluate()
     print(f"Entity F1: {metrics['eval_f1']:.4f}")
+    trainer.save_metrics("eval", metrics | scripting.report_sparsity(trainer))
 
 
 if __name__ == "__main__":

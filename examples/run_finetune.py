@@ -35,9 +35,9 @@ def main() -> None:
         metrics = trainer.perplexity(chats.data["dev"], "eval") if "dev" in chats.data else {}
         if args.do_predict:
             metrics |= trainer.perplexity(chats.data["test"], "test")
-        trainer.save_metrics("eval", metrics | scripting.report_sparsity(trainer))
         if task.lora and args.do_train:
             print(f"To merge the adapter: {chats.merge_command()}")
+        trainer.save_metrics("eval", metrics | scripting.report_sparsity(trainer))
 
 
 if __name__ == "__main__":

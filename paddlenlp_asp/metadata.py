@@ -19,6 +19,8 @@ UNUSED = "not used by the model"
 _FORMAT_VERSION = 1
 # Holds the key for a model that has no config.
 _OWN_FILE = "asp.json"
+WEIGHTS_FILE_KEY = "transformers_weights"
+_PADDLES_FORMAT = "This model is in Paddle's format. Convert it with `paddlenlp-asp export --format hf`."
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,19 @@ def config_of(model: Any) -> Any:
     return find_config(model)[1]
 
 
+def keep_transformers_out(config: Any) -> None:
+    """Make `transformers` refuse the folders that are saved with `config`.
+
+    It would open one, and give random values to each weight that Paddle names otherwise. This setting names
+    its weights file, and it raises an error that quotes a name which is not one.
+    """
+    vars(config)[WEIGHTS_FILE_KEY] = _PADDLES_FORMAT
+
+
 def set_metadata(model: Any, metadata: Metadata | None) -> None:
     """Store `metadata` in the model's config, if it has one. None removes it."""
     if (config := config_of(model)) is not None:
+        keep_transformers_out(config)
         vars(config).pop(KEY, None)
         if metadata:
             vars(config)[KEY] = metadata.to_dict()
@@ -134,6 +146,12 @@ def save_metadata_file(model: Any, folder: str | Path, metadata: Metadata | None
 def model_metadata(model: Any) -> Metadata | None:
     config = config_of(model)
     return None if config is None else config_metadata(vars(config))
+
+
+def is_rotated(model: Any) -> bool:
+    """Return whether the model's attention heads may have their values in another basis since pruning."""
+    metadata = model_metadata(model)
+    return metadata is not None and metadata.rotated
 
 
 def folder_metadata(folder: str | Path) -> Metadata | None:

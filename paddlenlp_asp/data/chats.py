@@ -17,12 +17,6 @@ class Chat:
     is_pair: bool = False
     """Whether it is one `src` and its `tgt`, which mean something without a template too."""
 
-    def prompt(self) -> "Chat":
-        """Return the messages before the first answer."""
-        roles = [message["role"] for message in self.messages[1:]]
-        end = 1 + roles.index("assistant") if "assistant" in roles else None
-        return Chat(self.messages[:end], self.where, self.tools, self.is_pair)
-
 
 def holds_chats(table: Table) -> bool:
     columns = set(table.columns())

@@ -4,7 +4,6 @@ import heapq
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count as numbers
 from itertools import islice
 from typing import Any
 
@@ -16,11 +15,10 @@ from .columns import find_label_column, find_text_columns, listed, select
 from .records import Table
 from .sample_maker import Sample
 from .samples import Samples, spread_rows
-from .text import Item, Reserved, content_of
+from .text import Item, content_of
 from .tokens import encode
 
-# Queries with many passages make a part grow past its limits, until it has this many.
-_FEWEST_QUERIES, _ROWS_OF_A_QUERY = 100, 10
+_HELD_OUT_ROWS = 2000
 _Row = tuple[Item, str | None, str]
 """A row, its label, and its place in its file."""
 
@@ -32,62 +30,36 @@ class Examples:
         self._source, self._task, self._label_column = source, source.task, label_column
         self._reads_labels = has_labels and (source.task.needs_labels or source.task.ranks_by_query)
 
-    def take(self, count: int, tokens: float) -> list[Example]:
+    def held_out(self) -> list[Example]:
+        """Return examples from the tenth of the text that `prune` and `recover` do not learn from."""
+        return self.take(_HELD_OUT_ROWS, self._task.scored_tokens, held_out=True)
+
+    def take(self, count: int, tokens: float, held_out: bool = False) -> list[Example]:
         """Return up to `count` examples or `tokens` tokens. A query comes with all its passages."""
         taken = []
-        for _, example in islice(self._keyed(count), count):
+        for example in islice(self._examples(count, held_out), count):
             taken.append(example)
             if (tokens := tokens - tokens_in([example])) <= 0:
                 break
-        if not taken:
-            raise ASPError(f"{self._source.text.name} has no text, or only one token.")
         return taken
 
-    def in_two_parts(
-        self, count: int, tokens: int, every: int
-    ) -> tuple[list[Example], list[Example], Reserved]:
-        """Deal two of `every` rows or queries into two parts, of about `count` and `tokens` each."""
-        if not (self._source.has_rows or self._reads_labels):
-            return self._first_windows(tokens, every)
-        parts: list[list[Example]] = [[], []]
-        places, fewest = dict[str, int](), every * _FEWEST_QUERIES * self._task.ranks_by_query
-        seen, keys, sizes = set[str](), set[str](), [0, 0]
-        for key, example in self._keyed(
-            count * every * (_ROWS_OF_A_QUERY if self._task.ranks_by_query else 1)
-        ):
-            place = places.setdefault(key, len(places) % every)
-            if place < len(parts) and (content := content_of(example.texts)) not in seen:
-                parts[place].append(example)
-                sizes[place] += tokens_in([example])
-                seen.add(content)
-                keys.add(key)
-            if (len(parts[1]) >= count or sizes[1] >= tokens) and len(places) > fewest:
-                break
-        return parts[0], parts[1], Reserved(frozenset(keys))
-
-    def _first_windows(self, tokens: int, every: int) -> tuple[list[Example], list[Example], Reserved]:
-        """A text without rows gives its beginning, which needs no reading to the end."""
-        length = self._source.maker.length
-        windows = list(islice(self._source.windows(), max(tokens // length, 1) * every))
-        windows = windows[: 2 * (len(windows) // every)]
-        first, second = ([self._of_window(window) for window in windows[start::2]] for start in (0, 1))
-        return first, second, Reserved(tokens=len(windows) * length)
-
-    def _keyed(self, count: int) -> Iterator[tuple[str, Example]]:
-        if not (self._source.has_rows or self._reads_labels):
-            yield from zip(map(str, numbers()), map(self._of_window, self._source.windows()), strict=False)
+    def _examples(self, count: int, held_out: bool) -> Iterator[Example]:
+        source = self._source
+        if not (source.has_rows or self._reads_labels):
+            yield from map(self._of_window, source.split_windows()[1] if held_out else source.windows())
             return
-        for item, label, place in self._chosen_rows(count):
-            key = self._source.key_of(item)
+        for item, label, place in self._chosen_rows(count, held_out):
             try:
-                yield from ((key, example) for example in self._of_row(item, label))
+                yield from self._of_row(item, label)
             except RowError as error:
                 raise ASPError(f"{place} {error}") from None
 
-    def _chosen_rows(self, count: int) -> list[_Row]:
-        source, task = self._source, self._task
+    def _chosen_rows(self, count: int, held_out: bool) -> list[_Row]:
+        source = self._source
         rows = self._labelled_rows() if self._reads_labels else ((item, None, "") for item in source.rows())
-        if task.ranks_by_query:
+        if held_out:
+            rows = (row for row in rows if source.is_held_out(row[0]))
+        if self._task.ranks_by_query:
             return heapq.nsmallest(count, rows, key=lambda row: zlib.crc32(source.key_of(row[0]).encode()))
         return spread_rows(rows, count)
 
@@ -102,7 +74,8 @@ class Examples:
                 raise ASPError(f"{table.name} has no labels among {listed(table)}. Give --label_column.")
             columns = text.columns or find_text_columns(table, label, task.ranks_by_query or task.wants_pairs)
             for number, cells in select(_with_names(table, label, task.classes), columns, label):
-                if texts := tuple(filter(str.strip, cells[: len(columns)])):
+                texts = tuple(filter(str.strip, cells[: len(columns)]))
+                if texts and self._source.is_in_part(texts):
                     yield texts, cells[-1].strip() if label else "", table.where(number)
 
     def _of_row(self, item: Item, label: str | None) -> Iterator[Example]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class SampleMaker:
             encodings = self._pieces(self._task.inputs_for((item.text,))[0][0])
         else:
             row = tuple(message["content"] for message in item.messages) if isinstance(item, Chat) else item
-            encodings = list(map(self._of_texts, self._task.inputs_for(row)))
+            encodings = self._of_row(row)
         return (self._sample(encoded) for encoded in encodings if encoded["input_ids"])
 
     def of_windows(self, ids: Iterator[int]) -> Iterator[Sample]:
@@ -84,6 +85,25 @@ class SampleMaker:
     @cached_property
     def _has_segments(self) -> bool:
         return "token_type_ids" in self._tokenizer.encode("a")
+
+    def _of_row(self, row: tuple[str, ...]) -> list[dict[str, list[int]]]:
+        if not self._task.modules.uses_template:
+            return list(map(self._of_texts, self._task.inputs_for(row)))
+        ids = self._by_template(row)
+        if len(ids) > self.length:
+            # The score is read at the end of the template, so that end stays.
+            matches = map(eq, ids[::-1], self._by_template(("a", "b"))[::-1])
+            end = min(sum(takewhile(bool, matches)), self.length)
+            ids = ids[: self.length - end] + ids[len(ids) - end :]
+        return [{"input_ids": ids}]
+
+    def _by_template(self, row: tuple[str, ...]) -> list[int]:
+        """Render a reranker's pair as sentence-transformers does."""
+        prompt = self._task.modules.prompt
+        messages = [{"role": "system", "content": prompt}] if prompt else []
+        for role, text in zip(("query", "document"), row, strict=False):
+            messages.append({"role": role, "content": text})
+        return chat_ids(Chat(messages, "A pair"), self._tokenizer)
 
     def _of_texts(self, texts: Sequence[str]) -> dict[str, list[int]]:
         """An encoder-decoder model gets the second text of a pair in its decoder, or else the text itself."""

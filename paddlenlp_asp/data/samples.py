@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..errors import ASPError
 from ..pruning.calibration.batches import BATCH_TOKENS
+from ..storage.digest import digest_of
 from ..tasks.base import Task
 from .chats import Chat
 from .sample_maker import Sample, SampleMaker
@@ -51,7 +52,7 @@ class Samples:
 
         What is held out depends on the text alone, so two commands agree on it whatever their options.
         """
-        others, held_out = self._split_rows() if self.has_rows else self._split_windows()
+        others, held_out = self._split_rows() if self.has_rows else self.split_windows()
         samples, kept = first_tokens(islice(others, count), tokens), first_tokens(held_out, held_out_tokens)
         if not (samples and kept):
             # The text is too short to have both kinds, so its last sample is held out.
@@ -68,24 +69,18 @@ class Samples:
     def in_file_order(self) -> Iterator[Sample]:
         return self._of_rows(self.rows()) if self.has_rows else self.windows()
 
-    def chat_prompts(self) -> Iterator[list[int]]:
-        """Yield the ids of each chat up to its first answer, or nothing if the text holds no chats."""
-        for item in self.text.items(self.task.wants_pairs):
-            if not isinstance(item, Chat):
-                return
-            yield self.maker.ids_of_chat(item.prompt(), as_prompt=True)
+    def is_held_out(self, row: Item) -> bool:
+        """Go by a row's content or query, which gives the same answer in any file, order and format."""
+        return zlib.crc32(self._content_of(row).encode()) % _HELD_OUT_EVERY == 0
 
     def _split_rows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
-        """Go by a row's content, so that it is in the same part in any file, order and format."""
+        others, held_out = (
+            filterfalse(self.is_held_out, self.spread()),
+            filter(self.is_held_out, self.spread()),
+        )
+        return self._of_rows(others), self._of_rows(held_out)
 
-        def part(held_out: bool) -> Iterator[Item]:
-            for row in self.spread():
-                if (zlib.crc32(content_of(row).encode()) % _HELD_OUT_EVERY == 0) == held_out:
-                    yield row
-
-        return self._of_rows(part(False)), self._of_rows(part(True))
-
-    def _split_windows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
+    def split_windows(self) -> tuple[Iterator[Sample], Iterator[Sample]]:
         """Hold out the last tenth of the text's beginning, which needs no reading to the end."""
         ids, windows = self._ids(), self.maker.of_windows
         start = list(islice(ids, _HELD_OUT_EVERY * HELD_OUT_TOKENS))
@@ -107,42 +102,62 @@ class Samples:
         yield from rows[done:]
 
     def rows(self) -> Iterator[Item]:
-        reserved = self.text.reserved.rows
-        return (row for row in self._all_rows() if not (reserved and self.key_of(row) in reserved))
+        return filter(self.is_in_part, self._all_rows())
+
+    def is_in_part(self, row: Item) -> bool:
+        quarters = self.text.part.quarters
+        # A CRC here would not be independent of the one that holds rows out.
+        return len(quarters) == 4 or int(digest_of(self.key_of(row)), 16) % 4 in quarters
 
     def key_of(self, row: Item) -> str:
         """Return what the rows that must stay in one part of the text have in common."""
+        # A file of tagged words has other spaces than the same sentences have as plain text.
+        return self._content_of(row).replace(" ", "").casefold()
+
+    def keys(self) -> frozenset[str]:
+        """Return the key of each row and of each of its lines, by which another text can leave them out."""
+        keys = set()
+        for row in self._all_rows():
+            keys.add(self.key_of(row))
+            if isinstance(row, Chunk):
+                keys.update(self.key_of(Chunk(line)) for line in row.text.split("\n"))
+        return frozenset(keys - {""})
+
+    def _content_of(self, row: Item) -> str:
         return content_of(row[:1] if isinstance(row, tuple) and self.task.ranks_by_query else row)
 
     def _all_rows(self) -> Iterator[Item]:
-        rest = ""
-        for item in self._items():
+        for item in self._items(whole_lines=True):
             if isinstance(item, Chunk):
-                lines = (rest + item.text).split("\n")
-                rest = "" if item.ends_document or len(lines) == 1 else lines.pop()
-                yield from map(Chunk, filter(str.strip, lines))
+                yield from map(Chunk, filter(str.strip, item.text.split("\n")))
             elif isinstance(item, tuple) and len(item) == 1 and self.task.reads_documents:
                 yield from chunks_of(item[0])
             else:
                 yield item
 
-    def _items(self) -> Iterator[Item]:
-        """Give rows the spaces and line ends that they would have in any format."""
+    def _items(self, whole_lines: bool) -> Iterator[Item]:
+        """Yield what is not left out, with the spaces and line ends that a row would have in any format."""
+        left_out, rest = self.text.part.without, ""
         for item in self.text.items(self.task.wants_pairs):
-            yield (
-                tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
-                if isinstance(item, tuple)
-                else item
-            )
+            if isinstance(item, tuple):
+                item = tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
+            if isinstance(item, Chunk) and whole_lines:
+                lines = re.split("(?<=\n)", rest + item.text)
+                rest = "" if item.ends_document or len(lines) == 1 else lines.pop()
+                text = "".join(line for line in lines if self.key_of(Chunk(line)) not in left_out)
+                yield from [Chunk(text, item.ends_document)] if text.strip() else []
+            elif not (left_out and self.key_of(item) in left_out):
+                yield item
 
     def _ids(self) -> Iterator[int]:
-        return islice(self._all_ids(), self.text.reserved.tokens, None)
+        quarters, length = self.text.part.quarters, self.maker.length
+        return (index for at, index in enumerate(self._all_ids()) if at // length % 4 in quarters)
 
     def _all_ids(self) -> Iterator[int]:
         for tokens in self.text.token_files:
             yield from chain.from_iterable(ids.tolist() for ids in tokens.chunks())
         tokenizer, after_document = self.task.tokenizer, False
-        for item in self._items():
+        for item in self._items(whole_lines=bool(self.text.part.without)):
             if isinstance(item, Chat):
                 yield from self.maker.ids_of_chat(item)
                 continue
@@ -196,4 +211,5 @@ def _lengths(sample: Sample) -> list[int]:
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:
-    return np.stack([np.pad(row, (0, len(rows[0]) - len(row))) for row in rows])
+    length = max(map(len, rows))
+    return np.stack([np.pad(row, (0, length - len(row))) for row in rows])

@@ -40,13 +40,13 @@ Item = Chunk | Chat | tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Reserved:
-    """The part of a text that is kept for scoring, and so gives no samples to learn from."""
+class Part:
+    """Which rows or windows of a text are read. It keeps the text to learn from apart from that to score."""
 
-    rows: frozenset[str] = frozenset()
-    """The contents of rows, or of their queries."""
-    tokens: int = 0
-    """The length of the beginning, if the text is cut into windows."""
+    quarters: range = range(4)
+    """A row's quarter comes from a hash of its content or of its query. Windows take turns."""
+    without: frozenset[str] = frozenset()
+    """The keys of rows or lines that are left out."""
 
 
 class Text:
@@ -58,7 +58,7 @@ class Text:
         self.files: list[Path] = []
         self.token_files: list[TokenFile] = []
         """If the text is PaddleNLP's preprocessed token ids, it has these and no items."""
-        self.reserved = Reserved()
+        self.part = Part()
         self.tables: dict[Path | None, Table] = {}
         if not isinstance(source, (str, os.PathLike)):
             self.tables[None] = table = table_in_memory(source)
@@ -98,8 +98,9 @@ class Text:
                 with open_text(path, self.encoding) as file:
                     yield from chunks_of(file)
 
-    def without(self, reserved: Reserved) -> "Text":
-        (other := copy.copy(self)).reserved = reserved
+    def only(self, part: Part) -> "Text":
+        other = copy.copy(self)
+        other.part = part
         return other
 
     def chunks(self) -> Iterator[Chunk]:

@@ -1,8 +1,11 @@
-"""A language model's perplexity, and what two such models write after the same prompts."""
+"""A language model's perplexity, and its test on built-in text, which shows what it has forgotten."""
 
 import math
 from collections.abc import Iterable
-from itertools import islice
+from contextlib import suppress
+from dataclasses import replace
+from importlib.resources import files
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,20 @@ import paddle
 from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
+from ..data.chats import Chat
+from ..data.sample_maker import SampleMaker
+from ..data.samples import batch_of
 from ..errors import ASPError
-from ..models.config import longest_input
 from ..runtime.outputs import main_output
-from ..tasks.generate import perplexity_of, token_losses
-from .comparison import Batch, predict, tokens_of
+from ..tasks.base import Task
+from ..tasks.generate import Generate, perplexity_of, token_losses
+from ..tasks.metrics import Example, Metric
+from .comparison import tokens_of
+from .scores import Runner, answers_of
 
-_PROMPTS = 3
-_PROMPT_TOKENS = 12
+GENERAL = "general_perplexity"
+_QUESTIONS = ("What is the capital of France?", "How many legs does a dog have?", "What do bees make?")
+_BEGINNINGS = ("The capital of France is", "A dog is an animal that", "Bees fly from flower to")
 _NEW_TOKENS = 16
 
 
@@ -36,29 +45,45 @@ def perplexity(model: PretrainedModel, windows: Iterable[Any], count: int | None
     return {"perplexity": perplexity_of(loss), "loss": loss, "tokens": tokens, "windows": done}
 
 
-def continuations(
-    dense: PretrainedModel,
-    pruned: PretrainedModel,
-    tokenizer: Any,
-    samples: list[Batch],
-    chat_prompts: Iterable[list[int]],
-) -> list[dict[str, str]]:
-    """Continue the first few chats greedily by each model, or else the starts of the first samples."""
-    room = longest_input(dense.config)
-    prompts = [ids[-(room // 2) :] for ids in islice(chat_prompts, _PROMPTS) if ids] or [
-        sample["input_ids"][: min(_PROMPT_TOKENS, room // 2)].tolist() for sample in samples[:_PROMPTS]
-    ]
-    models = {"dense": dense, "pruned": pruned}
-    return [
-        {"prompt": tokenizer.decode(ids)}
-        | {name: tokenizer.decode(_greedy(model, ids, room)) for name, model in models.items()}
-        for ids in prompts
-    ]
+class GeneralTest:
+    """Everyday paragraphs and prompts, which no user's text holds. For other tasks, it is empty."""
 
+    def __init__(self, task: Task) -> None:
+        self._task, self._examples, self._prompts = task, list[Example](), dict[str, list[int]]()
+        # The model may have no tokenizer, or one that does not fit it.
+        with suppress(ASPError):
+            if isinstance(task, Generate):
+                self._encode(SampleMaker(task, None))
 
-def _greedy(model: PretrainedModel, prompt: list[int], room: int) -> list[int]:
-    ids = list(prompt)
-    while len(ids) < min(len(prompt) + _NEW_TOKENS, room):
-        logits = predict(model, {"input_ids": np.array([ids])})[0]
-        ids.append(int(logits[0, -1].argmax()))
-    return ids[len(prompt) :]
+    def metrics(self, model: Runner) -> list[Metric]:
+        if not self._examples:
+            return []
+        (losses,) = answers_of(self._task, self._examples, model)
+        (metric,) = self._task.metrics(self._examples, losses, losses)
+        return [replace(metric, name=GENERAL, title="Perplexity on general text")]
+
+    @paddle.no_grad()
+    def replies(self, model: Runner) -> dict[str, str]:
+        """Return the likeliest tokens after each prompt. All prompts go in one batch."""
+        if not self._prompts:
+            return {}
+        rows, tokenizer = [list(ids) for ids in self._prompts.values()], self._task.tokenizer
+        for _ in range(self._new_tokens):
+            # Under a causal mask, padding on the right changes nothing.
+            logits = model(batch_of([{"input_ids": np.array(ids)} for ids in rows]))[0]
+            for at, ids in enumerate(rows):
+                ids.append(int(logits[at, len(ids) - 1, : len(tokenizer)].argmax()))
+        replies = (
+            takewhile(lambda index: index != tokenizer.eos_token_id, ids[-self._new_tokens :]) for ids in rows
+        )
+        return {
+            prompt: tokenizer.decode(list(ids)) for prompt, ids in zip(self._prompts, replies, strict=True)
+        }
+
+    def _encode(self, maker: SampleMaker) -> None:
+        paragraphs = files(__package__).joinpath("general_text.txt").read_text("utf-8").splitlines()
+        self._examples = [Example((text,), list(maker.of_item((text,)))) for text in paragraphs]
+        self._new_tokens = min(_NEW_TOKENS, maker.length // 2)
+        for prompt in _QUESTIONS if self._task.tokenizer.chat_template else _BEGINNINGS:
+            chat = Chat([{"role": "user", "content": prompt}], "A built-in prompt", is_pair=True)
+            self._prompts[prompt] = maker.ids_of_chat(chat, as_prompt=True)[self._new_tokens - maker.length :]

@@ -71,10 +71,10 @@ def load_merged(name: Name, adapter: Name, switches: dict[str, bool]) -> tuple[P
     return _unfused(model) if is_fused else model, tokenizer_in(folder) or tokenizer
 
 
-def _check_masking(model: PretrainedModel, masked: bool | None, name: Name, adapter: Name) -> None:
+def _check_masking(model: PretrainedModel, masked: bool, name: Name, adapter: Name) -> None:
     if masked and not model_metadata(model):
         raise ASPError(f"{adapter} was trained on a pruned model, and {name} is dense. Give the pruned one.")
-    if masked is False and model_metadata(model):
+    if not masked and model_metadata(model):
         raise ASPError(
             f"{adapter} was trained without masks, so merging it would make {name} dense. Export it with its "
             "dense base and --allow_dense, and prune the result."

@@ -17,11 +17,10 @@ from paddlenlp.transformers import PretrainedModel
 from ..data.text import BUILT_IN, Text
 from ..errors import ASPError, summary
 from ..masks.arrays import to_host
-from ..models.config import is_encoder, longest_input, text_inputs
+from ..models.config import is_backbone, is_encoder, longest_input, text_inputs
 from ..models.origin import origin_of
 from ..patches.graphs import fix_for_graph
-from ..tasks import task_of
-from ..tasks.embed import Embed
+from ..tasks.modules import Modules
 
 _SHORT_PROBE, _LONGEST_PROBE = 24, 8192
 _SPARE_BYTES = 1 << 20
@@ -33,17 +32,18 @@ class Graph(nn.Layer):
     def __init__(self, model: PretrainedModel, tokenizer: Any) -> None:
         super().__init__()
         self.model, self._tokenizer, self.input_names = model, tokenizer, text_inputs(model.config)
-        task = task_of(model, tokenizer)
         self._kind, self._has_choices = type(model).__name__, "MultipleChoice" in type(model).__name__
-        self._embedder = task if isinstance(task, Embed) and task.is_fully_described else None
+        modules = Modules(model, tokenizer)
+        self._pooling = modules if is_backbone(model) and modules.pooling and not modules.unknown else None
         # Only the buffers of its own sublayers get into the graph.
-        self.after_pooling = self._embedder.after_pooling if self._embedder else None
+        self.after_pooling = modules.after_pooling
         model.config.use_cache = model.config.return_dict = False
         if self._has_choices:
             model.num_choices = 1
         self.eval()
         self._own_names = self._names_of_own_outputs()
-        self.output_names = self._own_names + ["sentence_embedding"] * bool(self._embedder)
+        pooled_name = "scores" if modules.is_reranker else "sentence_embedding"
+        self.output_names = self._own_names + [pooled_name] * bool(self._pooling)
 
     def forward(self, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
         given = {}
@@ -56,16 +56,16 @@ class Graph(nn.Layer):
             outputs = [outputs[0].reshape(paddle.shape(inputs[0])[:2])]
         elif self._kind.endswith("Discriminator"):
             outputs = [outputs[0].reshape(paddle.shape(inputs[0]))]
-        elif self._embedder:
+        elif self._pooling:
             real = given["attention_mask"].astype("float32")
-            outputs = [*outputs, self._embedder.vectors(outputs[0], given["input_ids"], real)]
+            outputs = [*outputs, self._pooling.vectors(outputs[0], given["input_ids"], real)]
         return outputs
 
     def axes_of(self, name: str) -> list[str]:
         """Return the names of the open sizes of an input or an output."""
         if self._has_choices:
             return ["batch", "choices", "sequence"]
-        is_by_text = name in ("pooler_output", "sentence_embedding", "next_sentence_logits")
+        is_by_text = name in ("pooler_output", "sentence_embedding", "scores", "next_sentence_logits")
         return (
             ["batch"]
             if is_by_text or (name == "logits" and "Sequence" in self._kind)

@@ -8,10 +8,9 @@ import ml_dtypes
 import numpy as np
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from .. import metadata
 from ..files import write_json
 from ..masks.arrays import to_host
-from ..metadata import KEY
+from ..metadata import KEY, WEIGHTS_FILE_KEY
 from ..models import origin
 from ..models.extras import extras_of
 from ..models.families import family_to_export, imported_config
@@ -19,7 +18,7 @@ from ..models.families.base import ModelFamily
 from ..models.hf_folder import Sources, hf_metadata, write_shards
 from ..pruning.sparse_model import SparseModel
 
-_PADDLES_OWN = (metadata.KEY, origin.KEY, "init_class", "init_args", "use_fast_layer_norm")
+_PADDLES_OWN = (KEY, origin.KEY, WEIGHTS_FILE_KEY, "init_class", "init_args", "use_fast_layer_norm")
 
 
 def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseModel | None) -> None:

@@ -95,7 +95,8 @@ def _write_paddle(model: PretrainedModel, folder: Path, dtype: str) -> None:
         if tensor.is_floating_point()
     }
     others = {name: to_host(tensor) for name, tensor in model.state_dict().items() if name not in arrays}
-    model.save_pretrained(str(folder), state_dict=arrays | others, safe_serialization=True)
+    # In PaddleNLP's own file, where no runtime for Hugging Face's format looks for weights.
+    model.save_pretrained(str(folder), state_dict=arrays | others)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": dtype})
 
 

@@ -70,12 +70,13 @@ def _converted(program: Path, graph: Graph) -> Any:
     import onnx
     import paddle2onnx
 
-    try:
-        with _printing_to_stderr(), replaced(paddle2onnx.utils.logging, "warning", lambda *_: None):
-            data = paddle2onnx.export(str(program), "", opset_version=_OPSET, enable_onnx_checker=False)
-    except UnboundLocalError:
-        # It logs the real error, swallows it, and then fails with this one.
-        raise ASPError(f"paddle2onnx cannot convert this {type(graph.model).__name__}.") from None
+    def fail(message: str) -> None:
+        raise ASPError(f"paddle2onnx cannot convert this {type(graph.model).__name__}. {message}")
+
+    # Its own `error` ends the process.
+    log = paddle2onnx.utils.logging
+    with _printing_to_stderr(), replaced(log, "warning", lambda *_: None), replaced(log, "error", fail):
+        data = paddle2onnx.export(str(program), "", opset_version=_OPSET, enable_onnx_checker=False)
     return onnx.load_from_string(data)
 
 

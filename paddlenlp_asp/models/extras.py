@@ -20,6 +20,7 @@ from safetensors.numpy import save_file
 
 from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
 from ..files import read_optional_json, write_json
+from ..metadata import model_metadata
 from ..patches.saving import around_every_save
 from ..storage.model_folder import set_aside
 from ..storage.side_files import (
@@ -28,6 +29,7 @@ from ..storage.side_files import (
     GENERATION,
     TOKENIZER_FILES,
     UNUSED_TENSORS,
+    for_pruned_model,
     left_behind,
     matches,
     side_files_in,
@@ -138,9 +140,11 @@ def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | No
         if destination and hasattr(model, "asp_extras"):
             _set_others_aside(files, destination)
         for name, content in files.items():
-            if not (destination and (destination / name).exists()):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
+            earlier = (destination or folder) / name
+            if destination and earlier.exists() and earlier.read_bytes() != content:
+                continue
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(for_pruned_model(name, content) if model_metadata(model) else content)
         if extras.generation:
             now = model.generation_config.to_dict()
             changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}

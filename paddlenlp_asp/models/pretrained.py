@@ -10,7 +10,7 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ..errors import ASPError, summary
 from ..files import read_json, user_path
-from ..metadata import folder_metadata, model_metadata
+from ..metadata import folder_metadata, keep_transformers_out, model_metadata
 from ..patches import hub
 from ..patches.heads import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
@@ -78,6 +78,7 @@ def load_model(
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     load_extras(folder, model, unused, same_head=saved_class in (kind, ""))
+    keep_transformers_out(model.config)
     fix_arithmetic(model)
     resize_heads_too(model)
     model.eval()

@@ -19,7 +19,7 @@ from ..files import read_optional_json
 from ..masks import Pattern
 from ..masks.arrays import to_host
 from ..masks.weights import has_pattern
-from ..metadata import KEY, config_of, model_metadata, set_metadata
+from ..metadata import KEY, config_of, is_rotated, model_metadata, set_metadata
 from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes, wrap_other_adapters
 from ..runtime.layers import substituted
 from ..runtime.patching import replaced
@@ -27,6 +27,7 @@ from ..runtime.tensors import as_tensor
 from . import mask_state
 from .adapters import reject_on_pruned_layer
 from .attention import attentions_in
+from .prefix import check_prefixes
 from .selection import reduction_axis
 
 # This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
@@ -49,6 +50,7 @@ def adapters_of(model: nn.Layer) -> list[nn.Layer]:
 def enable_adapter_masks() -> None:
     wrap_lora_classes(_forward, _merge, _reject_convolution, _add_adapters, _load_adapters, _save_adapters)
     wrap_other_adapters(reject_on_pruned_layer)
+    check_prefixes()
 
 
 def mark_masked_adapters(model: nn.Layer, pattern: Pattern | None = None) -> None:
@@ -84,9 +86,9 @@ def _corner(model: nn.Layer) -> list[list[float]]:
 
 
 def check_base(model: nn.Layer, adapter: Path) -> None:
-    """Raise if the adapter in that folder was trained with masks, on other weights than those of `model`."""
+    """Raise if the adapter in that folder does not fit the weights of `model`."""
     if not was_masked(adapter):
-        return
+        return _check_heads(model, adapter)
     if not any(map(_is_pruned, adapters_of(model))):
         raise ASPError(f"{adapter} was trained on a pruned model, and this one is dense. Load that model.")
     saved = read_optional_json(adapter / "config.json").get(KEY, {}).get(_CORNER)
@@ -114,13 +116,12 @@ def _add_adapters(init: Around, self: Any, model: nn.Layer, lora_config: Any) ->
     mark_masked_adapters(self, metadata.settings.pattern if metadata else None)
 
 
-def was_masked(adapter: Path) -> bool | None:
-    """Return whether the adapter in that folder was trained with masks, or None if its files do not say."""
+def was_masked(adapter: Path) -> bool:
+    """Return whether the files of the adapter in that folder say that it was trained with masks."""
     if read_optional_json(adapter / "lora_config.json").get("enable_lora_list") == _NOTICE:
         return True
-    if not (config := read_optional_json(adapter / "config.json")):
-        return None
-    return isinstance(metadata := config.get(KEY), dict) and bool(metadata.get(_MASKED))
+    metadata = read_optional_json(adapter / "config.json").get(KEY)
+    return isinstance(metadata, dict) and _MASKED in metadata
 
 
 def _save_adapters(save: Around, model: nn.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -134,8 +135,7 @@ def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **k
     """Load adapters so that they compute as they were trained, with or without masks."""
     loaded = load(cls, model, lora_path, **kwargs)
     check_base(loaded, Path(lora_path))
-    if was_masked(Path(lora_path)) is False and any(map(_is_pruned, adapters_of(loaded))):
-        _check_heads(loaded, Path(lora_path))
+    if not was_masked(Path(lora_path)) and any(map(_is_pruned, adapters_of(loaded))):
         logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
         for layer in adapters_of(loaded):
             layer.asp_masked = False
@@ -148,9 +148,8 @@ def _load_adapters(load: Around, cls: type, model: nn.Layer, lora_path: str, **k
 def _check_heads(model: nn.Layer, adapter: Path) -> None:
     """Raise if an adapter from a dense base meets attention heads that pruning has rotated."""
     layers = [layer for found in attentions_in(model) for layer in (found.value, found.output)]
-    is_from_dense = KEY not in read_optional_json(adapter / "config.json")
-    is_rotated = (metadata := model_metadata(model)) and metadata.rotated
-    if is_from_dense and is_rotated and any(isinstance(layer, ADAPTERS) for layer in layers):
+    was_rotated = read_optional_json(adapter / "config.json").get(KEY, {}).get("rotated")
+    if is_rotated(model) and not was_rotated and any(isinstance(layer, ADAPTERS) for layer in layers):
         raise ASPError(
             f"{adapter} adapts a dense model's value or output projections, which pruning has rotated. "
             "Merge it into its dense base, and prune the result."

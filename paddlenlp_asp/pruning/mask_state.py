@@ -69,7 +69,7 @@ class _MaskedDeepcopy:
         copy = type(weight).__deepcopy__(weight, memo)
         if mask := mask_of(weight):
             adopt_mask(copy, mask.pattern, mask.axis)
-            memo.setdefault(UndecoratedWarning, UndecoratedWarning()).watch(copy.name, copy)
+            memo.setdefault(UndecoratedGuard, UndecoratedGuard()).watch(copy.name, copy)
         return copy
 
 
@@ -177,11 +177,15 @@ def present(tensor: paddle.Tensor) -> Any:
     return ops.nonzero(values) | ops.negative(values)
 
 
-class UndecoratedWarning:
-    """Warns once, at the first gradient of a pruned weight that no decorated optimizer holds."""
+class UndecoratedGuard:
+    """Acts on the gradient of a pruned weight that no decorated optimizer holds.
+
+    A weight that was loaded sparse gets no gradient where it is zero, so it stays sparse under a stock
+    Trainer. One that `prune_model` has pruned is free to turn dense, with one warning.
+    """
 
     def __init__(self) -> None:
-        self._given = False
+        self._has_warned = False
 
     def watch(self, name: str, weight: paddle.Tensor) -> None:
         if not (weight.stop_gradient or hasattr(weight, "asp_watched")):
@@ -189,12 +193,17 @@ class UndecoratedWarning:
             # Paddle's hooks are hidden from the garbage collector, so a strong reference would leak.
             weight.register_hook(partial(self._check, name, weakref.ref(weight)))
 
-    def _check(self, name: str, reference: "weakref.ref[paddle.Tensor]", _gradient: paddle.Tensor) -> None:
-        weight = reference()
-        layout = getattr(weight, "asp_layout", None)
-        if not self._given and getattr(weight, "asp_mask", None) and not (layout and layout()):
-            self._given = True
+    def _check(self, name: str, reference: "weakref.ref[Any]", gradient: paddle.Tensor) -> Any:
+        weight: Any = reference()
+        mask = mask_of(weight)
+        if not mask or layout_for(weight):
+            return None
+        if mask.adopted and weight.shape == gradient.shape:
+            return gradient * weight.detach().astype("bool").astype(gradient.dtype)
+        if not self._has_warned:
             logger.warning(
                 f"The pruned weight {name} is being trained without decorate(optimizer) or ASPCallback: "
                 "the next optimizer step will make it dense."
             )
+        self._has_warned = True
+        return None

@@ -23,7 +23,7 @@ from ..patches.saving import around_every_save
 from ..runtime.offload import is_empty
 from ..runtime.tensors import local
 from .lora import enable_adapter_masks
-from .mask_state import UndecoratedWarning, adopt_mask
+from .mask_state import UndecoratedGuard, adopt_mask
 from .selection import find_candidates, recorded_in
 
 _is_checked = ContextVar("is_checked", default=False)
@@ -90,7 +90,7 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
     """
     enable_adapter_masks()
     check_every_save()
-    pattern, warning, lacking = metadata.settings.pattern, UndecoratedWarning(), []
+    pattern, guard, lacking = metadata.settings.pattern, UndecoratedGuard(), []
     candidates = find_candidates(model, metadata.settings, ModelSplit.of(model))
     recorded = {found.name for found in recorded_in(metadata, model, candidates)}
     for found in (found for found in candidates if is_on_this_rank(found.weight)):
@@ -100,6 +100,6 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
         # Zeros alone have any pattern.
         elif found.name in recorded or count_nonzero(values):
             adopt_mask(found.weight, pattern, found.axis)
-            warning.watch(found.name, found.weight)
+            guard.watch(found.name, found.weight)
     if lacking:
         logger.warning(f"{source} is labelled {pattern}, but these weights are not: {first_few(lacking)}.")

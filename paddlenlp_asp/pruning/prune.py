@@ -17,7 +17,7 @@ from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.journal import Journal
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
-from .mask_state import UndecoratedWarning
+from .mask_state import UndecoratedGuard
 from .metadata_checks import note_unsaved
 from .report import PruneReport
 from .sparse_model import SparseModel
@@ -61,9 +61,9 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
         check_calibration_layout(sparse)
         prune_calibrated(sparse, lambda: calibration, _precision_in_force())
     sparse.apply_masks()
-    warning = UndecoratedWarning()
+    guard = UndecoratedGuard()
     for chosen in sparse.chosen:
-        warning.watch(chosen.name, chosen.weight)
+        guard.watch(chosen.name, chosen.weight)
     return sparse.report
 
 

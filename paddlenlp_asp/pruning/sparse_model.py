@@ -9,7 +9,7 @@ from paddlenlp.utils.log import logger
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
 from ..masks.weights import count_nonzero, has_pattern, is_finite
-from ..metadata import Metadata, find_config, model_metadata, set_metadata
+from ..metadata import Metadata, find_config, is_rotated, model_metadata, set_metadata
 from ..parallel.layout import Layout
 from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
@@ -39,7 +39,7 @@ class SparseModel:
         self.candidates, self.report = select(model, settings, self.split, checks)
         self._has_logged_report = False
         self.chosen = [candidate for candidate in self.candidates if candidate.reason is None]
-        self.rotated = bool((earlier := model_metadata(model)) and earlier.rotated)
+        self.rotated = is_rotated(model)
 
     @classmethod
     def as_recorded(cls, model: nn.Layer, metadata: Metadata) -> "SparseModel":
@@ -174,3 +174,11 @@ class SparseModel:
                 f"{first_few(unmasked)} will turn dense if trained: the model was pruned with include "
                 f"{list(earlier.include)} and {exclude}."
             )
+
+
+def is_pruned(model: nn.Layer) -> bool:
+    """Return whether the model's record says so, or its weights are 2:4 without one. It is collective."""
+    if model_metadata(model):
+        return True
+    sparse = SparseModel(model, ASPConfig.parse(), checks=False)
+    return bool(sparse.chosen) and not sparse.dense_weights()

@@ -23,7 +23,7 @@ from .flags import ScriptArguments
 from .heads import load_classifier, problem_type_of
 from .labelled_data import Example, LabelledData, read_labelled_dataset, read_labelled_files, read_unlabelled
 from .launch import check_same_model, model_to_evaluate
-from .problems import PROBLEMS, SINGLE_LABEL, Problem
+from .problems import PROBLEMS, REGRESSION, SINGLE_LABEL, Problem, Relevance
 
 
 @dataclass
@@ -98,8 +98,14 @@ class Classifier:
             )
         if self.tokenizer is None:
             raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
-        self.problem = PROBLEMS[data.problem_type](data.labels)
-        tell_once(f"The task is {data.problem_type.replace('_', ' ')}.")
+        if has_head and not task.problem_type and _is_reranker(checkpoint or name, data):
+            self.problem: Problem = Relevance(data.labels)
+            # As it came. With "regression", the next run would pull its logits to 0 and 1.
+            self.model.config.problem_type = None
+            tell_once("The task is ranking, by binary cross-entropy.")
+        else:
+            self.problem = PROBLEMS[data.problem_type](data.labels)
+            tell_once(f"The task is {data.problem_type.replace('_', ' ')}.")
         if args.metric_for_best_model:
             args.metric_for_best_model = self.problem.metric_named(args.metric_for_best_model)
         check_same_model(checkpoint or trained, self.model.config)
@@ -150,6 +156,12 @@ class Classifier:
 
 def _has_head(name: str) -> bool:
     return any("SequenceClassification" in kind for kind in load_config(name).architectures or ())
+
+
+def _is_reranker(name: str, data: LabelledData) -> bool:
+    """Return whether a head with one logit, which was not trained as a regression, has labels of 0 and 1."""
+    config, labels = load_config(name), {example.label for example in data.train + data.validation}
+    return config.num_labels == 1 and config.problem_type != REGRESSION and labels <= {0, 1}
 
 
 def _check_files(task: ClassifierArguments, args: FinetuningArguments) -> None:

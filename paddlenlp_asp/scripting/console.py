@@ -20,11 +20,11 @@ def set_verbosity(verbose: bool) -> None:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    if record.levelno >= logging.WARNING:
-        return needs_attention(record)
-    # A script prints this line itself, after its last evaluation.
+    # A script prints this line and the verdict itself, after its last evaluation.
     if record.getMessage().startswith(CLOSING_LINE):
         return False
+    if record.levelno >= logging.WARNING:
+        return needs_attention(record)
     # PaddleNLP's logger names itself as the source of every record.
     source = next((module for module in calling_modules() if module not in _LOGGING), "")
     return source == _PROGRESS or not source.startswith("paddlenlp.")

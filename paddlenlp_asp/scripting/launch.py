@@ -17,6 +17,7 @@ from ..files import read_optional_json
 from ..integrations.paddlenlp.output_dir import claim_output_dir
 from ..integrations.paddlenlp.pruning_cost import closing_line
 from ..integrations.paddlenlp.rerun import START_AGAIN, checkpoint_to_resume
+from ..integrations.paddlenlp.run_verdict import NEXT_STEP
 from ..metadata import model_metadata
 from ..models.config import first_difference
 from ..patches.kernels import GPU_KERNELS
@@ -78,13 +79,20 @@ def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:
-    """Check the weights themselves, print the verdict beside the losses, and return both as metrics."""
+    """Check the weights themselves, print that and the verdict on the run, and return both as metrics."""
     metadata = model_metadata(trainer.model)
     if metadata is None:
         cause = "only training prunes a dense model" if getattr(trainer.args, "asp", False) else "asp is off"
         print(f"No sparsity check: {cause}.")
         return {}
     sparse = SparseModel.as_recorded(trainer.model, metadata)
-    losses = run.losses if (run := getattr(trainer, "asp_run", None)) else {}
+    run = getattr(trainer, "asp_run", None)
+    losses = run.losses if run else {}
     print(closing_line(sparse, losses))
-    return {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned), **losses}
+    results = {"asp_pattern": str(sparse.pattern), "asp_pruned_weights": len(sparse.report.pruned), **losses}
+    if run and run.verdict:
+        print(run.verdict.describe(NEXT_STEP))
+        results |= {"asp_verdict": run.verdict.sentence(), "asp_clearly_worse": run.verdict.is_clearly_worse}
+        for score in run.verdict.scores:
+            results |= {f"asp_dense_{score.metric}": score.dense, f"asp_final_{score.metric}": score.pruned}
+    return results

@@ -76,7 +76,7 @@ class _MultiLabel(Problem):
 
 
 class _Regression(Problem):
-    metric_names = ("pearson", "spearman", "mse")
+    metric_names: tuple[str, ...] = ("pearson", "spearman", "mse")
 
     def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         return functional.mse_loss(logits.astype("float32").flatten(), labels.astype("float32").flatten())
@@ -89,6 +89,20 @@ class _Regression(Problem):
         varies = all(map(np.ptp, pair))
         correlations = [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0]] if varies else [0, 0]
         return [*correlations, metrics.mean_squared_error(*pair)]
+
+
+class Relevance(_Regression):
+    """A reranker's one logit, whose sigmoid is the chance that the label is 1."""
+
+    metric_names = ("auc", "spearman")
+
+    def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        pair = logits.astype("float32").flatten(), labels.astype("float32").flatten()
+        return functional.binary_cross_entropy_with_logits(*pair)
+
+    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
+        auc = metrics.roc_auc_score(labels.ravel(), logits.ravel()) if np.ptp(labels) else 0.5
+        return [auc, super()._measure(labels, logits)[1]]
 
 
 PROBLEMS = {SINGLE_LABEL: Problem, MULTI_LABEL: _MultiLabel, REGRESSION: _Regression}

@@ -20,13 +20,18 @@ TOKENIZER_FILES += ["sentencepiece.model", "sentencepiece.bpe.model", "chat_temp
 # PaddleNLP's many tokenizer classes each have names of their own for these.
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab*", "*.model", "*.tiktoken"]
 EMBEDDER_FILES = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
-EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"]
+EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize", "[0-9]_LogitScore"]
 CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
 UNUSED_TENSORS = "asp_unused.safetensors"
 
 _LICENCE_OR_CARD = re.compile(
     r"(?!.*KEY)([A-Z0-9]+[-_])*(LICEN[CS]E|COPYING|NOTICE|USE_POLICY)([-_.][A-Z0-9]+)*(\.(md|txt|rst))?"
     r"|(?i:licen[cs]e(\.(md|txt|rst))?|readme([-_.][a-z]{2}){0,2}\.md)"
+)
+_FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n---[^\n]*\n|", re.DOTALL)
+_PRUNED = (
+    "> **The weights of this model are pruned** to an N:M pattern, such as 2:4, by paddlenlp_asp. "
+    "The rest of this card is that of the dense model, so the scores below are the dense model's."
 )
 _IN_MODULE = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin")
 # These are not worth naming when they stay behind: the weights, their config, and the state of a run.
@@ -84,6 +89,17 @@ def side_files_in(folder: Path) -> list[str]:
             names.update(f"{path}/{file.name}" for glob in _IN_MODULE for file in (folder / path).glob(glob))
     names |= _remote_code(folder, [str(module.get("type")) for module in modules])
     return sorted(name for name in names if (folder / name).is_file())
+
+
+def for_pruned_model(name: str, content: bytes) -> bytes:
+    """Return a side file as a pruned model carries it. A model card gets a note at its top."""
+    if not fnmatch(name.lower(), "readme*") or _PRUNED.encode() in content:
+        return content
+    card = content.decode(json.detect_encoding(content), "replace")
+    start = _FRONT_MATTER.match(card).end()  # type: ignore[union-attr]
+    # A hub would show the scores under this key as the model's own.
+    settings = card[:start].replace("\nmodel-index:", "\ndense-model-index:")
+    return f"{settings}{_PRUNED}\n\n{card[start:]}".encode()
 
 
 def left_behind(folder: Path, taken: list[str]) -> list[str]:

@@ -10,13 +10,17 @@ from .classify import Classify, MultiLabel
 from .embed import Embed
 from .fill_mask import FillMask
 from .generate import Generate
-from .score import Score
+from .modules import Modules
+from .score import ModuleScore, Score
 from .tag import Tag
 
 
 def task_of(model: Any, tokenizer: Any = None) -> Task:
-    """Return the task of a model, by the name of its class."""
+    """Return the task of a model, by its modules of sentence-transformers or the name of its class."""
     kind, config = type(model).__name__, config_of(model)
+    modules = Modules(model, tokenizer)
+    if modules.logit_score or (modules.is_reranker and is_backbone(model)):
+        return ModuleScore(model, tokenizer)
     if is_backbone(model):
         return Embed(model, tokenizer)
     if is_causal(model):

@@ -10,7 +10,7 @@ from paddlenlp.metrics.squad import compute_exact, compute_f1
 
 from .base import Outputs, Task, Tokens
 from .labels import RowError
-from .metrics import Example, Metric
+from .metrics import Example, Metric, doubt_of, margins_in
 
 _LONGEST_ANSWER = 30
 
@@ -19,6 +19,8 @@ class Span(NamedTuple):
     text: str
     prefers_none: bool
     """Whether the model would rather give no answer, which counts only if some question has none."""
+    margin: float
+    """By how much it has beaten the next best span."""
 
 
 class Answer(Task):
@@ -26,6 +28,7 @@ class Answer(Task):
 
     wants_pairs = True
     label_headings = ("answers", "answer")
+    change_tolerance = 6
 
     def read_label(self, label: str) -> list[str]:
         """Take one answer, a list of them, or SQuAD's object. A question without an answer has ""."""
@@ -46,14 +49,16 @@ class Answer(Task):
             allowed &= at > np.argmax(ids == self.tokenizer.sep_token_id)
         lengths = at - at[:, None]
         fits = (lengths >= 0) & (lengths < _LONGEST_ANSWER) & allowed & allowed[:, None]
-        scores = np.where(fits, starts[:, None] + ends, -np.inf)
+        scores = np.where(fits, starts[:, None] + ends, -1e30)
         start, end = np.unravel_index(scores.argmax(), scores.shape)
-        return Span(self.tokenizer.decode(ids[start : end + 1].tolist()), starts[0] + ends[0] > scores.max())
+        text = self.tokenizer.decode(ids[start : end + 1].tolist())
+        return Span(text, starts[0] + ends[0] > scores.max(), margins_in(scores.reshape(1, -1))[0])
 
     def metrics(self, examples: list[Example], dense: list[Span], own: list[Span]) -> list[Metric]:
         if examples[0].label is None:
             rows = [compute_f1(wanted.text, found.text) for wanted, found in zip(dense, own, strict=True)]
-            return [Metric("f1_against_dense", "F1 against the dense model's answers", np.array(rows))]
+            doubt = doubt_of([span.margin for span in dense])
+            return [Metric("f1_against_dense", "Answers that stay (F1)", np.array(rows), doubt=doubt)]
         may_decline = any(example.label == [""] for example in examples)
         pairs = [
             (example.label, "" if may_decline and found.prefers_none else found.text)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ..errors import first_few
 from ..masks.arrays import to_host
 from ..metadata import config_of
 from ..models.config import input_names, is_encoder
@@ -16,11 +17,13 @@ from ..runtime.outputs import real_tokens
 from .divergence import divergence, relative_error
 from .labels import Classes, RowError
 from .metrics import Example, Metric, ratio
+from .modules import Modules
 
 Outputs = list[paddle.Tensor]
 """What the model's own `forward` gives: logits or hidden states, or the start and end logits of answers."""
 Values = dict[str, np.ndarray]
 """For each measure, its value at each text or token."""
+_LONGEST = 512
 Encode = Callable[[tuple[str, ...]], list[dict[str, np.ndarray]]]
 
 
@@ -71,7 +74,6 @@ class Task:
 
     measure = "kl"
     """The score that is the distance from the dense model."""
-    default_length = 512
     wants_pairs: bool | None = None
     """Whether any two columns of text in a table are a pair. With None, their headings decide."""
     reads_documents = False
@@ -86,10 +88,26 @@ class Task:
     """Whether a file to score on must have such a column."""
     ranks_by_query = False
     """Whether the pairs that have the same first text belong together."""
+    scored_tokens = 32_768
+    """How much text the verdict at the end of a run reads."""
+    change_tolerance = 3
+    """Without labels, the share of answers that may change, as a multiple of the budget for the loss."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.config, self.tokenizer = config_of(model), tokenizer
         self._kind, self._problem = type(model).__name__, getattr(self.config, "problem_type", None)
+        self.modules = Modules(model, tokenizer)
+        # Newer folders of sentence-transformers keep their limit with their tokenizer.
+        of_tokenizer = getattr(tokenizer, "model_max_length", None) if self.modules.pooling else None
+        self.default_length = min(
+            self.modules.settings.get("max_seq_length") or of_tokenizer or _LONGEST, _LONGEST
+        )
+
+    def obstacle(self) -> str:
+        """Return why the model cannot be scored as what it is, or nothing if it can."""
+        if not self.modules.unknown:
+            return ""
+        return f"this package does not compute {first_few(self.modules.unknown)} of sentence-transformers."
 
     @cached_property
     def reads_sentences(self) -> bool:
@@ -139,6 +157,15 @@ class Task:
         """Make a row ready for scoring. `label` is None if the text has no labels."""
         return Example(texts, encode(texts), None if label is None else self.read_label(label))
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example | None:
+        """Make a Trainer's sample ready for scoring, or return None if only its loss can score it.
+
+        `labels` still have their padding, where `real` is False.
+        """
+        return None
+
     def read_label(self, label: str) -> Any:
         raise RowError("has a label, but no score with labels is known for this kind of model.")
 
@@ -153,7 +180,7 @@ class Task:
     def metrics(self, examples: list[Example], dense: list[Any], own: list[Any]) -> list[Metric]:
         """Score `own` by the labels, or else by the answers `dense`. The first is the main metric."""
         rows = [((wanted == found).sum(), len(wanted)) for wanted, found in zip(dense, own, strict=True)]
-        return [Metric("agreement", "Choices that are the dense model's", np.array(rows), ratio)]
+        return [Metric("agreement", "Choices that stay", np.array(rows), ratio, doubt=0)]
 
     def change(self, dense: Any, own: Any) -> float:
         """Return how far apart two answers are."""

@@ -1,12 +1,14 @@
 """A model that gives a text one class, or any number of labels."""
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 from sklearn.metrics import f1_score
 
 from .base import Outputs, Task, Tokens
 from .labels import items_in, label_key
-from .metrics import Example, Metric, f1_of_sets
+from .metrics import Example, Metric, doubt_of, f1_of_sets, margins_in, recalls
+
+_TINY = 1e-300
 
 
 class Classify(Task):
@@ -17,6 +19,12 @@ class Classify(Task):
     def read_label(self, label: str) -> int | set[int]:
         return self.classes.id_of(label)
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example:
+        # With soft labels, the likeliest class is right.
+        return Example((), [sample], int(labels.argmax() if labels.size > 1 else labels.item()))
+
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(outputs[0])
 
@@ -26,16 +34,18 @@ class Classify(Task):
     def metrics(
         self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        chosen = np.argmax(own, 1)
+        chosen, wanted = np.argmax(own, 1), np.array([example.label for example in examples])
         if examples[0].label is None:
-            # A choice is right as often as the dense model says. So a near-tie that turns costs little.
-            chances = np.array(dense)[np.arange(len(chosen)), chosen]
-            return [Metric("expected_accuracy", "Expected accuracy", chances)]
-        rows = np.stack([[example.label for example in examples], chosen], 1)
-        return [
-            Metric("accuracy", "Accuracy", rows[:, 0] == chosen),
-            Metric("f1", "Macro F1", rows, lambda rows: f1_score(*rows.T, average="macro")),
-        ]
+            wanted, doubt = np.argmax(dense, 1), doubt_of(margins_in(np.log(np.add(dense, _TINY))))
+            metrics = [Metric("agreement", "Classes that stay", wanted == chosen, doubt=doubt)]
+        else:
+            rows, size = np.stack([wanted, chosen], 1), len(own[0])
+            chance = np.bincount(wanted, minlength=size)[chosen].mean() / len(wanted)
+            metrics = [
+                Metric("accuracy", "Accuracy", wanted == chosen, chance=chance),
+                Metric("f1", "Macro F1", rows, lambda rows: f1_score(*rows.T, average="macro")),
+            ]
+        return metrics + recalls(wanted[:, None], chosen[:, None], self.classes.names.__getitem__)
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
         return float(abs(dense - own).max())
@@ -60,20 +70,28 @@ class MultiLabel(Classify):
             return {at for at, key in enumerate(keys) if key}
         return set(map(self.classes.id_of, items))
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example:
+        return Example((), [sample], self._chosen(labels))
+
     def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
         return expit(found[0].astype(float).ravel())
 
     def metrics(
         self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        found, labels = list(map(self._chosen, own)), [example.label for example in examples]
-        if labels[0] is None:
-            wanted = list(map(self._chosen, dense))
-            return [f1_of_sets("f1_against_dense", "F1 against the dense model's labels", wanted, found)]
-        return [
-            f1_of_sets("f1", "Micro F1", labels, found),
-            Metric("accuracy", "Texts with all labels right", np.array(labels) == np.array(found)),
-        ]
+        found, wanted = list(map(self._chosen, own)), [example.label for example in examples]
+        if wanted[0] is None:
+            wanted, margins = list(map(self._chosen, dense)), logit(np.ravel(dense))
+            doubt = doubt_of(margins[margins > 0])
+            metrics = [f1_of_sets("f1_against_dense", "Labels that stay (F1)", wanted, found, doubt=doubt)]
+        else:
+            metrics = [
+                f1_of_sets("f1", "Micro F1", wanted, found),
+                Metric("accuracy", "Texts with all labels right", np.array(wanted) == np.array(found)),
+            ]
+        return metrics + recalls(wanted, found, self.classes.names.__getitem__)
 
     def _chosen(self, chances: np.ndarray) -> set[int]:
         return set(np.flatnonzero(chances > 0.5).tolist())

@@ -23,6 +23,11 @@ class FillMask(Task):
         self.prepare_for_training(samples[0]["input_ids"], np.random.default_rng(original))
         return Example(texts, samples, original)
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example:
+        return Example((), [sample], np.where(labels[real] < 0, sample["input_ids"], labels[real]))
+
     def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
         return found[0].ravel()[_is_masked(example)]
 

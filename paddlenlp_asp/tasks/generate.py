@@ -7,6 +7,7 @@ import paddle
 from paddle.nn.functional import cross_entropy
 
 from ..masks.arrays import to_host
+from ..runtime.outputs import IGNORED_LABEL
 from ..runtime.tensors import row_chunks
 from .base import Outputs, Task, Tokens, Values
 from .metrics import Example, Metric, ratio
@@ -20,6 +21,7 @@ class Generate(Task):
     reads_documents = True
     has_small_output = False
     needs_labels = False
+    scored_tokens = 4096
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         losses = {
@@ -38,6 +40,15 @@ class Generate(Task):
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         ends = np.cumsum(to_host(tokens.real).sum(1) - 1)
         return np.split(token_losses(outputs[0], tokens), ends[:-1])
+
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example:
+        """Score the tokens that have a label. In PaddleNLP, the label at a position is the next token."""
+        return Example((), [sample], scored=labels[real][:-1] != IGNORED_LABEL)
+
+    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(found)[example.scored]
 
     def metrics(
         self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]

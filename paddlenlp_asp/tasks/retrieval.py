@@ -3,10 +3,18 @@
 import numpy as np
 
 from ..errors import ASPError
-from .metrics import DEPTH, Example, Metric, by_query, indices_by_text, ndcg, ranks_of_relevant, spearman
-
-# Among few texts, staying in the first ten is too easy. So there must be this many for each place.
-_TEXTS_PER_PLACE = 50
+from .metrics import (
+    DEPTH,
+    RANKING_DOUBT,
+    Example,
+    Metric,
+    by_query,
+    indices_by_text,
+    kept_share,
+    ndcg,
+    ranks_of_relevant,
+    spearman,
+)
 
 
 def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[Metric]:
@@ -33,21 +41,15 @@ def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[M
 def neighbour_metrics(
     examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
 ) -> list[Metric]:
-    """Each text searches the others, and each query the passages. What the dense model finds is right."""
+    """Each text searches the others, and each query the passages."""
     (wanted, places), (found, _) = _corpus(examples, dense), _corpus(examples, own)
-    depth, rows = int(np.clip(len(wanted) // _TEXTS_PER_PLACE, 1, DEPTH)), []
-    queries = [first for first, *_ in indices_by_text(example.texts[0] for example in examples).values()]
-    for at in queries:
-        itself = places[at] if len(examples[at].texts) == 1 else None
-        before, after = _nearest(wanted @ dense[at][0], itself), _nearest(found @ own[at][0], itself)
-        rows.append((before[0] in after[:depth], np.isin(before, after).mean()))
-    stays, overlap = np.array(rows).T
-    return [
-        Metric(
-            "neighbour_recall", f"Nearest neighbour is still in the first {depth}", stays, count=len(rows)
-        ),
-        Metric("neighbour_overlap", f"Share of the {DEPTH} nearest that stay", overlap, count=len(rows)),
-    ]
+    kept = []
+    for at, *_ in indices_by_text(example.texts[0] for example in examples).values():
+        before, after = wanted @ dense[at][0], found @ own[at][0]
+        if len(examples[at].texts) == 1:
+            before[places[at]] = after[places[at]] = -np.inf
+        kept.append(kept_share(before, after))
+    return [by_query("neighbour_overlap", "Nearest neighbours that stay", kept, doubt=RANKING_DOUBT)]
 
 
 def _corpus(examples: list[Example], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -55,8 +57,3 @@ def _corpus(examples: list[Example], answers: list[np.ndarray]) -> tuple[np.ndar
     texts = np.array([example.texts[-1] for example in examples], object)
     _, firsts, places = np.unique(texts, return_index=True, return_inverse=True)
     return np.array([answers[at][-1] for at in firsts]), places
-
-
-def _nearest(scores: np.ndarray, itself: int | None) -> np.ndarray:
-    order = np.argsort(-scores, kind="stable")
-    return (order[order != itself] if len(order) > 1 else order)[:DEPTH]

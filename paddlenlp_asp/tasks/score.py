@@ -3,16 +3,26 @@
 from itertools import starmap
 
 import numpy as np
-from scipy.special import softmax
 
 from .base import Outputs, Task, Tokens, Values
 from .labels import RowError, number_in
-from .metrics import Example, Metric, by_query, indices_by_text, ndcg, ranks_of_relevant, spearman
+from .metrics import (
+    RANKING_DOUBT,
+    Example,
+    Metric,
+    by_query,
+    indices_by_text,
+    kept_share,
+    ndcg,
+    ranks_of_relevant,
+    spearman,
+)
+from .modules import pooled
 
 SCORE_HEADINGS = ("score", "relevance", "similarity")
-# Scores are stretched to this standard deviation, which is about that of a reranker's logits.
-_SPREAD = 4
-_TOP = 3
+# With Gaussian noise, a correlation loses half the square of π times the share of pairs that swap.
+_ORDER_DOUBT = 2 / np.pi**2
+_PARTNERS = 16
 
 
 class Score(Task):
@@ -21,9 +31,18 @@ class Score(Task):
     has_noisy_output = True
     label_headings = SCORE_HEADINGS
     ranks_by_query = True
+    change_tolerance = 10
+
+    @property
+    def score_count(self) -> int:
+        return self.config.num_labels
+
+    def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
+        return [(self.modules.prompt + row[0], *row[1:])]
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
-        return {"pairs": np.stack([tokens.without_padding(side[0]).ravel() for side in (dense, pruned)], 1)}
+        scores = [tokens.without_padding(self.output(side, tokens)[0]).ravel() for side in (dense, pruned)]
+        return {"pairs": np.stack(scores, 1)}
 
     def scores(self, values: Values) -> dict[str, float]:
         dense, pruned = values["pairs"].T.astype(float)
@@ -33,13 +52,23 @@ class Score(Task):
         return scores
 
     def read_label(self, label: str) -> float:
-        if self.config.num_labels != 1:
-            raise RowError(f"has one label, but the model gives {self.config.num_labels} scores.")
+        if self.score_count != 1:
+            raise RowError(f"has one label, but the model gives {self.score_count} scores.")
         return number_in(label)
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example | None:
+        if labels.size > 1 or "Classification" not in self._kind:
+            return None
+        ids = sample["input_ids"]
+        query = ids[: np.argmax(ids == getattr(self.tokenizer, "sep_token_id", None)) or None]
+        return Example((query.tobytes().hex(), ids.tobytes().hex()), [sample], labels.item())
+
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
+        scores = self.output(outputs, tokens)[0]
         # A discriminator has a score for each token.
-        return tokens.by_text(outputs[0].unsqueeze(-1) if "Discriminator" in self._kind else outputs[0])
+        return tokens.by_text(scores.unsqueeze(-1) if "Discriminator" in self._kind else scores)
 
     def metrics(
         self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
@@ -47,11 +76,7 @@ class Score(Task):
         wanted, found = np.concatenate(dense), np.concatenate(own)
         queries = _queries(examples) if len(found) == len(examples) else []
         if examples[0].label is None:
-            title = "Spearman's correlation with the dense model"
-            return [
-                *_kept_rankings(queries, wanted, found),
-                spearman("spearman_with_dense", title, wanted, found),
-            ]
+            return [_kept_rankings(queries, wanted, found) if queries else _kept_order(wanted, found)]
         labels = np.array([example.label for example in examples])
         return [
             *_rankings(queries, labels, found),
@@ -66,6 +91,28 @@ class Score(Task):
         return f"{dense[at]:.3g}", f"{own[at]:.3g}"
 
 
+class ModuleScore(Score):
+    """A reranker whose score comes from modules of sentence-transformers, and not from a head of its own."""
+
+    reads_sentences = True
+    score_count = 1
+
+    def obstacle(self) -> str:
+        sizes = [module.weight.shape[1] for module in self.modules.after_pooling if hasattr(module, "weight")]
+        if self.modules.logit_score or sizes[-1:] == [1]:
+            return super().obstacle()
+        return "the modules of this CrossEncoder do not give one score for a pair."
+
+    def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
+        values, real, ids = outputs[0], tokens.weights_of(outputs[0]), self.modules.logit_score
+        if not ids:
+            return [self.modules.vectors(values.astype("float32"), tokens.ids, real)]
+        scores = values[:, :, ids["true_token_id"]].astype("float32")
+        if ids.get("false_token_id") is not None:
+            scores = scores - values[:, :, ids["false_token_id"]].astype("float32")
+        return [pooled("lasttoken", scores.unsqueeze(-1), real)]
+
+
 def _queries(examples: list[Example]) -> list[list[int]]:
     """Return the indices of each query's passages, or nothing if most queries have only one."""
     groups = indices_by_text(example.texts[0] for example in examples).values()
@@ -78,25 +125,21 @@ def _rankings(queries: list[list[int]], labels: np.ndarray, found: np.ndarray) -
     judged = [(gains[query], found[query]) for query in queries if gains[query].any()]
     if not judged:
         return []
+    # Ties get the mean of all their orders.
+    chance = np.mean([ndcg(gains, 0 * scores) for gains, scores in judged])
     return [
-        by_query("ndcg_at_10", "nDCG@10", list(starmap(ndcg, judged))),
+        by_query("ndcg_at_10", "nDCG@10", list(starmap(ndcg, judged)), chance=chance),
         by_query("mrr", "MRR", [1 / ranks_of_relevant(*query).min() for query in judged]),
     ]
 
 
-def _kept_rankings(queries: list[list[int]], dense: np.ndarray, found: np.ndarray) -> list[Metric]:
-    """A passage's gain is its chance of being the best, by the dense model. So a near-tie costs little."""
-    if not queries:
-        return []
-    logits = _SPREAD * dense / (dense.std() or 1)
-    kept = [ndcg(softmax(logits[query]), found[query]) for query in queries]
-    tops = [[np.argsort(-scores[query])[:_TOP].tolist() for scores in (dense, found)] for query in queries]
-    return [
-        by_query("ndcg_against_dense", "nDCG@10 against the dense model", kept),
-        Metric(
-            "top3_unchanged",
-            "Queries with the same first three",
-            np.array([a == b for a, b in tops]),
-            count=len(tops),
-        ),
-    ]
+def _kept_rankings(queries: list[list[int]], dense: np.ndarray, found: np.ndarray) -> Metric:
+    kept = [kept_share(dense[query], found[query]) for query in queries]
+    return by_query("top_overlap", "Best passages that stay", kept, doubt=RANKING_DOUBT)
+
+
+def _kept_order(dense: np.ndarray, found: np.ndarray) -> Metric:
+    """Compare each score with a few random others."""
+    others = np.random.default_rng(0).integers(len(dense), size=(_PARTNERS, len(dense)))
+    stays = (dense > dense[others]) == (found > found[others])
+    return Metric("order_agreement", "Pairs that keep their order", stays.mean(0), doubt=_ORDER_DOUBT)

@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from .common import Result, Words, check_label_column, picture_path, using_paddl
 _LAYER_TOKENS = 1024
 _ROWS, _TOKENS = 10_000, 32_768
 _LAYERS_SHOWN, _LAYERS_TO_EXCLUDE = 10, 3
-_CONTINUATION = "\nAfter {prompt!r}:\n  dense   {dense!r}\n  pruned  {pruned!r}"
 
 
 @workflow
@@ -46,7 +44,7 @@ def compare(
     Args:
         dense: The original model's folder or hub name.
         pruned: The pruned model's folder or hub name, or its ONNX file.
-        text_file: Plain text, a table, chats or token ids. The dense model's answers count as right.
+        text_file: Plain text, a table, chats or token ids. The loss by labels is estimated from it.
         eval_file: A table or a CoNLL file with labels, or for an embedder pairs of a query and its passage.
         num_samples: The rows or windows to compare on. Default: 32,768 tokens, or 10,000 rows with labels.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
@@ -59,8 +57,8 @@ def compare(
         device: cpu, gpu or gpu:N. Default: a GPU if there is one.
 
     Returns:
-        The `scores` of the model's task, the main one's `metric`, `dense`, `pruned`, `loss` and
-        `loss_interval`, and distances such as `kl` and `top1_agreement`, or `cosine` for an embedder.
+        The `verdict`, the `scores` of the model's task, the main one's `metric`, `dense`, `pruned`, `loss`
+        and `loss_interval`, and distances such as `kl` and `top1_agreement`, or `cosine` for an embedder.
     """
     check_model_name(dense)
     graph = onnx_file(user_path(pruned)) if isinstance(pruned, (str, os.PathLike)) else None
@@ -80,14 +78,15 @@ def compare(
         from ..data.examples import Examples, samples_in
         from ..data.samples import Samples, first_tokens, in_batches
         from ..evaluation.comparison import Comparison, describe, predict
-        from ..evaluation.language_model import continuations
-        from ..evaluation.scores import Score, answers_of, describe_scores, scores_of
+        from ..evaluation.scores import answers_of
         from ..evaluation.sensitivity import layer_costs
+        from ..evaluation.verdict import DENSE, GIVEN, Results, Verdict
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
-        from ..pruning.sparse_model import SparseModel
+        from ..pruning.sparse_model import SparseModel, is_pruned
         from ..tasks import task_of
+        from ..tasks.metrics import Metric
 
         if graph:
             require_packages("onnxruntime")
@@ -100,28 +99,35 @@ def compare(
                 raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
             runner, tokenizer = partial(predict, model), tokenizer or own_tokenizer
         task = task_of(original, tokenizer)
-        scores, comparison = list[Score](), Comparison(task)
+        if task.obstacle():
+            raise ASPError(f"{dense} cannot be scored: {task.obstacle()}")
+        runners, comparison = (partial(predict, original), runner), Comparison(task)
+        metrics = [list[Metric](), list[Metric]()]
         for labelled, text in texts.items():
-            source = Samples(text, task, max_seq_length)
             tokens = math.inf if num_samples or (labelled and task.reads_sentences) else _TOKENS
-            examples = Examples(source, labelled, label_column).take(num_samples or _ROWS, tokens)
-            answers = answers_of(task, examples, partial(predict, original), runner, comparison=comparison)
-            scores = scores_of(task, examples, *answers) + scores
+            source = Examples(Samples(text, task, max_seq_length), labelled, label_column)
+            if not (examples := source.take(num_samples or _ROWS, tokens)):
+                raise ASPError(f"{text.name} has no text, or only one token.")
+            answers = answers_of(task, examples, *runners, comparison=comparison)
+            # The scores by labels come first, and they alone judge the classes.
+            metrics = [
+                task.metrics(examples, answers[0], own) + [one for one in earlier if not one.is_of_class]
+                for own, earlier in zip(answers, metrics, strict=True)
+            ]
+        before, after = map(partial(Results.with_general_test, task), runners, metrics)
+        reference = GIVEN if is_pruned(original) else DENSE
+        verdict = Verdict.between(task, before, after, f"{len(examples):,} examples", reference)
         result, samples = comparison.result(), samples_in(examples)
-        if "dense_perplexity" in result and not graph:
-            prompts = source.chat_prompts()
-            result["continuations"] = continuations(original, model, task.tokenizer, samples, prompts)
-        lines = [describe_scores(scores), "", describe(result)]
-        lines += map(_CONTINUATION.format_map, result.get("continuations", ()))
-        result |= asdict(scores[0]) | {"scores": {score.metric: asdict(score) for score in scores[::-1]}}
+        lines = [describe(result, reference=reference), ""]
+        result |= verdict.to_dict()
         if layers or picture:
             sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
             costs = layer_costs(original, sparse, task, in_batches(first_tokens(samples, _LAYER_TOKENS)))
             # The option replaces the model's earlier exclusions, so it has to repeat them.
             exclude = [*sparse.settings.exclude, *(layer["glob"] for layer in costs[:_LAYERS_TO_EXCLUDE])]
             result |= {"layers": costs, "exclude": exclude}
-            lines += _show_layers(costs, exclude, task.measure, picture)
-    return Result("\n".join(lines), json, **result)
+            lines += [*_show_layers(costs, exclude, task.measure, picture), ""]
+    return Result("\n".join([*lines, verdict.describe()]), json, **result)
 
 
 def _show_layers(
@@ -133,7 +139,7 @@ def _show_layers(
 
         draw_layer_costs(costs, measure, title, picture)
     if not costs:
-        return ["\nNo layer differs between the two models."]
+        return ["No layer differs between the two models."]
     rows = [f"  {layer[measure]:10.4g}  {printable(layer['name'])}" for layer in costs[:_LAYERS_SHOWN]]
     advice = f"To leave the worst dense, prune again with: --exclude {printable(shlex.join(exclude))}"
-    return [f"\n{title} with one layer pruned, worst first:", *rows, advice]
+    return [f"{title} with one layer pruned, worst first:", *rows, advice]

@@ -44,14 +44,14 @@ def evaluate(
         from ..evaluation.language_model import perplexity
         from ..models.config import is_encoder, load_config
         from ..models.pretrained import load_pretrained
-        from ..tasks import task_of
+        from ..tasks.generate import Generate
 
         if is_encoder(config := load_config(model)):
             raise ASPError(
                 f"{model} is a {config.model_type}, and only a causal language model has a perplexity."
             )
         network, tokenizer = load_pretrained(model, AutoModelForCausalLM, dtype=dtype)
-        windows = Samples(text, task_of(network, tokenizer), max_seq_length).windows()
+        windows = Samples(text, Generate(network, tokenizer), max_seq_length).windows()
         result = perplexity(network, (window["input_ids"] for window in windows), num_samples)
         if result["windows"] < (num_samples or 0):
             warn_once(f"{text.name} fills only {result['windows']} of the {num_samples} windows.")

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -61,7 +62,8 @@ def prune(
         format: paddle saves the model for PaddleNLP. Default: as the model came.
 
     Returns:
-        The `output_dir`, the names of the `pruned` weights, and the scores of `compare` on held-out text.
+        The `output_dir`, the names of the `pruned` weights, and the `verdict` and the other keys of
+        `compare`, on held-out text.
     """
     method = ASPConfig.parse(method=method).with_method_for(trained=True).method
     settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude, method=method)
@@ -77,8 +79,10 @@ def prune(
     final = user_path(output_dir).resolve()
     finished_blocks = final.parent / f".{final.name}.blocks"
     with new_folder(output_dir, model) as folder, using_paddle(device):
+        from ..data.examples import Examples
         from ..data.samples import Samples, first_tokens, in_batches
         from ..evaluation.comparison import NOT_HELD_OUT, Comparison, describe, predict
+        from ..evaluation.verdict import DENSE, GIVEN, Reference
         from ..models.offloaded import load_offloaded, save_offloaded
         from ..pruning.calibration.journal import Journal
         from ..pruning.prune import calibration_tokens, prune_offloaded
@@ -94,6 +98,8 @@ def prune(
         samples, held_out = source.split(num_samples, tokens) if source else ([], [])
         batches = in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS))
         dense_outputs = [list(map(host_copy, predict(network, batch))) for batch in batches]
+        examples = Examples(source).held_out() if source else []
+        reference = Reference(task, examples, partial(predict, network), DENSE if was_dense else GIVEN)
         inputs = [network.config.to_json_string(), repr(sparse.settings), dtype, digest_of_model(model)]
         inputs.append(digest_of_arrays(values for sample in samples for values in sample.values()))
         prune_offloaded(sparse, samples, Journal(finished_blocks, digest_of(inputs)))
@@ -101,6 +107,8 @@ def prune(
         for batch, outputs in zip(batches, dense_outputs, strict=True):
             comparison.add(batch, outputs, predict(network, batch))
         scores = comparison.result() if batches else {}
+        verdict = reference.verdict(partial(predict, network))[0]
+        verdict.save(folder)
         save_offloaded(sparse, tokenizer, model, folder, dtype, format == "paddle")
     shutil.rmtree(finished_blocks, ignore_errors=True)
 
@@ -114,5 +122,6 @@ def prune(
     for name, value in reading.items():
         words += [f"--{name}", *np.ravel(value).tolist()] if value else []
     recover, verify = command_line("recover", output_dir, *words), command_line("verify", output_dir)
-    lines.append(f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}")
-    return Result("\n".join(lines), output_dir=str(output_dir), pruned=sparse.report.pruned, **scores)
+    next_step = f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}"
+    values = scores | verdict.to_dict() | {"output_dir": str(output_dir), "pruned": sparse.report.pruned}
+    return Result("\n".join([*lines, f"{verdict.describe()} {next_step}"]), **values)

@@ -60,9 +60,9 @@ def recover(
         format: paddle saves the model for PaddleNLP. Default: as the model came.
 
     Returns:
-        The `output_dir`, whether the model has `improved`, and the scores of `compare` on held-out text:
-        as attributes for the saved model, and in the dict `before` for the given one. `distances` has the
-        distance from the teacher before training and at each check. Only the first rank gets these.
+        The `output_dir`, whether the model has `improved`, and the `verdict` and the other keys of `compare`
+        on held-out text. The dict `before` has the given model's distances. `distances` has the distance
+        from the teacher before training and at each check. Only the first rank gets these.
     """
     for name in (model, teacher):
         check_model_name(name)
@@ -96,7 +96,9 @@ def recover(
     else:
         lines.append(f"Training gave no better model, so {output_dir} has the one that was given.")
         lines.append(f"Try more text or a lower learning_rate. {START_AGAIN}")
-    compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT")
-    lines.append(f"Next, see what is still lost: {compare}")
-    scores = (after or before) | {"before": before, "distances": distances}
+    compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT", "--layers")
+    lines.append(
+        run.verdict.describe(f"Next, recover on more text, or find layers to leave dense: {compare}")
+    )
+    scores = (after or before) | run.verdict.to_dict() | {"before": before, "distances": distances}
     return Result("\n".join(lines), output_dir=str(output_dir), improved=bool(after), **scores)

@@ -22,7 +22,7 @@ from .checks import keeps_pattern
 # PdArgumentParser understands Optional[X], but not X | None.
 _FLAG_TYPES: dict[Any, Any] = {Pattern: str, tuple[str, ...]: Optional[list[str]]}
 _FLAG_TYPES |= {str | None: Optional[str], int | None: Optional[int]}
-_FLAGS = [("asp", bool, flag(False, "Train with N:M sparse weights."))]
+_FLAGS = [("asp", bool, flag(None, "Train with N:M sparse weights. Default: if the model has them."))]
 for _field in fields(ASPConfig):
     _type = _FLAG_TYPES.get(_field.type, _field.type)
     _FLAGS.append((f"asp_{_field.name}", _type, flag(_field.default, _field.metadata["help"])))

@@ -24,7 +24,7 @@ from .lora_base import check_base_can_be_saved
 def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     if args.enable_auto_parallel and args.to_static:
         raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
-    mode = _mode_without_layers(args)
+    mode = mode_without_layers(args)
     settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
         remedy = "use asp_recipe fixed" if settings.retrains else "turn asp_distill and asp_teacher off"
@@ -48,13 +48,13 @@ def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:
     """Raise if a run with these arguments cannot prune a dense model by its method."""
     if sparse.settings.calibrated:
         lora = adapters_of(sparse.model) and "LoRA, whose checkpoints would not hold the changed weights"
-        if obstacle := _mode_without_layers(args) or lora:
+        if obstacle := mode_without_layers(args) or lora:
             raise cannot_calibrate(sparse.settings, f"under {obstacle}")
         check_calibration_layout(sparse)
     check_base_can_be_saved(args, sparse.model)
 
 
-def _mode_without_layers(args: TrainingArguments) -> str | None:
+def mode_without_layers(args: TrainingArguments) -> str | None:
     """Return the mode, if any, in which a rank cannot run the model's layers one by one."""
     modes = {
         "to_static": args.to_static,

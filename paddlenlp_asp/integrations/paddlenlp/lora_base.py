@@ -50,7 +50,7 @@ def keep_base(trainer: Any, sparse: SparseModel) -> None:
             # An adapter that an earlier run has saved may still need its own.
             set_aside(folder.parent, [FOLDER] if folder.exists() else [])
             with atomic_folder(folder) as staged, replaced(base.config, "tensor_parallel_degree", 1):
-                base.save_pretrained(str(staged), state_dict=weights, safe_serialization=True)
+                base.save_pretrained(str(staged), state_dict=weights)
                 if trainer.tokenizer is not None:
                     trainer.tokenizer.save_pretrained(str(staged))
                 save_extras(base, trainer.tokenizer, staged)

@@ -35,6 +35,7 @@ from .output_dir import claim_output_dir, save_inputs
 from .overlap import skip_causal_masks, without_pinned_memory
 from .pruning_cost import with_entry
 from .resume import checkpoint_to_load
+from .run_verdict import save_dense_results
 from .sparse_run import SparseRun
 
 _Trainer: Any = Trainer if TYPE_CHECKING else object
@@ -103,6 +104,8 @@ class ASPTrainerMixin(_Trainer):
         elif checkpoint or "resume_from_checkpoint" in kwargs:
             kwargs["resume_from_checkpoint"] = checkpoint
         self.asp_resumed_from, self._asp_shuffles_as_ranks = checkpoint, False
+        if hasattr(self, "asp_follow_model"):
+            self.asp_follow_model(checkpoint)
         warn_if_turning_dense(self, checkpoint)
         self.asp_controller(reread_settings=True)
         try:
@@ -227,6 +230,7 @@ class ASPTrainerMixin(_Trainer):
                 save_metadata_file(self.model, staging.folder, metadata)
                 save_extras(self.model, self.tokenizer, staging.folder)
                 save_inputs(self.args, staging.folder)
+                save_dense_results(self.model, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
             if self._asp_shuffles_as_ranks:

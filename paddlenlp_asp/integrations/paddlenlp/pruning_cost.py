@@ -1,8 +1,8 @@
 """What pruning cost: the Trainer's own loss on the same few batches, before it, after it and at the end."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,15 @@ def closing_line(sparse: SparseModel, losses: Mapping[str, float]) -> str:
     return f"{line} Loss: {', '.join(figures)}." if figures else line
 
 
+@contextmanager
+def failing_softly() -> Iterator[None]:
+    """Turn an error into a warning, so that a measurement never costs the run."""
+    try:
+        yield
+    except Exception as error:  # a Trainer with a training_step of its own may fail here in any way
+        logger.warning(f"Cannot measure what pruning costs: {type(error).__name__}: {summary(error)}")
+
+
 class LossProbe:
     """Measures the loss on the batches that are held out of calibration. All its methods are collective."""
 
@@ -57,14 +66,17 @@ class LossProbe:
 
     def measure(self, name: str) -> dict[str, float]:
         """Return the loss under the key `name`, or nothing if this Trainer has no way to give it."""
-        try:
-            if self._batches is None:
-                self._batches = self._held_out()
-            return {name: round(self._mean_loss(self._batches), 6)} if self._batches else {}
-        except Exception as error:  # a Trainer with a training_step of its own may fail here in any way
-            logger.warning(f"Cannot measure what pruning costs: {type(error).__name__}: {summary(error)}")
-            self._batches = []
-            return {}
+        with failing_softly():
+            if losses := self.losses():
+                return {name: round(float(np.mean(losses)), 6)}
+        self._batches = []
+        return {}
+
+    def losses(self) -> list[float]:
+        """Return the loss on each batch."""
+        if self._batches is None:
+            self._batches = self._held_out()
+        return self._losses_on(self._batches)
 
     def _held_out(self) -> list[Any]:
         drawn = draw(self._trainer, self._controller.sparse, with_calibration=False)
@@ -72,7 +84,7 @@ class LossProbe:
             logger.warning(f"Calibration takes all of the training data, so {PRUNED} is not a held-out loss.")
         return drawn.held_out or draw(self._trainer, self._controller.sparse, True).calibration[:1]
 
-    def _mean_loss(self, batches: list[Any]) -> float:
+    def _losses_on(self, batches: list[Any]) -> list[float]:
         trainer, controller = self._trainer, self._controller
         full = controller.sparse.layout().full
         with ExitStack() as stack:
@@ -87,7 +99,7 @@ class LossProbe:
                 stack.enter_context(
                     replaced(trainer, "_stored_metrics", copy.deepcopy(trainer._stored_metrics))
                 )
-            return float(np.mean([self._loss(batch) for batch in batches]))
+            return [self._loss(batch) for batch in batches]
 
     def _loss(self, batch: Any) -> float:
         trainer, args = self._trainer, self._trainer.args

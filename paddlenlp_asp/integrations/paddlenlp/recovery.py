@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
 from ...data.chats import Chat
+from ...data.examples import Examples
 from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
 from ...data.text import Text
 from ...data.variation import VariedBatches
 from ...errors import ASPError, first_few, tell_once
 from ...evaluation.comparison import Comparison, predict
+from ...evaluation.verdict import DENSE, GIVEN, Reference, Verdict
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
@@ -28,7 +31,7 @@ from ...models.source import Name
 from ...models.tokenizer import load_tokenizer
 from ...patches.heads import fix_for_plain_text
 from ...pruning.mask_state import write
-from ...pruning.sparse_model import SparseModel
+from ...pruning.sparse_model import SparseModel, is_pruned
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.patching import Overlay
@@ -72,6 +75,9 @@ _HELD_OUT_TOKENS_FOR_CLASSES = 65536
 
 class Recovery:
     """Call its methods in their order here, on all ranks."""
+
+    verdict: Verdict
+    """On the saved model. Only the first rank has it."""
 
     def __init__(
         self,
@@ -122,7 +128,9 @@ class Recovery:
         args, task, random = self.args, self._task, np.random.default_rng(0)
         tokens = args.max_steps * batch_tokens * args.dataset_world_size if args.max_steps > 0 else math.inf
         judged = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
-        samples, held_out = Samples(text, task, length).split(tokens=tokens, held_out_tokens=judged)
+        source = Samples(text, task, length)
+        samples, held_out = source.split(tokens=tokens, held_out_tokens=judged)
+        self._examples = Examples(source).held_out()
         if not held_out:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
         for sample in (*samples, *held_out):
@@ -227,7 +235,11 @@ class Recovery:
             values = to_host(one.weight.astype("float32"))
             with on_host():
                 write(stored[one.name], paddle.to_tensor(values))
+        name = GIVEN if is_pruned(teacher) else DENSE
+        reference = Reference(self._task, self._examples, partial(predict, teacher), name)
+        self.verdict = reference.verdict(partial(predict, model))[0]
         with replacing_model(self._output) as folder:
+            self.verdict.save(folder)
             save_offloaded(
                 SparseModel(model, self._settings), tokenizer, self._model, folder, None, as_paddle
             )

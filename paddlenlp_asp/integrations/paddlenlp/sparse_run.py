@@ -10,11 +10,13 @@ from paddlenlp.utils.log import logger
 
 from ...config import ASPConfig
 from ...errors import ASPError, first_few
+from ...evaluation.verdict import Verdict
 from ...metadata import folder_metadata, model_metadata
 from ...patches import resuming
 from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
 from ...pruning.sparse_model import SparseModel
+from ...pruning.trained import why_trained
 from ...training.controller import Controller
 from ...training.recipes.base import Schedule
 from .calibration_data import draw, model_inputs
@@ -24,6 +26,7 @@ from .output_dir import set_earlier_run_aside
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .resume import with_settings_of
 from .retraining import Retraining, settings_for_retraining
+from .run_verdict import NEXT_STEP, RunVerdict
 
 
 class SparseRun:
@@ -36,6 +39,8 @@ class SparseRun:
         self._retraining: Retraining | None = None
         self.losses: dict[str, float] = {}
         """After training, the losses before pruning, after it and at the end."""
+        self.judge: RunVerdict
+        self.verdict: Verdict | None = None
 
     def configure(self, given: dict[str, Any]) -> None:
         """Complete the `given` settings from the model and the checkpoint, and check them."""
@@ -62,6 +67,7 @@ class SparseRun:
                 raise ASPError("For the recipe retrain, pass ASPCallback in `callbacks`, or to add_callback.")
             sparse.settings = replace(sparse.settings, start_step=self._retraining.dense_steps)
         self._probe, self.losses = LossProbe(trainer, controller), {}
+        self.judge = RunVerdict(trainer, controller, self._probe)
         schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
         controller.begin(trainer.optimizer, schedule, checkpoint, trainer.tokenizer)
         if not controller.in_dense_phase:
@@ -75,10 +81,15 @@ class SparseRun:
         if losses := logged_losses(trainer):
             self.losses = losses | self._probe.measure(FINAL)
         try:
-            logger.info(closing_line(self.controller.sparse, self.losses))
+            line = closing_line(self.controller.sparse, self.losses)
         except ASPError as error:
             # Raising here would lose the run, which can still be saved as a dense model.
-            logger.warning(str(error))
+            return logger.warning(str(error))
+        self.verdict = self.judge.at_the_end()
+        if trainer.args.process_index == 0:
+            self.verdict.save(trainer.args.output_dir)
+        log = logger.warning if self.verdict.is_clearly_worse else logger.info
+        log(f"{line}\n{self.verdict.describe(NEXT_STEP)}")
 
     def step(self) -> int:
         return self._trainer.state.global_step
@@ -105,6 +116,8 @@ class SparseRun:
         handler.call_optional_event("on_prune_begin")
         # A resumed LoRA run prunes its base again, and has these figures from the first time.
         losses = {} if logged_losses(trainer) else self._probe.measure(DENSE)
+        if losses and (self.step() or why_trained(self.controller.sparse)):
+            self.judge.measure_dense()
         yield
         if losses:
             entry |= losses | self._probe.measure(PRUNED)

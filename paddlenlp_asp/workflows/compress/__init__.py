@@ -1,15 +1,14 @@
 """`compress`: from a dense model to a file to ship, within a budget for the loss."""
 
-import shutil
 from typing import Literal
 
 from ...data.text import Text, TextSource
 from ...errors import ASPError, naming_write_errors
-from ...files import read_optional_json, user_path, write_json
+from ...files import user_path
 from ...models.source import Name, check_model_name
 from ...storage.output_folder import locked
 from ..common import Result, Target, Words, check_label_column, using_paddle, workflow
-from .work import REPORT, SPARSE_MODEL, WORK, Work, check_output_dir
+from .work import WORK, Work, check_output_dir, own_report, remove_work
 
 
 @workflow
@@ -38,7 +37,7 @@ def compress(
         text_file: Text like that which the model will see: plain text, a table, chats or token ids.
         output_dir: A new or empty folder, or that of a run to go on with.
         max_loss: The share of the dense score that may go. Default: 0.01, or none for a language model.
-        eval_file: A file with labels to score on. Default: a part of the text, against the dense model.
+        eval_file: A file with labels to score on. Default: an estimate from a part of the text.
         format: An ONNX file in INT8, or Hugging Face's format. Default: onnx for an encoder, or else hf.
         target: The runtime to shape an ONNX file for. Only tensorrt gets sparse kernels. Default: cpu.
         num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
@@ -62,9 +61,10 @@ def compress(
     text = Text(text_file, encoding, text_columns)
     labelled = None if eval_file is None else Text(eval_file, encoding, text_columns)
     with using_paddle(device), naming_write_errors(output):
-        from ...storage.model_folder import finish_killed_saves, replacing_model
+        from ...storage.model_folder import finish_killed_saves
         from .job import Job
-        from .report import html_of, report_of, summary_of
+        from .output import check_finished, search_and_ship
+        from .report import summary_of
         from .search import Search
 
         job = Job(
@@ -82,22 +82,11 @@ def compress(
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)
-            if (report := read_optional_json(output / REPORT)).get("ok"):
-                if report.get("inputs") != job.inputs | job.goal:
-                    raise ASPError(f"{output_dir} has the model of another run. Give another output_dir.")
-                if not (any(output.glob("model*.safetensors")) or (output / "model.onnx").is_file()):
-                    raise ASPError(f"{output_dir} has a finished run's report, but no longer its model.")
+            report = own_report(output)
+            if report.get("ok"):
+                check_finished(report, job, output)
             else:
-                search = Search(job, Work(output / WORK, job.inputs))
-                chosen = search.run()
-                report, changes = report_of(search, chosen)
-                with replacing_model(output) as folder:
-                    if report["ok"]:
-                        shutil.copytree(chosen.folder, folder, dirs_exist_ok=True)
-                        if job.format == "onnx" and not job.is_pruned:
-                            shutil.copytree(chosen.checkpoint, folder / SPARSE_MODEL)
-                    write_json(folder / REPORT, report)
-                    (folder / "report.html").write_text(html_of(report, changes), encoding="utf-8")
+                report = search_and_ship(Search(job, Work(output / WORK, job.inputs)), output)
             if report["ok"]:
-                shutil.rmtree(output / WORK, ignore_errors=True)
+                remove_work(output / WORK)
     return Result(summary_of(report, output), json, **report)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ...evaluation.scores import Score, loss_in_words
+from ...evaluation.verdict import Verdict
 
 # A task's loss grows about as this power of the distance from the dense model's outputs.
 _POWER = 0.75
@@ -11,31 +11,47 @@ _POWER = 0.75
 _FEWEST_DENSE, _MOST_DENSE = 1 / 16, 7 / 8
 # No round is tried that is expected to miss the budget by this factor.
 _HOPELESS = 3
+# A class that is clearly lost counts as missing it by this factor.
+_LOST_PART = 2
 
 
-def can_tell(score: Score, budget: float) -> bool:
+def can_tell(verdict: Verdict, budget: float | None) -> bool:
     """Return whether the text is enough to rule out twice the budget."""
-    return score.loss_interval[1] <= 2 * budget
+    return budget is None or verdict.scores[0].loss_interval[1] <= 2 * budget
 
 
-def excess(score: Score, budget: float | None) -> float:
-    """Return the loss plus one standard error, over the budget. The margin is for the next text."""
-    return (score.loss + score.loss_interval[1]) / 2 / budget if budget else 0
+def needs_more_text(verdict: Verdict, budget: float | None) -> bool:
+    """Return whether the losses are within the budget, but their interval is too wide to be sure."""
+    if budget is None or can_tell(verdict, budget):
+        return False
+    return all(score.loss <= most for score, most in verdict.limits(budget))
 
 
-def verdict(score: Score, budget: float | None, of_dense: Score) -> tuple[bool, str]:
-    """Return whether a model may ship, and why. `of_dense` shows what the text can tell at best."""
-    loss = f"{score.title}: the loss is {loss_in_words(score.loss, score.loss_interval)}"
+def excess(verdict: Verdict, budget: float | None) -> float:
+    """Return the largest loss as a multiple of its limit. Each has a margin, which is for the next text."""
     if budget is None:
-        return True, f"{loss}. No budget was given."
-    limit = f"the budget of {100 * budget:g}%"
-    if score.loss <= budget and can_tell(score, budget):
-        return True, f"{loss}, which is within {limit}."
-    if score.loss <= budget or not can_tell(of_dense, budget):
-        more = math.ceil(max(score.loss_interval[1] - score.loss, of_dense.loss_interval[1] / 2) / budget)
-        advice = f"Give at least {max(more, 2):,} times as much."
-        return False, f"{loss}, but the text is too little to tell whether that is within {limit}. {advice}"
-    return False, f"{loss}, which is over {limit}."
+        return 0
+    losses = [(score.loss + score.margin) / most for score, most in verdict.limits(budget)]
+    return max(*losses, _LOST_PART if verdict.lost_part(budget) else 0)
+
+
+def decide(verdict: Verdict, budget: float | None, of_dense: Verdict) -> tuple[bool, str]:
+    """Return whether a model may ship, and why. `of_dense` shows what the text can tell at best."""
+    if budget is None:
+        return True, verdict.sentence("Next, give more text and --max_steps, or set a --max_loss.")
+    claim, main, limit = verdict.claim(), verdict.scores[0], f"the budget of {100 * budget:g}%"
+    if verdict.lost_part(budget):
+        return False, f"{claim} That is too much for one part of the scores to lose."
+    if needs_more_text(verdict, budget) or not can_tell(of_dense, budget):
+        more = max(math.ceil(2 * max(main.margin, of_dense.scores[0].margin) / budget), 2)
+        advice = f"Give at least {more:,} times as much."
+        return False, f"{claim} The text is too little to tell whether that is within {limit}. {advice}"
+    if main.loss > budget:
+        return False, f"{claim} That is over {limit}."
+    if any(score.loss > most for score, most in verdict.limits(budget)):
+        most = f"{100 * budget * verdict.change_tolerance:g}%"
+        return False, f"{claim} Without --eval_file, {limit} lets only {most} of the answers change."
+    return True, f"{claim} That is within {limit}."
 
 
 def next_dense_layers(

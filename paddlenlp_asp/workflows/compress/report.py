@@ -13,63 +13,60 @@ import jinja2
 import numpy as np
 
 from ...errors import printable
-from ...evaluation.scores import Runner, figure, loss_in_words
+from ...evaluation.scores import Runner, Score
+from ...evaluation.verdict import DENSE, GIVEN, Reference, Verdict
 from ...formats.timing import TENSORRT, time_files, time_in_turns
 from ...models.config import longest_input
 from ...pruning.report import table
 from ..plots import layer_map
-from .budget import verdict
-from .job import Job, Part
+from .budget import decide
+from .job import Job
 from .search import Attempt, Search
 from .shipping import runner_of
-from .work import FORMAT_VERSION, SPARSE_MODEL
+from .work import PAGE, SPARSE_MODEL, digests_in
 
 _TIMED_TEXTS, _TIMED_LENGTH = {"cpu": 8, "tensorrt": 32}, 128
 _CHANGES_SHOWN = 10
 # A smaller gain in speed may be noise.
 _FASTER = 1.1
-_TITLES = {"dense": "Dense", "dense_int8": "Dense, INT8", "compressed": "Compressed"}
+_FORMAT_VERSION = 2
 
 
 def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Return the report, and the examples that changed most. Only those hold any of the user's text."""
     job, part = search.job, search.job.reporting
     with search.progress.stage("reporting", "Measuring the models for the report"):
-        answers = {"dense": part.dense, "compressed": search.reported_answers(chosen)}
-        folders = {"dense": search.shipper.dense_folder()}
+        verdict, reference, answers = search.reported(chosen.folder)
+        verdicts, folders = {"dense": part.perfect}, {"dense": search.shipper.dense_folder()}
         if job.format == "onnx":
             folders["dense_int8"] = search.shipper.dense_folder(in_int8=True)
-            answers["dense_int8"] = part.answers(runner_of(folders["dense_int8"]))
-        folders["compressed"] = chosen.folder
-        scores = {name: part.scores(answers[name]) for name in folders}
+            verdicts["dense_int8"] = search.reported(folders["dense_int8"])[0]
+        verdicts["compressed"], folders["compressed"] = verdict, chosen.folder
         size, length = _TIMED_TEXTS[job.target], min(_TIMED_LENGTH, longest_input(job.network.config))
         (times, runtime), layers = _milliseconds(folders, job, size, length), search.layers
-    main = scores["compressed"][0]
-    ok, sentence = verdict(main, job.budget, part.perfect)
-    if ok and job.budget and chosen.score.loss > job.budget:
-        ok, sentence = False, f"{sentence} But on the text to choose by, it is {chosen.score.loss:.2%}."
-    report = {
-        "format_version": FORMAT_VERSION,
+    ok, sentence = decide(verdict, job.budget, part.perfect)
+    if ok and not chosen.is_within_budget:
+        ok, sentence = False, f"{sentence} But it fails on the text to choose by. {chosen.claim}"
+    if verdict.reference == GIVEN:
+        sentence = f"The model was pruned already, so only its export is measured. {sentence}"
+    report = verdict.to_dict() | {
+        "format_version": _FORMAT_VERSION,
         "ok": ok,
         "verdict": sentence,
         "model": Path(job.model).resolve().name if os.path.isdir(job.model) else os.fspath(job.model),
         "format": job.format,
-        "metric": main.metric,
-        "dense": main.dense,
-        "compressed": main.pruned,
-        "loss": main.loss,
-        "loss_interval": main.loss_interval,
+        "compressed": verdict.scores[0].pruned,
         "max_loss": job.budget,
         "sparse_share": chosen.sparse_share,
         "has_labels": job.has_labels,
-        "examples": len(part.examples),
+        "examples": len(answers),
         "timed": f"{size} texts of {length} tokens on {runtime}",
-        "speed": speed_in_words(times, runtime, job.target),
+        "speed": speed_in_words(times, runtime, job.target, verdict.reference),
         "models": {
             name: {
                 "bytes": _weight_bytes(folder),
                 "milliseconds": times[name],
-                "scores": list(map(asdict, scores[name])),
+                "scores": list(map(asdict, verdicts[name].scores)),
             }
             for name, folder in folders.items()
         },
@@ -81,39 +78,31 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
                 "sparse_share": one.sparse_share,
                 "steps": one.steps,
                 "float_layers": len(one.float_layers),
-                "loss": one.score.loss,
+                "loss": one.loss,
             }
             for one in search.attempts
         ],
         "best_attempt": None if ok else str(chosen.folder.relative_to(search.work.root.parent)),
         "inputs": job.inputs | job.goal,
+        "files": digests_in(chosen.folder),
     }
-    return json.loads(json.dumps(report)), _changes(part, answers["compressed"])
+    return json.loads(json.dumps(report)), _changes(reference, answers)
 
 
 def summary_of(report: dict[str, Any], output: Path) -> str:
-    models = report["models"].values()
-    rows = [("", *map(_TITLES.__getitem__, report["models"]))]
-    for scores in zip(*(model["scores"] for model in models), strict=True):
-        rows.append((scores[0]["title"], *(figure(score["pruned"]) for score in scores)))
-    rows.append(("Size, MB", *(f"{model['bytes'] / 1e6:,.1f}" for model in models)))
-    rows.append(("Time, ms", *(f"{model['milliseconds']:,.1f}" for model in models)))
-    lines = [table(rows), "", report["verdict"], _share_in_words(report), report["speed"]]
+    verdict = _verdict_in(report)
+    lines = [*verdict.details(), "", table(_model_rows(report, verdict)), _share_in_words(report)]
+    notes = [report["speed"], f"The report is {output / PAGE}."]
     if report["ok"]:
-        lines.append(printable(f"The model to ship is in {output}."))
+        notes.append(f"The model to ship is in {output}.")
         if (output / SPARSE_MODEL).is_dir():
-            lines.append(
-                printable(f"To export it for another target or train it, use {output / SPARSE_MODEL}.")
-            )
+            notes.append(f"To export it for another target or train it, use {output / SPARSE_MODEL}.")
+        notes.append(report["verdict"])
     else:
-        lines.append(
-            printable(f"Nothing is ready to ship. The nearest model is in {output / report['best_attempt']}.")
-        )
-        lines.append("A higher --max_loss reuses this work. More text needs another output_dir.")
-    lines.append(
-        printable(f"The report is {output / 'report.html'}. It quotes your text, so do not ship it.")
-    )
-    return "\n".join(lines)
+        notes.append(f"The nearest model is in {output / report['best_attempt']}.")
+        next_step = "A higher --max_loss reuses this work, and more text needs another output_dir."
+        notes.append(f"Nothing is ready to ship. {report['verdict']} {next_step}")
+    return "\n".join([*lines, *map(printable, notes)])
 
 
 def html_of(report: dict[str, Any], changes: list[dict[str, Any]]) -> str:
@@ -121,20 +110,38 @@ def html_of(report: dict[str, Any], changes: list[dict[str, Any]]) -> str:
         files(__package__).joinpath("report.html.jinja").read_text("utf-8"), autoescape=True, trim_blocks=True
     )
     picture = layer_map(report["layers"], report["dense_layers"]) if report["layers"] else b""
-    words = {
-        "titles": _TITLES,
-        "share": _share_in_words(report),
-        "figure": figure,
-        "loss_in_words": loss_in_words,
-    }
-    return page.render(report | words, changes=changes, picture=base64.b64encode(picture).decode())
+    verdict = _verdict_in(report)
+    return page.render(
+        report,
+        tables=[verdict.rows(), _model_rows(report, verdict)],
+        share=_share_in_words(report),
+        changes=changes,
+        picture=base64.b64encode(picture).decode(),
+    )
 
 
-def _changes(part: Part, answers: list[Any]) -> list[dict[str, Any]]:
-    sizes = list(map(part.task.change, part.dense, answers))
+def _verdict_in(report: dict[str, Any]) -> Verdict:
+    """Format 1 has neither continuations nor `compared_with`."""
+    scores = [Score(**score) for score in report["models"]["compressed"]["scores"]]
+    basis = f"{report['examples']:,} held-out examples"
+    return Verdict(basis, scores, report.get("continuations", []), report.get("compared_with", DENSE))
+
+
+def _model_rows(report: dict[str, Any], verdict: Verdict) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("Model", "Loss", "Size, MB", "Time, ms")]
+    for name, model in report["models"].items():
+        title = name.replace(DENSE, verdict.reference).replace("_int8", ", INT8")
+        loss, size = model["scores"][0]["loss"], model["bytes"] / 1e6
+        rows.append((title, f"{loss:.2%}", f"{size:,.1f}", f"{model['milliseconds']:,.1f}"))
+    return rows
+
+
+def _changes(reference: Reference, answers: list[Any]) -> list[dict[str, Any]]:
+    task, dense = reference.task, reference.answers
+    sizes = list(map(task.change, dense, answers))
     worst = sorted(range(len(sizes)), key=lambda at: -sizes[at])[:_CHANGES_SHOWN]
     return [
-        {"texts": part.examples[at].texts, "answers": part.task.show(part.dense[at], answers[at])}
+        {"texts": reference.examples[at].texts, "answers": task.show(dense[at], answers[at])}
         for at in worst
         if sizes[at] > 0
     ]
@@ -168,11 +175,13 @@ def _share_in_words(report: dict[str, Any]) -> str:
     return line
 
 
-def speed_in_words(times: dict[str, float], runtime: str, target: str) -> str:
+def speed_in_words(times: dict[str, float], runtime: str, target: str, reference: str = DENSE) -> str:
     if "dense_int8" not in times:
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
     gains = [times[name] / times["compressed"] for name in ("dense", "dense_int8")]
-    line = f"On this hardware it has {gains[0]:.1f} times the dense model's speed."
+    line = f"On this hardware it has {gains[0]:.1f} times the {reference} model's speed."
+    if reference == GIVEN:
+        return line
     if gains[1] <= _FASTER:
         line += " Dense INT8 is at least as fast here."
     elif runtime == TENSORRT:

@@ -7,24 +7,26 @@ activation in float costs some speed, and a dense layer costs sparsity, which is
 import shutil
 import sys
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from glob import escape
 from pathlib import Path
 from typing import Any
 
 from ...data.examples import samples_in, tokens_in
 from ...data.samples import first_tokens, in_batches
-from ...evaluation.scores import Score, loss_in_words
 from ...evaluation.sensitivity import layer_costs
+from ...evaluation.verdict import AT_CHANCE
 from ...metadata import model_metadata, settings_of
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
 from ...storage.discovery import checkpoints_in
+from ...storage.output_folder import atomic_folder
+from ..common import FailedRun
 from ..prune import prune
 from ..recover import recover
-from .budget import can_tell, excess, next_dense_layers, verdict
+from .budget import can_tell, decide, next_dense_layers
 from .job import STEP_TOKENS, Job
 from .progress import Progress
 from .shipping import Shipper, runner_of
@@ -47,10 +49,14 @@ class Attempt:
     """The model that was exported."""
     steps: int
     dense_layers: list[str]
-    float_layers: list[str]
     sparse_share: float
-    score: Score
-    """Of the exported file, on the part of the text to choose by."""
+    float_layers: list[str]
+    loss: float
+    """Of the exported file, on the part of the text to choose by. So are those below."""
+    claim: str
+    is_within_budget: bool
+    is_chosen: bool
+    """Whether it is within the budget by a margin."""
     excess: float
     """The loss that is left to remove, as a multiple of the budget. Up to 1 is within it."""
 
@@ -58,8 +64,10 @@ class Attempt:
 class Search:
     def __init__(self, job: Job, work: Work) -> None:
         self.job, self.work, self.attempts = job, work, list[Attempt]()
-        self.shipper, self._reported = Shipper(job, work), dict[Path, list[Any]]()
-        scored = tokens_in(job.choosing.examples)
+        self.shipper = Shipper(job, work)
+        self.reported = cache(lambda folder: job.reporting.judge(runner_of(folder)))
+        """What `ScoringText.judge` gives for an export, on the part of the text for the report."""
+        scored = tokens_in(job.choosing.examples(1))
         calibrated = min(calibration_tokens(job.sparse), sum(len(one["input_ids"]) for one in job.samples))
         self.progress = Progress(
             scoring=2 * scored, pruning=calibrated, recovering=0, exporting=scored, reporting=scored
@@ -72,12 +80,16 @@ class Search:
         self.shipper.dense_folder()
         with self.progress.stage("scoring", "Scoring the dense model"):
             perfect = [part.perfect for part in (job.choosing, job.reporting)]
+        if not all(verdict.scores[0].beats_chance for verdict in perfect):
+            raise FailedRun(
+                f"{job.model} is {AT_CHANCE} Check that they fit its classes, or give more of them."
+            )
         if job.is_pruned:
             return self._attempt(dense_layers, [], 1)
         if job.budget is None:
             return self._attempt(dense_layers, [job.most_steps], 1)
         first = min(_FIRST_STEPS, job.most_steps)
-        if not all(can_tell(score, job.budget) for score in perfect):
+        if not all(can_tell(verdict, job.budget) for verdict in perfect):
             return self._attempt(dense_layers, [first], 1)
         while True:
             distances = self._recovered(dense_layers, [first])[1]
@@ -96,8 +108,8 @@ class Search:
             more = next_dense_layers(self.layers, job.block_sizes(), dense_layers, left)
             if not more:
                 print("The search ends: more dense layers are not expected to be enough.", file=sys.stderr)
-                within = (one for one in self.attempts if one.score.loss <= job.budget)
-                return next(within, None) or min(self.attempts, key=lambda one: one.score.loss)
+                within = (one for one in self.attempts if one.is_within_budget)
+                return next(within, None) or min(self.attempts, key=lambda one: one.loss)
             dense_layers = dense_layers + more
 
     @cached_property
@@ -105,31 +117,22 @@ class Search:
         """Each weight's `name`, its `cost` when it alone is pruned, and the `unit` that shares that cost."""
         job = self.job
 
-        def measure(_: Path) -> dict[str, Any]:
+        def measure() -> list[dict[str, Any]]:
             model = load_offloaded(self._pruned([]))[0]
             sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
-            batches = in_batches(first_tokens(samples_in(job.choosing.examples), _LAYER_TOKENS))
-            costs = layer_costs(job.network, sparse, job.task, batches)
-            return {
-                "layers": [
-                    {"name": one["name"], "cost": max(one[job.task.measure], 0), "unit": one["unit"]}
-                    for one in costs
-                ]
-            }
+            batches = in_batches(first_tokens(samples_in(job.choosing.examples(1)), _LAYER_TOKENS))
+            return [
+                {"name": one["name"], "cost": max(one[job.task.measure], 0), "unit": one["unit"]}
+                for one in layer_costs(job.network, sparse, job.task, batches)
+            ]
 
-        return [] if job.is_pruned else once(self.work.folder("layers"), measure)["layers"]
-
-    def reported_answers(self, attempt: Attempt) -> list[Any]:
-        if attempt.folder not in self._reported:
-            self._reported[attempt.folder] = self.job.reporting.answers(runner_of(attempt.folder))
-        return self._reported[attempt.folder]
+        return [] if job.is_pruned else once(self.work.folder("layers"), measure)
 
     def _passes(self, attempt: Attempt) -> bool:
         """The part to report on is read only for a model that the other part has chosen."""
-        part, budget = self.job.reporting, self.job.budget
-        if excess(attempt.score, budget) > 1:
+        if not attempt.is_chosen:
             return False
-        ok, why = verdict(part.scores(self.reported_answers(attempt))[0], budget, part.perfect)
+        ok, why = decide(self.reported(attempt.folder)[0], self.job.budget, self.job.reporting.perfect)
         if not ok:
             print(f"But it fails on the text for the report. {why}", file=sys.stderr)
         return ok
@@ -137,53 +140,41 @@ class Search:
     def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
         job, sizes = self.job, self.job.block_sizes()
         model = job.model if job.is_pruned else self._recovered(dense_layers, recoveries)[0]
-
-        def ship(folder: Path) -> dict[str, Any]:
-            with self.progress.stage("exporting", f"Exporting as {job.format}, and scoring the export"):
-                return self.shipper.ship(model, folder / "model", float_share)
-
-        dense_score = round(job.choosing.perfect.dense, 4)
         folder = self.work.folder(
-            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, float_share, dense_score
+            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, float_share
         )
-        found = once(folder, ship)
-        share = sum(sizes[name] for name in job.sparse.report.pruned if name not in dense_layers) / sum(
-            sizes.values()
-        )
-        score, before_int8 = Score(**found["score"]), Score(**found["before_int8"])
-        attempt = Attempt(
-            folder / "model",
-            model,
-            sum(recoveries),
-            dense_layers,
-            found["float_layers"],
-            share,
-            score,
-            excess(before_int8, job.budget),
-        )
+
+        def ship() -> dict[str, Any]:
+            title = f"Exporting as {job.format}, and scoring the export"
+            with self.progress.stage("exporting", title), atomic_folder(folder, exist_ok=True) as new:
+                return self.shipper.ship(model, new, float_share)
+
+        sparse = [name for name in job.sparse.report.pruned if name not in dense_layers]
+        share = sum(sizes[name] for name in sparse) / sum(sizes.values())
+        attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **once(folder, ship))
         self.attempts.append(attempt)
-        loss = loss_in_words(score.loss, score.loss_interval)
-        if before_int8.loss < score.loss:
-            loss += f", or {before_int8.loss:.2%} before INT8"
-        print(f"Attempt {len(self.attempts)} is {share:.0%} sparse, and loses {loss}.", file=sys.stderr)
+        print(f"Attempt {len(self.attempts)} is {share:.0%} sparse. {attempt.claim}", file=sys.stderr)
         return attempt
 
     def _pruned(self, dense_layers: list[str]) -> Path:
         job, folder = self.job, self.work.folder("pruned", dense_layers)
-        if not folder.is_dir():
-            exclude = [*job.sparse.settings.exclude, *map(escape, dense_layers)]
-            with self.progress.stage(
-                "pruning",
-                f"Pruning, with {len(dense_layers)} weights left dense" if dense_layers else "Pruning",
-            ):
+        title = f"Pruning, with {len(dense_layers)} weights left dense" if dense_layers else "Pruning"
+
+        def run() -> None:
+            # A run may have been stopped just as it had pruned.
+            if folder.is_dir():
+                return
+            with self.progress.stage("pruning", title):
                 prune(
                     job.model,
                     calibration_file=job.text,
                     output_dir=folder,
-                    exclude=exclude,
+                    exclude=[*job.sparse.settings.exclude, *map(escape, dense_layers)],
                     num_samples=job.num_samples,
                     max_seq_length=job.max_seq_length,
                 )
+
+        once(folder, run)
         return folder
 
     def _recovered(self, dense_layers: list[str], recoveries: list[int]) -> tuple[Path, list[float]]:
@@ -193,7 +184,7 @@ class Search:
         model = self.work.folder("recovery", dense_layers, earlier) if earlier else self._pruned(dense_layers)
         folder = self.work.folder("recovery", dense_layers, recoveries)
 
-        def train(_: Path) -> dict[str, Any]:
+        def train() -> list[float]:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
                 result = recover(
                     model,
@@ -204,10 +195,9 @@ class Search:
                     max_seq_length=job.max_seq_length,
                     batch_tokens=STEP_TOKENS,
                 )
-            return {"distances": result.distances}
+            return result.distances
 
-        # This marks the folder as finished, so it is named after it.
-        distances = once(folder.with_suffix(".checks"), train)["distances"]
+        distances = once(folder, train)
         for name in checkpoints_in(folder):
             shutil.rmtree(folder / name)
         return folder, distances

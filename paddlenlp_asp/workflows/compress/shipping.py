@@ -1,18 +1,19 @@
 """A model as the file that would ship, with as few activations in float as the budget allows."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...evaluation.comparison import predict
-from ...evaluation.scores import Runner, Score
+from ...evaluation.scores import Runner
+from ...evaluation.verdict import Verdict
 from ...formats.onnx import onnx_runner
 from ...formats.onnx_weights import onnx_file
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
+from ...storage.output_folder import atomic_folder
 from ..export import export
-from .budget import excess
+from .budget import decide, excess
 from .job import Job
 from .work import Work, once
 
@@ -32,40 +33,45 @@ class Shipper:
     def dense_folder(self, in_int8: bool = False) -> Path:
         """Return the dense model in the same format, to compare with."""
 
-        def write(folder: Path) -> dict[str, Any]:
-            self._export(self._job.model, folder / "model")
-            if in_int8:
-                with self._quantizing(folder / "model") as quantizer:
-                    return {"float_layers": quantizer.left_in_float(quantizer.ranges)}
-            return {}
+        def write() -> None:
+            with atomic_folder(folder, exist_ok=True) as new:
+                self._export(self._job.model, new)
+                if in_int8:
+                    with self._quantizing(new):
+                        pass
 
         once(folder := self._work.folder("dense", self._job.format, in_int8 and self._job.target), write)
-        return folder / "model"
+        return folder
 
     def ship(self, model: Name, folder: Path, most_in_float: float) -> dict[str, Any]:
-        """Return the export's `score`, its `float_layers`, and a score `before_int8` for other remedies.
+        """Write the export, and return what `Attempt` records of it.
 
-        That one is measured only where the export misses the budget.
+        The other remedies go by the loss before INT8. It is measured only if the export misses the budget.
         """
-        budget = self._job.budget
+        budget, float_layers = self._job.budget, []
         self._export(model, folder)
         if self._job.format != "onnx":
-            found = asdict(self._score(runner_of(folder)))
-            return {"score": found, "float_layers": [], "before_int8": found}
-        with self._quantizing(folder) as quantizer:
-            ranges, score = quantizer.ranges, self._score(runner_of(folder))
-            least = self._score(quantizer.reference) if excess(score, budget) > 1 else score
-            for share in _FLOAT_SHARES:
-                if share > most_in_float or not excess(least, budget) <= 1 < excess(score, budget):
-                    break
-                # An activation does about the same harm in each attempt, so it is measured once.
-                harm = once(self._work.folder("activations", self._job.target), lambda _: quantizer.harm())
-                quantizer.write(ranges := quantizer.without_worst(harm, share))
-                score = self._score(runner_of(folder))
+            verdict = in_float = self._judge(runner_of(folder))
+        else:
+            with self._quantizing(folder) as quantizer:
+                ranges, verdict = quantizer.ranges, self._judge(runner_of(folder))
+                in_float = self._judge(quantizer.reference) if excess(verdict, budget) > 1 else verdict
+                for share in _FLOAT_SHARES:
+                    if share > most_in_float or not excess(in_float, budget) <= 1 < excess(verdict, budget):
+                        break
+                    # An activation does about the same harm in each attempt, so it is measured once.
+                    harm = once(self._work.folder("activations", self._job.target), quantizer.harm)
+                    quantizer.write(ranges := quantizer.without_worst(harm, share))
+                    verdict = self._judge(runner_of(folder))
+            float_layers = quantizer.left_in_float(ranges)
+        loss, least = verdict.scores[0].loss, in_float.scores[0].loss
         return {
-            "score": asdict(score),
-            "float_layers": quantizer.left_in_float(ranges),
-            "before_int8": asdict(least),
+            "float_layers": float_layers,
+            "loss": loss,
+            "claim": verdict.claim() + (f" The loss is {least:.2%} before INT8." if least < loss else ""),
+            "is_chosen": excess(verdict, budget) <= 1,
+            "is_within_budget": decide(verdict, budget, self._job.choosing.perfect)[0],
+            "excess": excess(in_float, budget),
         }
 
     def _export(self, model: Name, folder: Path) -> None:
@@ -81,5 +87,5 @@ class Shipper:
         job = self._job
         return quantizing(folder / "model.onnx", job.task, job.samples[:_INT8_SAMPLES], job.target)
 
-    def _score(self, model: Runner) -> Score:
-        return self._job.choosing.scores(self._job.choosing.answers(model))[0]
+    def _judge(self, model: Runner) -> Verdict:
+        return self._job.choosing.judge(model)[0]

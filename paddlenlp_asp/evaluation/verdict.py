@@ -1,0 +1,183 @@
+"""The verdict on a sparse model, with which every run that prunes ends."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import printable
+from ..files import write_json
+from ..pruning.report import table
+from ..tasks.base import Task
+from ..tasks.metrics import Example, Metric
+from .language_model import GENERAL, GeneralTest
+from .scores import ESTIMATE, WORST_CLASS, Runner, Score, answers_of, figure, scores_between
+
+DENSE, GIVEN = "dense", "given"
+"""What a model is compared with: its dense original, or a model that was pruned already."""
+AT_CHANCE = "not clearly better than chance on these labels."
+_FILE, _FORMAT_VERSION = "asp_results.json", 1
+# Without a budget, a model is clearly worse if it has clearly lost this much, or added the second to a cost.
+_CLEAR_LOSS, _CLEAR_RISE = 0.02, 0.1
+# What one class, or a language model's general text, may lose where the budget is no wider.
+_MOST_OF_A_PART = 0.2
+
+
+@dataclass(frozen=True)
+class Results:
+    """One model's metrics, and for a language model its reply to each built-in prompt."""
+
+    metrics: list[Metric]
+    replies: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def with_general_test(cls, task: Task, model: Runner, metrics: list[Metric]) -> "Results":
+        test = GeneralTest(task)
+        return cls(metrics + test.metrics(model), test.replies(model))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A model's scores beside those of its `reference`. Without scores, `basis` says why there are none."""
+
+    basis: str
+    """What was scored, such as "500 held-out examples"."""
+    scores: list[Score] = field(default_factory=list)
+    continuations: list[dict[str, str]] = field(default_factory=list)
+    reference: str = DENSE
+    change_tolerance: float = 1
+
+    @classmethod
+    def between(cls, task: Task, dense: Results, own: Results, basis: str, reference: str) -> "Verdict":
+        continuations = [
+            {"prompt": prompt, "dense": reply, "pruned": own.replies[prompt]}
+            for prompt, reply in dense.replies.items()
+        ]
+        if not own.metrics:
+            return cls("no text could be scored. To measure the loss, run compare.")
+        scores = scores_between(dense.metrics, own.metrics)
+        return cls(basis, scores, continuations, reference, task.change_tolerance)
+
+    @property
+    def changed(self) -> Score | None:
+        """If the main score is an estimate, the score whose loss is the plain share of changed answers."""
+        return self.scores[1] if self.scores[0].metric == ESTIMATE else None
+
+    def limits(self, budget: float) -> list[tuple[Score, float]]:
+        """Return the scores that `budget` is for, each with the most that it may lose."""
+        of_changes = [(self.changed, self.change_tolerance * budget)] if self.changed else []
+        return [(self.scores[0], budget), *of_changes]
+
+    def lost_part(self, budget: float) -> Score | None:
+        """Return the score of the class, or of the general text, that is clearly lost."""
+        parts = (score for score in self.scores if score.metric in (WORST_CLASS, GENERAL))
+        return next((part for part in parts if part.loss_interval[0] > max(budget, _MOST_OF_A_PART)), None)
+
+    @property
+    def is_clearly_worse(self) -> bool:
+        if not (self.scores and self.scores[0].beats_chance):
+            return False
+        limits = self.limits(_CLEAR_RISE if self.scores[0].is_cost else _CLEAR_LOSS)
+        return bool(self.lost_part(0)) or any(score.loss_interval[0] > limit for score, limit in limits)
+
+    def claim(self) -> str:
+        """Return the main score's loss in a sentence, and that of a part which is clearly lost."""
+        main, part = self.scores[0], self.lost_part(0)
+        if self.changed:
+            return (
+                f"The estimated loss is {main.loss_in_words()}, and {self.changed.loss:.1%} of the answers "
+                f"have changed.{_in_words(part)}"
+            )
+        return _in_words(main).strip() + _in_words(None if part is main else part)
+
+    def sentence(self, next_step: str = "") -> str:
+        """Return the line that a run ends with. `next_step` is for a model that is clearly worse."""
+        if not self.scores:
+            return f"No verdict: {self.basis}"
+        if not self.scores[0].beats_chance:
+            return f"No verdict: the {self.reference} model is {AT_CHANCE}"
+        worse = f"clearly worse than the {self.reference} one. {self.claim()}"
+        if self.is_clearly_worse:
+            return f"This model is {worse} {next_step}".strip()
+        return f"On {self.basis}, this model is not {worse}"
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """Return the scores as a table, with its headings first."""
+        rows: list[tuple[str, ...]] = [
+            (f"On {self.basis}", self.reference.title(), "Sparse", "Loss (95% interval)")
+        ]
+        for score in self.scores:
+            rows.append(
+                (printable(score.title), figure(score.dense), figure(score.pruned), score.loss_in_words())
+            )
+        return rows
+
+    def details(self) -> list[str]:
+        """Return the lines that put the two models side by side."""
+        if not self.scores:
+            return []
+        lines = [table(self.rows())]
+        if self.reference == GIVEN:
+            lines.append("The given model was pruned already, so what that has cost is not measured.")
+        for one in self.continuations:
+            lines.append(
+                f"{one['prompt']}\n  {self.reference:8}{one['dense']!r}\n  sparse  {one['pruned']!r}"
+            )
+        return lines
+
+    def describe(self, next_step: str = "") -> str:
+        return "\n".join([*self.details(), printable(self.sentence(next_step))])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the keys of a result. They hold none of the user's text."""
+        values: dict[str, Any] = {"verdict": self.sentence(), "clearly_worse": self.is_clearly_worse}
+        if not self.scores:
+            return values
+        return (
+            values
+            | asdict(self.scores[0])
+            | {
+                "changed": self.changed and self.changed.loss,
+                "compared_with": self.reference,
+                "scores": {score.metric: asdict(score) for score in self.scores[::-1]},
+                "continuations": self.continuations,
+            }
+        )
+
+    def save(self, folder: str | Path) -> None:
+        write_json(Path(folder, _FILE), {"format_version": _FORMAT_VERSION} | self.to_dict())
+
+
+class Reference:
+    """The model to compare with, on examples that nothing learns from.
+
+    It is measured at once, because pruning changes a model in place.
+    """
+
+    def __init__(self, task: Task, examples: list[Example], model: Runner, name: str = DENSE) -> None:
+        self.task, self.examples, self.name = task, [] if task.obstacle() else examples, name
+        (self.answers,) = answers_of(task, self.examples, model)
+        self.results = self._results(model, self.answers)
+
+    def verdict(self, model: Runner | None) -> tuple[Verdict, list[Any]]:
+        """Return the verdict on `model`, or for None on the reference itself, and its answers."""
+        if model is None:
+            return self._verdict_on(self.results), self.answers
+        (answers,) = answers_of(self.task, self.examples, model)
+        return self._verdict_on(self._results(model, answers)), answers
+
+    def _verdict_on(self, results: Results) -> Verdict:
+        if self.task.obstacle():
+            return Verdict(self.task.obstacle())
+        basis = f"{len(self.examples):,} held-out examples" if self.examples else "built-in text"
+        return Verdict.between(self.task, self.results, results, basis, self.name)
+
+    def _results(self, model: Runner, answers: list[Any]) -> Results:
+        metrics = self.task.metrics(self.examples, self.answers, answers) if answers else []
+        return Results.with_general_test(self.task, model, metrics)
+
+
+def _in_words(score: Score | None) -> str:
+    if score is None:
+        return ""
+    values = f"{figure(score.dense)} to {figure(score.pruned)}"
+    return f" {score.title} goes from {values}, a loss of {score.loss_in_words()}."

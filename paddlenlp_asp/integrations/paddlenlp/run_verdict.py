@@ -1,0 +1,186 @@
+"""The verdict on a Trainer's run: the model just before pruning beside the final one, on the same samples."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from paddle import nn
+from paddlenlp.trainer.trainer_utils import has_length
+
+from ...evaluation.comparison import Batch, predict
+from ...evaluation.scores import Runner, answers_of
+from ...evaluation.verdict import DENSE, Reference, Results, Verdict
+from ...files import read_optional_json, write_json
+from ...masks.arrays import to_host
+from ...metadata import config_owner
+from ...models.families import family_of
+from ...parallel.split import ModelSplit
+from ...runtime.outputs import real_tokens
+from ...runtime.ranks import all_gather_objects, fail_together
+from ...runtime.tensors import as_inputs
+from ...storage.digest import digest_of, digest_of_arrays
+from ...tasks import task_of
+from ...tasks.base import Outputs, Task
+from ...tasks.metrics import Example, Metric
+from ...training.controller import Controller
+from ...training.distillation import base_of
+from .calibration_data import apart_from_training, on_host, shuffled
+from .checks import mode_without_layers
+from .pruning_cost import LossProbe, failing_softly
+
+NEXT_STEP = "Next, train for longer on more varied text, with the dense model as asp_teacher."
+_FILE, _FORMAT_VERSION = "asp_dense_results.json", 1
+_TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids", "labels"}
+_MOST_SAMPLES = 2000
+
+
+def examples_in(
+    task: Task, data: Any, collate: Callable[..., Any], may_lack_labels: bool = False
+) -> list[Example]:
+    """Return random samples of a Trainer's data set, or nothing if the task cannot read them."""
+    examples, tokens = list[Example](), task.scored_tokens
+    for row in islice(shuffled(data, 0, seed=0), _MOST_SAMPLES):
+        batch = on_host(collate([copy.deepcopy(row)]))
+        if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= _TEXT_INPUTS):
+            return []
+        real = to_host(real_tokens(as_inputs(batch), getattr(task.config, "pad_token_id", None)))[0]
+        sample = {name: batch[name][0][real] for name in ("input_ids", "token_type_ids") if name in batch}
+        if family_of(task.config):
+            sample["attention_mask"] = np.ones_like(sample["input_ids"])
+        example = None
+        if "labels" in batch:
+            example = task.example_of_sample(sample, batch["labels"][0], real)
+        elif may_lack_labels:
+            example = Example((" ".join(map(str, sample["input_ids"])),), [sample])
+        if example is None:
+            return []
+        examples.append(example)
+        tokens -= real.sum()
+        if tokens <= 0:
+            break
+    return examples
+
+
+def runner_of(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
+    """Return a function that runs the model on `weights`. Under tensor parallel, a call is collective."""
+
+    def run(batch: Batch) -> Outputs:
+        outputs = predict(model, batch, weights)
+        split = ModelSplit.of(model).of_logits(model, outputs[0])
+        return [split.gathered(output, -1).astype("float32") for output in outputs]
+
+    return run
+
+
+def results_on(task: Task, examples: list[Example], model: Runner) -> Results:
+    (answers,) = answers_of(task, examples, model)
+    return Results.with_general_test(task, model, task.metrics(examples, answers, answers))
+
+
+def keep_dense_results(model: nn.Layer, examples: list[Example], results: Results) -> None:
+    """Keep on `model`, which is about to be pruned, what the end of the run compares it with.
+
+    It is plain JSON, because each checkpoint carries it.
+    """
+    config_owner(model).asp_dense_results = {
+        "format_version": _FORMAT_VERSION,
+        "samples": _digest(examples, results),
+        "metrics": [{"rows": metric.rows.tolist(), "chance": metric.chance} for metric in results.metrics],
+        "replies": results.replies,
+    }
+
+
+def save_dense_results(model: nn.Layer, checkpoint: Path) -> None:
+    if record := getattr(config_owner(model), "asp_dense_results", None):
+        write_json(checkpoint / _FILE, record)
+
+
+def _digest(examples: list[Example], results: Results) -> str:
+    ids = digest_of_arrays(example.samples[0]["input_ids"] for example in examples)
+    return digest_of([ids, [(metric.name, len(metric.rows)) for metric in results.metrics]])
+
+
+class RunVerdict:
+    """It scores the Trainer's `eval_dataset`, or else its training data. Measuring is collective."""
+
+    def __init__(self, trainer: Any, controller: Controller, probe: LossProbe) -> None:
+        self._trainer, self._controller, self._probe = trainer, controller, probe
+        self._owner = config_owner(trainer.model)
+        self._task = task_of(base_of(trainer.model), trainer.tokenizer)
+        if trainer.asp_resumed_from:
+            self._owner.asp_dense_results = read_optional_json(Path(trainer.asp_resumed_from, _FILE))
+
+    def measure_dense(self) -> None:
+        """Call it just before a trained model is pruned."""
+        if not self._controller.sparse.settings.needs_no_labels:
+            with failing_softly():
+                examples = self._examples()
+                keep_dense_results(self._owner, examples, self._results(examples))
+
+    def at_the_end(self) -> Verdict:
+        if self._task.obstacle():
+            return Verdict(self._task.obstacle())
+        with failing_softly():
+            if self._controller.needs_no_labels:
+                return self._against_teacher()
+            if record := vars(self._owner).pop("asp_dense_results", None):
+                return self._against(record)
+        return Verdict("this run has measured no trained dense model. To compare with one, run compare.")
+
+    def _against(self, record: dict[str, Any]) -> Verdict:
+        examples = self._examples()
+        own = self._results(examples)
+        if record["samples"] != _digest(examples, own):
+            return Verdict("the dense model was measured on other samples, before the run was resumed.")
+        metrics = [
+            replace(metric, rows=np.array(saved["rows"]), chance=saved["chance"])
+            for metric, saved in zip(own.metrics, record["metrics"], strict=True)
+        ]
+        return Verdict.between(
+            self._task, Results(metrics, record["replies"]), own, self._basis(examples), DENSE
+        )
+
+    def _against_teacher(self) -> Verdict:
+        examples, teacher = self._examples(), self._controller.teacher
+        assert teacher
+        with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
+            reference = Reference(self._task, examples, runner_of(self._trainer.model, teacher.value_of))
+            verdict = reference.verdict(self._runner())[0]
+        return replace(verdict, basis=self._basis(examples)) if examples else verdict
+
+    def _results(self, examples: list[Example]) -> Results:
+        if not examples:
+            losses = np.array(self._probe.losses())
+            metric = Metric("training_loss", "Loss", losses, count=_MOST_SAMPLES, is_cost=True)
+            return Results([metric] if losses.size else [])
+        with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
+            return results_on(self._task, examples, self._runner())
+
+    def _runner(self) -> Runner:
+        return runner_of(self._trainer.model, self._controller.sparse.layout().full)
+
+    def _basis(self, examples: list[Example]) -> str:
+        if examples and has_length(self._trainer.eval_dataset):
+            return f"{len(examples):,} held-out examples"
+        return "training data, which flatters it"
+
+    def _examples(self) -> list[Example]:
+        """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
+        trainer, args, examples = self._trainer, self._trainer.args, []
+        data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset
+        splits_tokens = getattr(self._task.config, "sequence_parallel", False) or args.sep_parallel_degree > 1
+        if mode_without_layers(args) or splits_tokens:
+            return []
+        with fail_together(), apart_from_training(trainer):
+            if args.process_index == 0 and has_length(data):
+                if isinstance(data, datasets.Dataset):
+                    data = trainer._remove_unused_columns(data)
+                examples = examples_in(
+                    self._task, data, trainer.data_collator, self._controller.needs_no_labels
+                )
+        return all_gather_objects(examples)[0]

@@ -1,0 +1,72 @@
+"""The folder that a run ships. It replaces only a run's own files, and holds none of the user's text."""
+
+import shutil
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from ...errors import ASPError, first_few, tell_once, warn_once
+from ...files import write_json
+from ...storage.model_folder import replacing_model
+from .job import Job
+from .report import html_of, report_of
+from .search import Search
+from .work import PAGE, REPORT, SPARSE_MODEL, digests_in, own_report
+
+_END_OF_OWN_TITLE = b", compressed</title>"
+
+
+def check_finished(report: dict[str, Any], job: Job, output: Path) -> None:
+    """Raise unless the finished run in `output` is this very job, and its files are as it shipped them."""
+    wanted, saved = job.inputs | job.goal, report["inputs"]
+    if report["format_version"] == 1:
+        warn_once("An earlier release has written this report. To check its claim, run compare.")
+        saved = {"config": wanted["config"], "labels": None} | saved | {"max_steps": job.most_steps}
+    if changed := [name for name in wanted if saved.get(name) != wanted[name]]:
+        raise ASPError(
+            f"{output} has the model of another run, which differs in {first_few(changed)}. "
+            "Give another output_dir."
+        )
+    if not (any(output.glob("model*.safetensors")) or (output / "model.onnx").is_file()):
+        raise ASPError(f"{output} has a finished run's report, but no longer its model.")
+    if changed := sorted(dict(report.get("files", {}).items() - digests_in(output).items())):
+        raise ASPError(f"{output} no longer has the {first_few(changed)} that its report is about.")
+
+
+def search_and_ship(search: Search, output: Path) -> dict[str, Any]:
+    """Write the report, and the model if it may ship. Return the report."""
+    chosen = search.run()
+    report, changes = report_of(search, chosen)
+    with replacing_model(output) as folder:
+        if report["ok"]:
+            shutil.copytree(chosen.folder, folder, dirs_exist_ok=True)
+            if search.job.format == "onnx" and not search.job.is_pruned:
+                shutil.copytree(chosen.checkpoint, folder / SPARSE_MODEL)
+        write_json(folder / REPORT, report)
+        (folder / PAGE).write_text(html_of(report, []), encoding="utf-8")
+        if others := [path.name for path in folder.iterdir() if _is_users(output / path.name)]:
+            raise ASPError(
+                f"{output} has {first_few(others)}, which no run has written. Move that away, and run the "
+                "command again. Its work is kept."
+            )
+    if changes:
+        _write_beside(output.resolve(), html_of(report, changes))
+    return report
+
+
+def _is_users(path: Path) -> bool:
+    if path.name == PAGE and path.is_file():
+        return _END_OF_OWN_TITLE not in path.read_bytes()
+    return path.exists() and not (path.name == REPORT and own_report(path.parent))
+
+
+def _write_beside(output: Path, page: str) -> None:
+    """Write the page that quotes the user's text under a new name, which only this user can read."""
+    try:
+        with NamedTemporaryFile(
+            "wb", prefix=f"{output.name}-changes-", suffix=".html", dir=output.parent, delete=False
+        ) as file:
+            file.write(page.encode())
+        tell_once(f"The answers that changed most are in {file.name}, which quotes your text.")
+    except OSError as error:
+        warn_once(f"The answers that changed most cannot be written: {error}")
