@@ -6,10 +6,12 @@ import functools
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from threading import current_thread, main_thread
 
 from safetensors import SafetensorError
 
@@ -97,10 +99,33 @@ def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
+def _interrupt_wins() -> Iterator[None]:
+    """After Ctrl-C, end with `KeyboardInterrupt`, even if a library has caught it or raised another error."""
+    signals = []
+
+    def interrupt(*_: object) -> None:
+        signals.append(signal.SIGINT)
+        raise KeyboardInterrupt
+
+    # Only the main thread may set a handler, and a program's own handler stays.
+    if current_thread() is not main_thread() or signal.getsignal(signal.SIGINT) != signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if signals:
+            raise KeyboardInterrupt
+
+
+@contextmanager
 def short_errors() -> Iterator[None]:
     """Print one line and exit: with status 2 for bad input, a full disk or no memory, and 130 for Ctrl-C."""
     try:
-        yield
+        with _interrupt_wins():
+            yield
     except KeyboardInterrupt:
         # On a terminal, the line holds a progress bar or the echo of the key.
         print("\nInterrupted." if sys.stderr.isatty() else "Interrupted.", file=sys.stderr)

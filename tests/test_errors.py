@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 
 import pytest
 
@@ -89,3 +90,15 @@ def test_one_useful_line(error, status, line, capsys):
         raise error
     (printed,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == status and line in printed
+
+
+@pytest.mark.parametrize("library", ["raises another error", "goes on"])
+def test_ctrl_c_exits_with_130_whatever_a_library_makes_of_it(library):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(SystemExit) as stopped, short_errors():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            if library != "goes on":
+                raise ImportError("initialization failed") from None
+    assert stopped.value.code == 130 and signal.signal(signal.SIGINT, earlier) is signal.default_int_handler

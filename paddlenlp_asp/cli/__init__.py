@@ -9,9 +9,12 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from .. import bench, compare, compress, evaluate, export, prune, recover, verify
 from ..errors import ASPError, nearest, short_errors
-from ..workflows.common import Result, types_in
+
+# Ctrl-C must work during these imports too.
+with short_errors():
+    from .. import bench, compare, compress, evaluate, export, prune, recover, verify
+    from ..workflows.common import Result, types_in
 
 _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
     "compress": (compress, "my-model --text_file train.csv --max_loss 0.01 --output_dir out"),

@@ -83,7 +83,7 @@ def scores_between(dense: list[Metric], own: list[Metric]) -> list[Score]:
     for before, after in zip(dense, own, strict=True):
         score = _score(before, after)
         if after.is_of_class:
-            classes.append(replace(score, metric=WORST_CLASS, title=f"Worst class: {score.title}"))
+            classes.append(replace(score, metric=WORST_CLASS, title=f"{score.title} (the worst class)"))
         elif after.doubt is None:
             scores.append(score)
         else:

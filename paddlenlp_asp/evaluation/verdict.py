@@ -125,7 +125,13 @@ class Verdict:
         return lines
 
     def describe(self, next_step: str = "") -> str:
+        """Return the end of a run's output. If the model is clearly worse, the last line has `next_step`."""
         return "\n".join([*self.details(), printable(self.sentence(next_step))])
+
+    def ending(self, lines: list[str], next_step: str) -> str:
+        """Return a command's `lines` and this verdict. It ends with `next_step`, whatever the verdict is."""
+        rest = [] if self.is_clearly_worse else [next_step]
+        return "\n".join([*lines, self.describe(next_step), *rest])
 
     def to_dict(self) -> dict[str, Any]:
         """Return the keys of a result. They hold none of the user's text."""

@@ -8,16 +8,18 @@ require_paddle()
 # Importing Paddle warns of what only builders of extensions need to know.
 warnings.filterwarnings("ignore", message="No ccache found|Setuptools is replacing distutils")
 
-from ..config import flag
-from ..integrations.paddlenlp.output_dir import claim_output_dir
-from ..integrations.paddlenlp.rerun import check_same_inputs, checkpoint_to_resume
-from ..models.config import load_config, longest_input, new_model
-from ..models.tokenizer import copy_tokenizer, load_tokenizer
-from .arguments import check_command_line, is_set, parse_arguments
-from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
-from .corpus import Corpus
-from .heads import load_classifier
-from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
-from .labelled_data import Example, read_labelled_dataset, read_labelled_files
-from .language_model import LanguageModelTrainer
-from .launch import check_same_model, model_to_evaluate, report_sparsity, running, set_up
+# These imports take seconds, in which Ctrl-C must work too.
+with short_errors():
+    from ..config import flag
+    from ..integrations.paddlenlp.output_dir import claim_output_dir
+    from ..integrations.paddlenlp.rerun import check_same_inputs, checkpoint_to_resume
+    from ..models.config import load_config, longest_input, new_model
+    from ..models.tokenizer import copy_tokenizer, load_tokenizer
+    from .arguments import check_command_line, is_set, parse_arguments
+    from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
+    from .corpus import Corpus
+    from .heads import load_classifier
+    from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
+    from .labelled_data import Example, read_labelled_dataset, read_labelled_files
+    from .language_model import LanguageModelTrainer
+    from .launch import check_same_model, model_to_evaluate, report_sparsity, running, set_up

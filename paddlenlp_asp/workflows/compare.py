@@ -118,7 +118,7 @@ def compare(
         reference = GIVEN if is_pruned(original) else DENSE
         verdict = Verdict.between(task, before, after, f"{len(examples):,} examples", reference)
         result, samples = comparison.result(), samples_in(examples)
-        lines = [describe(result, reference=reference), ""]
+        lines = [describe(result, reference=reference), "", verdict.describe()]
         result |= verdict.to_dict()
         if layers or picture:
             sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
@@ -126,8 +126,8 @@ def compare(
             # The option replaces the model's earlier exclusions, so it has to repeat them.
             exclude = [*sparse.settings.exclude, *(layer["glob"] for layer in costs[:_LAYERS_TO_EXCLUDE])]
             result |= {"layers": costs, "exclude": exclude}
-            lines += [*_show_layers(costs, exclude, task.measure, picture), ""]
-    return Result("\n".join([*lines, verdict.describe()]), json, **result)
+            lines += _show_layers(costs, exclude, task.measure, picture)
+    return Result("\n".join(lines), json, **result)
 
 
 def _show_layers(
@@ -139,7 +139,7 @@ def _show_layers(
 
         draw_layer_costs(costs, measure, title, picture)
     if not costs:
-        return ["No layer differs between the two models."]
+        return ["\nNo layer differs between the two models."]
     rows = [f"  {layer[measure]:10.4g}  {printable(layer['name'])}" for layer in costs[:_LAYERS_SHOWN]]
     advice = f"To leave the worst dense, prune again with: --exclude {printable(shlex.join(exclude))}"
-    return [f"{title} with one layer pruned, worst first:", *rows, advice]
+    return [f"\n{title} with one layer pruned, worst first:", *rows, advice]

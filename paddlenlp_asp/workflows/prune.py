@@ -124,4 +124,4 @@ def prune(
     recover, verify = command_line("recover", output_dir, *words), command_line("verify", output_dir)
     next_step = f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}"
     values = scores | verdict.to_dict() | {"output_dir": str(output_dir), "pruned": sparse.report.pruned}
-    return Result("\n".join([*lines, f"{verdict.describe()} {next_step}"]), **values)
+    return Result(verdict.ending(lines, next_step), **values)

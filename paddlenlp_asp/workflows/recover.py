@@ -97,8 +97,6 @@ def recover(
         lines.append(f"Training gave no better model, so {output_dir} has the one that was given.")
         lines.append(f"Try more text or a lower learning_rate. {START_AGAIN}")
     compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT", "--layers")
-    lines.append(
-        run.verdict.describe(f"Next, recover on more text, or find layers to leave dense: {compare}")
-    )
+    summary = run.verdict.ending(lines, f"Next, find the layers that are best left dense: {compare}")
     scores = (after or before) | run.verdict.to_dict() | {"before": before, "distances": distances}
-    return Result("\n".join(lines), output_dir=str(output_dir), improved=bool(after), **scores)
+    return Result(summary, output_dir=str(output_dir), improved=bool(after), **scores)

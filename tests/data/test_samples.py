@@ -131,7 +131,8 @@ def test_a_short_recover_tokenizes_only_what_it_uses_and_can_be_extended(models,
             tmp_path / "pruned", teacher=dense, train_file=rows, max_steps=steps, output_dir=tmp_path / "out"
         )
         assert (tmp_path / f"out/checkpoint-{steps}").is_dir()
-    assert 300 < len(seen) < 1000
+    # The verdict reads up to 2,000 held-out rows.
+    assert 300 < len(seen) < 3000
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
 
-from paddlenlp_asp import ASPError, scripting
+from paddlenlp_asp import ASPError, load_pretrained, scripting
 from paddlenlp_asp.cli import main as run_command
 from tests.support import bert, is_2_4, linears, run_example, weights
 from tests.workflows.support import build
@@ -42,7 +42,10 @@ def test_learns_and_reports_around_pruning(pairs, settings, capsys):
     write_data(settings["train_file"], pairs)
     results = run_example("finetune_bert", asp=True, asp_retrain_length=0.25, **settings)
     assert results["eval_accuracy"] == 1
-    assert capsys.readouterr().out.splitlines() == [
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1] == results["asp_verdict"] and "is not clearly worse than the dense one" in lines[-1]
+    assert results["asp_dense_accuracy"] == results["asp_final_accuracy"] == 1
+    assert lines[:4] == [
         f"Accuracy just before pruning: {results['eval_accuracy_before_pruning']:.4f}",
         f"Accuracy just after pruning: {results['eval_accuracy_after_pruning']:.4f}",
         "Accuracy at the end: 1.0000 sparse, 1.0000 dense",
@@ -267,3 +270,30 @@ def test_a_tagger_with_the_callback_alone(settings):
     settings["train_file"].write_text("-DOCSTART- X O\n\n" + "\n".join(sentences))
     assert run_example("finetune_tagger", report_to="none", **settings | {"max_steps": 30})["eval_f1"] == 1
     assert run_command(["verify", str(settings["output_dir"])]) == 0
+
+
+def test_a_sparse_model_stays_sparse_unless_asp_is_turned_off(settings, tmp_path):
+    write_data(settings["train_file"], False)
+    settings |= {"max_steps": 4}
+    run_example("finetune_bert", asp=True, asp_pattern="1:4", asp_method="magnitude", **settings)
+    before = linears(weights(load_pretrained(settings["output_dir"])[0]))
+    for name, flags in {"default": {}, "off": {"asp": False}}.items():
+        again = {"model_name_or_path": settings["output_dir"], "output_dir": tmp_path / name}
+        run_example("finetune_bert", **settings | again | flags)
+        for key, after in linears(weights(load_pretrained(tmp_path / name)[0])).items():
+            assert (after != before[key]).any()
+            assert np.array_equal(after != 0, before[key] != 0) == (name == "default")
+
+
+def test_a_reranker_learns_labels_of_0_and_1_by_cross_entropy(settings, capsys):
+    model = bert(initializer_range=0.05, num_labels=1, architectures=["BertForSequenceClassification"])
+    model.save_pretrained(str(settings["model_name_or_path"]))
+    queries = [f"{first} {second}" for first in WORDS[2:] for second in WORDS[2:]]
+    rows = [f"{query}\t{word}\t{int(word == 'good')}" for query in queries for word in WORDS[:3]]
+    settings["train_file"].write_text("\n".join(["query\tpassage\tlabel", *rows]))
+    results = run_example("finetune_bert", asp=True, asp_retrain_length=0.25, **settings)
+    assert results["eval_auc"] == results["asp_final_ndcg_at_10"] == 1
+    model, tokenizer = load_pretrained(settings["output_dir"])
+    # A regression would have pulled these to 1 and 0.
+    good, bad = (model(**tokenizer("a the", word, return_tensors="pd")).item() for word in ("good", "bad"))
+    assert bad < -1 < 1 < good and model.config.problem_type is None

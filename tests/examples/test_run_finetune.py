@@ -68,7 +68,10 @@ def test_lora_on_a_dense_model_resumes_and_merges_for_paddlenlp(tmp_path, capsys
         prepared(tmp_path) | {"save_total_limit": 9},
     )
     first = run_example("run_finetune", config, **flags)
-    words = shlex.split(capsys.readouterr().out.rpartition("paddlenlp-asp")[2])
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[-1].startswith(first["asp_verdict"]) and "What is the capital" in printed
+    assert first["asp_dense_general_perplexity"] != first["asp_final_general_perplexity"]
+    words = shlex.split(printed.rpartition("paddlenlp-asp")[2].splitlines()[0])
     assert main([word.replace("hf", "paddle") if word == "hf" else word for word in words]) == 0
     merged = AutoModelForCausalLM.from_pretrained(str(tmp_path / "out-merged"))
     base = weights(load_pretrained(tmp_path / "out/pruned_base")[0])

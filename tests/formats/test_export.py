@@ -12,9 +12,9 @@ from paddle import inference
 from paddlenlp.transformers import Llama3Tokenizer
 from tokenizers import Tokenizer
 
-from paddlenlp_asp import load_pretrained, prune_model
+from paddlenlp_asp import ASPCallback, load_pretrained, prune_model
 from paddlenlp_asp.runtime.outputs import main_output
-from tests.support import ROOT, assert_same, is_2_4, weights
+from tests.support import ROOT, assert_same, is_2_4, llama, trainer_for, weights
 from tests.workflows.support import assert_rejected, build, run, save
 
 IDS = np.random.default_rng(0).integers(1, 32, (3, 7))
@@ -286,3 +286,24 @@ def test_what_cannot_be_exported_says_why(name, config, words, message, tmp_path
         run(capsys, "export", source, "--output_dir", tmp_path / "out", "--format", *words), message
     )
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.transformers
+def test_transformers_refuses_every_folder_in_paddles_format(tmp_path):
+    source = save(build("LlamaForCausalLM"), tmp_path / "saved")
+    export(source, format="paddle", output_dir=tmp_path / "exported")
+    trainer = trainer_for(llama(), tmp_path / "trained", [ASPCallback], unified_checkpoint=True, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    script = """
+import sys, transformers
+for folder in sys.argv[1:]:
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+    except ValueError as error:
+        print(error)
+"""
+    folders = [tmp_path / name for name in ("saved", "exported", "trained")]
+    for python in ("TRANSFORMERS_PYTHON", "OPTIMUM_PYTHON"):
+        printed = subprocess.check_output([os.environ[python], "-c", script, *folders], text=True)
+        assert printed.count("is in Paddle's format") == 3

@@ -142,9 +142,9 @@ def test_a_model_too_large_for_one_file_gets_external_data(tmp_path, monkeypatch
         assert verify(path).ok and compare(source, path, text_file=TEXTS).kl < 1e-3
 
 
-def export_onto_a_full_disk(source):
+def export_onto_a_full_disk(source, room):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
     messages = []
     for format in ("onnx", "inference"):
         with pytest.raises(OSError) as raised:
@@ -154,9 +154,12 @@ def export_onto_a_full_disk(source):
 
 
 @pytest.mark.slow
-def test_a_failed_write_is_not_blamed_on_the_model(tmp_path):
+@pytest.mark.parametrize("room", [16_384, 60_000], ids=["in the graph", "in the weights"])
+def test_a_failed_write_is_not_blamed_on_the_model(room, tmp_path):
     source = save(build("BertModel", vocab_size=4000), tmp_path / "model")
-    assert all("File too large" in message for message in on_ranks(1, export_onto_a_full_disk, source)[0])
+    assert all(
+        "File too large" in message for message in on_ranks(1, export_onto_a_full_disk, source, room)[0]
+    )
     assert list(tmp_path.iterdir()) == [source]
 
 

@@ -6,7 +6,7 @@ import pytest
 from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPCallback, ASPError, ASPTrainer, ASPTrainingArguments
-from tests.support import Logs, assert_same, bert, llama, trainer_for, weights
+from tests.support import Logs, assert_same, bert, is_2_4, linears, llama, trainer_for, weights
 
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1, "max_steps": 8}
 
@@ -74,7 +74,9 @@ def test_another_pattern_or_no_asp(tmp_path, log):
     with pytest.raises(ASPError, match="trained with asp_pattern 2:4"):
         run(tmp_path, checkpoint, [ASPCallback(pattern="4:8")])
     assert "turn dense" not in log.text
-    run(tmp_path, checkpoint, [], classes=(ASPTrainer, ASPTrainingArguments))
+    kept = run(tmp_path, checkpoint, [], classes=(ASPTrainer, ASPTrainingArguments))[0]
+    assert all(map(is_2_4, linears(kept).values())) and "turn dense" not in log.text
+    run(tmp_path, checkpoint, [], classes=(ASPTrainer, ASPTrainingArguments), asp=False)
     assert "will turn dense" in log.text
     assert "asp" not in json.loads((tmp_path / "checkpoint-8/config.json").read_text())
 

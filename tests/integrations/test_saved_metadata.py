@@ -114,7 +114,7 @@ def test_loading_warns_of_a_label_that_another_writer_left(tmp_path, log):
 
 
 @pytest.mark.parametrize("unified", [True, False])
-def test_a_stock_trainer_saves_a_loaded_model_as_what_it_has_become(unified, tmp_path):
+def test_a_stock_trainer_keeps_a_loaded_model_sparse(unified, tmp_path):
     prune_model(model := llama())
     model.save_pretrained(str(tmp_path / "pruned"))
     flags = {"unified_checkpoint": unified, "save_strategy": "steps", "save_steps": 6}
@@ -123,8 +123,9 @@ def test_a_stock_trainer_saves_a_loaded_model_as_what_it_has_become(unified, tmp
     assert is_labelled(tmp_path)
     trainer.train()
     trainer.save_model()
-    assert_saved_dense(tmp_path, model)
-    assert_saved_dense(tmp_path / "checkpoint-6", model)
+    for folder in (tmp_path, tmp_path / "checkpoint-6"):
+        assert is_labelled(folder)
+        assert_trained_sparse(weights(load_pretrained(folder)[0]), weights(llama()))
 
 
 def test_save_pretrained_judges_the_state_that_it_is_given(tmp_path):

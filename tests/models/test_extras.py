@@ -7,7 +7,7 @@ import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification
 from tokenizers import Tokenizer
 
-from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
+from paddlenlp_asp import ASPCallback, ASPError, export, load_pretrained, prune
 from tests.support import trainer_for
 from tests.workflows.support import SAMPLING, TEMPLATE, TEXT, build, chat_model, save, succeed
 
@@ -48,7 +48,11 @@ def read(path):
 
 
 def assert_carried(folder):
-    assert {name: (folder / name).read_bytes() for name in CARRIED} == CARRIED
+    for name, content in CARRIED.items():
+        note, _, rest = (folder / name).read_bytes().rpartition(b"the dense model's.\n\n")
+        assert rest == content and note.count(b"weights of this model are pruned") == name.startswith(
+            "README"
+        )
     assert not [name for name in LEFT if (folder / name).exists() and name != "trainer_state.json"]
     assert (
         read(folder / "config.json")["mine"] == {"a": 1}
@@ -198,3 +202,18 @@ def test_changed_settings_replace_the_originals_in_an_export(tmp_path, capsys):
     (saved / "config.json").write_text(json.dumps(config))
     with pytest.raises(ASPError, match="later release"):
         load_pretrained(saved)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_the_note_on_a_model_card_follows_its_front_matter(encoding, newline, tmp_path):
+    source = save(build("LlamaForCausalLM"), tmp_path / "dense", pruned=False)
+    card = "---\nlicense: mit\nmodel-index:\n- name: a\n---\n# Café\n\n---\nScore: 42\n"
+    (source / "README.md").write_text(card, encoding, newline=newline)
+    export(source, format="hf", allow_dense=True, output_dir=tmp_path / "hf")
+    assert (tmp_path / "hf/README.md").read_bytes() == (source / "README.md").read_bytes()
+    prune(tmp_path / "hf", method="magnitude", output_dir=tmp_path / "pruned")
+    _, settings, text = (tmp_path / "pruned/README.md").read_text("utf-8").split("---\n", 2)
+    assert settings == "license: mit\ndense-model-index:\n- name: a\n"
+    assert text.startswith("> **The weights of this model are pruned**") and text.endswith(card[-23:])

@@ -38,9 +38,15 @@ def test_decorate_keeps_the_mask(sparse, log):
     assert "without decorate" not in log.text
 
 
-def test_training_without_decorate_warns_once(sparse, log):
+def test_a_model_that_came_sparse_stays_so_without_decorate(sparse):
     train(sparse, wrap=lambda optimizer: optimizer)
-    assert log.text.count("without decorate") == 1
+    assert_trained_sparse(weights(sparse), weights(llama()))
+
+
+def test_after_prune_model_training_without_decorate_warns_once(log):
+    prune_model(model := llama())
+    train(model, wrap=lambda optimizer: optimizer)
+    assert log.text.count("without decorate") == 1 and not any(map(is_2_4, linears(weights(model)).values()))
 
 
 def test_a_weight_that_the_run_excludes_trains_dense(sparse, tmp_path):

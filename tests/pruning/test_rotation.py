@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from paddle import nn
-from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.peft import LoRAConfig, LoRAModel, PrefixConfig, PrefixModelForCausalLM
 
 from paddlenlp_asp import ASPCallback, ASPError, compare, export, load_pretrained, prune, recover
 from paddlenlp_asp.pruning.methods import reconstruct
@@ -72,6 +72,28 @@ def test_an_adapter_of_the_dense_model_loads_unless_it_meets_rotated_heads(tmp_p
         LoRAModel.from_pretrained(load_pretrained(tmp_path / base)[0], str(tmp_path / name))
     with pytest.raises(ASPError, match="pruning has rotated"):
         LoRAModel.from_pretrained(load_pretrained(tmp_path / "reconstruct")[0], str(tmp_path / "v_proj"))
+    # An adapter may be saved without its model's config.
+    (tmp_path / "v_proj/config.json").unlink()
+    with pytest.raises(ASPError, match="pruning has rotated"):
+        LoRAModel.from_pretrained(load_pretrained(tmp_path / "reconstruct")[0], str(tmp_path / "v_proj"))
+
+
+def test_a_prefix_loads_only_on_heads_in_its_own_basis(tmp_path):
+    models = {name: MODELS["llama"]() for name in ("dense", "wanda", "reconstruct")}
+    for name, model in models.items():
+        if name != "dense":
+            pruned(model, name, IDS)
+        sizes = {
+            size: getattr(model.config, size)
+            for size in ("num_attention_heads", "num_hidden_layers", "hidden_size")
+        }
+        config = PrefixConfig(num_prefix_tokens=2, **sizes)
+        PrefixModelForCausalLM(model, config).save_pretrained(str(tmp_path / name))
+    for base, prefix in [("wanda", "dense"), ("reconstruct", "reconstruct")]:
+        PrefixModelForCausalLM.from_pretrained(models[base], str(tmp_path / prefix))
+    for base, prefix in [("reconstruct", "dense"), ("reconstruct", "wanda"), ("dense", "reconstruct")]:
+        with pytest.raises(ASPError, match="rotated the attention heads"):
+            PrefixModelForCausalLM.from_pretrained(models[base], str(tmp_path / prefix))
 
 
 def test_rotated_projections_are_judged_together(tmp_path):

@@ -87,7 +87,8 @@ def test_names_arguments_flags_and_options_remain():
             # The default was float32, which doubled a half-precision model. Now it is the stored type.
             released["dtype"] = released["dtype"].replace("'float32'", "None")
         # CHANGELOG.md has the defaults that now calibrate by tokens.
-        for changed in {"asp_method", "asp_calibration_samples"} & released.keys():
+        # It also has that of `asp`, which now follows the model.
+        for changed in {"asp", "asp_method", "asp_calibration_samples"} & released.keys():
             released[changed] = now[name][changed]
         if name == "paddlenlp-asp prune":
             released |= {changed: now[name][changed] for changed in ("method", "num_samples")}

@@ -4,13 +4,12 @@ import datasets
 import numpy as np
 import paddle
 import pytest
-from scipy.special import softmax
 from scipy.stats import spearmanr
 from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import f1_score, ndcg_score
 
 from paddlenlp_asp import ASPError, compare, load_pretrained
-from paddlenlp_asp.evaluation.scores import scores_of
+from paddlenlp_asp.evaluation.scores import scores_between
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import Example
 from tests.workflows.support import build, save, write_lines
@@ -36,6 +35,10 @@ def pair_of(tmp_path, name, **config):
     return folders, outputs
 
 
+def scores_of(task, examples, dense, own):
+    return scores_between(*(task.metrics(examples, dense, answers) for answers in (dense, own)))
+
+
 def both(result, metric):
     return pytest.approx([result.scores[metric]["dense"], result.scores[metric]["pruned"]], abs=1e-5)
 
@@ -52,7 +55,7 @@ def test_a_classifier(tmp_path):
     chosen = logits.argmax(-1)
     assert result.metric == "accuracy" and (chosen == labels).mean(1).tolist() == both(result, "accuracy")
     assert [f1_score(labels, own, average="macro") for own in chosen] == both(result, "f1")
-    assert softmax(logits[0], 1)[np.arange(40), chosen].mean(1).tolist() == both(result, "expected_accuracy")
+    assert [1, np.equal(*chosen).mean()] == both(result, "agreement")
     with pytest.raises(
         ASPError, match="Item 41 of the given text has the label 'sure', and the model has no, Yes"
     ):
@@ -64,7 +67,7 @@ def test_a_model_that_has_lost_all_its_rare_labels_has_lost_everything():
         build("BertForSequenceClassification", num_labels=50, problem_type="multi_label_classification")
     )
     dense = list(0.9 * np.eye(50))
-    (score,) = scores_of(task, [Example(("a",), [])] * 50, dense, [0 * own for own in dense])
+    score = scores_of(task, [Example(("a",), [])] * 50, dense, [0 * own for own in dense])[0]
     assert (score.dense, score.pruned, score.loss) == (1, 0, 1)
     spellings = [
         '["LABEL_1", "LABEL_7"]',
@@ -150,12 +153,12 @@ def test_a_reranker_is_scored_by_query(tmp_path):
     ranked = np.take_along_axis(labels[None], np.argsort(-found), -1)
     assert (1 / (1 + ranked.argmax(-1))).mean(1).tolist() == both(result, "mrr")
     assert [spearmanr(labels.ravel(), own.ravel())[0] for own in found] == both(result, "spearman")
-    assert [1, np.equal(*np.argsort(-found)[..., :3]).all(1).mean()] == both(result, "top3_unchanged")
-    assert 0 < result.scores["ndcg_against_dense"]["loss"] < 1
+    best = np.argsort(-found)[..., :4]
+    assert [1, np.mean([np.isin(*pair) for pair in zip(*best, strict=True)])] == both(result, "top_overlap")
     # Five queries cannot rule out much, however many passages they have.
-    assert result.scores["ndcg_against_dense"]["loss_interval"][1] >= 0.2
+    assert result.scores["estimated_score"]["loss_interval"][1] >= 0.2
     # A few rows hold whole queries, and not one row of each.
-    assert compare(*folders, text_file=rows, num_samples=8).metric == "ndcg_against_dense"
+    assert "top_overlap" in compare(*folders, text_file=rows, num_samples=8).scores
 
 
 def test_an_embedder_is_scored_by_what_a_search_finds(tmp_path):
@@ -164,7 +167,6 @@ def test_an_embedder_is_scored_by_what_a_search_finds(tmp_path):
     vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True)
     similarities = vectors @ vectors.transpose(0, 2, 1)
     nearest, result = np.argsort(-similarities)[..., 1:11], compare(*folders, text_file=TEXTS)
-    assert [1, np.equal(*nearest[..., 0]).mean()] == both(result, "neighbour_recall")
     assert [1, np.mean([np.isin(*pair) for pair in zip(*nearest, strict=True)])] == both(
         result, "neighbour_overlap"
     )
@@ -189,9 +191,9 @@ def test_a_masked_language_model_is_scored_on_masked_tokens(tmp_path):
 
 def test_the_interval_holds_the_true_loss_in_about_19_of_20_texts():
     task, random, hits = task_of(build("BertForSequenceClassification")), np.random.default_rng(0), 0
-    examples, dense = [Example(("a",), [])] * 300, [np.array([1.0, 0.0])] * 300
+    examples, dense = [Example(("a",), [], 0)] * 300, [np.array([1.0, 0.0])] * 300
     for _ in range(40):
-        (score,) = scores_of(task, examples, dense, list(np.eye(2)[np.int64(random.random(300) < 0.1)]))
+        score = scores_of(task, examples, dense, list(np.eye(2)[np.int64(random.random(300) < 0.1)]))[0]
         hits += score.loss_interval[0] <= 0.1 <= score.loss_interval[1] < score.loss_interval[0] + 0.1
     assert hits >= 35
     # Thirty texts that show no loss do not rule out one of 10%.

@@ -54,7 +54,7 @@ def test_the_commands_read_chats(dense, tmp_path, capsys):
     words = ["--teacher", dense, "--train_file", chats, "--max_steps", 5, "--output_dir", tmp_path / "out"]
     assert "After:" in succeed(capsys, "recover", pruned, *words).out
     result = succeed(capsys, "compare", dense, tmp_path / "out", "--text_file", chats, "--json").json()
-    assert result["samples"] == 12 and result["continuations"][0]["prompt"].rstrip().endswith("[assistant]")
+    assert result["samples"] == 12 and result["continuations"][0]["prompt"].endswith("?")
     assert succeed(capsys, "eval", pruned, "--text_file", chats, "--json").json()["tokens"] > 100
 
 

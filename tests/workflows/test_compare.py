@@ -32,10 +32,14 @@ def test_a_language_model(llama, pruned, text, capsys):  # noqa: F811
     assert result["kl"] == pytest.approx(kl(first, second).mean(), rel=1e-4)
     assert result["top1_agreement"] == (first.argmax(-1) == second.argmax(-1)).mean()
     tokenizer = load_pretrained(llama)[1]
-    for name, model, logits in zip(["dense", "pruned"], models, [first, second], strict=True):
+    for name, model in zip(["dense", "pruned"], models, strict=True):
         loss = float(model(ids[:, :-1], labels=ids[:, 1:])[0])
         assert result[f"{name}_perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
-        assert result["continuations"][1][name].startswith(tokenizer.decode([int(logits[1, 7].argmax())]))
+        for reply in result["continuations"]:
+            prompt, new = tokenizer(reply["prompt"])["input_ids"][-8:], []
+            for _ in range(8):
+                new.append(int(model(paddle.to_tensor([prompt + new]))[0][0, -1].argmax()))
+            assert reply[name] == tokenizer.decode(new)
     assert f"Top-1 agreement: {result['top1_agreement']:.1%}" in run(capsys, *words).out
 
 

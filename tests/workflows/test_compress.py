@@ -1,5 +1,7 @@
 import json
+import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -7,11 +9,12 @@ import pytest
 from tqdm import tqdm
 
 from paddlenlp_asp import compare, compress, load_pretrained, prune_model, recover, verify
-from paddlenlp_asp.data.examples import Examples
 from paddlenlp_asp.data.samples import Samples
+from paddlenlp_asp.data.text import Part
 from paddlenlp_asp.formats.timing import CPU, CUDA, TENSORRT
 from paddlenlp_asp.workflows.compress.budget import next_dense_layers
 from paddlenlp_asp.workflows.compress.report import speed_in_words
+from tests.support import ROOT
 from tests.workflows.support import WORDS, assert_rejected, build, contents, run, samples_of, save, succeed
 
 MARKUP = "<script>alert('{{ 7 * 7 }}')</script>"
@@ -20,6 +23,11 @@ MARKUP = "<script>alert('{{ 7 * 7 }}')</script>"
 def sentences(count, seed=0):
     random = np.random.default_rng(seed)
     return [" ".join(random.choice(WORDS[5:10] + WORDS[12:], random.integers(5, 11))) for _ in range(count)]
+
+
+def quarters_of(text, model, start, stop):
+    source = samples_of(text, model)
+    return [row[0] for row in Samples(source.text.only(Part(range(start, stop))), source.task, None).rows()]
 
 
 def classifier(folder, change=lambda model: None):
@@ -55,7 +63,7 @@ def test_it_ships_a_sparse_int8_file_with_its_report(dense, finished):
     report = json.loads((out / "report.json").read_text())
     assert report == vars(result) and (result.ok, result.metric, result.sparse_share) == (
         True,
-        "expected_accuracy",
+        "estimated_score",
         1,
     )
     assert 0 < result.loss == pytest.approx(1 - result.compressed / result.dense)
@@ -72,14 +80,13 @@ def test_it_ships_a_sparse_int8_file_with_its_report(dense, finished):
 
 def test_the_reported_loss_is_the_files_on_text_that_nothing_learned_from(dense, finished):
     result, out, options = finished
-    source = samples_of(options["text_file"], dense)
-    choosing, reporting, reserved = Examples(source).in_two_parts(2000, 10**6, every=4)
-    rest = Samples(source.text.without(reserved), source.task, None).rows()
-    parts = [{example.texts for example in choosing}, {example.texts for example in reporting}, set(rest)]
-    assert list(map(len, parts)) == [50, 50, 100] and len(set.union(*parts)) == 200
-    assert compare(dense, out / "model.onnx", text_file=[text for (text,) in parts[1]]).loss == pytest.approx(
-        result.loss
-    )
+    parts = [quarters_of(options["text_file"], dense, *bounds) for bounds in ((0, 1), (1, 2), (2, 4))]
+    assert sum(map(len, parts)) == len(set().union(*parts)) == 200 and result.examples == len(parts[1])
+    assert compare(dense, out / "model.onnx", text_file=parts[1]).loss == pytest.approx(result.loss)
+
+
+def test_the_folder_holds_none_of_the_text(finished):
+    assert not [name for name, content in contents(finished[1]).items() if content and b"alert(" in content]
 
 
 def test_the_page_is_self_contained_and_shows_text_as_text(finished):
@@ -92,7 +99,8 @@ def test_the_page_is_self_contained_and_shows_text_as_text(finished):
             words.append(data)
 
     tags, links, words = set(), [], []
-    Page().feed((finished[1] / "report.html").read_text())
+    (page,) = finished[1].parent.glob("out-changes-*.html")
+    Page().feed(page.read_text())
     assert "script" not in tags and MARKUP in "".join(words) and finished[0].verdict in words
     assert [link[:22] for link in links] == ["data:image/png;base64,"]
 
@@ -110,6 +118,93 @@ def test_a_finished_run_is_never_replaced(dense, finished):
     with pytest.raises(ValueError, match="another run"):
         compress(dense, output_dir=out, **options | {"max_loss": 0.5})
     assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    "changed", ["dense/config.json", "dense/sentence_bert_config.json", "out/model.onnx"]
+)
+def test_a_finished_run_is_reused_only_if_nothing_has_changed(changed, dense, finished, tmp_path):
+    model, out = shutil.copytree(dense, tmp_path / "dense"), shutil.copytree(finished[1], tmp_path / "out")
+    assert compress(model, output_dir=out, **finished[2]).ok
+    file = tmp_path / changed
+    file.write_bytes(file.read_bytes() + b" " if file.exists() else b"{}")
+    with pytest.raises(ValueError, match=r"differs in config|no longer has the model\.onnx"):
+        compress(model, output_dir=out, **finished[2])
+
+
+def test_a_report_of_format_1_still_opens(dense, finished, tmp_path):
+    out = shutil.copytree(finished[1], tmp_path / "out")
+    report = json.loads((ROOT / "tests/released/data/d7ac3d3/report.json").read_text())
+    report["inputs"] |= {name: finished[0].inputs[name] for name in ("model", "text_file")}
+    (out / "report.json").write_text(json.dumps(report))
+    result = compress(dense, output_dir=out, **finished[2])
+    assert vars(result) == report and str(result).endswith(report["verdict"])
+
+
+def labelled(dense, flip=lambda at: False):
+    """Rows whose labels are the model's own answers, but for those that `flip` chooses."""
+    model, tokenizer = load_pretrained(dense)
+    classes = [model(**tokenizer(text, return_tensors="pd")).argmax().item() for text in sentences(120, 5)]
+    return [{"text": text, "label": classes[at] ^ flip(at)} for at, text in enumerate(sentences(120, 5))]
+
+
+def test_labels_must_fit_and_corrected_ones_are_not_ignored(dense, tmp_path):
+    options = {"text_file": sentences(60), "max_loss": 0.6, "max_steps": 1, "format": "hf", "num_samples": 8}
+    with pytest.raises(ValueError, match="not clearly better than chance"):
+        compress(dense, eval_file=labelled(dense, lambda at: True), output_dir=tmp_path / "wrong", **options)
+    options["output_dir"] = tmp_path / "out"
+    assert compress(dense, eval_file=labelled(dense, lambda at: at % 10 == 0), **options).dense < 1
+    with pytest.raises(ValueError, match="differs in labels"):
+        compress(dense, eval_file=labelled(dense), **options)
+
+
+def test_the_users_own_files_are_neither_replaced_nor_deleted(dense, tmp_path):
+    options = {"text_file": sentences(60), "max_steps": 1, "format": "hf", "num_samples": 8}
+    failed = compress(dense, output_dir=tmp_path / "out", **options)
+    assert not failed.ok
+    own = [
+        tmp_path / "out" / name
+        for name in ("config.json", "work/notes.txt", f"{failed.best_attempt}/notes.txt")
+    ]
+    for file in own:
+        file.write_text("{}")
+    with pytest.raises(ValueError, match="has changed since it was written"):
+        compress(dense, output_dir=tmp_path / "out", **options)
+    with pytest.raises(ValueError, match=r"config\.json, which no run has written"):
+        compress(dense, output_dir=tmp_path / "out", max_loss=0.9, **options)
+    assert own.pop(0).rename(tmp_path / "moved").read_text() == "{}"
+    assert compress(dense, output_dir=tmp_path / "out", max_loss=0.9, **options).ok
+    assert sorted(filter(Path.is_file, (tmp_path / "out/work").rglob("*"))) == sorted(own)
+
+
+def test_a_model_that_came_pruned_is_not_called_dense_and_gets_all_the_text_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.job._ROWS", 40)
+    source = classifier(tmp_path / "sparse", prune_model)
+    result = compress(source, text_file=sentences(2000), format="hf", output_dir=tmp_path / "out")
+    assert result.ok and result.compared_with == "given" and "pruned already" in result.verdict
+    # A budget of 1% needs 150 examples.
+    assert result.examples == 160 and "Dense" not in str(result) + (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", ["BertModel", "LlamaForCausalLM"])
+def test_the_text_to_learn_from_is_the_same_without_the_lines_to_score_on(kind, seed, tmp_path):
+    model = save(build(kind, vocab_size=320), tmp_path / "model", pruned=False, tokenizer=True)
+    lines = list(dict.fromkeys(sentences(900, seed)))
+    scored = set(np.random.default_rng(seed).choice(lines, 200))
+    (tmp_path / "data").mkdir()
+    files = {
+        "data/all.txt": lines,
+        "data/test.txt": scored,
+        "rest.txt": [one for one in lines if one not in scored],
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text("".join(f"{line}\n" for line in content))
+    whole, test, rest = (samples_of(tmp_path / name, model) for name in ("data", "data/test.txt", "rest.txt"))
+    left = Samples(whole.text.only(Part(without=test.keys())), whole.task, None)
+    assert [one["input_ids"].tolist() for one in left.in_file_order()] == [
+        one["input_ids"].tolist() for one in rest.in_file_order()
+    ]
 
 
 @pytest.mark.slow
@@ -160,8 +255,8 @@ def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy)
     source, text = classifier(tmp_path / "dense", sparse_but_for_one), sentences(600)
     if choosing_is_easy:
         # To the model these are all one text, so only the report's part shows the harm.
-        for at, example in enumerate(Examples(samples_of(text, source)).in_two_parts(2000, 10**6, 4)[0]):
-            text[text.index(*example.texts)] = f"a sparse model unknown{at}"
+        easy = quarters_of([f"a sparse model unknown{at}" for at in range(600)], source, 0, 1)
+        text = quarters_of(text, source, 1, 4) + easy
     options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.02, "format": "hf"}
     result = compress(source, text_file=text, output_dir=tmp_path / "out", **options)
     assert capsys.readouterr().err.count("fails on the text for the report") == choosing_is_easy
@@ -200,7 +295,7 @@ def test_an_attempt_that_fails_tells_the_loss_of_pruning_from_that_of_int8(tmp_p
     source = classifier(tmp_path / "sparse", with_an_outlier)
     result = compress(source, text_file=sentences(400), max_loss=0.001, output_dir=tmp_path / "out")
     assert not result.ok and result.attempts[0]["loss"] > 0.03
-    assert ", or 0.00% before INT8." in capsys.readouterr().err
+    assert "The loss is 0.00% before INT8." in capsys.readouterr().err
 
 
 @pytest.mark.slow
