@@ -98,7 +98,11 @@ class Task:
         self._kind, self._problem = type(model).__name__, getattr(self.config, "problem_type", None)
         self.modules = Modules(model, tokenizer)
         # Newer folders of sentence-transformers keep their limit with their tokenizer.
-        of_tokenizer = getattr(tokenizer, "model_max_length", None) if self.modules.pooling else None
+        of_tokenizer = (
+            getattr(tokenizer, "model_max_length", None)
+            if self.modules.settings or self.modules.pooling
+            else None
+        )
         self.default_length = min(
             self.modules.settings.get("max_seq_length") or of_tokenizer or _LONGEST, _LONGEST
         )

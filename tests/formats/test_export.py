@@ -13,6 +13,7 @@ from paddlenlp.transformers import Llama3Tokenizer
 from tokenizers import Tokenizer
 
 from paddlenlp_asp import ASPCallback, load_pretrained, prune_model
+from paddlenlp_asp.cli import main
 from paddlenlp_asp.runtime.outputs import main_output
 from tests.support import ROOT, assert_same, is_2_4, llama, trainer_for, weights
 from tests.workflows.support import assert_rejected, build, run, save
@@ -291,7 +292,9 @@ def test_what_cannot_be_exported_says_why(name, config, words, message, tmp_path
 @pytest.mark.transformers
 def test_transformers_refuses_every_folder_in_paddles_format(tmp_path):
     source = save(build("LlamaForCausalLM"), tmp_path / "saved")
-    export(source, format="paddle", output_dir=tmp_path / "exported")
+    assert (
+        main(["export", str(source), "--format", "paddle", "--output_dir", str(tmp_path / "exported")]) == 0
+    )
     trainer = trainer_for(llama(), tmp_path / "trained", [ASPCallback], unified_checkpoint=True, max_steps=1)
     trainer.train()
     trainer.save_model()

@@ -63,7 +63,8 @@ def test_a_new_model_is_not_compared_with_its_random_weights(tmp_path):
 
 
 def test_a_run_without_labels_is_compared_with_its_teacher(tmp_path):
-    data = [{"input_ids": row} for row in Agreeing(model := bert()).ids[:, :-1]]
+    model = bert()
+    data = [{"input_ids": row} for row in Agreeing(model).ids[:, :-1]]
     results = run(model, tmp_path, data, start_step=0, distill=True, distill_weight=1)
     assert results["metric"] == "estimated_score" and results["changed"] > 0.1 and results["clearly_worse"]
 

@@ -252,12 +252,12 @@ def sparse_but_for_one(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("choosing_is_easy", [False, True])
 def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy):
-    source, text = classifier(tmp_path / "dense", sparse_but_for_one), sentences(600)
+    source, text = classifier(tmp_path / "dense", sparse_but_for_one), sentences(1200)
     if choosing_is_easy:
         # To the model these are all one text, so only the report's part shows the harm.
-        easy = quarters_of([f"a sparse model unknown{at}" for at in range(600)], source, 0, 1)
+        easy = quarters_of([f"a sparse model unknown{at}" for at in range(1200)], source, 0, 1)
         text = quarters_of(text, source, 1, 4) + easy
-    options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.02, "format": "hf"}
+    options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.01, "format": "hf"}
     result = compress(source, text_file=text, output_dir=tmp_path / "out", **options)
     assert capsys.readouterr().err.count("fails on the text for the report") == choosing_is_easy
     assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
