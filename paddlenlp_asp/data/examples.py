@@ -32,6 +32,10 @@ class Examples:
 
     def held_out(self) -> list[Example]:
         """Return examples from the tenth of the text that `prune` and `recover` do not learn from."""
+        source = self._source
+        if source.has_rows and all(map(source.is_held_out, source.rows())):
+            # Then nothing else is left, and they learn from these too.
+            return []
         return self.take(_HELD_OUT_ROWS, self._task.scored_tokens, held_out=True)
 
     def take(self, count: int, tokens: float, held_out: bool = False) -> list[Example]:

@@ -47,13 +47,15 @@ class Verdict:
     change_tolerance: float = 1
 
     @classmethod
-    def between(cls, task: Task, dense: Results, own: Results, basis: str, reference: str) -> "Verdict":
+    def between(
+        cls, task: Task, dense: Results, own: Results, basis: str, reference: str = DENSE
+    ) -> "Verdict":
+        if not own.metrics:
+            return cls("no text was held out. To measure the loss, run compare.")
         continuations = [
             {"prompt": prompt, "dense": reply, "pruned": own.replies[prompt]}
             for prompt, reply in dense.replies.items()
         ]
-        if not own.metrics:
-            return cls("no text could be scored. To measure the loss, run compare.")
         scores = scores_between(dense.metrics, own.metrics)
         return cls(basis, scores, continuations, reference, task.change_tolerance)
 
@@ -98,6 +100,8 @@ class Verdict:
         worse = f"clearly worse than the {self.reference} one. {self.claim()}"
         if self.is_clearly_worse:
             return f"This model is {worse} {next_step}".strip()
+        if self.scores[0].loss_interval[1] > _MOST_OF_A_PART:
+            return f"No verdict: there is too little text to tell whether this model is {worse}"
         return f"On {self.basis}, this model is not {worse}"
 
     def rows(self) -> list[tuple[str, ...]]:
@@ -138,16 +142,13 @@ class Verdict:
         values: dict[str, Any] = {"verdict": self.sentence(), "clearly_worse": self.is_clearly_worse}
         if not self.scores:
             return values
-        return (
-            values
-            | asdict(self.scores[0])
-            | {
-                "changed": self.changed and self.changed.loss,
-                "compared_with": self.reference,
-                "scores": {score.metric: asdict(score) for score in self.scores[::-1]},
-                "continuations": self.continuations,
-            }
-        )
+        values |= asdict(self.scores[0])
+        return values | {
+            "changed": self.changed and self.changed.loss,
+            "compared_with": self.reference,
+            "scores": {score.metric: asdict(score) for score in self.scores[::-1]},
+            "continuations": self.continuations,
+        }
 
     def save(self, folder: str | Path) -> None:
         write_json(Path(folder, _FILE), {"format_version": _FORMAT_VERSION} | self.to_dict())

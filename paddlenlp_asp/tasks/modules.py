@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ..errors import ASPError, parse_choice
+from ..errors import parse_choice
 from ..files import parse_json_object
 from ..models.extras import extras_of
 from ..storage.weights import open_weights
@@ -117,7 +117,8 @@ class Modules:
             Path(file) for file in self._files if file.startswith(f"{folder}/") and not file.endswith(".json")
         ]
         if not (files and hasattr(nn, name)):
-            raise ASPError(f"The module {folder} lacks its weights, or has the unknown activation {name}.")
+            self.unknown.append(f"the module {folder}, which lacks its weights or has the activation {name},")
+            return nn.Identity()
         with TemporaryDirectory() as scratch:
             (path := Path(scratch, files[0].name)).write_bytes(self._files[str(files[0])])
             weights = {

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from paddlenlp.trainer.trainer_utils import has_length
 
 from ...evaluation.comparison import Batch, predict
 from ...evaluation.scores import Runner, answers_of
-from ...evaluation.verdict import DENSE, Reference, Results, Verdict
+from ...evaluation.verdict import Reference, Results, Verdict
 from ...files import read_optional_json, write_json
 from ...masks.arrays import to_host
 from ...metadata import config_owner
@@ -111,9 +112,12 @@ class RunVerdict:
     def __init__(self, trainer: Any, controller: Controller, probe: LossProbe) -> None:
         self._trainer, self._controller, self._probe = trainer, controller, probe
         self._owner = config_owner(trainer.model)
-        self._task = task_of(base_of(trainer.model), trainer.tokenizer)
         if trainer.asp_resumed_from:
             self._owner.asp_dense_results = read_optional_json(Path(trainer.asp_resumed_from, _FILE))
+
+    @cached_property
+    def _task(self) -> Task:
+        return task_of(base_of(self._trainer.model), self._trainer.tokenizer)
 
     def measure_dense(self) -> None:
         """Call it just before a trained model is pruned."""
@@ -123,9 +127,9 @@ class RunVerdict:
                 keep_dense_results(self._owner, examples, self._results(examples))
 
     def at_the_end(self) -> Verdict:
-        if self._task.obstacle():
-            return Verdict(self._task.obstacle())
         with failing_softly():
+            if self._task.obstacle():
+                return Verdict(self._task.obstacle())
             if self._controller.needs_no_labels:
                 return self._against_teacher()
             if record := vars(self._owner).pop("asp_dense_results", None):
@@ -141,9 +145,7 @@ class RunVerdict:
             replace(metric, rows=np.array(saved["rows"]), chance=saved["chance"])
             for metric, saved in zip(own.metrics, record["metrics"], strict=True)
         ]
-        return Verdict.between(
-            self._task, Results(metrics, record["replies"]), own, self._basis(examples), DENSE
-        )
+        return Verdict.between(self._task, Results(metrics, record["replies"]), own, self._basis(examples))
 
     def _against_teacher(self) -> Verdict:
         examples, teacher = self._examples(), self._controller.teacher
@@ -166,8 +168,8 @@ class RunVerdict:
 
     def _basis(self, examples: list[Example]) -> str:
         if examples and has_length(self._trainer.eval_dataset):
-            return f"{len(examples):,} held-out examples"
-        return "training data, which flatters it"
+            return f"{len(examples):,} examples of the evaluation data"
+        return "training data, which flatters the model"
 
     def _examples(self) -> list[Example]:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
