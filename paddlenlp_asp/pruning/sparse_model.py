@@ -33,7 +33,9 @@ class SparseModel:
         if not isinstance(model, nn.Layer):
             raise ASPError(f"Expected a paddle.nn.Layer to prune, not {type(model).__name__}.")
         if checks and type(model).__name__ == "ReFTModel":
-            raise ASPError("ReFT neither trains nor saves its base. Prune the base first, and set asp to false.")
+            raise ASPError(
+                "ReFT neither trains nor saves its base. Prune the base first, and set asp to false."
+            )
         self.model, self.settings, self.pattern = model, settings, settings.pattern
         self.split = ModelSplit.of(model)
         self.candidates, self.report = select(model, settings, self.split, checks)

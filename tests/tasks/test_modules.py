@@ -92,3 +92,10 @@ def test_the_scores_of_rerankers_are_those_of_sentence_transformers(backbones, t
     for kind, scores in json.loads((tmp_path / "scores.json").read_text()).items():
         result = compare(tmp_path / f"{kind}-dense", tmp_path / f"{kind}-pruned", text_file=pairs)
         assert result.squared_error == pytest.approx(np.square(np.subtract(*scores)).mean(), rel=1e-3), kind
+
+
+def test_compress_takes_a_model_whose_modules_have_folders(backbones, tmp_path):  # noqa: F811
+    dense = embedders(backbones, tmp_path, "mean_tokens")[0]
+    options = {"format": "hf", "max_steps": 1, "num_samples": 8, "max_loss": 0.9}
+    assert compress(dense, text_file=TEXTS, output_dir=tmp_path / "out", **options).ok
+    assert (tmp_path / "out/2_Dense/model.safetensors").is_file() and not (tmp_path / "out/work").exists()

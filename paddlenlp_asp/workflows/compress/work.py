@@ -59,8 +59,10 @@ def once(folder: Path, run: Callable[[], Any]) -> Any:
 
 def digests_in(folder: Path) -> dict[str, str]:
     """Return the digest of each file by its relative path. A recovery's checkpoints do not count."""
-    files = (path for path in folder.rglob("*") if path.is_file() and not path.match("checkpoint-*/*"))
-    return {str(path.relative_to(folder)): digest_of_files([path]) for path in files}
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    return {
+        name: digest_of_files([path]) for name, path in files.items() if not name.startswith("checkpoint-")
+    }
 
 
 def remove_work(root: Path) -> None:
