@@ -1,6 +1,6 @@
 """The scores that a task's users report. Each keeps a row for every text, so that it can be resampled."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -85,14 +85,25 @@ def f1_of_sets(name: str, title: str, wanted: Sequence[Any], found: Sequence[Any
     return Metric(name, title, rows_for(found), ratio, sum(map(len, wanted)), chance=chance, **fields)
 
 
-def recalls(wanted: Iterable[Any], found: Iterable[Any], class_of: Callable[[Any], str]) -> list[Metric]:
-    """Return the recall of each class that is `wanted`. Each text has a collection of things with a class."""
-    hits = defaultdict(list)
+def recalls(
+    wanted: Iterable[Any], found: Iterable[Any], class_of: Callable[[Any], str], credit: float = 0
+) -> list[Metric]:
+    """Return the recall of each class that is `wanted`. Each text has a collection of things with a class.
+
+    A thing that is found but not wanted counts as `credit` of a hit.
+    """
+    hits, others = defaultdict(list), Counter[str]()
     for things, answer in zip(wanted, found, strict=True):
+        others.update(class_of(thing) for thing in answer if thing not in things)
         for thing in sorted(things):
             hits[class_of(thing)].append(thing in answer)
     return [
-        Metric(f"recall_{name}", f"Recall of {name}", np.array(rows), is_of_class=True)
+        Metric(
+            f"recall_{name}",
+            f"Recall of {name}",
+            np.add(rows, credit * others[name] / len(rows)),
+            is_of_class=True,
+        )
         for name, rows in hits.items()
     ]
 

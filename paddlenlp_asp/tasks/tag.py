@@ -56,9 +56,9 @@ class Tag(Task):
         if wanted[0] is None:
             wanted, doubt = dense, doubt_of([margin for one in dense for margin in one.values()])
             main = f1_of_sets("entity_f1_against_dense", "Entities that stay (F1)", wanted, own, doubt=doubt)
-        else:
-            main = f1_of_sets("entity_f1", "Entity F1", wanted, own)
-        return [main, *recalls(wanted, own, itemgetter(0))]
+            # A hard type changes much and loses little, because about half of its new entities are right.
+            return [main, *recalls(wanted, own, itemgetter(0), credit=0.5)]
+        return [f1_of_sets("entity_f1", "Entity F1", wanted, own), *recalls(wanted, own, itemgetter(0))]
 
     def change(self, dense: Entities, own: Entities) -> float:
         return len(dense.keys() ^ own)

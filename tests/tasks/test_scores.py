@@ -198,3 +198,11 @@ def test_the_interval_holds_the_true_loss_in_about_19_of_20_texts():
     assert hits >= 35
     # Thirty texts that show no loss do not rule out one of 10%.
     assert scores_of(task, examples[:30], dense[:30], dense[:30])[0].loss_interval == (0, 0.1)
+
+
+@pytest.mark.parametrize(("new", "loss"), [(0, 0.3), (30, 0.15)])
+def test_without_labels_a_new_entity_makes_up_for_half_a_lost_one(new, loss):
+    task = task_of(build("BertForTokenClassification"))
+    dense = [{("PER", 0, "a"): 1.0}] * 100
+    own = [{("PER", 0, "a b"): 1.0}] * new + [{}] * (30 - new) + dense[30:]
+    assert scores_of(task, [Example(("a b",), [])] * 100, dense, own)[-1].loss == pytest.approx(loss)
