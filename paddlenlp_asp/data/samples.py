@@ -115,12 +115,13 @@ class Samples:
         return self._content_of(row).replace(" ", "").casefold()
 
     def keys(self) -> frozenset[str]:
-        """Return the key of each row and of each of its lines, by which another text can leave them out."""
+        """Return the key of each row, and of each of its texts or lines. Another text can leave those out."""
         keys = set()
-        for row in self._all_rows():
+        for row in self.rows():
             keys.add(self.key_of(row))
-            if isinstance(row, Chunk):
-                keys.update(self.key_of(Chunk(line)) for line in row.text.split("\n"))
+            if not isinstance(row, Chat):
+                texts = row.text.split("\n") if isinstance(row, Chunk) else row
+                keys.update(self.key_of(Chunk(text)) for text in texts)
         return frozenset(keys - {""})
 
     def _content_of(self, row: Item) -> str:
@@ -137,17 +138,21 @@ class Samples:
 
     def _items(self, whole_lines: bool) -> Iterator[Item]:
         """Yield what is not left out, with the spaces and line ends that a row would have in any format."""
-        left_out, rest = self.text.part.without, ""
+        rest = ""
         for item in self.text.items(self.task.wants_pairs):
             if isinstance(item, tuple):
                 item = tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
             if isinstance(item, Chunk) and whole_lines:
                 lines = re.split("(?<=\n)", rest + item.text)
                 rest = "" if item.ends_document or len(lines) == 1 else lines.pop()
-                text = "".join(line for line in lines if self.key_of(Chunk(line)) not in left_out)
+                text = "".join(line for line in lines if self._is_kept(Chunk(line)))
                 yield from [Chunk(text, item.ends_document)] if text.strip() else []
-            elif not (left_out and self.key_of(item) in left_out):
+            elif self._is_kept(item):
                 yield item
+
+    def _is_kept(self, item: Item) -> bool:
+        left_out = self.text.part.without
+        return not left_out or self.key_of(item) not in left_out
 
     def _ids(self) -> Iterator[int]:
         quarters, length = self.text.part.quarters, self.maker.length

@@ -71,7 +71,7 @@ _LINES = {
     "cosine": "Mean cosine to the {reference} embeddings: {cosine:.4f}",
     "squared_error": "Squared error: {squared_error:.4g}",
     "correlation": "Correlation with the {reference} scores: {correlation:.4f}",
-    "dense_perplexity": "Perplexity: {dense_perplexity:,.2f} dense, {pruned_perplexity:,.2f} pruned",
+    "dense_perplexity": "Perplexity: {dense_perplexity:,.2f} {reference}, {pruned_perplexity:,.2f} pruned",
 }
 
 

@@ -107,7 +107,7 @@ def _score(dense: Metric, own: Metric) -> Score:
     loss, unseen = float(losses[0]), _unseen(own)
     if own.is_of_class:
         low = min(low, 1 - unseen)
-    low, high = min(low, loss), max(high, loss, unseen)
+    low, high = min(low, loss), max(high, loss, min(loss, 0) + unseen)
     is_skilled = own.doubt is not None or least > dense.chance + _LEAST_SKILL * (1 - dense.chance)
     values = float(before[0]), float(after[0]), interval, loss, (low, high), (high - loss) / 2
     return Score(own.name, own.title, *values, own.is_cost, own.is_cost or bool(is_skilled))

@@ -82,14 +82,15 @@ class Verdict:
         return bool(self.lost_part(0)) or any(score.loss_interval[0] > limit for score, limit in limits)
 
     def claim(self) -> str:
-        """Return the main score's loss in a sentence, and that of a part which is clearly lost."""
+        """Return the main score's loss in a sentence, after that of a part which is clearly lost."""
         main, part = self.scores[0], self.lost_part(0)
+        sentences = [_in_words(part)] if part and part is not main else []
         if self.changed:
-            return (
-                f"The estimated loss is {main.loss_in_words()}, and {self.changed.loss:.1%} of the answers "
-                f"have changed.{_in_words(part)}"
-            )
-        return _in_words(main).strip() + _in_words(None if part is main else part)
+            changed = f"{self.changed.loss:.1%} of the answers have changed"
+            sentences.append(f"The estimated loss is {main.loss_in_words()}, and {changed}.")
+        else:
+            sentences.append(_in_words(main))
+        return " ".join(sentences)
 
     def sentence(self, next_step: str = "") -> str:
         """Return the line that a run ends with. `next_step` is for a model that is clearly worse."""
@@ -183,8 +184,6 @@ class Reference:
         return Results.with_general_test(self.task, model, metrics)
 
 
-def _in_words(score: Score | None) -> str:
-    if score is None:
-        return ""
+def _in_words(score: Score) -> str:
     values = f"{figure(score.dense)} to {figure(score.pruned)}"
-    return f" {score.title} goes from {values}, a loss of {score.loss_in_words()}."
+    return f"{score.title} goes from {values}, a loss of {score.loss_in_words()}."

@@ -15,7 +15,7 @@ from paddle.static import InputSpec
 from paddlenlp.transformers import PretrainedModel
 
 from ..data.text import BUILT_IN, Text
-from ..errors import ASPError, summary
+from ..errors import ASPError, first_few, summary, warn_once
 from ..masks.arrays import to_host
 from ..models.config import is_backbone, is_encoder, longest_input, text_inputs
 from ..models.origin import origin_of
@@ -34,7 +34,9 @@ class Graph(nn.Layer):
         self.model, self._tokenizer, self.input_names = model, tokenizer, text_inputs(model.config)
         self._kind, self._has_choices = type(model).__name__, "MultipleChoice" in type(model).__name__
         modules = Modules(model, tokenizer)
-        self._pooling = modules if is_backbone(model) and modules.pooling and not modules.unknown else None
+        self._pooling = modules if is_backbone(model) and modules.gives_vector else None
+        if modules.unknown:
+            warn_once(f"The graph does not compute {first_few(modules.unknown)} of sentence-transformers.")
         # Only the buffers of its own sublayers get into the graph.
         self.after_pooling = modules.after_pooling
         model.config.use_cache = model.config.return_dict = False

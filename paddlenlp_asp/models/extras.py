@@ -29,10 +29,10 @@ from ..storage.side_files import (
     GENERATION,
     TOKENIZER_FILES,
     UNUSED_TENSORS,
-    for_pruned_model,
     left_behind,
     matches,
     side_files_in,
+    with_pruning_note,
 )
 from ..storage.weights import Reader, open_weights
 from .chat_template import source_of_template
@@ -61,12 +61,14 @@ class Extras:
     """The checkpoint's tensors that the model has no place for, such as a CRF's transitions."""
     left: list[str] = field(default_factory=list)
     """The files of the folder that are not the model's own."""
+    source: Path | None = None
+    """That folder."""
 
 
 def load_extras(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
     """Attach the side files of `folder` to `model`. Those that describe another head stay behind."""
     model.asp_extras = extras = Extras(
-        unused={name: np.array(read(), order="C") for name, read in unused.items()}
+        unused={name: np.array(read(), order="C") for name, read in unused.items()}, source=folder
     )
     if unused or (folder and (folder / UNUSED_TENSORS).is_file()):
         _keep_unused_at_every_save()
@@ -144,7 +146,7 @@ def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | No
             if destination and earlier.exists() and earlier.read_bytes() != content:
                 continue
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(for_pruned_model(name, content) if model_metadata(model) else content)
+            (folder / name).write_bytes(with_pruning_note(name, content, bool(model_metadata(model))))
         if extras.generation:
             now = model.generation_config.to_dict()
             changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}

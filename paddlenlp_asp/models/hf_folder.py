@@ -15,7 +15,7 @@ from ..metadata import KEY, UNUSED, Metadata
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import release_freed_memory, use_array_as_memory
 from ..storage.pickles import named_bfloat16
-from ..storage.side_files import for_pruned_model, side_files_in
+from ..storage.side_files import side_files_in, with_pruning_note
 from ..storage.weights import open_weights
 from .families import family_to_import
 from .families.base import ModelFamily
@@ -93,4 +93,4 @@ def write_like_source(
     write_shards(folder, {name: item_size * math.prod(shape) for name, shape in saved.shapes.items()}, read)
     for name in side_files_in(source):
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(for_pruned_model(name, (source / name).read_bytes()))
+        (folder / name).write_bytes(with_pruning_note(name, (source / name).read_bytes()))

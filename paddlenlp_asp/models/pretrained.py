@@ -15,6 +15,7 @@ from ..patches import hub
 from ..patches.heads import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
 from ..pruning.metadata_checks import adopt_masks
+from ..pruning.prefix import check_prefixes
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.weights import Reader, SavedWeights, open_weights
@@ -79,6 +80,7 @@ def load_model(
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     load_extras(folder, model, unused, same_head=saved_class in (kind, ""))
     keep_transformers_out(model.config)
+    check_prefixes()
     fix_arithmetic(model)
     resize_heads_too(model)
     model.eval()

@@ -31,7 +31,7 @@ _LICENCE_OR_CARD = re.compile(
 _FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n---[^\n]*\n|", re.DOTALL)
 _PRUNED = (
     "> **The weights of this model are pruned** to an N:M pattern, such as 2:4, by paddlenlp_asp. "
-    "The rest of this card is that of the dense model, so the scores below are the dense model's."
+    "The rest of this card is that of the dense model, so the scores below are the dense model's.\n\n"
 )
 _IN_MODULE = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin")
 # These are not worth naming when they stay behind: the weights, their config, and the state of a run.
@@ -91,15 +91,16 @@ def side_files_in(folder: Path) -> list[str]:
     return sorted(name for name in names if (folder / name).is_file())
 
 
-def for_pruned_model(name: str, content: bytes) -> bytes:
-    """Return a side file as a pruned model carries it. A model card gets a note at its top."""
-    if not fnmatch(name.lower(), "readme*") or _PRUNED.encode() in content:
+def with_pruning_note(name: str, content: bytes, is_pruned: bool = True) -> bytes:
+    """Return a side file. A model card has a note at its top if, and only if, the model is pruned."""
+    content = content.replace(_PRUNED.encode(), b"")
+    if not (is_pruned and fnmatch(name.lower(), "readme*")):
         return content
     card = content.decode(json.detect_encoding(content), "replace")
     start = _FRONT_MATTER.match(card).end()  # type: ignore[union-attr]
     # A hub would show the scores under this key as the model's own.
     settings = card[:start].replace("\nmodel-index:", "\ndense-model-index:")
-    return f"{settings}{_PRUNED}\n\n{card[start:]}".encode()
+    return f"{settings}{_PRUNED}{card[start:]}".encode()
 
 
 def left_behind(folder: Path, taken: list[str]) -> list[str]:

@@ -38,6 +38,16 @@ class Answer(Task):
         ids = (self.tokenizer.encode(text, add_special_tokens=False)["input_ids"] for text in texts)
         return [self.tokenizer.decode(own) for own in ids] or [""]
 
+    def example_of_sample(
+        self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
+    ) -> Example | None:
+        if self.tokenizer is None:
+            return None
+        start, end = labels
+        # A question without an answer points at the first token.
+        text = self.tokenizer.decode(sample["input_ids"][start : end + 1].tolist()) if start else ""
+        return Example(("question", "passage"), [sample], [text])
+
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(paddle.stack(outputs, -1))
 

@@ -124,7 +124,7 @@ class Task:
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
         """Return the texts or pairs that the model reads for one row of a table."""
-        return [row]
+        return [(self.modules.prompt + row[0], *row[1:])]
 
     def prepare_for_training(self, ids: np.ndarray, random: np.random.Generator) -> None:
         """Change a sample's ids in place, where the model would learn nothing from plain text."""

@@ -43,6 +43,8 @@ class Modules:
         """The modules and settings that change the output, and are not computed here."""
         for module in json.loads(self._files.get("modules.json", "[]")):
             self._add_module(str(module.get("type")).rpartition(".")[2], str(module.get("path")))
+        self.gives_vector = bool(self.pooling) and not self.unknown
+        """Whether `vectors` runs all the modules that the model's users run."""
         modalities = self.settings.get("modality_config") or {}
         self.uses_template = self.is_reranker and "message" in modalities
         """Whether a pair goes through the chat template."""

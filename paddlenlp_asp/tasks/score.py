@@ -37,9 +37,6 @@ class Score(Task):
     def score_count(self) -> int:
         return self.config.num_labels
 
-    def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
-        return [(self.modules.prompt + row[0], *row[1:])]
-
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         scores = [tokens.without_padding(self.output(side, tokens)[0]).ravel() for side in (dense, pruned)]
         return {"pairs": np.stack(scores, 1)}

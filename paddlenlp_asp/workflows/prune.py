@@ -114,7 +114,7 @@ def prune(
 
     outcome = f"Pruned by {method}" if was_dense else f"Left unchanged, being {sparse.pattern} already"
     lines = [str(sparse.report), f"{outcome}, and saved in {output_dir}."]
-    if scores:
+    if scores and not task.obstacle():
         lines.append(describe(scores, "held-out samples" if held_out else NOT_HELD_OUT))
     file = calibration_file if isinstance(calibration_file, (str, os.PathLike)) else "TEXT"
     words = ["--teacher", model, "--train_file", file, "--output_dir", f"{Path(output_dir)}-recovered"]

@@ -5,13 +5,18 @@ import json
 import numpy as np
 import paddle
 import pytest
-from paddlenlp.data import DataCollatorForTokenClassification
+from paddlenlp.data import (
+    DataCollatorForLanguageModeling,
+    DataCollatorForTokenClassification,
+    DataCollatorWithPadding,
+)
 from seqeval.metrics import f1_score
 
-from paddlenlp_asp import ASPCallback, compare, load_pretrained
+from paddlenlp_asp import ASPCallback, compare, load_pretrained, prune_model
 from tests.support import Tokens, bert, llama, trainer_for
 from tests.tasks.test_scores import TAGS
 from tests.workflows.support import build, chat_model, save
+from tests.workflows.test_compress import sentences
 
 
 class Agreeing(Tokens):
@@ -55,7 +60,8 @@ def test_a_resumed_run_has_the_same_verdict_or_none(tmp_path):
 
 
 def test_without_eval_data_it_says_what_it_has_scored(tmp_path):
-    assert run(llama(), tmp_path, pattern="3:4")["verdict"].startswith("On training data")
+    verdict = run(llama(), tmp_path, pattern="3:4")["verdict"]
+    assert verdict.startswith("On training data") and "without a tokenizer" in verdict
 
 
 def test_a_new_model_is_not_compared_with_its_random_weights(tmp_path):
@@ -71,13 +77,12 @@ def test_a_run_without_labels_is_compared_with_its_teacher(tmp_path):
 
 def test_a_language_model_gets_the_general_test_of_compare(tmp_path):
     dense = chat_model(tmp_path / "dense", pruned=False)
-    model, tokenizer = load_pretrained(dense)
+    model = load_pretrained(dense)[0]
     data = Tokens()
     ids = paddle.to_tensor(data.ids)
     # The last label has no input.
     wanted = np.exp(float(model(ids[:, :-2], labels=ids[:, 1:-1])[0]))
     trainer = trainer_for(model, tmp_path / "out", [ASPCallback(method="magnitude")])
-    trainer.tokenizer = tokenizer
     trainer.train()
     trainer.save_model()
     results = json.loads((tmp_path / "out/asp_results.json").read_text())
@@ -109,3 +114,26 @@ def test_a_tagger_is_scored_by_its_entities_without_the_padding(tmp_path):
     results = json.loads((tmp_path / "out/asp_results.json").read_text())
     wanted = f1_score(*([[TAGS[at] for at in row] for row in side] for side in (dense, tags())))
     assert (results["metric"], results["dense"], results["pruned"]) == ("entity_f1", 1, pytest.approx(wanted))
+
+
+def test_a_model_that_came_pruned_is_compared_with_its_teacher(tmp_path):
+    data = Agreeing(model := bert())
+    dense = save(model, tmp_path / "dense", pruned=False)
+    prune_model(model, pattern="1:4")
+    results = run(model, tmp_path / "out", {"first": data}, start_step=0, teacher=dense)
+    assert (results["metric"], results["dense"], results["clearly_worse"]) == ("accuracy", 1, True)
+
+
+@pytest.mark.parametrize("kind", ["MaskedLM", "QuestionAnswering"])
+def test_other_tasks_have_their_own_scores(kind, tmp_path):
+    model, tokenizer = load_pretrained(save(build(f"BertFor{kind}"), tmp_path, pruned=False, tokenizer=True))
+    data = [dict(tokenizer("two weights", text)) for text in sentences(40)]
+    trainer = trainer_for(model, tmp_path / "out", [ASPCallback(method="magnitude")], max_steps=1)
+    trainer.data_collator = DataCollatorForLanguageModeling(tokenizer)
+    if kind == "QuestionAnswering":
+        data = [row | {"start_positions": 5, "end_positions": 6} for row in data]
+        trainer.data_collator = DataCollatorWithPadding(tokenizer)
+    trainer.train_dataset = trainer.eval_dataset = data
+    trainer.train()
+    results = json.loads((tmp_path / "out/asp_results.json").read_text())
+    assert results["metric"] == {"MaskedLM": "accuracy", "QuestionAnswering": "f1"}[kind]

@@ -91,7 +91,13 @@ def test_a_prefix_loads_only_on_heads_in_its_own_basis(tmp_path):
         PrefixModelForCausalLM(model, config).save_pretrained(str(tmp_path / name))
     for base, prefix in [("wanda", "dense"), ("reconstruct", "reconstruct")]:
         PrefixModelForCausalLM.from_pretrained(models[base], str(tmp_path / prefix))
-    for base, prefix in [("reconstruct", "dense"), ("reconstruct", "wanda"), ("dense", "reconstruct")]:
+    pruned(models.setdefault("again", MODELS["llama"]()), "reconstruct", IDS[::-1, ::-1][:2].copy())
+    for base, prefix in [
+        ("again", "reconstruct"),
+        ("reconstruct", "dense"),
+        ("reconstruct", "wanda"),
+        ("dense", "reconstruct"),
+    ]:
         with pytest.raises(ASPError, match="rotated the attention heads"):
             PrefixModelForCausalLM.from_pretrained(models[base], str(tmp_path / prefix))
 

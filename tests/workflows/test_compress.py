@@ -10,9 +10,10 @@ from tqdm import tqdm
 
 from paddlenlp_asp import compare, compress, load_pretrained, prune_model, recover, verify
 from paddlenlp_asp.data.samples import Samples
-from paddlenlp_asp.data.text import Part
+from paddlenlp_asp.data.text import Part, Text
 from paddlenlp_asp.formats.timing import CPU, CUDA, TENSORRT
 from paddlenlp_asp.workflows.compress.budget import next_dense_layers
+from paddlenlp_asp.workflows.compress.job import Job
 from paddlenlp_asp.workflows.compress.report import speed_in_words
 from tests.support import ROOT
 from tests.workflows.support import WORDS, assert_rejected, build, contents, run, samples_of, save, succeed
@@ -161,7 +162,7 @@ def test_labels_must_fit_and_corrected_ones_are_not_ignored(dense, tmp_path):
 def test_the_users_own_files_are_neither_replaced_nor_deleted(dense, tmp_path):
     options = {"text_file": sentences(60), "max_steps": 1, "format": "hf", "num_samples": 8}
     failed = compress(dense, output_dir=tmp_path / "out", **options)
-    assert not failed.ok
+    assert not failed.ok and "too little to tell" in failed.verdict
     own = [
         tmp_path / "out" / name
         for name in ("config.json", "work/notes.txt", f"{failed.best_attempt}/notes.txt")
@@ -340,7 +341,7 @@ def test_a_language_model_has_no_budget_until_it_is_given_one(tmp_path, capsys):
     words = ["compress", llama, "--text_file", tmp_path / "corpus.txt", "--num_samples", 4, "--max_steps", 2]
     words += ["--output_dir", out := tmp_path / "out"]
     failed = run(capsys, *words, "--max_loss", 1e-4)
-    assert failed.status == 1 and "too little to tell" in failed.out and "min left" in failed.err
+    assert failed.status == 1 and "Nothing is ready to ship" in failed.out and "min left" in failed.err
     assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json", "work"]
     assert verify(out / json.loads((out / "report.json").read_text())["best_attempt"]).ok
     again = succeed(capsys, *words, "--json")
@@ -387,3 +388,14 @@ def test_bad_input_is_rejected_before_anything_is_written(dense, tmp_path, capsy
     text.write_text("text\na sparse model\ntwo weights")
     result = run(capsys, *words)
     assert result.status == 1 and "too little text" in result.err and list(tmp_path.iterdir()) == [text]
+
+
+@pytest.mark.parametrize("scored", [60, 200], ids=["some passages", "all passages"])
+def test_an_embedder_does_not_learn_from_the_passages_that_score_it(scored, tmp_path):
+    model = save(build("BertModel"), tmp_path / "model", pruned=False, tokenizer=True)
+    passages = list(dict.fromkeys(sentences(200)))
+    pairs = list(zip(sentences(scored, 1), passages, strict=False))
+    job = Job(model, Text(passages), Text(pairs), None, "hf", *[None] * 5)
+    learned = {row[0] for row in Samples(job.text, job.task, None).rows()}
+    searched = {one.texts[1] for part in (job.choosing, job.reporting) for one in part.examples(1)}
+    assert learned.isdisjoint(searched) and learned | searched == set(passages)

@@ -29,4 +29,4 @@ class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
 
 
 class ASPAutoTrainer(ASPTrainer, AutoTrainer):  # type: ignore[misc,valid-type]
-    """PaddleNLP's `AutoTrainer`, sparse when `args.asp` is true. It takes the same arguments, by keyword."""
+    """PaddleNLP's `AutoTrainer`, sparse where `ASPTrainer` is. It takes the same arguments, by keyword."""

@@ -36,6 +36,8 @@ def distances_in(history: list[dict[str, float]]) -> list[float]:
 class RecoveryTrainer(ASPTrainer):
     """It checks every `eval_steps`, and decides by the checks in `log_history`, which a resume restores."""
 
+    gives_own_verdict = True
+    """`recover` judges the model as it saves it, so the Trainer does not."""
     learns_blocks = False
     """Whether it trains and checks by each block's output, and not by the model's."""
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import paddle
 from paddle import nn
 from paddlenlp.trainer.trainer_utils import has_length
 
@@ -19,7 +20,9 @@ from ...evaluation.verdict import Reference, Results, Verdict
 from ...files import read_optional_json, write_json
 from ...masks.arrays import to_host
 from ...metadata import config_owner
+from ...models.extras import extras_of
 from ...models.families import family_of
+from ...models.tokenizer import tokenizer_in
 from ...parallel.split import ModelSplit
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import all_gather_objects, fail_together
@@ -29,14 +32,16 @@ from ...tasks import task_of
 from ...tasks.base import Outputs, Task
 from ...tasks.metrics import Example, Metric
 from ...training.controller import Controller
-from ...training.distillation import base_of
+from ...training.distillation import Teacher, base_of
 from .calibration_data import apart_from_training, on_host, shuffled
 from .checks import mode_without_layers
 from .pruning_cost import LossProbe, failing_softly
 
 NEXT_STEP = "Next, train for longer on more varied text, with the dense model as asp_teacher."
 _FILE, _FORMAT_VERSION = "asp_dense_results.json", 1
-_TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids", "labels"}
+_TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids"}
+# A sample has the first, or the other two.
+_LABELS = ("labels", "start_positions", "end_positions")
 _MOST_SAMPLES = 2000
 
 
@@ -47,15 +52,15 @@ def examples_in(
     examples, tokens = list[Example](), task.scored_tokens
     for row in islice(shuffled(data, 0, seed=0), _MOST_SAMPLES):
         batch = on_host(collate([copy.deepcopy(row)]))
-        if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= _TEXT_INPUTS):
+        if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= {*_TEXT_INPUTS, *_LABELS}):
             return []
         real = to_host(real_tokens(as_inputs(batch), getattr(task.config, "pad_token_id", None)))[0]
         sample = {name: batch[name][0][real] for name in ("input_ids", "token_type_ids") if name in batch}
         if family_of(task.config):
             sample["attention_mask"] = np.ones_like(sample["input_ids"])
         example = None
-        if "labels" in batch:
-            example = task.example_of_sample(sample, batch["labels"][0], real)
+        if labels := [batch[name][0] for name in _LABELS if name in batch]:
+            example = task.example_of_sample(sample, np.hstack(labels), real)
         elif may_lack_labels:
             example = Example((" ".join(map(str, sample["input_ids"])),), [sample])
         if example is None:
@@ -117,7 +122,10 @@ class RunVerdict:
 
     @cached_property
     def _task(self) -> Task:
-        return task_of(base_of(self._trainer.model), self._trainer.tokenizer)
+        tokenizer, source = self._trainer.tokenizer, extras_of(self._owner).source
+        if tokenizer is None and source and source.is_dir():
+            tokenizer = tokenizer_in(source)
+        return task_of(base_of(self._trainer.model), tokenizer)
 
     def measure_dense(self) -> None:
         """Call it just before a trained model is pruned."""
@@ -130,10 +138,10 @@ class RunVerdict:
         with failing_softly():
             if self._task.obstacle():
                 return Verdict(self._task.obstacle())
-            if self._controller.needs_no_labels:
-                return self._against_teacher()
             if record := vars(self._owner).pop("asp_dense_results", None):
                 return self._against(record)
+            if self._controller.teacher:
+                return self._against_teacher(self._controller.teacher)
         return Verdict("this run has measured no trained dense model. To compare with one, run compare.")
 
     def _against(self, record: dict[str, Any]) -> Verdict:
@@ -147,9 +155,8 @@ class RunVerdict:
         ]
         return Verdict.between(self._task, Results(metrics, record["replies"]), own, self._basis(examples))
 
-    def _against_teacher(self) -> Verdict:
-        examples, teacher = self._examples(), self._controller.teacher
-        assert teacher
+    def _against_teacher(self, teacher: Teacher) -> Verdict:
+        examples = self._examples()
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
             reference = Reference(self._task, examples, runner_of(self._trainer.model, teacher.value_of))
             verdict = reference.verdict(self._runner())[0]
@@ -158,7 +165,7 @@ class RunVerdict:
     def _results(self, examples: list[Example]) -> Results:
         if not examples:
             losses = np.array(self._probe.losses())
-            metric = Metric("training_loss", "Loss", losses, count=_MOST_SAMPLES, is_cost=True)
+            metric = Metric("training_loss", "Loss", losses, is_cost=True)
             return Results([metric] if losses.size else [])
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
             return results_on(self._task, examples, self._runner())
@@ -167,9 +174,12 @@ class RunVerdict:
         return runner_of(self._trainer.model, self._controller.sparse.layout().full)
 
     def _basis(self, examples: list[Example]) -> str:
+        basis = "training data, which flatters the model"
         if examples and has_length(self._trainer.eval_dataset):
-            return f"{len(examples):,} examples of the evaluation data"
-        return "training data, which flatters the model"
+            basis = f"{len(examples):,} examples of the evaluation data"
+        if self._task.reads_documents and self._task.tokenizer is None:
+            basis += ", and without a tokenizer to test what it has forgotten"
+        return basis
 
     def _examples(self) -> list[Example]:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
@@ -180,6 +190,10 @@ class RunVerdict:
             return []
         with fail_together(), apart_from_training(trainer):
             if args.process_index == 0 and has_length(data):
+                # A collator may draw from it, and must give the same samples both times.
+                paddle.seed(0)
+                if isinstance(data, dict):
+                    data = next(iter(data.values()))
                 if isinstance(data, datasets.Dataset):
                     data = trainer._remove_unused_columns(data)
                 examples = examples_in(

@@ -85,6 +85,8 @@ class SparseRun:
         except ASPError as error:
             # Raising here would lose the run, which can still be saved as a dense model.
             return logger.warning(str(error))
+        if getattr(trainer, "gives_own_verdict", False):
+            return
         self.verdict = self.judge.at_the_end()
         if trainer.args.process_index == 0:
             self.verdict.save(trainer.args.output_dir)

@@ -42,7 +42,8 @@ def decide(verdict: Verdict, budget: float | None, of_dense: Verdict) -> tuple[b
     claim, main, limit = verdict.claim(), verdict.scores[0], f"the budget of {100 * budget:g}%"
     if verdict.lost_part(budget):
         return False, f"{claim} That is too much for one part of the scores to lose."
-    if needs_more_text(verdict, budget) or not can_tell(of_dense, budget):
+    may_be_within = main.loss_interval[0] <= budget
+    if needs_more_text(verdict, budget) or (may_be_within and not can_tell(of_dense, budget)):
         more = max(math.ceil(2 * max(main.margin, of_dense.scores[0].margin) / budget), 2)
         advice = f"Give at least {more:,} times as much."
         return False, f"{claim} The text is too little to tell whether that is within {limit}. {advice}"

@@ -133,10 +133,13 @@ class Job:
         """Learn from half of the text and score on its other quarters, unless there is a file to score on."""
         self.text, quarters = text.only(Part(range(2, 4))), (range(1), range(1, 2))
         if labelled and not is_one_text:
-            others = text.only(Part(without=Samples(labelled, self.task, self.max_seq_length).keys()))
-            # Where that file holds all of the rows, the hash of each row keeps the parts apart.
-            if self._can_learn_from(others) or not self.task.reads_sentences:
-                self.text, quarters = others, (range(2), range(2, 4))
+            self.text, quarters = self._without(text, labelled), (range(2), range(2, 4))
+            # Where that file holds all of the rows, only half of it is scored.
+            if self.task.reads_sentences and not self._can_learn_from(self.text):
+                self.text, quarters = (
+                    self._without(text, labelled.only(Part(range(2)))),
+                    (range(1), range(1, 2)),
+                )
         scored = labelled or text
         self.choosing, self.reporting = (
             ScoringText(self, scored.only(Part(part)), label_column) for part in quarters
@@ -147,6 +150,9 @@ class Job:
             raise FailedRun(
                 f"{text.name} has too little text to learn from, besides the rows and queries to score on."
             )
+
+    def _without(self, text: Text, scored: Text) -> Text:
+        return text.only(Part(without=Samples(scored, self.task, self.max_seq_length).keys()))
 
     def _can_learn_from(self, text: Text) -> bool:
         return len(Samples(text, self.task, self.max_seq_length).first(2)) == 2

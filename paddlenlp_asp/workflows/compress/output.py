@@ -2,11 +2,11 @@
 
 import shutil
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from ...errors import ASPError, first_few, tell_once, warn_once
 from ...files import write_json
+from ...storage.digest import digest_of
 from ...storage.model_folder import replacing_model
 from .job import Job
 from .report import html_of, report_of
@@ -44,13 +44,15 @@ def search_and_ship(search: Search, output: Path) -> dict[str, Any]:
                 shutil.copytree(chosen.checkpoint, folder / SPARSE_MODEL)
         write_json(folder / REPORT, report)
         (folder / PAGE).write_text(html_of(report, []), encoding="utf-8")
-        if others := [path.name for path in folder.iterdir() if _is_users(output / path.name)]:
+        # Other weights beside the new ones would make the folder unreadable.
+        names = {path.name for path in (*folder.iterdir(), *output.glob("model*.safetensors"))}
+        if others := sorted(name for name in names if _is_users(output / name)):
             raise ASPError(
                 f"{output} has {first_few(others)}, which no run has written. Move that away, and run the "
                 "command again. Its work is kept."
             )
     if changes:
-        _write_beside(output.resolve(), html_of(report, changes))
+        _write_beside(output.resolve(), html_of(report, changes), search.job.inputs)
     return report
 
 
@@ -60,13 +62,12 @@ def _is_users(path: Path) -> bool:
     return path.exists() and not (path.name == REPORT and own_report(path.parent))
 
 
-def _write_beside(output: Path, page: str) -> None:
-    """Write the page that quotes the user's text under a new name, which only this user can read."""
+def _write_beside(output: Path, page: str, inputs: dict[str, Any]) -> None:
+    """Write the page that quotes the user's text. Only a run of the same inputs gives it the same name."""
+    file = Path(f"{output}-changes-{digest_of(inputs)[:8]}.html")
     try:
-        with NamedTemporaryFile(
-            "wb", prefix=f"{output.name}-changes-", suffix=".html", dir=output.parent, delete=False
-        ) as file:
-            file.write(page.encode())
-        tell_once(f"The answers that changed most are in {file.name}, which quotes your text.")
+        file.touch(0o600)
+        file.write_text(page, encoding="utf-8")
+        tell_once(f"The answers that changed most are in {file}, which quotes your text.")
     except OSError as error:
         warn_once(f"The answers that changed most cannot be written: {error}")

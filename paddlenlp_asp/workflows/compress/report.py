@@ -94,7 +94,7 @@ def summary_of(report: dict[str, Any], output: Path) -> str:
     lines = [*verdict.details(), "", table(_model_rows(report, verdict)), _share_in_words(report)]
     notes = [report["speed"], f"The report is {output / PAGE}."]
     if report["ok"]:
-        notes.append(f"The model to ship is in {output}.")
+        notes.append(f"The model is in {output}.")
         if (output / SPARSE_MODEL).is_dir():
             notes.append(f"To export it for another target or train it, use {output / SPARSE_MODEL}.")
         notes.append(report["verdict"])
