@@ -54,7 +54,8 @@ def command(*words):
 def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_path):
     done = command(QUICKSTART, *as_flags(TINY | {"output_dir": tmp_path, "max_steps": 60, "save_steps": 60}))
     closing = "Sparsity check passed: all 14 pruned weights are 2:4. Loss: "
-    assert done.stdout.splitlines()[-1].startswith(closing) and closing not in done.stderr, done.stderr
+    assert done.stdout.splitlines()[-2].startswith(closing) and closing not in done.stderr, done.stderr
+    assert done.stdout.splitlines()[-1].startswith("No verdict: no trained dense model")
     assert "14 weights pruned" in done.stderr and "global_step: 60" in done.stderr
     # A progress bar redraws one line, and does so more often on a slow machine.
     lines = [line for line in done.stderr.splitlines() if not line.startswith("Tokenizing")]

@@ -103,7 +103,11 @@ def test_old_checkpoints_go_on_one_process_too_but_not_the_best(tmp_path):
     flags = SAVING | worst | {"evaluation_strategy": "steps", "eval_steps": 2, "save_total_limit": 2}
     trainer_for(llama(), f"{tmp_path}/./", [ASPCallback], **flags, max_steps=2).train()
     trainer_for(llama(), tmp_path, [ASPCallback], **flags).train(resume_from_checkpoint=True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-6"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "asp_results.json",
+        "checkpoint-2",
+        "checkpoint-6",
+    ]
     state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
     assert (tmp_path / "checkpoint-2").samefile(state["best_model_checkpoint"])
     assert paddle.load(str(tmp_path / "checkpoint-6/training_args.bin")).output_dir == str(tmp_path)

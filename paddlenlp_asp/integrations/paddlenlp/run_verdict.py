@@ -142,7 +142,7 @@ class RunVerdict:
                 return self._against(record)
             if self._controller.teacher:
                 return self._against_teacher(self._controller.teacher)
-        return Verdict("this run has measured no trained dense model. To compare with one, run compare.")
+        return Verdict("no trained dense model was measured, as when a model is new or came pruned.")
 
     def _against(self, record: dict[str, Any]) -> Verdict:
         examples = self._examples()
