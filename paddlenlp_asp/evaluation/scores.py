@@ -20,7 +20,7 @@ Runner = Callable[[Batch], Outputs]
 _RESAMPLES, _PERCENTILES = 400, (2.5, 97.5)
 # If none of n things went wrong, up to 3 in n of others may, at 95% confidence. Resampling cannot see that.
 _UNSEEN = 3
-# On the ladder of benchmarks/label_free.py, the estimate is off by up to this factor.
+# The error of the estimate itself. In benchmarks/label_free.py, it is mostly below this factor.
 _RULE_ERROR = 1.5
 # A score that has not gone this share of the way from chance to perfect has learned nothing.
 _LEAST_SKILL = 0.05

@@ -142,7 +142,8 @@ class RunVerdict:
                 return self._against(record)
             if self._controller.teacher:
                 return self._against_teacher(self._controller.teacher)
-        return Verdict("no trained dense model was measured, as when a model is new or came pruned.")
+            return Verdict("no trained dense model was measured, as when a model is new or came pruned.")
+        return Verdict("the model could not be measured. The warning above gives the cause.")
 
     def _against(self, record: dict[str, Any]) -> Verdict:
         examples = self._examples()
