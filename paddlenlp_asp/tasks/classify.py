@@ -2,7 +2,6 @@
 
 import numpy as np
 from scipy.special import expit, logit, softmax
-from sklearn.metrics import f1_score
 
 from .base import Outputs, Task, Tokens
 from .labels import items_in, label_key
@@ -43,7 +42,7 @@ class Classify(Task):
             chance = np.bincount(wanted, minlength=size)[chosen].mean() / len(wanted)
             metrics = [
                 Metric("accuracy", "Accuracy", wanted == chosen, chance=chance),
-                Metric("f1", "Macro F1", rows, lambda rows: f1_score(*rows.T, average="macro")),
+                Metric("f1", "Macro F1", rows, _macro_f1),
             ]
         return metrics + recalls(wanted[:, None], chosen[:, None], self.classes.names.__getitem__)
 
@@ -95,3 +94,10 @@ class MultiLabel(Classify):
 
     def _chosen(self, chances: np.ndarray) -> set[int]:
         return set(np.flatnonzero(chances > 0.5).tolist())
+
+
+def _macro_f1(rows: np.ndarray) -> float:
+    """Each row has a label and a chosen class. scikit-learn's would take a second for each interval."""
+    counts = np.bincount(rows.ravel())
+    hits = np.bincount(rows[:, 0], rows[:, 0] == rows[:, 1], len(counts))
+    return np.mean(2 * hits[counts > 0] / counts[counts > 0])
