@@ -18,7 +18,8 @@ from .samples import Samples, spread_rows
 from .text import Item, content_of
 from .tokens import encode
 
-_HELD_OUT_ROWS = 2000
+SCORED_ROWS = 2000
+"""The most examples that the verdict at the end of a run reads."""
 _Row = tuple[Item, str | None, str]
 """A row, its label, and its place in its file."""
 
@@ -36,7 +37,7 @@ class Examples:
         if source.has_rows and all(map(source.is_held_out, source.rows())):
             # Then nothing else is left, and they learn from these too.
             return []
-        return self.take(_HELD_OUT_ROWS, self._task.scored_tokens, held_out=True)
+        return self.take(SCORED_ROWS, self._task.scored_tokens, held_out=True)
 
     def take(self, count: int, tokens: float, held_out: bool = False) -> list[Example]:
         """Return up to `count` examples or `tokens` tokens. A query comes with all its passages."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice, takewhile
-from operator import eq
+from itertools import islice
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ..models.families import family_of
 from ..tasks.base import Task
 from .chats import Chat, chat_ids
 from .text import Chunk, Item
-from .tokens import encode
+from .tokens import encode, shared_length
 
 Sample = dict[str, np.ndarray]
 """A model's inputs for one text, without padding."""
@@ -92,8 +91,7 @@ class SampleMaker:
         ids = self._by_template(row)
         if len(ids) > self.length:
             # The score is read at the end of the template, so that end stays.
-            matches = map(eq, ids[::-1], self._by_template(("a", "b"))[::-1])
-            end = min(sum(takewhile(bool, matches)), self.length)
+            end = min(shared_length(ids[::-1], self._by_template(("a", "b"))[::-1]), self.length)
             ids = ids[: self.length - end] + ids[len(ids) - end :]
         return [{"input_ids": ids}]
 

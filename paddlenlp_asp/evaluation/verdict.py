@@ -4,9 +4,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paddle import nn
+
 from ..errors import printable
 from ..files import write_json
 from ..pruning.report import table
+from ..pruning.sparse_model import is_pruned
 from ..tasks.base import Task
 from ..tasks.metrics import Example, Metric
 from .language_model import GENERAL, GeneralTest
@@ -182,6 +185,11 @@ class Reference:
     def _results(self, model: Runner, answers: list[Any]) -> Results:
         metrics = self.task.metrics(self.examples, self.answers, answers) if answers else []
         return Results.with_general_test(self.task, model, metrics)
+
+
+def reference_name(model: nn.Layer) -> str:
+    """Return what to call the model that another is compared with."""
+    return GIVEN if is_pruned(model) else DENSE
 
 
 def _in_words(score: Score) -> str:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from tqdm import tqdm
 from ..data.chats import Chat
 from ..data.sample_maker import Sample, SampleMaker
 from ..data.text import BUILT_IN, Text
+from ..data.tokens import shared_length
 from ..errors import ASPError
 from ..files import user_path
 from ..runtime.outputs import IGNORED_LABEL
@@ -87,7 +86,7 @@ def _marked(chat: Chat, maker: SampleMaker) -> Iterator[tuple[np.ndarray, np.nda
                 yield np.array(ids), is_answer
             ids, is_answer = turn, np.zeros(len(turn), bool)
         # The prompt's last token may have merged with the answer's first.
-        start = sum(takewhile(bool, map(eq, prompt, turn)))
+        start = shared_length(prompt, turn)
         is_answer[start : len(turn)] = True
     if ids:
         yield np.array(ids), is_answer

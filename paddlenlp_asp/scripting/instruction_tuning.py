@@ -18,7 +18,7 @@ from ..errors import ASPError, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.lora_base import FOLDER as PRUNED_BASE
 from ..integrations.paddlenlp.rerun import check_same_inputs
-from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_of
+from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
 from ..metadata import model_metadata, settings_of
 from ..models.config import load_config, longest_input
 from ..models.pretrained import load_pretrained
@@ -155,7 +155,7 @@ class ChatModel:
         with paddle.amp.auto_cast(dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")):
             task = Generate(self.model, self.tokenizer)
             examples = examples_in(task, self.data.get("dev", samples), self.collate)
-            dense = runner_of(self.model, paddle.Tensor.detach)
+            dense = runner_with(self.model, paddle.Tensor.detach)
             keep_dense_results(self.model, examples, results_on(task, examples, dense))
             batches = [{"input_ids": one["input_ids"][None]} for one in chosen]
             prune_model(

@@ -80,11 +80,11 @@ def compare(
         from ..evaluation.comparison import Comparison, describe, predict
         from ..evaluation.scores import answers_of
         from ..evaluation.sensitivity import layer_costs
-        from ..evaluation.verdict import DENSE, GIVEN, Results, Verdict
+        from ..evaluation.verdict import Results, Verdict, reference_name
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
-        from ..pruning.sparse_model import SparseModel, is_pruned
+        from ..pruning.sparse_model import SparseModel
         from ..tasks import task_of
         from ..tasks.metrics import Metric
 
@@ -115,7 +115,7 @@ def compare(
                 for own, earlier in zip(answers, metrics, strict=True)
             ]
         before, after = map(partial(Results.with_general_test, task), runners, metrics)
-        reference = GIVEN if is_pruned(original) else DENSE
+        reference = reference_name(original)
         verdict = Verdict.between(task, before, after, f"{len(examples):,} examples", reference)
         result, samples = comparison.result(), samples_in(examples)
         lines = [describe(result, reference=reference), "", verdict.describe()]

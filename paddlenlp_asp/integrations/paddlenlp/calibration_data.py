@@ -76,7 +76,7 @@ class _ReadAhead:
             return False
         self.asp_ahead.append(batch)
         if self.asp_keeps:
-            self.asp_first.append(copy.deepcopy(on_host(batch)))
+            self.asp_first.append(copy.deepcopy(as_arrays(batch)))
             self.asp_keeps = not self.asp_is_enough(self.asp_first)
         return True
 
@@ -188,8 +188,8 @@ def _from_data_set(trainer: Trainer, loader: Any, count: int | None, tokens: int
 
 def _unlike(taken: list[Any], samples: Iterable[Any]) -> Iterator[Any]:
     """Leave out the samples that repeat one of `taken`."""
-    seen = {pickle.dumps(on_host(sample)) for sample in taken}
-    return (sample for sample in samples if pickle.dumps(on_host(sample)) not in seen)
+    seen = {pickle.dumps(as_arrays(sample)) for sample in taken}
+    return (sample for sample in samples if pickle.dumps(as_arrays(sample)) not in seen)
 
 
 def shuffled(data: Any, count: int, seed: int) -> Iterator[Any]:
@@ -209,9 +209,9 @@ def _collated(trainer: Trainer, loader: Any, samples: Iterable[Any], tokens: flo
     batches, samples = [], iter(samples)
     while tokens > 0 and (rows := list(islice(samples, trainer.args.per_device_train_batch_size))):
         # A collator may change its samples, and the last ones are collated twice.
-        found = _tokens_in(trainer, batch := on_host(collate(copy.deepcopy(rows))))
+        found = _tokens_in(trainer, batch := as_arrays(collate(copy.deepcopy(rows))))
         if found > tokens:
-            batch = on_host(collate(rows[: math.ceil(len(rows) * tokens / found)]))
+            batch = as_arrays(collate(rows[: math.ceil(len(rows) * tokens / found)]))
         batches.append(batch)
         tokens -= max(found, 1)
     return batches
@@ -233,7 +233,7 @@ def _tokens_in(trainer: Trainer, batch: Any) -> int:
     return np.count_nonzero(main != getattr(config_of(trainer.model), "pad_token_id", None))
 
 
-def on_host(value: Any) -> Any:
+def as_arrays(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: on_host(item) for name, item in value.items()}
-    return list(map(on_host, value)) if isinstance(value, (list, tuple)) else to_host(value)
+        return {name: as_arrays(item) for name, item in value.items()}
+    return list(map(as_arrays, value)) if isinstance(value, (list, tuple)) else to_host(value)

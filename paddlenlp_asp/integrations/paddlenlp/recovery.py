@@ -21,7 +21,7 @@ from ...data.text import Text
 from ...data.variation import VariedBatches
 from ...errors import ASPError, first_few, tell_once
 from ...evaluation.comparison import Comparison, predict
-from ...evaluation.verdict import DENSE, GIVEN, Reference, Verdict
+from ...evaluation.verdict import Reference, Verdict, reference_name
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
@@ -31,7 +31,7 @@ from ...models.source import Name
 from ...models.tokenizer import load_tokenizer
 from ...patches.heads import fix_for_plain_text
 from ...pruning.mask_state import write
-from ...pruning.sparse_model import SparseModel, is_pruned
+from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.patching import Overlay
@@ -235,8 +235,7 @@ class Recovery:
             values = to_host(one.weight.astype("float32"))
             with on_host():
                 write(stored[one.name], paddle.to_tensor(values))
-        name = GIVEN if is_pruned(teacher) else DENSE
-        reference = Reference(self._task, self._examples, partial(predict, teacher), name)
+        reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
         self.verdict = reference.verdict(partial(predict, model))[0]
         with replacing_model(self._output) as folder:
             self.verdict.save(folder)

@@ -14,6 +14,7 @@ import paddle
 from paddle import nn
 from paddlenlp.trainer.trainer_utils import has_length
 
+from ...data.examples import SCORED_ROWS
 from ...evaluation.comparison import Batch, predict
 from ...evaluation.scores import Runner, answers_of
 from ...evaluation.verdict import Reference, Results, Verdict
@@ -33,7 +34,7 @@ from ...tasks.base import Outputs, Task
 from ...tasks.metrics import Example, Metric
 from ...training.controller import Controller
 from ...training.distillation import Teacher, base_of
-from .calibration_data import apart_from_training, on_host, shuffled
+from .calibration_data import apart_from_training, as_arrays, shuffled
 from .checks import mode_without_layers
 from .pruning_cost import LossProbe, failing_softly
 
@@ -42,7 +43,6 @@ _FILE, _FORMAT_VERSION = "asp_dense_results.json", 1
 _TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids"}
 # A sample has the first, or the other two.
 _LABELS = ("labels", "start_positions", "end_positions")
-_MOST_SAMPLES = 2000
 
 
 def examples_in(
@@ -50,8 +50,8 @@ def examples_in(
 ) -> list[Example]:
     """Return random samples of a Trainer's data set, or nothing if the task cannot read them."""
     examples, tokens = list[Example](), task.scored_tokens
-    for row in islice(shuffled(data, 0, seed=0), _MOST_SAMPLES):
-        batch = on_host(collate([copy.deepcopy(row)]))
+    for row in islice(shuffled(data, 0, seed=0), SCORED_ROWS):
+        batch = as_arrays(collate([copy.deepcopy(row)]))
         if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= {*_TEXT_INPUTS, *_LABELS}):
             return []
         real = to_host(real_tokens(as_inputs(batch), getattr(task.config, "pad_token_id", None)))[0]
@@ -72,7 +72,7 @@ def examples_in(
     return examples
 
 
-def runner_of(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
+def runner_with(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
     """Return a function that runs the model on `weights`. Under tensor parallel, a call is collective."""
 
     def run(batch: Batch) -> Outputs:
@@ -159,7 +159,7 @@ class RunVerdict:
     def _against_teacher(self, teacher: Teacher) -> Verdict:
         examples = self._examples()
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
-            reference = Reference(self._task, examples, runner_of(self._trainer.model, teacher.value_of))
+            reference = Reference(self._task, examples, runner_with(self._trainer.model, teacher.value_of))
             verdict = reference.verdict(self._runner())[0]
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
@@ -172,7 +172,7 @@ class RunVerdict:
             return results_on(self._task, examples, self._runner())
 
     def _runner(self) -> Runner:
-        return runner_of(self._trainer.model, self._controller.sparse.layout().full)
+        return runner_with(self._trainer.model, self._controller.sparse.layout().full)
 
     def _basis(self, examples: list[Example]) -> str:
         basis = "training data, which flatters the model"

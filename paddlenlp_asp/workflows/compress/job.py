@@ -10,7 +10,7 @@ from ...data.text import Part, Text, content_of
 from ...errors import ASPError
 from ...evaluation.comparison import predict
 from ...evaluation.scores import Runner
-from ...evaluation.verdict import DENSE, GIVEN, Reference, Verdict
+from ...evaluation.verdict import Reference, Verdict, reference_name
 from ...formats.graph import can_be_a_graph
 from ...formats.model import check_class
 from ...formats.onnx import require_onnx
@@ -18,7 +18,7 @@ from ...metadata import model_metadata, settings_of
 from ...models.offloaded import load_offloaded
 from ...models.source import Name, digest_of_model, find_folder
 from ...pruning.prune import calibration_tokens
-from ...pruning.sparse_model import SparseModel, is_pruned
+from ...pruning.sparse_model import SparseModel
 from ...storage.digest import digest_of, digest_of_files
 from ...storage.side_files import side_files_in
 from ...tasks import task_of
@@ -66,7 +66,7 @@ class ScoringText:
 
     def _measure(self, size: int) -> Reference:
         job = self._job
-        name = GIVEN if is_pruned(job.network) else DENSE
+        name = reference_name(job.network)
         return Reference(job.task, self.examples(size), partial(predict, job.network), name)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from ...errors import ASPError, first_few, tell_once, warn_once
 from ...files import write_json
-from ...storage.digest import digest_of
+from ...storage.digest import digest_of, digest_of_files
 from ...storage.model_folder import replacing_model
 from .job import Job
 from .report import html_of, report_of
 from .search import Search
-from .work import PAGE, REPORT, SPARSE_MODEL, digests_in, own_report
+from .work import PAGE, REPORT, SPARSE_MODEL, own_report
 
 _END_OF_OWN_TITLE = b", compressed</title>"
 
@@ -29,7 +29,10 @@ def check_finished(report: dict[str, Any], job: Job, output: Path) -> None:
         )
     if not (any(output.glob("model*.safetensors")) or (output / "model.onnx").is_file()):
         raise ASPError(f"{output} has a finished run's report, but no longer its model.")
-    if changed := sorted(dict(report.get("files", {}).items() - digests_in(output).items())):
+    changed = sorted(
+        name for name, digest in report.get("files", {}).items() if not _is_as_shipped(output / name, digest)
+    )
+    if changed:
         raise ASPError(f"{output} no longer has the {first_few(changed)} that its report is about.")
 
 
@@ -54,6 +57,10 @@ def search_and_ship(search: Search, output: Path) -> dict[str, Any]:
     if changes:
         _write_beside(output.resolve(), html_of(report, changes), search.job.inputs)
     return report
+
+
+def _is_as_shipped(path: Path, digest: str) -> bool:
+    return path.is_file() and digest_of_files([path]) == digest
 
 
 def _is_users(path: Path) -> bool:

@@ -51,6 +51,7 @@ def once(folder: Path, run: Callable[[], Any]) -> Any:
         result = run()
         folder.mkdir(parents=True, exist_ok=True)
         write_json(record, {"result": result, "files": digests_in(folder)})
+        return read_json(record)["result"]
     saved = read_json(record)
     if saved["files"] != digests_in(folder):
         raise ASPError(f"{folder} has changed since it was written. Move it away to have it made again.")
