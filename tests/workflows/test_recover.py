@@ -170,7 +170,7 @@ def test_it_does_not_score_itself_on_the_rows_of_prune(tmp_path, capsys, monkeyp
         return in_batches(samples, *args)
 
     words, batches = twins(tmp_path), []
-    monkeypatch.setattr("paddlenlp_asp.integrations.paddlenlp.recovery.in_batches", noting)
+    monkeypatch.setattr("paddlenlp_asp.workflows.recover.run.in_batches", noting)
     assert recover(capsys, *words, "--max_steps", 1).status == 0
     calibration = samples_of(tmp_path / "text.txt", tmp_path / "dense").split(200)[0]
     assert len(batches[1]) >= 10 and not batches[1] & {tuple(sample["input_ids"]) for sample in calibration}

@@ -9,12 +9,12 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..pruning.calibration.algebra import as_array, row_weights
-from ..pruning.methods.reconstruct.spectrum import Spectrum
-from ..pruning.sparse_model import SparseModel
-from ..runtime.layers import evaluating_with, hooked
-from ..runtime.outputs import first_input, real_tokens
-from ..runtime.tensors import as_inputs, as_tensor
+from ...pruning.calibration.algebra import as_array, row_weights
+from ...pruning.methods.reconstruct.spectrum import Spectrum
+from ...pruning.sparse_model import SparseModel
+from ...runtime.layers import evaluating_with, hooked
+from ...runtime.outputs import first_input, real_tokens
+from ...runtime.tensors import as_inputs, as_tensor
 
 
 def level_gradients(sparse: SparseModel, batch: dict[str, Any]) -> None:

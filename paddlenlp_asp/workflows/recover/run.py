@@ -18,10 +18,11 @@ from ...data.chats import Chat
 from ...data.examples import Examples
 from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
 from ...data.text import Text
-from ...data.variation import VariedBatches
 from ...errors import ASPError, first_few, tell_once
 from ...evaluation.comparison import Comparison, predict
 from ...evaluation.verdict import Reference, Verdict, reference_name
+from ...integrations.paddlenlp.arguments import ASPTrainingArguments
+from ...integrations.paddlenlp.rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
@@ -41,10 +42,9 @@ from ...storage.discovery import checkpoints_in
 from ...storage.model_folder import files_of_a_run, replacing_model
 from ...tasks import task_of
 from ...tasks.base import Task
-from ...training.levelling import level_gradients
-from .arguments import ASPTrainingArguments
-from .recovery_trainer import RecoveryTrainer, distances_in
-from .rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
+from .levelling import level_gradients
+from .trainer import RecoveryTrainer, distances_in
+from .variation import VariedBatches
 
 _FLAGS: dict[str, Any] = {
     "asp": True,

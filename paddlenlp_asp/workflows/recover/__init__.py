@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from ..data.text import Text, TextSource
-from ..errors import ASPError
-from ..files import user_path
-from ..models.source import Name, check_model_name
-from .common import Dtype, Result, Words, command_line, given, using_paddle, workflow
+from ...data.text import Text, TextSource
+from ...errors import ASPError
+from ...files import user_path
+from ...models.source import Name, check_model_name
+from ..common import Dtype, Result, Words, command_line, given, using_paddle, workflow
 
 
 @workflow
@@ -71,10 +71,10 @@ def recover(
     text = Text.of(train_file, encoding, text_columns)
     settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
-        from ..evaluation.comparison import describe
-        from ..integrations.paddlenlp.output_dir import claim_output_dir
-        from ..integrations.paddlenlp.recovery import Recovery
-        from ..integrations.paddlenlp.rerun import START_AGAIN
+        from ...evaluation.comparison import describe
+        from ...integrations.paddlenlp.output_dir import claim_output_dir
+        from ...integrations.paddlenlp.rerun import START_AGAIN
+        from .run import Recovery
 
         flags: dict[str, Any] = {"max_steps": max_steps or -1, "save_steps": save_steps or 0}
         flags |= {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from paddlenlp_asp.data.variation import VariedBatches
+from paddlenlp_asp.workflows.recover.variation import VariedBatches
 
 PAD, START, END = 0, 1, 2
 
