@@ -14,6 +14,7 @@ from ...errors import ASPError
 from ...metadata import Metadata, config_of, config_owner, save_metadata_file
 from ...models.extras import save_extras, save_unused
 from ...models.families import fix_arithmetic
+from ...parallel.overlap import without_pinned_memory
 from ...parallel.sharded import layout_of
 from ...patches import resuming, semi_auto, sharding
 from ...patches.heads import mend_resized
@@ -28,11 +29,11 @@ from ...storage.discovery import in_order_of_deletion
 from ...storage.writing import save_config, save_unsharded_model
 from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches
+from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
 from .checks import checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
 from .output_dir import claim_output_dir, save_inputs
-from .overlap import skip_causal_masks, without_pinned_memory
 from .pruning_cost import with_entry
 from .resume import checkpoint_to_load
 from .run_verdict import save_dense_results

@@ -1,23 +1,18 @@
-"""What keeps the host from waiting for the device under overlap: `use_casual_mask`, and unpinned batches.
+"""`use_casual_mask`: skip building the attention mask, which makes the host wait for the device.
 
 PaddleNLP's switch is an environment variable that makes a model discard whatever mask it is given. Here it
 is set for one forward pass at a time, and only when the batch needs no more than causal attention.
 """
 
 import os
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from paddle import nn
-from paddle.io import reader
-from paddlenlp.trainer import TrainingArguments
 from paddlenlp.transformers import LlamaModel, Qwen2Model
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...parallel.options import ShardingOptions
 from ...runtime.outputs import inputs_by_name
-from ...runtime.patching import replaced
 
 _SWITCH = "USE_CASUAL_MASK"
 _SUPPORTED = (LlamaModel, Qwen2Model)
@@ -83,15 +78,3 @@ class _Switch:
         if self._labels is not None and self._labels.shape == mask.shape:
             wrong = wrong | (~real & (self._labels != getattr(self._config, "ignore_index", -100))).any()
         return not wrong
-
-
-def without_pinned_memory(args: TrainingArguments) -> AbstractContextManager[None]:
-    """With overlap, stop loaders from pinning: copying a pinned batch to a GPU would wait for the gather."""
-    if not args.sharding or args.enable_auto_parallel:
-        return nullcontext()
-    options = getattr(args, "sharding_options", None) or ShardingOptions.parse(args.sharding_parallel_config)
-    if not options.overlaps_forward:
-        return nullcontext()
-    if not getattr(args, "use_casual_mask", False):
-        logger.info("Set use_casual_mask too: building an attention mask makes the host wait for a GPU.")
-    return replaced(reader, "USE_PINNED_MEMORY", False)
