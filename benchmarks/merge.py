@@ -28,7 +28,7 @@ from paddlenlp.transformers.conversion_utils import get_tensor_parallel_merge_fu
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments
 from paddlenlp_asp.runtime.patching import replaced
 from paddlenlp_asp.runtime.ranks import all_gather_objects
-from paddlenlp_asp.storage.merge import merge_tensor
+from paddlenlp_asp.storage.merge.tensors import merge_tensor
 
 MB = 2**20
 

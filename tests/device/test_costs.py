@@ -7,7 +7,7 @@ import pytest
 from paddle import distributed
 from paddlenlp.transformers.conversion_utils import get_tensor_parallel_merge_func
 
-from paddlenlp_asp.storage.merge import merge_tensor
+from paddlenlp_asp.storage.merge.tensors import merge_tensor
 from tests.device import costs
 from tests.device.costs import MODES, SPLIT_PARAM
 from tests.device.meter import cost_of

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from paddlenlp_asp import ASPError, ASPTrainingArguments, enable_cpu_parallel, load_pretrained
 from paddlenlp_asp.runtime.patching import Overlay, replaced
-from paddlenlp_asp.storage import merge
+from paddlenlp_asp.storage.merge import tensors as merge
 from tests.parallel import job
 from tests.parallel.checks import FUSED, PIPELINE, TENSOR, assert_close, saved_weights, split_param
 from tests.ranks import RankError, on_ranks

@@ -16,14 +16,14 @@ from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ...errors import naming_write_errors
 from ...patches import sharding
-from ...patches.merging import merging_with
 from ...patches.saving import naming_single_rank_files, pending_optimizer_write, write_shards_through
-from ...patches.split_param import gathering_with
 from ...runtime.patching import Overlay, replaced
 from ...runtime.ranks import fail_together
 from ...runtime.tensors import is_snapshot
-from ...storage.merge import merge_tensor
-from ...storage.split_merge import SplitMerge
+from ...storage.merge.slices import gathering_with
+from ...storage.merge.split_param import SplitMerge
+from ...storage.merge.tensor_parallel import merging_with
+from ...storage.merge.tensors import merge_tensor
 from ...storage.staging import Staging, discard
 from ...storage.writing import write_pdparams
 from .final_save import Writers, staged_model

@@ -22,10 +22,10 @@ from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
 from ...patches.resuming import restoring_on_any_devices
 from ...patches.sharding import count_shared_weights_once
-from ...patches.split_param import loading_slices_lazily
 from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
 from ...runtime.random_state import loader_lock
 from ...storage.discovery import in_order_of_deletion
+from ...storage.merge.slices import loading_slices_lazily
 from ...storage.writing import save_config, save_unsharded_model
 from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches

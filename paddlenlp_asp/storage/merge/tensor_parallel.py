@@ -17,8 +17,8 @@ from paddle.distributed import fleet
 from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 from paddlenlp.transformers import PretrainedModel, conversion_utils
 
-from ..runtime.patching import replaced
-from ..runtime.tensors import host_copy, size_of, snapshot
+from ...runtime.patching import replaced
+from ...runtime.tensors import host_copy, size_of, snapshot
 
 State = dict[str, Any]
 Action = Callable[[list[Any]], Any]

@@ -20,10 +20,10 @@ from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 from paddlenlp.trainer.unified_checkpoint.utils import generate_base_static_name
 from safetensors import safe_open
 
-from ..runtime.patching import replaced
-from ..runtime.ranks import all_gather_objects
-from ..runtime.tensors import on_current_device, size_of
-from .merging import State
+from ...runtime.patching import replaced
+from ...runtime.ranks import all_gather_objects
+from ...runtime.tensors import on_current_device, size_of
+from .tensor_parallel import State
 
 Load = Callable[..., State]
 

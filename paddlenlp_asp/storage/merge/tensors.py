@@ -9,10 +9,10 @@ import numpy as np
 import paddle
 from paddle import distributed
 
-from ..masks.arrays import host_dtype, to_host
-from ..patches.merging import Action, concatenation_of
-from ..runtime.ranks import fail_together
-from ..runtime.tensors import flat_view, on_current_device, size_of
+from ...masks.arrays import host_dtype, to_host
+from ...runtime.ranks import fail_together
+from ...runtime.tensors import flat_view, on_current_device, size_of
+from .tensor_parallel import Action, concatenation_of
 
 _FEWEST_CHUNKS = 8
 _SMALL_CHUNK = 1 << 14

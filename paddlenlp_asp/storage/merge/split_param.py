@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..patches.merging import Actions, State, on_tensors
-from ..patches.split_param import SlicedWeight, parallel_groups, sliced_weights, weight_name
-from ..runtime.ranks import all_gather_objects
-from ..runtime.tensors import shaped_view, size_of, snapshot
-from .merge import FlatShard, merge_shards
+from ...runtime.ranks import all_gather_objects
+from ...runtime.tensors import shaped_view, size_of, snapshot
+from .slices import SlicedWeight, parallel_groups, sliced_weights, weight_name
+from .tensor_parallel import Actions, State, on_tensors
+from .tensors import FlatShard, merge_shards
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Merging shards on the host, within a budget of device memory."""
