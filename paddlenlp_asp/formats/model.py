@@ -14,6 +14,7 @@ from paddlenlp.utils.log import logger
 from ..config import DTYPES, ASPConfig
 from ..errors import ASPError
 from ..files import read_json, write_json
+from ..lora.merging import load_merged
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata, settings_of
 from ..models.config import load_config, resolve_class
@@ -25,7 +26,6 @@ from ..patches.kernels import GPU_KERNELS
 from ..pruning.names import FUSIONS, first_match
 from ..pruning.sparse_model import SparseModel
 from ..storage.weights import open_weights
-from .adapter import load_merged
 from .graph import Graph, can_be_a_graph, naming_conversion_errors, write_inference
 from .hf import hf_config, write_hf
 from .onnx import write_onnx

@@ -10,12 +10,12 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ..errors import ASPError, summary
 from ..files import read_json, user_path
+from ..lora.prefix import check_prefixes
 from ..metadata import folder_metadata, keep_transformers_out, model_metadata
 from ..patches import hub
 from ..patches.heads import resize_heads_too
 from ..patches.kernels import fix_kernel_switches
 from ..pruning.metadata_checks import adopt_masks
-from ..pruning.prefix import check_prefixes
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.weights import Reader, SavedWeights, open_weights

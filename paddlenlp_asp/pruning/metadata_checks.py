@@ -15,6 +15,7 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..errors import first_few
+from ..lora.masking import enable_adapter_masks
 from ..masks.weights import count_nonzero, has_pattern
 from ..metadata import Metadata, config_owner, model_metadata, without_metadata
 from ..parallel.mesh import is_on_this_rank
@@ -22,7 +23,6 @@ from ..parallel.split import ModelSplit
 from ..patches.saving import around_every_save
 from ..runtime.offload import is_empty
 from ..runtime.tensors import local
-from .lora import enable_adapter_masks
 from .mask_state import UndecoratedGuard, adopt_mask
 from .selection import find_candidates, recorded_in
 

@@ -8,6 +8,8 @@ from paddlenlp.utils.log import logger
 
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
+from ..lora.masking import check_lora_config, enable_adapter_masks, mark_masked_adapters
+from ..lora.unsupported import check_adapters
 from ..masks.weights import count_nonzero, has_pattern, is_finite
 from ..metadata import Metadata, find_config, is_rotated, model_metadata, set_metadata
 from ..parallel.layout import Layout
@@ -15,8 +17,6 @@ from ..parallel.sharded import layout_in
 from ..parallel.split import ModelSplit
 from ..runtime.ranks import count_over_ranks
 from . import mask_state
-from .adapters import check_adapters
-from .lora import check_lora_config, enable_adapter_masks, mark_masked_adapters
 from .metadata_checks import check_every_save
 from .names import first_match
 from .selection import Candidate, recorded_in, select

@@ -16,9 +16,9 @@ from ..data.sample_maker import SampleMaker
 from ..data.samples import first_tokens, spread_rows
 from ..errors import ASPError, tell_once
 from ..files import open_text, user_path
-from ..integrations.paddlenlp.lora_base import FOLDER as PRUNED_BASE
 from ..integrations.paddlenlp.rerun import check_same_inputs
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
+from ..lora.pruned_base import FOLDER as PRUNED_BASE
 from ..metadata import model_metadata, settings_of
 from ..models.config import load_config, longest_input
 from ..models.pretrained import load_pretrained

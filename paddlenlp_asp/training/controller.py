@@ -10,8 +10,8 @@ from paddlenlp.utils.log import logger
 
 from ..config import RECIPES, ASPConfig
 from ..errors import ASPError
+from ..lora.masking import adapters_of
 from ..metadata import Metadata, folder_metadata, model_metadata, set_metadata
-from ..pruning.lora import adapters_of
 from ..pruning.mask_state import restore_kept_zeros
 from ..pruning.metadata_checks import note_unsaved
 from ..pruning.prune import dry_run_calibration, prune_calibrated

@@ -10,15 +10,15 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
+from ...lora.masking import adapters_of
+from ...lora.pruned_base import check_base_can_be_saved
 from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
-from ...pruning.lora import adapters_of
 from ...pruning.mask_state import attach_mask
 from ...pruning.metadata_checks import saving_as
 from ...pruning.sparse_model import SparseModel
 from ...runtime.optimizers import is_decorated
 from ...training.controller import Controller, recipe_class
-from .lora_base import check_base_can_be_saved
 
 
 def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:

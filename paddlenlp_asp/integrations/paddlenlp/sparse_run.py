@@ -11,6 +11,7 @@ from paddlenlp.utils.log import logger
 from ...config import ASPConfig
 from ...errors import ASPError, first_few
 from ...evaluation.verdict import Verdict
+from ...lora.pruned_base import keep_base
 from ...metadata import folder_metadata, model_metadata
 from ...patches import resuming
 from ...pruning.calibration.pipeline import cannot_calibrate
@@ -21,7 +22,6 @@ from ...training.controller import Controller
 from ...training.recipes.base import Schedule
 from .calibration_data import draw, model_inputs
 from .checks import check_can_prune, check_supported
-from .lora_base import keep_base
 from .output_dir import set_earlier_run_aside
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .resume import with_settings_of

@@ -21,9 +21,9 @@ from ..models.load_state_dict import assign, load_state_dict
 from ..models.pretrained import load_pretrained
 from ..models.source import Name
 from ..models.tokenizer import tokenizer_in
-from ..pruning.lora import adapters_of, check_base, check_lora_config, was_masked, without_notice
 from ..pruning.names import FUSIONS
 from ..storage.weights import Reader, check_one_set, open_weights, shard_files
+from .masking import adapters_of, check_base, check_lora_config, was_masked, without_notice
 
 _WEIGHT_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
 _LABELS = ("id2label", "label2id", "problem_type")

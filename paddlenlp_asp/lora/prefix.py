@@ -14,9 +14,9 @@ from paddlenlp.peft import PrefixConfig, PrefixModelForCausalLM
 from ..errors import ASPError
 from ..files import read_json, write_json
 from ..metadata import is_rotated
-from ..patches.lora import Around
+from ..pruning.attention import attentions_in
 from ..runtime.patching import wrap
-from .attention import attentions_in
+from .classes import Around
 
 _FILE, _MARK = "prefix_config.json", "asp_rotated_v1"
 

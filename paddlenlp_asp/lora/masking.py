@@ -20,15 +20,15 @@ from ..masks import Pattern
 from ..masks.arrays import to_host
 from ..masks.weights import has_pattern
 from ..metadata import KEY, config_of, is_rotated, model_metadata, set_metadata
-from ..patches.lora import ADAPTERS, Around, delta_weight, wrap_lora_classes, wrap_other_adapters
+from ..pruning import mask_state
+from ..pruning.attention import attentions_in
+from ..pruning.selection import reduction_axis
 from ..runtime.layers import substituted
 from ..runtime.patching import replaced
 from ..runtime.tensors import as_tensor
-from . import mask_state
-from .adapters import reject_on_pruned_layer
-from .attention import attentions_in
+from .classes import ADAPTERS, Around, delta_weight, wrap_lora_classes, wrap_other_adapters
 from .prefix import check_prefixes
-from .selection import reduction_axis
+from .unsupported import reject_on_pruned_layer
 
 # This key of the metadata says that a model's adapters are masked. It is saved in their config.json.
 _MASKED = "masked_adapters"

@@ -8,8 +8,8 @@ import paddle
 from paddle import nn
 
 from ..errors import ASPError
-from ..patches.lora import ADAPTERS, Around
-from .mask_state import mask_of
+from ..pruning.mask_state import mask_of
+from .classes import ADAPTERS, Around
 
 _CONTAINERS = (nn.Sequential, nn.LayerList, nn.LayerDict)
 

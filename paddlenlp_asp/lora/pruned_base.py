@@ -7,16 +7,16 @@ from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.utils.log import logger
 
-from ...errors import ASPError
-from ...masks.arrays import to_host
-from ...models.extras import save_extras
-from ...pruning.lora import check_base
-from ...pruning.metadata_checks import is_unsaved
-from ...pruning.sparse_model import SparseModel
-from ...runtime.patching import replaced
-from ...runtime.ranks import fail_together
-from ...storage.model_folder import set_aside
-from ...storage.output_folder import atomic_folder
+from ..errors import ASPError
+from ..masks.arrays import to_host
+from ..models.extras import save_extras
+from ..pruning.metadata_checks import is_unsaved
+from ..pruning.sparse_model import SparseModel
+from ..runtime.patching import replaced
+from ..runtime.ranks import fail_together
+from ..storage.model_folder import set_aside
+from ..storage.output_folder import atomic_folder
+from .masking import check_base
 
 FOLDER = "pruned_base"
 

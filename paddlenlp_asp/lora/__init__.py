@@ -1,0 +1,1 @@
+"""LoRA on a sparse model."""
