@@ -16,7 +16,7 @@ from windows import windows_of
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from paddlenlp_asp import ASPCallback, load_pretrained, prune_model
-from paddlenlp_asp.evaluation.language_model import perplexity
+from paddlenlp_asp.scoring.language_model import perplexity
 
 MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", "web/train.txt"),

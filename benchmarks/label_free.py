@@ -18,10 +18,10 @@ from ladder import LADDERS, LENGTH, RUNGS, Ladder, Rung
 from paddlenlp_asp.data.examples import Examples
 from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.data.text import Text
-from paddlenlp_asp.evaluation.scores import Score
-from paddlenlp_asp.evaluation.verdict import Reference, Verdict
 from paddlenlp_asp.models.offloaded import load_offloaded
 from paddlenlp_asp.pruning.report import table
+from paddlenlp_asp.scoring.scores import Score
+from paddlenlp_asp.scoring.verdict import Reference, Verdict
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.workflows.compress.budget import decide
 

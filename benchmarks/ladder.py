@@ -19,10 +19,10 @@ from seqeval.metrics.sequence_labeling import get_entities
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from paddlenlp_asp import create_mask, prune
-from paddlenlp_asp.data.sample_maker import Sample
-from paddlenlp_asp.evaluation.comparison import predict
 from paddlenlp_asp.models.offloaded import load_offloaded
 from paddlenlp_asp.runtime.layers import blocks_of
+from paddlenlp_asp.scoring.comparison import predict
+from paddlenlp_asp.tasks.sample_maker import Sample
 
 Rows = list[dict[str, Any]]
 LENGTH = 128

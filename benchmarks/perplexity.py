@@ -18,7 +18,7 @@ from windows import windows_of
 # isort: split
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.config import METHODS
-from paddlenlp_asp.evaluation.language_model import perplexity
+from paddlenlp_asp.scoring.language_model import perplexity
 
 CALIBRATION_TOKENS, SCORED_WINDOWS = 16384, 16
 WIKITEXT = "wikitext2/test.txt"

@@ -15,10 +15,11 @@ from harness import report, run_command
 import numpy as np
 
 from paddlenlp_asp import compare, load_pretrained
-from paddlenlp_asp.data.samples import Samples, in_batches
+from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.data.text import Text
-from paddlenlp_asp.evaluation.comparison import predict, tokens_of
+from paddlenlp_asp.scoring.comparison import predict, tokens_of
 from paddlenlp_asp.tasks import task_of
+from paddlenlp_asp.tasks.batches import in_batches
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -1,21 +1,11 @@
 """Reading chats, and turning one into token ids by the model's own template."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-from ..errors import ASPError, first_few, summary
+from ..errors import ASPError, first_few
+from ..texts import Chat
 from .records import Table, cell_text
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    where: str
-    tools: Any = None
-    is_pair: bool = False
-    """Whether it is one `src` and its `tgt`, which mean something without a template too."""
 
 
 def holds_chats(table: Table) -> bool:
@@ -72,34 +62,3 @@ def _from_turns(record: dict[str, Any], where: str) -> list[dict[str, Any]]:
         for role, text in zip(("user", "assistant"), turn, strict=True):
             messages.append({"role": role, "content": _text_of(text, where)})
     return messages
-
-
-def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
-    """With `as_prompt`, the ids end where the model's answer begins."""
-    if not (template := tokenizer.chat_template):
-        raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
-    try:
-        if not hasattr(template, "render"):
-            return _by_paddles_template(chat, tokenizer, as_prompt)
-        text = template.render(
-            messages=chat.messages,
-            tools=chat.tools,
-            add_generation_prompt=as_prompt,
-            **tokenizer.special_tokens_map,
-        )
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise ASPError(f"{chat.where} does not fit the model's chat template: {summary(error)}") from None
-    return tokenizer.encode(cell_text(text), add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def _by_paddles_template(chat: Chat, tokenizer: Any, as_prompt: bool) -> list[int]:
-    """Use a `chat_template.json`, which knows only pairs of a question and an answer."""
-    texts = [message["content"] for message in chat.messages if message["role"] != "system"]
-    if as_prompt:
-        turns = [texts[at : at + 2] for at in range(0, len(texts), 2)]
-        return tokenizer.apply_chat_template(turns)["input_ids"]
-    encoded = tokenizer.encode_chat_inputs(list(zip(texts[::2], [*texts[1::2], ""], strict=False)), {})
-    return [
-        *encoded.get("system", ()),
-        *chain.from_iterable(map(chain.from_iterable, encoded["conversations"])),
-    ]

@@ -8,18 +8,18 @@ from itertools import islice
 from typing import Any
 
 from ..errors import ASPError
+from ..scoring.verdict import SCORED_ROWS
+from ..tasks.batches import tokens_in
+from ..tasks.encoding import encode
 from ..tasks.labels import Classes, RowError, label_key
 from ..tasks.metrics import Example
-from .chats import Chat
+from ..tasks.sample_maker import Sample
+from ..texts import Chat, Item
 from .columns import find_label_column, find_text_columns, listed, select
 from .records import Table
-from .sample_maker import Sample
 from .samples import Samples, spread_rows
-from .text import Item, content_of
-from .tokens import encode
+from .text import content_of
 
-SCORED_ROWS = 2000
-"""The most examples that the verdict at the end of a run reads."""
 _Row = tuple[Item, str | None, str]
 """A row, its label, and its place in its file."""
 
@@ -113,14 +113,6 @@ class Examples:
 
     def _encode(self, texts: tuple[str, ...]) -> list[Sample]:
         return list(self._source.maker.of_item(texts))
-
-
-def samples_in(examples: list[Example]) -> list[Sample]:
-    return [sample for example in examples for sample in example.samples]
-
-
-def tokens_in(examples: list[Example]) -> int:
-    return sum(len(sample["input_ids"]) for sample in samples_in(examples))
 
 
 def _with_names(table: Table, column: str | None, classes: Classes) -> Table:

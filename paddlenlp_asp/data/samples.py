@@ -9,18 +9,17 @@ from functools import cache
 from itertools import chain, filterfalse, islice
 from typing import TypeVar
 
-import numpy as np
 from paddlenlp.utils.log import logger
 from tqdm import tqdm
 
 from ..errors import ASPError
-from ..pruning.calibration.batches import BATCH_TOKENS
 from ..storage.digest import digest_of
 from ..tasks.base import Task
-from .chats import Chat
-from .sample_maker import Sample, SampleMaker
-from .text import Chunk, Item, Text, chunks_of, content_of
-from .tokens import encode
+from ..tasks.batches import first_tokens
+from ..tasks.encoding import encode
+from ..tasks.sample_maker import Sample, SampleMaker
+from ..texts import Chat, Chunk, Item
+from .text import Text, chunks_of, content_of
 
 # A tenth of a text is held out: nothing calibrates or trains on it. This many of its tokens are used.
 _HELD_OUT_EVERY, HELD_OUT_TOKENS = 10, 4096
@@ -178,43 +177,3 @@ def spread_rows(rows: Iterable[_Row], count: int) -> list[_Row]:
     # Multiples of the golden ratio fill a range evenly, and follow no period that the rows may have.
     numbered = enumerate(tqdm(rows, desc="Reading", unit=" rows", delay=5))
     return [row for _, row in heapq.nsmallest(count, numbered, key=lambda row: row[0] * _GOLDEN_RATIO % 1)]
-
-
-def first_tokens(samples: Iterable[Sample], tokens: float) -> list[Sample]:
-    """Return the first samples, up to the one with which they reach `tokens` tokens."""
-    taken = []
-    for sample in samples:
-        taken.append(sample)
-        if (tokens := tokens - len(sample["input_ids"])) <= 0:
-            break
-    return taken
-
-
-def in_batches(samples: list[Sample], tokens: int = BATCH_TOKENS) -> list[Sample]:
-    """Put samples of about one length into batches of up to `tokens` tokens, padded on the right."""
-    return [batch_of([samples[at] for at in group]) for group in batch_indices(samples, tokens)]
-
-
-def batch_indices(samples: list[Sample], tokens: int = BATCH_TOKENS) -> list[list[int]]:
-    """Samples without a mask cannot be padded, so they go together only with those of the same length."""
-    groups: list[list[int]] = []
-    for at in sorted(range(len(samples)), key=lambda at: _lengths(samples[at]), reverse=True):
-        sample, first = samples[at], samples[groups[-1][0] if groups else at]
-        fits = groups and (len(groups[-1]) + 1) * len(first["input_ids"]) <= tokens
-        if not (fits and ("attention_mask" in sample or _lengths(sample) == _lengths(first))):
-            groups.append([])
-        groups[-1].append(at)
-    return groups
-
-
-def batch_of(samples: list[Sample]) -> Sample:
-    return {name: _padded([sample[name] for sample in samples]) for name in samples[0]}
-
-
-def _lengths(sample: Sample) -> list[int]:
-    return [len(values) for values in sample.values()]
-
-
-def _padded(rows: list[np.ndarray]) -> np.ndarray:
-    length = max(map(len, rows))
-    return np.stack([np.pad(row, (0, length - len(row))) for row in rows])

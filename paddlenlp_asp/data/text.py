@@ -13,7 +13,8 @@ from typing import Any, TextIO
 from ..errors import ASPError
 from ..files import open_text, user_path
 from ..storage.digest import digest_of_files
-from .chats import Chat, holds_chats, read_chats
+from ..texts import Chat, Chunk, Item
+from .chats import holds_chats, read_chats
 from .columns import find_label_column, find_text_columns, select
 from .delimited import is_heading, plain
 from .folders import corpus_files
@@ -25,18 +26,6 @@ TextSource = str | os.PathLike[str] | Iterable[Any]
 BUILT_IN = "builtin:pydoc"
 """Python's own help topics: real text that every machine has."""
 _CHUNK_CHARACTERS = 1 << 14
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A piece of running text."""
-
-    text: str
-    ends_document: bool = True
-
-
-Item = Chunk | Chat | tuple[str, ...]
-"""A tuple is a table's row: one text or a pair."""
 
 
 @dataclass(frozen=True)

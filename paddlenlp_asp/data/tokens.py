@@ -6,10 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -91,14 +88,3 @@ def _open_bin(prefix: str) -> TokenFile:
     if not 0 <= length * tokens.dtype.itemsize <= tokens.path.stat().st_size:
         raise ASPError(f"{tokens.path} is shorter than its index says.")
     return tokens
-
-
-def encode(tokenizer: Any, text: str) -> list[int]:
-    # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
-    run = tokenizer.encode if type(tokenizer).__module__.startswith("paddlenlp.") else tokenizer
-    return run(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    """Return the number of ids that both lists start with."""
-    return sum(takewhile(bool, map(eq, first, second)))

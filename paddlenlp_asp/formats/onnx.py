@@ -10,12 +10,12 @@ from typing import Any
 import paddle
 
 from ..errors import ASPError, tell_once
-from ..evaluation.comparison import Batch
-from ..evaluation.scores import Runner
 from ..masks.arrays import to_host
 from ..metadata import KEY, model_metadata
 from ..runtime.outputs import predictions
 from ..runtime.patching import replaced
+from ..scoring.comparison import Batch
+from ..scoring.scores import Runner
 from ..tasks.base import Outputs
 from .graph import Graph, check_outputs, scratch_in, write_graph
 from .onnx_runtime import naming_runtime_errors, open_session, require_packages, run_onnx

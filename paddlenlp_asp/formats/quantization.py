@@ -11,12 +11,12 @@ import numpy as np
 import paddle
 from tqdm import tqdm
 
-from ..data.sample_maker import Sample
-from ..data.samples import first_tokens, in_batches
 from ..errors import ASPError, first_few
-from ..evaluation.comparison import NOT_HELD_OUT, Batch, Comparison, describe, tokens_of
-from ..evaluation.scores import Runner
+from ..scoring.comparison import NOT_HELD_OUT, Batch, Comparison, describe, tokens_of
+from ..scoring.scores import Runner
 from ..tasks.base import Outputs, Task
+from ..tasks.batches import first_tokens, in_batches
+from ..tasks.sample_maker import Sample
 from .activation_ranges import CALIBRATIONS, Histogram
 from .checking import check_saved
 from .graph import scratch_in

@@ -8,13 +8,13 @@ import numpy as np
 from paddlenlp.utils.log import logger
 from tqdm import tqdm
 
-from ..data.chats import Chat
-from ..data.sample_maker import Sample, SampleMaker
 from ..data.text import BUILT_IN, Text
-from ..data.tokens import shared_length
 from ..errors import ASPError
 from ..files import user_path
 from ..runtime.outputs import IGNORED_LABEL
+from ..tasks.encoding import shared_length
+from ..tasks.sample_maker import Sample, SampleMaker
+from ..texts import Chat
 
 _BUILT_IN_WORDS = 50
 

@@ -11,10 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from ..data.text import Text
-from ..data.tokens import TokenFile, encode
+from ..data.tokens import TokenFile
 from ..errors import ASPError, naming_write_errors
 from ..storage.digest import digest_of, digest_of_files
 from ..storage.output_folder import atomic_folder
+from ..tasks.encoding import encode
 from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 

@@ -12,8 +12,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import IntervalStrategy
 
 from ..config import PATTERN_SETTINGS, flag
-from ..data.sample_maker import SampleMaker
-from ..data.samples import first_tokens, spread_rows
+from ..data.samples import spread_rows
 from ..errors import ASPError, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.rerun import check_same_inputs
@@ -27,7 +26,9 @@ from ..pruning.names import FUSIONS
 from ..pruning.prune import calibration_tokens, prune_model
 from ..pruning.sparse_model import SparseModel
 from ..storage.digest import digest_of_arrays
+from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
+from ..tasks.sample_maker import SampleMaker
 from ..workflows.common import command_line
 from .answers import encode_chats, find_parts, padded
 from .flags import DEFAULT_ONLY, reject_changes

@@ -75,18 +75,19 @@ def compare(
     }
     picture = picture_path(plot)
     with using_paddle(device):
-        from ..data.examples import Examples, samples_in
-        from ..data.samples import Samples, first_tokens, in_batches
-        from ..evaluation.comparison import Comparison, describe, predict
-        from ..evaluation.scores import answers_of
-        from ..evaluation.sensitivity import layer_costs
-        from ..evaluation.verdict import Results, Verdict, reference_name
+        from ..data.examples import Examples
+        from ..data.samples import Samples
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
         from ..pruning.sparse_model import SparseModel
+        from ..scoring.comparison import Comparison, describe, predict
+        from ..scoring.scores import answers_of
+        from ..scoring.verdict import Results, Verdict, reference_name
         from ..tasks import task_of
+        from ..tasks.batches import first_tokens, in_batches, samples_in
         from ..tasks.metrics import Metric
+        from .sensitivity import layer_costs
 
         if graph:
             require_packages("onnxruntime")

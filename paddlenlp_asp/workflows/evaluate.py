@@ -41,9 +41,9 @@ def evaluate(
         from paddlenlp.transformers import AutoModelForCausalLM
 
         from ..data.samples import Samples
-        from ..evaluation.language_model import perplexity
         from ..models.config import is_encoder, load_config
         from ..models.pretrained import load_pretrained
+        from ..scoring.language_model import perplexity
         from ..tasks.generate import Generate
 
         if is_encoder(config := load_config(model)):

@@ -80,15 +80,16 @@ def prune(
     finished_blocks = final.parent / f".{final.name}.blocks"
     with new_folder(output_dir, model) as folder, using_paddle(device):
         from ..data.examples import Examples
-        from ..data.samples import Samples, first_tokens, in_batches
-        from ..evaluation.comparison import NOT_HELD_OUT, Comparison, describe, predict
-        from ..evaluation.verdict import DENSE, GIVEN, Reference
+        from ..data.samples import Samples
         from ..models.offloaded import load_offloaded, save_offloaded
         from ..pruning.calibration.journal import Journal
         from ..pruning.prune import calibration_tokens, prune_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..runtime.tensors import host_copy
+        from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe, predict
+        from ..scoring.verdict import DENSE, GIVEN, Reference
         from ..tasks import task_of
+        from ..tasks.batches import first_tokens, in_batches
 
         network, tokenizer = load_offloaded(model, dtype)
         sparse = SparseModel(network, settings_of(model_metadata(network), settings))

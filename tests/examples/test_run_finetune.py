@@ -7,11 +7,11 @@ from paddlenlp.transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paddlenlp_asp import export, load_pretrained, verify
 from paddlenlp_asp.cli import main
-from paddlenlp_asp.data.sample_maker import SampleMaker
 from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.models import qwen3
 from paddlenlp_asp.scripting.answers import encode_chats
 from paddlenlp_asp.tasks import task_of
+from paddlenlp_asp.tasks.sample_maker import SampleMaker
 from tests.ranks import on_ranks
 from tests.support import ROOT, is_2_4, linears, run_example, weights
 from tests.workflows.support import TEMPLATE, build, chat_model, save, write_lines

@@ -9,7 +9,7 @@ from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import f1_score, ndcg_score
 
 from paddlenlp_asp import ASPError, compare, load_pretrained
-from paddlenlp_asp.evaluation.scores import scores_between
+from paddlenlp_asp.scoring.scores import scores_between
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import Example
 from tests.workflows.support import build, save, write_lines

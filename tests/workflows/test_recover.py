@@ -10,8 +10,8 @@ import pytest
 
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainer, load_pretrained, prune_model
-from paddlenlp_asp.data.samples import in_batches
 from paddlenlp_asp.storage.weights import open_weights
+from paddlenlp_asp.tasks.batches import in_batches
 from tests.ranks import ENVIRONMENT, free_ports
 from tests.support import assert_same, fresh_names, linears, weights
 from tests.workflows.support import WORDS, assert_rejected, build, run, samples_of, save

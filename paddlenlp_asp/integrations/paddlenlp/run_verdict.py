@@ -14,10 +14,6 @@ import paddle
 from paddle import nn
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ...data.examples import SCORED_ROWS
-from ...evaluation.comparison import Batch, predict
-from ...evaluation.scores import Runner, answers_of
-from ...evaluation.verdict import Reference, Results, Verdict
 from ...files import read_optional_json, write_json
 from ...masks.arrays import to_host
 from ...metadata import config_owner
@@ -28,6 +24,9 @@ from ...parallel.split import ModelSplit
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...runtime.tensors import as_inputs
+from ...scoring.comparison import Batch, predict
+from ...scoring.scores import Runner, answers_of
+from ...scoring.verdict import SCORED_ROWS, Reference, Results, Verdict
 from ...storage.digest import digest_of, digest_of_arrays
 from ...tasks import task_of
 from ...tasks.base import Outputs, Task

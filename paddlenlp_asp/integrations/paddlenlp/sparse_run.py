@@ -10,7 +10,6 @@ from paddlenlp.utils.log import logger
 
 from ...config import ASPConfig
 from ...errors import ASPError, first_few
-from ...evaluation.verdict import Verdict
 from ...lora.pruned_base import keep_base
 from ...metadata import folder_metadata, model_metadata
 from ...patches import resuming
@@ -18,6 +17,7 @@ from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
 from ...pruning.sparse_model import SparseModel
 from ...pruning.trained import why_trained
+from ...scoring.verdict import Verdict
 from ...training.controller import Controller
 from ...training.recipes.base import Schedule
 from .calibration_data import draw, model_inputs

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ...evaluation.verdict import Verdict
+from ...scoring.verdict import Verdict
 
 # A task's loss grows about as this power of the distance from the dense model's outputs.
 _POWER = 0.75

@@ -8,9 +8,6 @@ from ...data.examples import Examples
 from ...data.samples import Samples
 from ...data.text import Part, Text, content_of
 from ...errors import ASPError
-from ...evaluation.comparison import predict
-from ...evaluation.scores import Runner
-from ...evaluation.verdict import Reference, Verdict, reference_name
 from ...formats.graph import can_be_a_graph
 from ...formats.model import check_class
 from ...formats.onnx import require_onnx
@@ -19,6 +16,9 @@ from ...models.offloaded import load_offloaded
 from ...models.source import Name, digest_of_model, find_folder
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
+from ...scoring.comparison import predict
+from ...scoring.scores import Runner
+from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of, digest_of_files
 from ...storage.side_files import side_files_in
 from ...tasks import task_of

@@ -13,11 +13,11 @@ import jinja2
 import numpy as np
 
 from ...errors import printable
-from ...evaluation.scores import Runner, Score
-from ...evaluation.verdict import DENSE, GIVEN, Reference, Verdict
 from ...formats.timing import TENSORRT, time_files, time_in_turns
 from ...models.config import longest_input
 from ...pruning.report import table
+from ...scoring.scores import Runner, Score
+from ...scoring.verdict import DENSE, GIVEN, Reference, Verdict
 from ..plots import layer_map
 from .budget import decide
 from .job import Job

@@ -12,20 +12,19 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from ...data.examples import samples_in, tokens_in
-from ...data.samples import first_tokens, in_batches
-from ...evaluation.sensitivity import layer_costs
-from ...evaluation.verdict import AT_CHANCE
 from ...metadata import model_metadata, settings_of
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
+from ...scoring.verdict import AT_CHANCE
 from ...storage.discovery import checkpoints_in
 from ...storage.output_folder import atomic_folder
+from ...tasks.batches import first_tokens, in_batches, samples_in, tokens_in
 from ..common import FailedRun
 from ..prune import prune
 from ..recover import recover
+from ..sensitivity import layer_costs
 from .budget import can_tell, decide, next_dense_layers
 from .job import STEP_TOKENS, Job
 from .progress import Progress

@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...evaluation.comparison import predict
-from ...evaluation.scores import Runner
-from ...evaluation.verdict import Verdict
 from ...formats.onnx import onnx_runner
 from ...formats.onnx_weights import onnx_file
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
+from ...scoring.comparison import predict
+from ...scoring.scores import Runner
+from ...scoring.verdict import Verdict
 from ...storage.output_folder import atomic_folder
 from ..export import export
 from .budget import decide, excess

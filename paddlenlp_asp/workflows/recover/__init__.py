@@ -71,9 +71,9 @@ def recover(
     text = Text.of(train_file, encoding, text_columns)
     settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
-        from ...evaluation.comparison import describe
         from ...integrations.paddlenlp.output_dir import claim_output_dir
         from ...integrations.paddlenlp.rerun import START_AGAIN
+        from ...scoring.comparison import describe
         from .run import Recovery
 
         flags: dict[str, Any] = {"max_steps": max_steps or -1, "save_steps": save_steps or 0}

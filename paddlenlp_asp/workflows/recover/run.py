@@ -14,13 +14,10 @@ from paddlenlp.trainer import set_seed
 from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
-from ...data.chats import Chat
 from ...data.examples import Examples
-from ...data.samples import HELD_OUT_TOKENS, Samples, first_tokens, in_batches
+from ...data.samples import HELD_OUT_TOKENS, Samples
 from ...data.text import Text
 from ...errors import ASPError, first_few, tell_once
-from ...evaluation.comparison import Comparison, predict
-from ...evaluation.verdict import Reference, Verdict, reference_name
 from ...integrations.paddlenlp.arguments import ASPTrainingArguments
 from ...integrations.paddlenlp.rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
 from ...masks.arrays import to_host, widen
@@ -37,11 +34,15 @@ from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.patching import Overlay
 from ...runtime.ranks import fail_together
+from ...scoring.comparison import Comparison, predict
+from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of, digest_of_arrays
 from ...storage.discovery import checkpoints_in
 from ...storage.model_folder import files_of_a_run, replacing_model
 from ...tasks import task_of
 from ...tasks.base import Task
+from ...tasks.batches import first_tokens, in_batches
+from ...texts import Chat
 from .levelling import level_gradients
 from .trainer import RecoveryTrainer, distances_in
 from .variation import VariedBatches

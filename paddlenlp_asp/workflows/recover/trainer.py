@@ -13,15 +13,15 @@ import paddle
 from paddlenlp.trainer import ProgressCallback
 from tqdm import tqdm
 
-from ...data.sample_maker import Sample
 from ...errors import tell_once
-from ...evaluation.comparison import Comparison, predict
 from ...integrations.paddlenlp.trainer import ASPTrainer
 from ...patches.resuming import saved_state
 from ...runtime.layers import evaluating_with
 from ...runtime.ranks import all_gather_objects
 from ...runtime.tensors import as_inputs
+from ...scoring.comparison import Comparison, predict
 from ...tasks.base import Outputs, Task
+from ...tasks.sample_maker import Sample
 
 _DISTANCE = "asp_pruned_distance"
 # A check that gains less than this share is a stall. Each stall cuts the rate, and the last ends the run.

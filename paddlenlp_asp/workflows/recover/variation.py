@@ -3,8 +3,8 @@
 import numpy as np
 import paddle
 
-from ...data.sample_maker import Sample
 from ...pruning.methods.reconstruct.variation import rare_tokens, varied_rows
+from ...tasks.sample_maker import Sample
 
 _UNCHANGED_EVERY = 4
 _SHORTEST_PASSAGE = 3

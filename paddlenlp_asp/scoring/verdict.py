@@ -17,6 +17,8 @@ from .scores import ESTIMATE, WORST_CLASS, Runner, Score, answers_of, figure, sc
 
 DENSE, GIVEN = "dense", "given"
 """What a model is compared with: its dense original, or a model that was pruned already."""
+SCORED_ROWS = 2000
+"""The most examples that the verdict at the end of a run reads."""
 AT_CHANCE = "not clearly better than chance on these labels."
 _FILE, _FORMAT_VERSION = "asp_results.json", 1
 # Without a budget, a model is clearly worse if it has clearly lost this much, or added the second to a cost.

@@ -9,10 +9,9 @@ import numpy as np
 from ..errors import ASPError
 from ..models.config import input_names, longest_input
 from ..models.families import family_of
-from ..tasks.base import Task
-from .chats import Chat, chat_ids
-from .text import Chunk, Item
-from .tokens import encode, shared_length
+from ..texts import Chat, Chunk, Item
+from .base import Task
+from .encoding import chat_ids, encode, shared_length
 
 Sample = dict[str, np.ndarray]
 """A model's inputs for one text, without padding."""

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 
 from paddlenlp_asp import prune, recover
-from paddlenlp_asp.evaluation.verdict import Results, Verdict
+from paddlenlp_asp.scoring.verdict import Results, Verdict
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import Example
 from paddlenlp_asp.workflows.compress.budget import decide

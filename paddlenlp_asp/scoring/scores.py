@@ -9,10 +9,9 @@ import numpy as np
 import paddle
 from tqdm import tqdm
 
-from ..data.examples import samples_in
-from ..data.samples import batch_indices, batch_of
 from ..errors import ASPError
 from ..tasks.base import Outputs, Task
+from ..tasks.batches import batch_indices, batch_of, samples_in
 from ..tasks.metrics import Example, Metric
 from .comparison import Batch, Comparison, tokens_of
 

@@ -13,14 +13,14 @@ import paddle
 from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
-from ..data.chats import Chat
-from ..data.sample_maker import SampleMaker
-from ..data.samples import batch_of
 from ..errors import ASPError
 from ..runtime.outputs import main_output
 from ..tasks.base import Task
+from ..tasks.batches import batch_of
 from ..tasks.generate import Generate, perplexity_of, token_losses
 from ..tasks.metrics import Example, Metric
+from ..tasks.sample_maker import SampleMaker
+from ..texts import Chat
 from .comparison import tokens_of
 from .scores import Runner, answers_of
 

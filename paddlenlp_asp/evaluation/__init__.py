@@ -1,1 +1,0 @@
-"""Measuring a model, and what pruning has cost it."""

@@ -1,0 +1,52 @@
+"""From a text or a chat to token ids."""
+
+from itertools import chain, takewhile
+from operator import eq
+from typing import Any
+
+from ..errors import ASPError, summary
+from ..texts import Chat
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
+    run = tokenizer.encode if type(tokenizer).__module__.startswith("paddlenlp.") else tokenizer
+    return run(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Return the number of ids that both lists start with."""
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
+    """With `as_prompt`, the ids end where the model's answer begins."""
+    if not (template := tokenizer.chat_template):
+        raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
+    try:
+        if not hasattr(template, "render"):
+            return _by_paddles_template(chat, tokenizer, as_prompt)
+        text = template.render(
+            messages=chat.messages,
+            tools=chat.tools,
+            add_generation_prompt=as_prompt,
+            **tokenizer.special_tokens_map,
+        )
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise ASPError(f"{chat.where} does not fit the model's chat template: {summary(error)}") from None
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    text = text.encode(errors="replace").decode()
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _by_paddles_template(chat: Chat, tokenizer: Any, as_prompt: bool) -> list[int]:
+    """Use a `chat_template.json`, which knows only pairs of a question and an answer."""
+    texts = [message["content"] for message in chat.messages if message["role"] != "system"]
+    if as_prompt:
+        turns = [texts[at : at + 2] for at in range(0, len(texts), 2)]
+        return tokenizer.apply_chat_template(turns)["input_ids"]
+    encoded = tokenizer.encode_chat_inputs(list(zip(texts[::2], [*texts[1::2], ""], strict=False)), {})
+    return [
+        *encoded.get("system", ()),
+        *chain.from_iterable(map(chain.from_iterable, encoded["conversations"])),
+    ]

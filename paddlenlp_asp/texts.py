@@ -1,0 +1,25 @@
+"""The forms that a text has on its way from a file to a model. It needs no Paddle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    where: str
+    tools: Any = None
+    is_pair: bool = False
+    """Whether it is one `src` and its `tgt`, which mean something without a template too."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of running text."""
+
+    text: str
+    ends_document: bool = True
+
+
+Item = Chunk | Chat | tuple[str, ...]
+"""A tuple is a table's row: one text or a pair."""
