@@ -12,7 +12,7 @@ from ..scoring.verdict import SCORED_ROWS
 from ..tasks.batches import tokens_in
 from ..tasks.encoding import encode
 from ..tasks.labels import Classes, RowError, label_key
-from ..tasks.metrics import Example
+from ..tasks.metrics import EncodedExample
 from ..tasks.sample_maker import Sample
 from ..texts import Chat, Item
 from .columns import find_label_column, find_text_columns, listed, select
@@ -31,7 +31,7 @@ class Examples:
         self._source, self._task, self._label_column = source, source.task, label_column
         self._reads_labels = has_labels and (source.task.needs_labels or source.task.ranks_by_query)
 
-    def held_out(self) -> list[Example]:
+    def held_out(self) -> list[EncodedExample]:
         """Return examples from the tenth of the text that `prune` and `recover` do not learn from."""
         source = self._source
         if source.has_rows and all(map(source.is_held_out, source.rows())):
@@ -39,7 +39,7 @@ class Examples:
             return []
         return self.take(SCORED_ROWS, self._task.scored_tokens, held_out=True)
 
-    def take(self, count: int, tokens: float, held_out: bool = False) -> list[Example]:
+    def take(self, count: int, tokens: float, held_out: bool = False) -> list[EncodedExample]:
         """Return up to `count` examples or `tokens` tokens. A query comes with all its passages."""
         taken = []
         for example in islice(self._examples(count, held_out), count):
@@ -48,7 +48,7 @@ class Examples:
                 break
         return taken
 
-    def _examples(self, count: int, held_out: bool) -> Iterator[Example]:
+    def _examples(self, count: int, held_out: bool) -> Iterator[EncodedExample]:
         source = self._source
         if not (source.has_rows or self._reads_labels):
             yield from map(self._of_window, source.split_windows()[1] if held_out else source.windows())
@@ -83,7 +83,7 @@ class Examples:
                 if texts and self._source.is_in_part(texts):
                     yield texts, cells[-1].strip() if label else "", table.where(number)
 
-    def _of_row(self, item: Item, label: str | None) -> Iterator[Example]:
+    def _of_row(self, item: Item, label: str | None) -> Iterator[EncodedExample]:
         if isinstance(item, Chat) and item.is_pair and self._task.reads_sentences:
             item = tuple(message["content"] for message in item.messages)
         if isinstance(item, tuple):
@@ -98,11 +98,11 @@ class Examples:
         examples = (self._task.example(row, label, self._encode) for row in rows)
         yield from (example for example in examples if example.samples)
 
-    def _of_window(self, sample: Sample) -> Example:
+    def _of_window(self, sample: Sample) -> EncodedExample:
         text = self._task.tokenizer.decode(sample["input_ids"].tolist(), skip_special_tokens=True)
         if self._task.reads_sentences:
             return self._task.example((text,), None, self._encode)
-        return Example((text,), [sample])
+        return EncodedExample((text,), [sample])
 
     def _pieces(self, line: str) -> list[str]:
         """Cut a line that is too long for the model into several."""

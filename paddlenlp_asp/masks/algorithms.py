@@ -13,14 +13,14 @@ import numpy as np
 from .arrays import Array, NumpyOps
 from .pattern import Pattern
 
-Score = Callable[[Array, NumpyOps], Array]
+Importance = Callable[[Array, NumpyOps], Array]
 
 _EXPONENT_BITS = 0x7FF << 52
 # What an int64 has left beside 16 mask bits and the carries of 12 entries.
 _SCORE_BITS = 42
 
 
-def choose(values: Array, score: Score, pattern: Pattern, ops: NumpyOps, spread: bool = False) -> Array:
+def choose(values: Array, score: Importance, pattern: Pattern, ops: NumpyOps, spread: bool = False) -> Array:
     """Return the mask that `pattern.algo` gives when each of `values` is ranked by `score`.
 
     With `spread`, each output keeps other inputs among those that score zero.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ASPError
-from .algorithms import Score, choose
+from .algorithms import Importance, choose
 from .arrays import Array, NumpyOps, PaddleOps, is_tensor, operands, widen
 from .pattern import Pattern
 
@@ -134,7 +134,7 @@ def _reduction_axis(weight: Array) -> int:
     return 1 if weight.ndim > 2 else 0
 
 
-def _mask(weight: Array, pattern: Pattern, axis: int, score: Score, spread: bool) -> Array:
+def _mask(weight: Array, pattern: Pattern, axis: int, score: Importance, spread: bool) -> Array:
     if reason := pattern.shape_problem(weight.shape, axis):
         raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {reason}.")
     source, ops = operands(weight)

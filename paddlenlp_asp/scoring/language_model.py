@@ -18,7 +18,7 @@ from ..runtime.outputs import main_output
 from ..tasks.base import Task
 from ..tasks.batches import batch_of
 from ..tasks.generate import Generate, perplexity_of, token_losses
-from ..tasks.metrics import Example, Metric
+from ..tasks.metrics import EncodedExample, Metric
 from ..tasks.sample_maker import SampleMaker
 from ..texts import Chat
 from .comparison import tokens_of
@@ -49,7 +49,7 @@ class GeneralTest:
     """Everyday paragraphs and prompts, which no user's text holds. For other tasks, it is empty."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._examples, self._prompts = task, list[Example](), dict[str, list[int]]()
+        self._task, self._examples, self._prompts = task, list[EncodedExample](), dict[str, list[int]]()
         # The model may have no tokenizer, or one that does not fit it.
         with suppress(ASPError):
             if isinstance(task, Generate):
@@ -82,7 +82,7 @@ class GeneralTest:
 
     def _encode(self, maker: SampleMaker) -> None:
         paragraphs = files(__package__).joinpath("general_text.txt").read_text("utf-8").splitlines()
-        self._examples = [Example((text,), list(maker.of_item((text,)))) for text in paragraphs]
+        self._examples = [EncodedExample((text,), list(maker.of_item((text,)))) for text in paragraphs]
         self._new_tokens = min(_NEW_TOKENS, maker.length // 2)
         for prompt in _QUESTIONS if self._task.tokenizer.chat_template else _BEGINNINGS:
             chat = Chat([{"role": "user", "content": prompt}], "A built-in prompt", is_pair=True)

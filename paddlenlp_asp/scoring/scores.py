@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ..errors import ASPError
 from ..tasks.base import Outputs, Task
 from ..tasks.batches import batch_indices, batch_of, samples_in
-from ..tasks.metrics import Example, Metric
+from ..tasks.metrics import EncodedExample, Metric
 from .comparison import Batch, Comparison, tokens_of
 
 Runner = Callable[[Batch], Outputs]
@@ -51,7 +51,7 @@ class Score:
 
 @paddle.no_grad()
 def answers_of(
-    task: Task, examples: list[Example], *models: Runner, comparison: Comparison | None = None
+    task: Task, examples: list[EncodedExample], *models: Runner, comparison: Comparison | None = None
 ) -> list[list[Any]]:
     """Return each model's answer to each example. A `comparison` gets the outputs of two models."""
     samples = samples_in(examples)

@@ -11,7 +11,7 @@ from ..files import write_json
 from ..pruning.report import table
 from ..pruning.sparse_model import is_pruned
 from ..tasks.base import Task
-from ..tasks.metrics import Example, Metric
+from ..tasks.metrics import EncodedExample, Metric
 from .language_model import GENERAL, GeneralTest
 from .scores import ESTIMATE, WORST_CLASS, Runner, Score, answers_of, figure, scores_between
 
@@ -166,7 +166,7 @@ class Reference:
     It is measured at once, because pruning changes a model in place.
     """
 
-    def __init__(self, task: Task, examples: list[Example], model: Runner, name: str = DENSE) -> None:
+    def __init__(self, task: Task, examples: list[EncodedExample], model: Runner, name: str = DENSE) -> None:
         self.task, self.examples, self.name = task, [] if task.obstacle() else examples, name
         (self.answers,) = answers_of(task, self.examples, model)
         self.results = self._results(model, self.answers)

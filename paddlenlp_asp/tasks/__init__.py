@@ -11,7 +11,7 @@ from .embed import Embed
 from .fill_mask import FillMask
 from .generate import Generate
 from .modules import Modules
-from .score import ModuleScore, Score
+from .score import ScoreByModules, ScoreText
 from .tag import Tag
 
 
@@ -20,7 +20,7 @@ def task_of(model: Any, tokenizer: Any = None) -> Task:
     kind, config = type(model).__name__, config_of(model)
     modules = Modules(model, tokenizer)
     if modules.logit_score or (modules.is_reranker and is_backbone(model)):
-        return ModuleScore(model, tokenizer)
+        return ScoreByModules(model, tokenizer)
     if is_backbone(model):
         return Embed(model, tokenizer)
     if is_causal(model):
@@ -33,7 +33,7 @@ def task_of(model: Any, tokenizer: Any = None) -> Task:
         and (config.num_labels == 1 or config.problem_type == "regression")
     )
     if is_regression or kind.endswith(("MultipleChoice", "Discriminator")):
-        return Score(model, tokenizer)
+        return ScoreText(model, tokenizer)
     if kind.endswith("SequenceClassification"):
         is_multi = getattr(config, "problem_type", None) == "multi_label_classification"
         return (MultiLabel if is_multi else Classify)(model, tokenizer)

@@ -10,7 +10,7 @@ from paddlenlp.metrics.squad import compute_exact, compute_f1
 
 from .base import Outputs, Task, Tokens
 from .labels import RowError
-from .metrics import Example, Metric, doubt_of, margins_in
+from .metrics import EncodedExample, Metric, doubt_of, margins_in
 
 _LONGEST_ANSWER = 30
 
@@ -40,18 +40,18 @@ class Answer(Task):
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example | None:
+    ) -> EncodedExample | None:
         if self.tokenizer is None:
             return None
         start, end = labels
         # A question without an answer points at the first token.
         text = self.tokenizer.decode(sample["input_ids"][start : end + 1].tolist()) if start else ""
-        return Example(("question", "passage"), [sample], [text])
+        return EncodedExample(("question", "passage"), [sample], [text])
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(paddle.stack(outputs, -1))
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> Span:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> Span:
         ids, (starts, ends) = example.samples[0]["input_ids"], found[0].T
         special = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
         allowed, at = ~np.isin(ids, list(special)), np.arange(len(ids))
@@ -64,7 +64,7 @@ class Answer(Task):
         text = self.tokenizer.decode(ids[start : end + 1].tolist())
         return Span(text, starts[0] + ends[0] > scores.max(), margins_in(scores.reshape(1, -1))[0])
 
-    def metrics(self, examples: list[Example], dense: list[Span], own: list[Span]) -> list[Metric]:
+    def metrics(self, examples: list[EncodedExample], dense: list[Span], own: list[Span]) -> list[Metric]:
         if examples[0].label is None:
             rows = [compute_f1(wanted.text, found.text) for wanted, found in zip(dense, own, strict=True)]
             doubt = doubt_of([span.margin for span in dense])

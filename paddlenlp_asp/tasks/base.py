@@ -16,7 +16,7 @@ from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
 from .divergence import divergence, relative_error
 from .labels import Classes, RowError
-from .metrics import Example, Metric, ratio
+from .metrics import EncodedExample, Metric, ratio
 from .modules import Modules
 
 Outputs = list[paddle.Tensor]
@@ -157,13 +157,13 @@ class Task:
         """Turn the values of all batches into the scores that are reported."""
         return {name: float(found.mean(dtype=float)) for name, found in values.items() if found.size}
 
-    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         """Make a row ready for scoring. `label` is None if the text has no labels."""
-        return Example(texts, encode(texts), None if label is None else self.read_label(label))
+        return EncodedExample(texts, encode(texts), None if label is None else self.read_label(label))
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example | None:
+    ) -> EncodedExample | None:
         """Make a Trainer's sample ready for scoring, or return None if only its loss can score it.
 
         `labels` still have their padding, where `real` is False.
@@ -177,11 +177,11 @@ class Task:
         """Return for each sample of a batch the little that `answer` needs."""
         return tokens.by_text(outputs[0].argmax(-1, keepdim=True))
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> Any:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> Any:
         """Return what the model says to an example, given `by_sample` of each of its samples."""
         return np.concatenate(found).ravel()
 
-    def metrics(self, examples: list[Example], dense: list[Any], own: list[Any]) -> list[Metric]:
+    def metrics(self, examples: list[EncodedExample], dense: list[Any], own: list[Any]) -> list[Metric]:
         """Score `own` by the labels, or else by the answers `dense`. The first is the main metric."""
         rows = [((wanted == found).sum(), len(wanted)) for wanted, found in zip(dense, own, strict=True)]
         return [Metric("agreement", "Choices that stay", np.array(rows), ratio, doubt=0)]

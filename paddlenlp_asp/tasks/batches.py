@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..pruning.calibration.batches import BATCH_TOKENS
-from .metrics import Example
+from .metrics import EncodedExample
 from .sample_maker import Sample
 
 
@@ -49,9 +49,9 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
     return np.stack([np.pad(row, (0, length - len(row))) for row in rows])
 
 
-def samples_in(examples: list[Example]) -> list[Sample]:
+def samples_in(examples: list[EncodedExample]) -> list[Sample]:
     return [sample for example in examples for sample in example.samples]
 
 
-def tokens_in(examples: list[Example]) -> int:
+def tokens_in(examples: list[EncodedExample]) -> int:
     return sum(len(sample["input_ids"]) for sample in samples_in(examples))

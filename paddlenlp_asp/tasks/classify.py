@@ -5,7 +5,7 @@ from scipy.special import expit, logit, softmax
 
 from .base import Outputs, Task, Tokens
 from .labels import items_in, label_key
-from .metrics import Example, Metric, doubt_of, f1_of_sets, margins_in, recalls
+from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, margins_in, recalls
 
 _TINY = 1e-300
 
@@ -20,18 +20,18 @@ class Classify(Task):
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example:
+    ) -> EncodedExample:
         # With soft labels, the likeliest class is right.
-        return Example((), [sample], int(labels.argmax() if labels.size > 1 else labels.item()))
+        return EncodedExample((), [sample], int(labels.argmax() if labels.size > 1 else labels.item()))
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(outputs[0])
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return softmax(found[0].astype(float).ravel())
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         chosen, wanted = np.argmax(own, 1), np.array([example.label for example in examples])
         if examples[0].label is None:
@@ -71,14 +71,14 @@ class MultiLabel(Classify):
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example:
-        return Example((), [sample], self._chosen(labels))
+    ) -> EncodedExample:
+        return EncodedExample((), [sample], self._chosen(labels))
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return expit(found[0].astype(float).ravel())
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         found, wanted = list(map(self._chosen, own)), [example.label for example in examples]
         if wanted[0] is None:

@@ -10,7 +10,7 @@ from ..parallel.split import ModelSplit
 from .base import Encode, Outputs, Task, Tokens, Values
 from .divergence import relative_error
 from .labels import RowError, number_in
-from .metrics import Example, Metric
+from .metrics import EncodedExample, Metric
 from .retrieval import neighbour_metrics, search_metrics
 from .score import SCORE_HEADINGS
 
@@ -52,7 +52,7 @@ class Embed(Task):
             errors = np.full(len(errors), float(self.distance(pruned, dense, tokens, ModelSplit())))
         return {"squared_error": errors, "cosine": to_host(nn.functional.cosine_similarity(*vectors))}
 
-    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         if label is not None and len(texts) != 2:
             raise RowError("is no pair. An embedder is scored on pairs of a query and its passage.")
         return super().example(texts, label, encode)
@@ -66,11 +66,11 @@ class Embed(Task):
         by_dot_product = self.modules.settings.get("similarity_fn_name") == "dot"
         return tokens.by_text(vectors if by_dot_product else nn.functional.normalize(vectors))
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return np.stack(found)
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         if examples[0].label is None:
             return neighbour_metrics(examples, dense, own)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .base import Encode, Task
-from .metrics import Example, Metric, ratio
+from .metrics import EncodedExample, Metric, ratio
 
 _MASKED_SHARE = 0.15
 
@@ -16,23 +16,23 @@ class FillMask(Task):
         # With nothing hidden, the model would only copy its input.
         ids[1:-1][random.random(len(ids[1:-1])) < _MASKED_SHARE] = self.tokenizer.mask_token_id
 
-    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         """The text is its own label."""
         samples = encode(texts)
         original = samples[0]["input_ids"].copy()
         self.prepare_for_training(samples[0]["input_ids"], np.random.default_rng(original))
-        return Example(texts, samples, original)
+        return EncodedExample(texts, samples, original)
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example:
-        return Example((), [sample], np.where(labels[real] < 0, sample["input_ids"], labels[real]))
+    ) -> EncodedExample:
+        return EncodedExample((), [sample], np.where(labels[real] < 0, sample["input_ids"], labels[real]))
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return found[0].ravel()[_is_masked(example)]
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         right = [
             ids == example.label[_is_masked(example)] for example, ids in zip(examples, own, strict=True)
@@ -41,5 +41,5 @@ class FillMask(Task):
         return [Metric("accuracy", "Accuracy on masked tokens", rows, ratio, count=int(rows[:, 1].sum()))]
 
 
-def _is_masked(example: Example) -> np.ndarray:
+def _is_masked(example: EncodedExample) -> np.ndarray:
     return example.samples[0]["input_ids"] != example.label

@@ -10,7 +10,7 @@ from ..masks.arrays import to_host
 from ..runtime.outputs import IGNORED_LABEL
 from ..runtime.tensors import row_chunks
 from .base import Outputs, Task, Tokens, Values
-from .metrics import Example, Metric, ratio
+from .metrics import EncodedExample, Metric, ratio
 
 # Beyond it, math.exp overflows.
 _LARGEST_LOSS = 700
@@ -43,15 +43,15 @@ class Generate(Task):
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example:
+    ) -> EncodedExample:
         """Score the tokens that have a label. In PaddleNLP, the label at a position is the next token."""
-        return Example((), [sample], scored=labels[real][:-1] != IGNORED_LABEL)
+        return EncodedExample((), [sample], scored=labels[real][:-1] != IGNORED_LABEL)
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> np.ndarray:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(found)[example.scored]
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         rows = np.array([(losses.sum(dtype=float), len(losses)) for losses in own])
         tokens = sum(map(len, own))

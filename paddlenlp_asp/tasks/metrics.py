@@ -17,7 +17,7 @@ _NEAR_TIE, _DOUBT_FACTOR, _DOUBT_POWER = 0.6, 3, 1.3
 
 
 @dataclass(frozen=True)
-class Example:
+class EncodedExample:
     """A row of a user's text, with the model's inputs for it. `label` is None if the text has no labels."""
 
     texts: tuple[str, ...]

@@ -6,7 +6,7 @@ from ..errors import ASPError
 from .metrics import (
     DEPTH,
     RANKING_DOUBT,
-    Example,
+    EncodedExample,
     Metric,
     by_query,
     indices_by_text,
@@ -17,7 +17,7 @@ from .metrics import (
 )
 
 
-def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[Metric]:
+def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) -> list[Metric]:
     """Each query searches the passages of all pairs. Labels that are not 0 or 1 are graded similarities."""
     labels, (passages, places) = np.array([example.label for example in examples]), _corpus(examples, answers)
     if len(set(labels)) > 2 and len({example.texts[0] for example in examples}) > len(examples) / 2:
@@ -39,7 +39,7 @@ def search_metrics(examples: list[Example], answers: list[np.ndarray]) -> list[M
 
 
 def neighbour_metrics(
-    examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+    examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
 ) -> list[Metric]:
     """Each text searches the others, and each query the passages."""
     (wanted, places), (found, _) = _corpus(examples, dense), _corpus(examples, own)
@@ -52,7 +52,7 @@ def neighbour_metrics(
     return [by_query("neighbour_overlap", "Nearest neighbours that stay", kept, doubt=RANKING_DOUBT)]
 
 
-def _corpus(examples: list[Example], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _corpus(examples: list[EncodedExample], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Return the vector of each distinct passage, and the index among them of each example's own."""
     texts = np.array([example.texts[-1] for example in examples], object)
     _, firsts, places = np.unique(texts, return_index=True, return_inverse=True)

@@ -8,7 +8,7 @@ from .base import Outputs, Task, Tokens, Values
 from .labels import RowError, number_in
 from .metrics import (
     RANKING_DOUBT,
-    Example,
+    EncodedExample,
     Metric,
     by_query,
     indices_by_text,
@@ -25,7 +25,7 @@ _ORDER_DOUBT = 2 / np.pi**2
 _PARTNERS = 16
 
 
-class Score(Task):
+class ScoreText(Task):
     measure = "squared_error"
     wants_pairs = True
     has_noisy_output = True
@@ -55,12 +55,12 @@ class Score(Task):
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example | None:
+    ) -> EncodedExample | None:
         if labels.size > 1 or "Classification" not in self._kind:
             return None
         ids = sample["input_ids"]
         query = ids[: np.argmax(ids == getattr(self.tokenizer, "sep_token_id", None)) or None]
-        return Example((query.tobytes().hex(), ids.tobytes().hex()), [sample], labels.item())
+        return EncodedExample((query.tobytes().hex(), ids.tobytes().hex()), [sample], labels.item())
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         scores = self.output(outputs, tokens)[0]
@@ -68,7 +68,7 @@ class Score(Task):
         return tokens.by_text(scores.unsqueeze(-1) if "Discriminator" in self._kind else scores)
 
     def metrics(
-        self, examples: list[Example], dense: list[np.ndarray], own: list[np.ndarray]
+        self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
         wanted, found = np.concatenate(dense), np.concatenate(own)
         queries = _queries(examples) if len(found) == len(examples) else []
@@ -88,7 +88,7 @@ class Score(Task):
         return f"{dense[at]:.3g}", f"{own[at]:.3g}"
 
 
-class ModuleScore(Score):
+class ScoreByModules(ScoreText):
     """A reranker whose score comes from modules of sentence-transformers, and not from a head of its own."""
 
     reads_sentences = True
@@ -110,7 +110,7 @@ class ModuleScore(Score):
         return [pooled("lasttoken", scores.unsqueeze(-1), real)]
 
 
-def _queries(examples: list[Example]) -> list[list[int]]:
+def _queries(examples: list[EncodedExample]) -> list[list[int]]:
     """Return the indices of each query's passages, or nothing if most queries have only one."""
     groups = indices_by_text(example.texts[0] for example in examples).values()
     queries = [group for group in groups if len({examples[at].texts for at in group}) > 1]

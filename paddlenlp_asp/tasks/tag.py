@@ -10,7 +10,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from ..runtime.outputs import IGNORED_LABEL
 from .base import Encode, Outputs, Task, Tokens
 from .labels import RowError, items_in
-from .metrics import Example, Metric, doubt_of, f1_of_sets, margins_in, recalls
+from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, margins_in, recalls
 
 Entities = dict[tuple[str, int, str], float]
 """By each entity's type, the index of its first word and its words: the smallest margin of its tags."""
@@ -26,7 +26,7 @@ class Tag(Task):
     label_headings = ("nertags", "tags", "ner")
     change_tolerance = 6
 
-    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> Example:
+    def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         words = _WORD.findall(texts[0]) if label is None else texts[0].split()
         texts, entities = (" ".join(words),), None
         if label is not None:
@@ -35,23 +35,29 @@ class Tag(Task):
                 raise RowError(f"has {len(words)} words, but {len(tags)} tags.")
             entities = self._entities(words, tags)
         samples = encode(texts)
-        return Example(texts, samples, entities, samples and self._starts(words, samples[0]["input_ids"]))
+        return EncodedExample(
+            texts, samples, entities, samples and self._starts(words, samples[0]["input_ids"])
+        )
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
-    ) -> Example:
+    ) -> EncodedExample:
         scored = labels[real] != IGNORED_LABEL
         words = list(map(str, sample["input_ids"][scored]))
-        return Example((" ".join(words),), [sample], self._entities(words, labels[real][scored]), scored)
+        return EncodedExample(
+            (" ".join(words),), [sample], self._entities(words, labels[real][scored]), scored
+        )
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(outputs[0])
 
-    def answer(self, example: Example, found: list[np.ndarray]) -> Entities:
+    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> Entities:
         logits = found[0][example.scored]
         return self._entities(example.texts[0].split(), logits.argmax(1), margins_in(logits))
 
-    def metrics(self, examples: list[Example], dense: list[Entities], own: list[Entities]) -> list[Metric]:
+    def metrics(
+        self, examples: list[EncodedExample], dense: list[Entities], own: list[Entities]
+    ) -> list[Metric]:
         wanted = [example.label for example in examples]
         if wanted[0] is None:
             wanted, doubt = dense, doubt_of([margin for one in dense for margin in one.values()])

@@ -9,7 +9,7 @@ import pytest
 from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
 from paddlenlp_asp.pruning.calibration.algebra import as_array
-from paddlenlp_asp.pruning.calibration.batches import Batch
+from paddlenlp_asp.pruning.calibration.batches import CalibrationBatch
 from paddlenlp_asp.pruning.methods.reconstruct.admm import admm
 from paddlenlp_asp.pruning.methods.reconstruct.spectrum import Spectrum
 from paddlenlp_asp.pruning.methods.reconstruct.variation import varied_copies
@@ -110,7 +110,9 @@ def test_poor_data_gives_finite_weights(method, flaw, code_path):
 def test_varied_copies_rename_rare_tokens_and_repeat_passages(seed):
     random = np.random.default_rng(seed)
     rows = np.where(random.random((4, 1, 512)) < 0.3, 7, random.integers(10, 50000, (4, 1, 512)))
-    batches = [Batch((), {"input_ids": paddle.to_tensor(ids), "use_cache": False}, None) for ids in rows]
+    batches = [
+        CalibrationBatch((), {"input_ids": paddle.to_tensor(ids), "use_cache": False}, None) for ids in rows
+    ]
     copies = varied_copies(batches)
     assert [batch.is_varied for batch in copies] == [True, True] and copies[0].kwargs["use_cache"] is False
     for copy, again, (own,) in zip(copies, varied_copies(batches), rows[::2], strict=True):

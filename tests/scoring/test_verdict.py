@@ -9,7 +9,7 @@ from scipy.special import softmax
 from paddlenlp_asp import prune, recover
 from paddlenlp_asp.scoring.verdict import Results, Verdict
 from paddlenlp_asp.tasks import task_of
-from paddlenlp_asp.tasks.metrics import Example
+from paddlenlp_asp.tasks.metrics import EncodedExample
 from paddlenlp_asp.workflows.compress.budget import decide
 from tests.workflows.support import build, chat_model
 from tests.workflows.test_compress import classifier, sentences
@@ -18,7 +18,9 @@ from tests.workflows.test_compress import classifier, sentences
 def verdict_of(dense, own, labels=None):
     """`dense` and `own` are a classifier's logits, or the scores of a regression."""
     task = task_of(build("BertForSequenceClassification", num_labels=dense.shape[1]))
-    examples = [Example((str(at),), [], None if labels is None else labels[at]) for at in range(len(dense))]
+    examples = [
+        EncodedExample((str(at),), [], None if labels is None else labels[at]) for at in range(len(dense))
+    ]
     dense, own = (list(softmax(one, 1) if one.shape[1] > 1 else one) for one in (dense, own))
     results = (Results(task.metrics(examples, dense, answers)) for answers in (dense, own))
     return Verdict.between(task, *results, "examples", "dense")

@@ -11,7 +11,7 @@ from sklearn.metrics import f1_score, ndcg_score
 from paddlenlp_asp import ASPError, compare, load_pretrained
 from paddlenlp_asp.scoring.scores import scores_between
 from paddlenlp_asp.tasks import task_of
-from paddlenlp_asp.tasks.metrics import Example
+from paddlenlp_asp.tasks.metrics import EncodedExample
 from tests.workflows.support import build, save, write_lines
 from tests.workflows.test_compress import sentences
 
@@ -67,7 +67,7 @@ def test_a_model_that_has_lost_all_its_rare_labels_has_lost_everything():
         build("BertForSequenceClassification", num_labels=50, problem_type="multi_label_classification")
     )
     dense = list(0.9 * np.eye(50))
-    score = scores_of(task, [Example(("a",), [])] * 50, dense, [0 * own for own in dense])[0]
+    score = scores_of(task, [EncodedExample(("a",), [])] * 50, dense, [0 * own for own in dense])[0]
     assert (score.dense, score.pruned, score.loss) == (1, 0, 1)
     spellings = [
         '["LABEL_1", "LABEL_7"]',
@@ -191,7 +191,7 @@ def test_a_masked_language_model_is_scored_on_masked_tokens(tmp_path):
 
 def test_the_interval_holds_the_true_loss_in_about_19_of_20_texts():
     task, random, hits = task_of(build("BertForSequenceClassification")), np.random.default_rng(0), 0
-    examples, dense = [Example(("a",), [], 0)] * 300, [np.array([1.0, 0.0])] * 300
+    examples, dense = [EncodedExample(("a",), [], 0)] * 300, [np.array([1.0, 0.0])] * 300
     for _ in range(40):
         score = scores_of(task, examples, dense, list(np.eye(2)[np.int64(random.random(300) < 0.1)]))[0]
         hits += score.loss_interval[0] <= 0.1 <= score.loss_interval[1] < score.loss_interval[0] + 0.1
@@ -205,4 +205,4 @@ def test_without_labels_a_new_entity_makes_up_for_half_a_lost_one(new, loss):
     task = task_of(build("BertForTokenClassification"))
     dense = [{("PER", 0, "a"): 1.0}] * 100
     own = [{("PER", 0, "a b"): 1.0}] * new + [{}] * (30 - new) + dense[30:]
-    assert scores_of(task, [Example(("a b",), [])] * 100, dense, own)[-1].loss == pytest.approx(loss)
+    assert scores_of(task, [EncodedExample(("a b",), [])] * 100, dense, own)[-1].loss == pytest.approx(loss)

@@ -30,7 +30,7 @@ from ...scoring.verdict import SCORED_ROWS, Reference, Results, Verdict
 from ...storage.digest import digest_of, digest_of_arrays
 from ...tasks import task_of
 from ...tasks.base import Outputs, Task
-from ...tasks.metrics import Example, Metric
+from ...tasks.metrics import EncodedExample, Metric
 from ...training.controller import Controller
 from ...training.distillation import Teacher, base_of
 from .calibration_data import apart_from_training, as_arrays, shuffled
@@ -46,9 +46,9 @@ _LABELS = ("labels", "start_positions", "end_positions")
 
 def examples_in(
     task: Task, data: Any, collate: Callable[..., Any], may_lack_labels: bool = False
-) -> list[Example]:
+) -> list[EncodedExample]:
     """Return random samples of a Trainer's data set, or nothing if the task cannot read them."""
-    examples, tokens = list[Example](), task.scored_tokens
+    examples, tokens = list[EncodedExample](), task.scored_tokens
     for row in islice(shuffled(data, 0, seed=0), SCORED_ROWS):
         batch = as_arrays(collate([copy.deepcopy(row)]))
         if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= {*_TEXT_INPUTS, *_LABELS}):
@@ -61,7 +61,7 @@ def examples_in(
         if labels := [batch[name][0] for name in _LABELS if name in batch]:
             example = task.example_of_sample(sample, np.hstack(labels), real)
         elif may_lack_labels:
-            example = Example((" ".join(map(str, sample["input_ids"])),), [sample])
+            example = EncodedExample((" ".join(map(str, sample["input_ids"])),), [sample])
         if example is None:
             return []
         examples.append(example)
@@ -82,12 +82,12 @@ def runner_with(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
     return run
 
 
-def results_on(task: Task, examples: list[Example], model: Runner) -> Results:
+def results_on(task: Task, examples: list[EncodedExample], model: Runner) -> Results:
     (answers,) = answers_of(task, examples, model)
     return Results.with_general_test(task, model, task.metrics(examples, answers, answers))
 
 
-def keep_dense_results(model: nn.Layer, examples: list[Example], results: Results) -> None:
+def keep_dense_results(model: nn.Layer, examples: list[EncodedExample], results: Results) -> None:
     """Keep on `model`, which is about to be pruned, what the end of the run compares it with.
 
     It is plain JSON, because each checkpoint carries it.
@@ -105,7 +105,7 @@ def save_dense_results(model: nn.Layer, checkpoint: Path) -> None:
         write_json(checkpoint / _FILE, record)
 
 
-def _digest(examples: list[Example], results: Results) -> str:
+def _digest(examples: list[EncodedExample], results: Results) -> str:
     ids = digest_of_arrays(example.samples[0]["input_ids"] for example in examples)
     return digest_of([ids, [(metric.name, len(metric.rows)) for metric in results.metrics]])
 
@@ -162,7 +162,7 @@ class RunVerdict:
             verdict = reference.verdict(self._runner())[0]
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
-    def _results(self, examples: list[Example]) -> Results:
+    def _results(self, examples: list[EncodedExample]) -> Results:
         if not examples:
             losses = np.array(self._probe.losses())
             metric = Metric("training_loss", "Loss", losses, is_cost=True)
@@ -173,7 +173,7 @@ class RunVerdict:
     def _runner(self) -> Runner:
         return runner_with(self._trainer.model, self._controller.sparse.layout().full)
 
-    def _basis(self, examples: list[Example]) -> str:
+    def _basis(self, examples: list[EncodedExample]) -> str:
         basis = "training data, which flatters the model"
         if examples and has_length(self._trainer.eval_dataset):
             basis = f"{len(examples):,} examples of the evaluation data"
@@ -181,7 +181,7 @@ class RunVerdict:
             basis += ", and without a tokenizer to test what it has forgotten"
         return basis
 
-    def _examples(self) -> list[Example]:
+    def _examples(self) -> list[EncodedExample]:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
         trainer, args, examples = self._trainer, self._trainer.args, []
         data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset

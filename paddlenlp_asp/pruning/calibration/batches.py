@@ -23,7 +23,7 @@ BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Batch:
+class CalibrationBatch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     real: paddle.Tensor | None
@@ -44,7 +44,7 @@ class Batch:
         return self.real.unsqueeze(1) if self.real is not None and self.real.shape[0] == count else None
 
 
-def read_batches(model: nn.Layer, calibration: Any) -> list[Batch]:
+def read_batches(model: nn.Layer, calibration: Any) -> list[CalibrationBatch]:
     if isinstance(calibration, (np.ndarray, paddle.Tensor)):
         rows = _tensor(calibration)
         rows = rows.unsqueeze(0) if rows.ndim < 2 else rows
@@ -62,7 +62,9 @@ def read_batches(model: nn.Layer, calibration: Any) -> list[Batch]:
     raise ASPError("The calibration data is empty, or all padding.")
 
 
-def without_padding(model: nn.Layer, batches: list[Batch], fewest: int) -> list[Batch] | None:
+def without_padding(
+    model: nn.Layer, batches: list[CalibrationBatch], fewest: int
+) -> list[CalibrationBatch] | None:
     """Return the samples without padding, in `fewest` batches or more. None if they are not rows of tokens.
 
     A batch holds samples of one length. The result does not depend on how they were ordered or batched.
@@ -93,12 +95,14 @@ def _length(sample: Inputs) -> int:
     return sample["attention_mask" if sample.get("input_ids") is None else "input_ids"].shape[-1]
 
 
-def _stacked(samples: list[Inputs]) -> Batch:
+def _stacked(samples: list[Inputs]) -> CalibrationBatch:
     arrays = {name: np.stack([sample[name] for sample in samples]) for name in _arrays(samples[0])}
-    return Batch((), samples[0] | {name: paddle.to_tensor(array) for name, array in arrays.items()}, None)
+    return CalibrationBatch(
+        (), samples[0] | {name: paddle.to_tensor(array) for name, array in arrays.items()}, None
+    )
 
 
-def split_batches(batches: list[Batch], fewest: int) -> list[Batch]:
+def split_batches(batches: list[CalibrationBatch], fewest: int) -> list[CalibrationBatch]:
     """Return the same samples in about `fewest` batches or more, and each padded sample by itself.
 
     The rows of one sample are in the order of its tokens, whether or not a model puts the batch first.
@@ -108,7 +112,7 @@ def split_batches(batches: list[Batch], fewest: int) -> list[Batch]:
     return [small for parts in smaller for small in parts if not small.is_padding]
 
 
-def _split(batch: Batch, count: int) -> Iterator[Batch]:
+def _split(batch: CalibrationBatch, count: int) -> Iterator[CalibrationBatch]:
     tensors = [value for value in (*batch.args, *batch.kwargs.values()) if isinstance(value, paddle.Tensor)]
     rows = tensors[0].shape[0]
     # A list of positions, such as BERT's masked_positions, counts through the entire batch.
@@ -121,7 +125,7 @@ def _split(batch: Batch, count: int) -> Iterator[Batch]:
 
     for start in range(0, rows, size):
         real = None if batch.real is None else cut(start, batch.real.reshape([rows, -1])).flatten()
-        yield Batch(*_map_tensors(partial(cut, start), batch.args, batch.kwargs), real)
+        yield CalibrationBatch(*_map_tensors(partial(cut, start), batch.args, batch.kwargs), real)
 
 
 def _map_tensors(change: Callable[[paddle.Tensor], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -131,7 +135,7 @@ def _map_tensors(change: Callable[[paddle.Tensor], Any], args: Any, kwargs: Any)
     return tuple(map(changed, args)), {name: changed(value) for name, value in kwargs.items()}
 
 
-def _batch(model: nn.Layer, inputs: Any) -> Batch:
+def _batch(model: nn.Layer, inputs: Any) -> CalibrationBatch:
     parameters = forward_parameters(model)
     if isinstance(inputs, Mapping):
         required = [param.name for param in parameters if param.default is param.empty]
@@ -154,7 +158,7 @@ def _batch(model: nn.Layer, inputs: Any) -> Batch:
         args, kwargs = _map_tensors(_in_float64, args, kwargs)
     real = real_tokens(inputs_by_name(model, args, kwargs), _pad_id(model))
     flags = None if real is None or real.all() else real.astype("float32").flatten()
-    return Batch(tuple(args), kwargs, flags)
+    return CalibrationBatch(tuple(args), kwargs, flags)
 
 
 def _pad_id(model: nn.Layer) -> int | None:

@@ -20,7 +20,7 @@ from ..mask_state import write_weight
 from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .algebra import as_array
-from .batches import Batch
+from .batches import CalibrationBatch
 
 Precision = Callable[[], AbstractContextManager[Any]]
 
@@ -71,7 +71,7 @@ class CalibrationContext:
         with self._precision():
             return layer(*args, **kwargs)
 
-    def run(self, batch: Batch) -> Any:
+    def run(self, batch: CalibrationBatch) -> Any:
         try:
             return self.call(self.model, batch.args, batch.kwargs)
         except (TypeError, ValueError, IndexError) as error:

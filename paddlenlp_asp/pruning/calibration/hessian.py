@@ -13,7 +13,7 @@ from ...masks.weights import is_finite
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input
 from .algebra import as_array, row_weights
-from .batches import Batch
+from .batches import CalibrationBatch
 from .context import CalibrationContext
 from .tracing import Group
 
@@ -34,7 +34,7 @@ class HessianAccumulator:
         self._sums: dict[str, Array] = {}
 
     @contextmanager
-    def watching(self, batch: Batch) -> Iterator[None]:
+    def watching(self, batch: CalibrationBatch) -> Iterator[None]:
         def add(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
             leader = self._leaders[id(layer)]
             # An expert may be called on no token.
@@ -62,7 +62,7 @@ class HessianAccumulator:
                 yield group, self._sums.pop(group[0].name)
 
 
-def real_rows(values: paddle.Tensor, batch: Batch) -> paddle.Tensor:
+def real_rows(values: paddle.Tensor, batch: CalibrationBatch) -> paddle.Tensor:
     """Return one row for each token that is not padding."""
     rows = values.detach().reshape([-1, values.shape[-1]])
     real = batch.real_rows(rows.shape[0])

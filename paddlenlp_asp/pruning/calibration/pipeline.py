@@ -15,7 +15,7 @@ from ...runtime.offload import release_freed_memory
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel
-from .batches import Batch, split_batches, without_padding
+from .batches import CalibrationBatch, split_batches, without_padding
 from .context import CalibrationContext
 from .journal import Journal
 from .tracing import Group, enter_chain, trace
@@ -52,7 +52,7 @@ def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
 def calibrate(
     context: CalibrationContext,
     candidates: list[Candidate],
-    batches: list[Batch],
+    batches: list[CalibrationBatch],
     settings: ASPConfig,
     journal: Journal,
 ) -> None:
@@ -81,14 +81,16 @@ def _method_class(settings: ASPConfig) -> type[Method]:
     return resolve_name(CALIBRATED_METHODS[settings.method])
 
 
-def _prepared(context: CalibrationContext, batches: list[Batch], fewest: int) -> list[Batch]:
+def _prepared(
+    context: CalibrationContext, batches: list[CalibrationBatch], fewest: int
+) -> list[CalibrationBatch]:
     """Return the samples without their padding, if the model can run on them in that form."""
     if getattr(config_of(context.model), "sequence_parallel", False):
         return batches
     if unpadded := without_padding(context.model, batches, fewest):
         # A model of one fixed length may fail in any way. The shortest batch is the likeliest to show it.
         with suppress(Exception):
-            context.run(min(unpadded, key=Batch.length))
+            context.run(min(unpadded, key=CalibrationBatch.length))
             return unpadded
     return split_batches(batches, fewest)
 
@@ -97,7 +99,7 @@ def _prune_in_order(
     context: CalibrationContext,
     method: Method,
     linears: list[Candidate],
-    batches: list[Batch],
+    batches: list[CalibrationBatch],
     journal: Journal,
 ) -> Iterator[list[Candidate]]:
     traced = trace(context, batches, linears)

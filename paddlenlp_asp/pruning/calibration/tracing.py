@@ -12,7 +12,7 @@ from paddle import nn
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input, first_output
 from ..selection import Candidate
-from .batches import Batch
+from .batches import CalibrationBatch
 from .context import CalibrationContext
 
 Group = list[Candidate]
@@ -27,7 +27,7 @@ class Call:
     """The arguments that each block of a chain gets for one batch, besides the hidden states."""
 
     by_block: dict[int, _Arguments]
-    batch: Batch
+    batch: CalibrationBatch
 
     def run(self, context: CalibrationContext, block: nn.Layer, hidden: paddle.Tensor) -> paddle.Tensor:
         args, kwargs = self.by_block[id(block)]
@@ -70,7 +70,7 @@ class Trace:
     """The other groups, in the order of their first use."""
 
 
-def trace(context: CalibrationContext, batches: list[Batch], linears: list[Candidate]) -> Trace:
+def trace(context: CalibrationContext, batches: list[CalibrationBatch], linears: list[Candidate]) -> Trace:
     """Run the model, and return what holds on every batch."""
     layers = context.model.sublayers(include_self=True)
     chains = [Chain(list(layer.children())) for layer in layers if _is_list(layer)]
@@ -128,7 +128,7 @@ def _take(groups: list[Group], block: nn.Layer, places: dict[int, set[int]]) -> 
 
 
 def enter_chain(
-    context: CalibrationContext, chain: Chain, batches: list[Batch]
+    context: CalibrationContext, chain: Chain, batches: list[CalibrationBatch]
 ) -> tuple[list[paddle.Tensor], list[Call]]:
     """Return the first block's hidden states and every block's other arguments, for each batch."""
     watched = chain.blocks[:1] if chain.has_same_arguments else chain.blocks

@@ -8,7 +8,7 @@ from paddle import nn
 
 from ...masks import Pattern
 from ...masks.arrays import Array
-from ..calibration.batches import Batch
+from ..calibration.batches import CalibrationBatch
 from ..calibration.context import CalibrationContext
 from ..calibration.hessian import HessianAccumulator
 from ..calibration.journal import Journal
@@ -31,7 +31,7 @@ class Method(ABC):
     def __init__(self, context: CalibrationContext, pattern: Pattern) -> None:
         self.context, self.pattern = context, pattern
 
-    def more_batches(self, batches: list[Batch]) -> list[Batch]:
+    def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
         """Return batches to calibrate on besides the user's."""
         return []
 

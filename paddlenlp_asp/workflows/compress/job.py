@@ -23,7 +23,7 @@ from ...storage.digest import digest_of, digest_of_files
 from ...storage.side_files import side_files_in
 from ...tasks import task_of
 from ...tasks.generate import Generate
-from ...tasks.metrics import Example
+from ...tasks.metrics import EncodedExample
 from ..common import FailedRun
 from .budget import needs_more_text
 
@@ -58,7 +58,7 @@ class ScoringText:
             if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(answers):
                 return verdict, reference, answers
 
-    def _read(self, size: int) -> list[Example]:
+    def _read(self, size: int) -> list[EncodedExample]:
         """Return `size` times the usual number of examples, without those that repeat."""
         tokens = _TOKENS_OF_A_LANGUAGE_MODEL if isinstance(self._job.task, Generate) else _TOKENS
         examples = self._source.take(size * _ROWS, size * tokens)

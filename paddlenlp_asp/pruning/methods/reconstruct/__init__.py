@@ -13,12 +13,12 @@ from paddle import nn
 
 from ....masks.arrays import Array
 from ....runtime.layers import has_gradient_when_evaluating
-from ...calibration.batches import Batch
+from ...calibration.batches import CalibrationBatch
 from ...calibration.tracing import Call, Group, advance
 from ...selection import Candidate
 from ..base import Method
 from .admm import admm
-from .fitting import FEWEST_STEPS, Example, FittedWeight, fit_block
+from .fitting import FEWEST_STEPS, BlockExample, FittedWeight, fit_block
 from .rotation import rotate_heads
 from .spectrum import Spectrum
 from .variation import varied_copies
@@ -29,7 +29,7 @@ class Reconstruct(Method):
     sequence_parallel = False
     limits_long_rows = True
 
-    def more_batches(self, batches: list[Batch]) -> list[Batch]:
+    def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
         return varied_copies(batches)
 
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
@@ -53,7 +53,7 @@ class Reconstruct(Method):
         rotate_heads(context, self.pattern, block, taken, partial(calls[0].run, context, block, hidden[0]))
         weights = list(self._one_shot(taken))
         if weights and has_gradient_when_evaluating(block):
-            fit_block(context, block, weights, list(map(Example, calls, hidden, dense)))
+            fit_block(context, block, weights, list(map(BlockExample, calls, hidden, dense)))
         for weight in weights:
             context.commit(weight.candidate, weight.shard)
         return [weight.candidate for weight in weights]

@@ -30,7 +30,7 @@ _BETAS = 0.4, 0.99
 
 
 @dataclass(frozen=True)
-class Example:
+class BlockExample:
     """One batch's call, with the block's input in the pruned model and its output in the dense one."""
 
     call: Call
@@ -88,7 +88,7 @@ class FittedWeight:
 
 
 def fit_block(
-    context: CalibrationContext, block: nn.Layer, weights: list[FittedWeight], examples: list[Example]
+    context: CalibrationContext, block: nn.Layer, weights: list[FittedWeight], examples: list[BlockExample]
 ) -> None:
     """Train `weights`. If that makes the block worse, as it may on very little data, undo it."""
     steps, start = list(_steps(examples)), [weight.shard for weight in weights]
@@ -112,7 +112,7 @@ def _error(
     context: CalibrationContext,
     block: nn.Layer,
     weights: list[FittedWeight],
-    examples: list[Example],
+    examples: list[BlockExample],
     channels: Array,
 ) -> float:
     _use(context, weights)
@@ -127,7 +127,7 @@ def _gradients(
     context: CalibrationContext,
     block: nn.Layer,
     weights: list[FittedWeight],
-    examples: list[Example],
+    examples: list[BlockExample],
     channels: Array,
 ) -> list[paddle.Tensor | None]:
     """Return each weight's gradient of the weighted squared error."""
@@ -153,7 +153,7 @@ def _use(context: CalibrationContext, weights: list[FittedWeight]) -> list[paddl
     return [context.in_use[key] for key in keys]
 
 
-def _steps(examples: list[Example]) -> Iterator[list[Example]]:
+def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
     """Yield all examples and then the user's own again, shuffled, with small batches put together.
 
     One pass with half of the varied copies is a third quicker, but raises perplexity by 2% to 8%.
@@ -168,7 +168,7 @@ def _steps(examples: list[Example]) -> Iterator[list[Example]]:
             together = []
 
 
-def _channel_weights(examples: list[Example]) -> Array:
+def _channel_weights(examples: list[BlockExample]) -> Array:
     """Return the inverse of each output channel's variance, so that a few large channels do not rule."""
     count: Any = 0
     total: Any = 0

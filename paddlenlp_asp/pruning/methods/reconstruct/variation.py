@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from ....masks.arrays import to_host
-from ...calibration.batches import Batch
+from ...calibration.batches import CalibrationBatch
 
 # A token is rare below this share of the text, and in each copy this share of the rare ones is renamed.
 _RARE, _RENAMED = 1e-3, 0.4
@@ -18,7 +18,7 @@ _RARE, _RENAMED = 1e-3, 0.4
 _PASSAGE_TOKENS, _REPEATED = 16, 0.25
 
 
-def varied_copies(batches: list[Batch]) -> list[Batch]:
+def varied_copies(batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
     """Return a copy of every second batch of unpadded token ids. It is the same on all ranks."""
     usable = [batch for batch in batches if batch.real is None and _has_ids(batch)]
     if not usable:
@@ -41,7 +41,7 @@ def varied_rows(rows: np.ndarray, is_rare: np.ndarray, random: np.random.Generat
     return _repeating(_renamed(rows, is_rare, random), random)
 
 
-def _has_ids(batch: Batch) -> bool:
+def _has_ids(batch: CalibrationBatch) -> bool:
     ids = batch.kwargs.get("input_ids")
     return isinstance(ids, paddle.Tensor) and ids.ndim == 2 and ids.is_integer()
 
