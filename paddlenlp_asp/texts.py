@@ -1,6 +1,7 @@
 """The forms that a text has on its way from a file to a model. It needs no Paddle."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 
@@ -23,3 +24,14 @@ class Chunk:
 
 Item = Chunk | Chat | tuple[str, ...]
 """A tuple is a table's row: one text or a pair."""
+
+
+class Pairing(Enum):
+    """Whether a model takes one text or a pair, which helps to choose a table's columns."""
+
+    SINGLE = auto()
+    """A column `text` stands alone, even beside a query."""
+    EITHER = auto()
+    """The headings and the cells decide."""
+    PAIR = auto()
+    """Any two columns of text are a pair."""

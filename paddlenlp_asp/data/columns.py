@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from ..errors import ASPError, first_few, nearest, tell_once
+from ..texts import Pairing
 from .delimited import is_number, plain
 from .records import Table, cell_text
 
@@ -46,10 +47,10 @@ def find_label_column(table: Table, headings: Sequence[str] = ()) -> str | None:
     return min(repeating or list(cells)[::-1], key=lambda column: len(set(cells[column])), default=None)
 
 
-def find_text_columns(table: Table, label: str | None, wants_pairs: bool | None = None) -> list[str]:
+def find_text_columns(table: Table, label: str | None, pairing: Pairing = Pairing.EITHER) -> list[str]:
     """Return the columns with known headings, or else those that hold neither ids nor numbers.
 
-    With `wants_pairs`, any two columns of text are a pair. If it is False, a column `text` stands alone.
+    `pairing` decides where the table could give one text or a pair.
     """
     if _is_cola(table):
         return ["4"]
@@ -60,14 +61,16 @@ def find_text_columns(table: Table, label: str | None, wants_pairs: bool | None 
     }
     others = [column for column in names.values() if not _ID_HEADING.fullmatch(column)]
     others = [column for column in others if len(others) == 1 or _holds_words(cells[column])]
-    singles = [] if wants_pairs and len(others) > 1 else [("text",), ("sentence",)]
-    alone = singles[:1] if wants_pairs is False else []
+    singles = [] if pairing is Pairing.PAIR and len(others) > 1 else [("text",), ("sentence",)]
+    alone = singles[:1] if pairing is Pairing.SINGLE else []
     passages = _PASSAGES + _LIKELY_PASSAGES if len(others) == 2 else _PASSAGES
     queries = [pair for pair in product(_QUERIES, passages) if set(pair) <= set(map(plain, others))]
     for known in (*_KNOWN_COLUMNS, *alone, *queries, *singles):
         if all(name in names for name in known):
             return [names[name] for name in known]
-    is_pair = len(others) == 2 and (wants_pairs or all(_is_prose(cells[name], _SENTENCE) for name in others))
+    is_pair = len(others) == 2 and (
+        pairing is Pairing.PAIR or all(_is_prose(cells[name], _SENTENCE) for name in others)
+    )
     if len(others) == 1 or is_pair:
         return sorted(others, key=lambda column: not any(word in plain(column) for word in _QUERIES[:2]))
     if not any(cells.values()):

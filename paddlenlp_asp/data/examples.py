@@ -14,7 +14,7 @@ from ..tasks.encoding import encode
 from ..tasks.labels import Classes, RowError, label_key
 from ..tasks.metrics import EncodedExample
 from ..tasks.sample_maker import Sample
-from ..texts import Chat, Item
+from ..texts import Chat, Item, Pairing
 from .columns import find_label_column, find_text_columns, listed, select
 from .records import Table
 from .samples import Samples, spread_rows
@@ -77,7 +77,9 @@ class Examples:
             label = self._label_column or find_label_column(table, task.label_headings)
             if task.needs_labels and not label:
                 raise ASPError(f"{table.name} has no labels among {listed(table)}. Give --label_column.")
-            columns = text.columns or find_text_columns(table, label, task.ranks_by_query or task.wants_pairs)
+            columns = text.columns or find_text_columns(
+                table, label, Pairing.PAIR if task.ranks_by_query else task.pairing
+            )
             for number, cells in select(_with_names(table, label, task.classes), columns, label):
                 texts = tuple(filter(str.strip, cells[: len(columns)]))
                 if texts and self._source.is_in_part(texts):

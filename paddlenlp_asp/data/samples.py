@@ -138,7 +138,7 @@ class Samples:
     def _items(self, whole_lines: bool) -> Iterator[Item]:
         """Yield what is not left out, with the spaces and line ends that a row would have in any format."""
         rest = ""
-        for item in self.text.items(self.task.wants_pairs):
+        for item in self.text.items(self.task.pairing):
             if isinstance(item, tuple):
                 item = tuple(re.sub("\r\n?", "\n", text.strip()) for text in item)
             if isinstance(item, Chunk) and whole_lines:

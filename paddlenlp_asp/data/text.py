@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from ..errors import ASPError
 from ..files import open_text, user_path
 from ..storage.digest import digest_of_files
-from ..texts import Chat, Chunk, Item
+from ..texts import Chat, Chunk, Item, Pairing
 from .chats import holds_chats, read_chats
 from .columns import find_label_column, find_text_columns, select
 from .delimited import is_heading, plain
@@ -74,15 +74,15 @@ class Text:
     def has_only_records(self) -> bool:
         return len(self.tables) >= max(len(self.files), 1)
 
-    def items(self, wants_pairs: bool | None = False) -> Iterator[Item]:
-        """Read from the start. `wants_pairs` helps to choose the columns, as in `find_text_columns`."""
+    def items(self, pairing: Pairing = Pairing.SINGLE) -> Iterator[Item]:
+        """Read from the start. `pairing` helps to choose the columns, as in `find_text_columns`."""
         if self.name == BUILT_IN:
             from pydoc_data.topics import topics
 
             yield from map(Chunk, dict.fromkeys(topics[name] for name in sorted(topics)))
         for path in self.files or self.tables:
             if table := self.tables.get(path):
-                yield from self._rows(table, wants_pairs)
+                yield from self._rows(table, pairing)
             elif path:
                 with open_text(path, self.encoding) as file:
                     yield from chunks_of(file)
@@ -99,10 +99,10 @@ class Text:
                 raise ASPError(f'{item.where} is a chat, and has no "text".')
             yield from [item] if isinstance(item, Chunk) else chunks_of(" ".join(item))
 
-    def digest(self, wants_pairs: bool | None = False) -> str:
+    def digest(self, pairing: Pairing = Pairing.SINGLE) -> str:
         """Return a value that changes when the text does, and not when its name or its format does."""
         digest = hashlib.sha256(digest_of_files(tokens.path for tokens in self.token_files).encode())
-        for item in self.items(wants_pairs):
+        for item in self.items(pairing):
             digest.update(content_of(item).encode() + b"\0")
         return digest.hexdigest()[:32]
 
@@ -110,13 +110,13 @@ class Text:
         # A number names a column of a table that has no header.
         return is_heading(cell) or (not cell.isdecimal() and plain(cell) in map(plain, self.columns))
 
-    def _rows(self, table: Table, wants_pairs: bool | None) -> Iterator[Item]:
+    def _rows(self, table: Table, pairing: Pairing) -> Iterator[Item]:
         if not self.columns and holds_chats(table):
             yield from read_chats(table)
         else:
             # Without a header, a query that repeats would be taken for a label.
-            label = None if wants_pairs and not table.has_headings else find_label_column(table)
-            columns = self.columns or find_text_columns(table, label, wants_pairs)
+            label = None if pairing is Pairing.PAIR and not table.has_headings else find_label_column(table)
+            columns = self.columns or find_text_columns(table, label, pairing)
             yield from (tuple(filter(str.strip, cells)) for _, cells in select(table, columns))
 
 

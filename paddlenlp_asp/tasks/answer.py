@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddlenlp.metrics.squad import compute_exact, compute_f1
 
+from ..texts import Pairing
 from .base import Outputs, Task, Tokens
 from .labels import RowError
 from .metrics import EncodedExample, Metric, doubt_of, margins_in
@@ -26,7 +27,7 @@ class Span(NamedTuple):
 class Answer(Task):
     """Answers are compared after a round trip through the tokenizer, which spells them alike."""
 
-    wants_pairs = True
+    pairing = Pairing.PAIR
     label_headings = ("answers", "answer")
     change_tolerance = 6
 

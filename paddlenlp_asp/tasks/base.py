@@ -14,6 +14,7 @@ from ..metadata import config_of
 from ..models.config import input_names, is_encoder
 from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
+from ..texts import Pairing
 from .divergence import divergence, relative_error
 from .labels import Classes, RowError
 from .metrics import EncodedExample, Metric, ratio
@@ -74,7 +75,7 @@ class Task:
 
     measure = "kl"
     """The score that is the distance from the dense model."""
-    wants_pairs: bool | None = None
+    pairing: Pairing = Pairing.EITHER
     """Whether any two columns of text in a table are a pair. With None, their headings decide."""
     reads_documents = False
     """Whether a long row is cut into several samples, and not cut off."""

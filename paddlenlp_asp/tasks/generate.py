@@ -9,6 +9,7 @@ from paddle.nn.functional import cross_entropy
 from ..masks.arrays import to_host
 from ..runtime.outputs import IGNORED_LABEL
 from ..runtime.tensors import row_chunks
+from ..texts import Pairing
 from .base import Outputs, Task, Tokens, Values
 from .metrics import EncodedExample, Metric, ratio
 
@@ -17,7 +18,7 @@ _LARGEST_LOSS = 700
 
 
 class Generate(Task):
-    wants_pairs = False
+    pairing = Pairing.SINGLE
     reads_documents = True
     has_small_output = False
     needs_labels = False

@@ -4,6 +4,7 @@ from itertools import starmap
 
 import numpy as np
 
+from ..texts import Pairing
 from .base import Outputs, Task, Tokens, Values
 from .labels import RowError, number_in
 from .metrics import (
@@ -27,7 +28,7 @@ _PARTNERS = 16
 
 class ScoreText(Task):
     measure = "squared_error"
-    wants_pairs = True
+    pairing = Pairing.PAIR
     has_noisy_output = True
     label_headings = SCORE_HEADINGS
     ranks_by_query = True

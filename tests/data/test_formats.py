@@ -13,6 +13,7 @@ import pytest
 from paddlenlp_asp import ASPError
 from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.scripting import Example, read_labelled_files
+from paddlenlp_asp.texts import Pairing
 from tests.scripting.test_labelled import delimited, read, read_texts
 
 TEXTS = ["a fine, warm film", "dull from start to end", "I loved every minute", "这部 电影 很差"]
@@ -182,15 +183,15 @@ def test_a_spreadsheet_is_named(tmp_path):
 QUERIES, PASSAGES = ["what is sparsity"] * 4, [f"a passage about it, number {word}" for word in "abcd"]
 
 
-@pytest.mark.parametrize("wants_pairs", [True, None])
+@pytest.mark.parametrize("pairing", [Pairing.PAIR, Pairing.EITHER])
 @pytest.mark.parametrize("names", ["query,passage", "query,text", "Question,Context", "text_a,text_b"])
 @pytest.mark.parametrize("step", [1, -1])
-def test_a_query_comes_with_its_passage_and_before_it(names, step, wants_pairs, tmp_path):
+def test_a_query_comes_with_its_passage_and_before_it(names, step, pairing, tmp_path):
     rows = [names.split(","), *zip(QUERIES, PASSAGES, strict=True)]
     (path := tmp_path / "pairs.csv").write_text(
         delimited([[at, *row[::step]] for at, row in zip(["id", *"1234"], rows, strict=True)])
     )
-    assert read_texts(path, wants_pairs=wants_pairs) == rows[1:]
+    assert read_texts(path, pairing=pairing) == rows[1:]
 
 
 def test_a_reranker_loses_no_column_of_text_whatever_its_heading():
@@ -198,10 +199,10 @@ def test_a_reranker_loses_no_column_of_text_whatever_its_heading():
         {"text": passage, "user_query": query, "score": 1}
         for query, passage in zip(QUERIES, PASSAGES, strict=True)
     ]
-    assert read_texts(rows, wants_pairs=True) == list(zip(QUERIES, PASSAGES, strict=True))
-    assert read_texts(rows, wants_pairs=None) == [(passage,) for passage in PASSAGES]
+    assert read_texts(rows, pairing=Pairing.PAIR) == list(zip(QUERIES, PASSAGES, strict=True))
+    assert read_texts(rows, pairing=Pairing.EITHER) == [(passage,) for passage in PASSAGES]
     with pytest.raises(ASPError, match="--text_columns"):
-        read_texts([row | {"note": "some words"} for row in rows], wants_pairs=True)
+        read_texts([row | {"note": "some words"} for row in rows], pairing=Pairing.PAIR)
 
 
 def test_a_quote_far_into_a_tsv_file_is_read_as_the_file_means_it(tmp_path):
@@ -214,14 +215,14 @@ def test_a_quote_far_into_a_tsv_file_is_read_as_the_file_means_it(tmp_path):
 @pytest.mark.parametrize(
     ("header", "row", "options", "wanted"),
     [
-        ("", "what is it\tpassage number {}", {"wants_pairs": True}, ("what is it", "passage number 0")),
+        ("", "what is it\tpassage number {}", {"pairing": Pairing.PAIR}, ("what is it", "passage number 0")),
         (
             "query,doc,text",
             "what is it,{0},passage {0} here",
-            {"wants_pairs": True},
+            {"pairing": Pairing.PAIR},
             ("what is it", "passage 0 here"),
         ),
-        ("text,query", "a fine film {},NO_QUERY", {"wants_pairs": None}, ("a fine film 0",)),
+        ("text,query", "a fine film {},NO_QUERY", {"pairing": Pairing.EITHER}, ("a fine film 0",)),
         ("review", "Well, film {}", {}, ("Well, film 0",)),
     ],
 )
@@ -232,7 +233,9 @@ def test_the_cells_count_as_well_as_the_headings(header, row, options, wanted, t
 
 def test_a_title_is_not_taken_for_the_passage_beside_other_text():
     with pytest.raises(ASPError, match="--text_columns"):
-        read_texts([{"query": "what is it", "title": "a title", "body": "a long passage"}], wants_pairs=True)
+        read_texts(
+            [{"query": "what is it", "title": "a title", "body": "a long passage"}], pairing=Pairing.PAIR
+        )
 
 
 @pytest.mark.parametrize("heading", ["Review Text", "What did you think?", "keyword"])

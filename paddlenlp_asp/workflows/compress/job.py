@@ -102,7 +102,7 @@ class Job:
         self.sparse = SparseModel(self.network, settings_of(model_metadata(self.network), {}))
         self.is_pruned = not self.sparse.dense_weights()
 
-        digests = [one and one.digest(self.task.wants_pairs) for one in (text, labelled)]
+        digests = [one and one.digest(self.task.pairing) for one in (text, labelled)]
         self._split(text, labelled, label_column, is_one_text=digests[0] == digests[1])
         enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
         self.samples = Samples(self.text, self.task, max_seq_length).split(tokens=enough)[0]

@@ -136,7 +136,7 @@ class Recovery:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
         for sample in (*samples, *held_out):
             task.prepare_for_training(sample["input_ids"], random)
-        digest = digest_of([text.digest(task.wants_pairs), length])
+        digest = digest_of([text.digest(task.pairing), length])
         older = None
         if self._checkpoint and (saved := saved_inputs(self._checkpoint).get("data")) not in (None, digest):
             older = self._samples_of_older_checkpoint(text, length, saved)
