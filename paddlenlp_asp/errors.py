@@ -4,6 +4,7 @@ import difflib
 import errno
 import functools
 import logging
+import math
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from numbers import Real
 from threading import current_thread, main_thread
 
 from safetensors import SafetensorError
@@ -52,6 +54,27 @@ def parse_choice(choices: Collection[str], name: str, value: object) -> str:
     if text not in choices:
         raise ASPError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.{nearest(text, choices)}")
     return text
+
+
+def parse_number(name: str, value: object, least: float | None = None, most: float = math.inf) -> float:
+    """Return `value` if it is a finite number from `least` to `most`. Without `least`, it must be above 0."""
+    number = float(value) if isinstance(value, Real) else math.nan
+    if least is None:
+        is_valid = 0 < number < most
+        wanted = "above 0"
+    else:
+        is_valid = least <= number <= most and math.isfinite(number)
+        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    if not is_valid:
+        raise ASPError(f"{name} must be a number {wanted}, not {value!r}.")
+    return number
+
+
+def parse_count(name: str, value: object) -> int:
+    """Return `value` as an integer if it is a whole number above 0, and raise otherwise."""
+    if not (isinstance(value, Real) and float(value) > 0 and float(value).is_integer()):
+        raise ASPError(f"{name} must be an integer above 0, not {value!r}.")
+    return int(float(value))
 
 
 def first_few(names: Iterable[str], shown: int = 3) -> str:

@@ -16,6 +16,8 @@ import chardet
 
 from .errors import ASPError, warn_once
 
+Json = dict[str, Any]
+"""A JSON object, such as a config, a record or a report."""
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LFS_POINTER = b"version https://git-lfs"
 ARCHIVES = (".7z", ".arrow", ".lz4", ".rar", ".tar", ".tgz", ".zip", ".zst")

@@ -76,7 +76,6 @@ class Task:
     measure = "kl"
     """The score that is the distance from the dense model."""
     pairing: Pairing = Pairing.EITHER
-    """Whether any two columns of text in a table are a pair. With None, their headings decide."""
     reads_documents = False
     """Whether a long row is cut into several samples, and not cut off."""
     has_small_output = True

@@ -1,21 +1,16 @@
 """What `train(resume_from_checkpoint=...)` settles before anything is loaded."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from paddlenlp.trainer import TrainingArguments
-from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 from paddlenlp.trainer.trainer_utils import ShardingOption
 
-from ...config import ASPConfig
 from ...errors import ASPError
 from ...files import read_optional_json
-from ...metadata import folder_metadata
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...storage.discovery import check_resumable, last_complete_checkpoint
-from ...storage.pickles import plain_attributes
 
 
 def last_checkpoint(args: TrainingArguments) -> str | None:
@@ -29,30 +24,6 @@ def checkpoint_to_load(args: TrainingArguments, given: Any) -> str | None:
         check_resumable(folder, with_optimizer=not args.ignore_load_lr_and_optim)
         _check_format(args, Path(folder))
     return folder
-
-
-def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
-    """Fill in the method, the samples and the step of pruning of the checkpoint's run, unless given now.
-
-    So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
-    It is collective.
-    """
-    if not checkpoint:
-        return settings
-    path = Path(checkpoint, TRAINING_ARGS_NAME)
-    names = ("asp", "asp_method", "asp_calibration_samples", "asp_recipe", "asp_start_step")
-    own = plain_attributes(path, names) if path.is_file() else {}
-    if folder_metadata(checkpoint):
-        # It has pruned already, perhaps under a layout in which this run could not.
-        own.pop("asp_method", None)
-    saved = next(filter(None, all_gather_objects(own)), {})
-    if not saved.get("asp"):
-        return settings
-    method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
-    samples = settings.calibration_samples or saved.get("asp_calibration_samples")
-    if settings.retrains and saved.get("asp_start_step"):
-        settings = replace(settings, recipe=saved["asp_recipe"], start_step=saved["asp_start_step"])
-    return replace(settings, method=method, calibration_samples=samples)
 
 
 def _folder(args: TrainingArguments, given: Any) -> str | None:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from paddlenlp.trainer import EarlyStoppingCallback
+from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 from paddlenlp.utils.log import logger
 
 from ...config import ASPConfig
@@ -17,14 +19,15 @@ from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.names import first_match
 from ...pruning.sparse_model import SparseModel
 from ...pruning.trained import why_trained
+from ...runtime.ranks import all_gather_objects
 from ...scoring.verdict import Verdict
+from ...storage.pickles import plain_attributes
 from ...training.controller import Controller
 from ...training.recipes.base import Schedule
 from .calibration_data import draw, model_inputs
 from .checks import check_can_prune, check_supported
 from .output_dir import set_earlier_run_aside
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
-from .resume import with_settings_of
 from .retraining import Retraining, settings_for_retraining
 from .run_verdict import NEXT_STEP, RunVerdict
 
@@ -152,3 +155,27 @@ class SparseRun:
             matching: Any = tuple(glob for glob in sorted(globs) if first_match((glob,), names))
             settings = replace(settings, **{setting: matching})
         return settings
+
+
+def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
+    """Fill in the method, the samples and the step of pruning of the checkpoint's run, unless given now.
+
+    So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
+    It is collective.
+    """
+    if not checkpoint:
+        return settings
+    path = Path(checkpoint, TRAINING_ARGS_NAME)
+    names = ("asp", "asp_method", "asp_calibration_samples", "asp_recipe", "asp_start_step")
+    own = plain_attributes(path, names) if path.is_file() else {}
+    if folder_metadata(checkpoint):
+        # It has pruned already, perhaps under a layout in which this run could not.
+        own.pop("asp_method", None)
+    saved = next(filter(None, all_gather_objects(own)), {})
+    if not saved.get("asp"):
+        return settings
+    method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
+    samples = settings.calibration_samples or saved.get("asp_calibration_samples")
+    if settings.retrains and saved.get("asp_start_step"):
+        settings = replace(settings, recipe=saved["asp_recipe"], start_step=saved["asp_start_step"])
+    return replace(settings, method=method, calibration_samples=samples)
