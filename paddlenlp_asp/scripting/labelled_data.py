@@ -12,6 +12,7 @@ from ..errors import ASPError, first_few, parse_choice
 from ..files import user_path
 from ..storage.digest import digest_of
 from ..tasks.labels import RowError, items_in, label_key, number_in
+from ..texts import Pairing
 from .label_checks import TOTAL, check_labels, problem_of
 from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
@@ -105,7 +106,11 @@ def read_unlabelled(
     table = open_table(user_path(file), encoding)
     has_usual = usual and table.has_headings and set(usual) <= set(table.columns())
     columns = named or (
-        usual if has_usual else find_text_columns(table, find_label_column(table), len(usual) > 1 or None)
+        usual
+        if has_usual
+        else find_text_columns(
+            table, find_label_column(table), Pairing.PAIR if len(usual) > 1 else Pairing.EITHER
+        )
     )
     if usual and len(columns) != len(usual):
         raise ASPError(f"The model reads {len(usual)} texts a row, and {file} has {len(columns)}.")
