@@ -1,11 +1,31 @@
 """From a text or a chat to token ids."""
 
+import re
 from itertools import chain, takewhile
 from operator import eq
 from typing import Any
 
 from ..errors import ASPError, summary
 from ..texts import Chat
+
+# More than a token has. WordPiece gives up on a word at 100 characters.
+_CHARACTERS_PER_TOKEN = 128
+
+
+def shortened(text: str, tokens: int) -> str:
+    """Cut the middle out of a very long text that is about to be truncated to `tokens` tokens.
+
+    A tokenizer reads all of a text before it truncates, which takes about 100 bytes a character.
+    Both ends stay, because it may truncate on either side. A text that becomes windows must stay whole.
+    """
+    characters = tokens * _CHARACTERS_PER_TOKEN
+    if len(text) <= 2 * characters:
+        return text
+    # Some tokenizers drop blank space, so it does not count. Others keep it, so enough of each run stays.
+    text = re.sub(rf"(?<!\s)(\s{{{characters}}})\s+", r"\1", text)
+    one_end = re.compile(rf"\A(?:\s*\S){{0,{characters}}}\s*")
+    start = one_end.findall(text)[0]
+    return start + one_end.findall(text[len(start) :][::-1])[0][::-1]
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:

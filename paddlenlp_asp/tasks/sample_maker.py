@@ -11,7 +11,7 @@ from ..models.config import input_names, longest_input
 from ..models.families import family_of
 from ..texts import Chat, Chunk, Item
 from .base import Task
-from .encoding import chat_ids, encode, shared_length
+from .encoding import chat_ids, encode, shared_length, shortened
 
 Sample = dict[str, np.ndarray]
 """A model's inputs for one text, without padding."""
@@ -104,6 +104,7 @@ class SampleMaker:
 
     def _of_texts(self, texts: Sequence[str]) -> dict[str, list[int]]:
         """An encoder-decoder model gets the second text of a pair in its decoder, or else the text itself."""
+        texts = [shortened(text, self.length) for text in texts]
         encoded = partial(self._tokenizer.encode, max_length=self.length, truncation=True)
         if "decoder_input_ids" in self._names:
             return dict(encoded(texts[0]), target=encoded(texts[-1])["input_ids"])
