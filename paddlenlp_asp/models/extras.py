@@ -32,7 +32,7 @@ from ..storage.side_files import (
     left_behind,
     matches,
     side_files_in,
-    with_pruning_note,
+    write_side_file,
 )
 from ..storage.weights import Reader, open_weights
 from .chat_template import source_of_template
@@ -63,6 +63,8 @@ class Extras:
     """The files of the folder that are not the model's own."""
     source: Path | None = None
     """That folder."""
+    is_imported: bool = False
+    """Whether that folder is in Hugging Face's format."""
 
 
 def load_extras(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
@@ -145,8 +147,7 @@ def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | No
             earlier = (destination or folder) / name
             if destination and earlier.exists() and earlier.read_bytes() != content:
                 continue
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(with_pruning_note(name, content, bool(model_metadata(model))))
+            write_side_file(folder, name, content, is_pruned=bool(model_metadata(model)))
         if extras.generation:
             now = model.generation_config.to_dict()
             changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}

@@ -1,33 +1,29 @@
-"""Loading a model as it was stored, on the host, so that it takes no more memory than its files do."""
+"""A model that stays on the host as it was stored, so that it takes no more memory than its files do."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ..config import DTYPES
-from ..errors import ASPError, naming_write_errors
-from ..files import read_json, write_json
-from ..masks.arrays import dtype_name, to_host, widen
-from ..masks.weights import is_finite
+from ..errors import naming_write_errors
+from ..masks.arrays import dtype_name, to_host
 from ..metadata import UNUSED, set_metadata
 from ..patches.heads import fix_for_plain_text
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import on_host, release_freed_memory, share_buffers, use_array_as_memory
 from ..storage.pickles import named_bfloat16
-from ..storage.weights import written_by_torch
-from .extras import extras_of, name_files_left, save_extras
-from .families import hf_config_in
-from .hf_folder import write_like_source
+from .extras import extras_of, name_files_left
+from .hf_folder import converted, write_like_source
+from .paddle_folder import write_paddle_folder
 from .pretrained import load_model
-from .source import Name, find_folder
+from .source import Name
 
 
-def load_offloaded(name: Name, dtype: str | None = None) -> tuple[PretrainedModel, Any]:
-    """Return `(model, tokenizer)`. Each weight has its stored dtype, unless `dtype` is given.
+def load_offloaded(
+    name: Name, dtype: str | None = None
+) -> tuple[PretrainedModel, PretrainedTokenizerBase | None]:
+    """Load a model and its tokenizer. Each weight has its stored dtype, unless `dtype` is given.
 
     The model runs only inside `evaluating_with(model, fetched)`.
     """
@@ -35,51 +31,40 @@ def load_offloaded(name: Name, dtype: str | None = None) -> tuple[PretrainedMode
         model, tokenizer = load_model(name, None, {}, as_stored=True)
     for weight_name, weight in model.named_parameters():
         if dtype and dtype_name(weight) != dtype:
-            use_array_as_memory(weight, _converted(dtype, named_bfloat16(to_host(weight)), weight_name))
+            use_array_as_memory(weight, converted(named_bfloat16(to_host(weight)), dtype, weight_name))
     share_buffers(model)
     release_freed_memory()
     fix_for_plain_text(model)
     return model, tokenizer
 
 
-def save_offloaded(
+def save_in_source_format(
     sparse: SparseModel,
-    tokenizer: Any,
-    source: Name,
+    tokenizer: PretrainedTokenizerBase | None,
     folder: Path,
     dtype: str | None = None,
     as_paddle: bool = False,
 ) -> None:
-    """Write the model in the format of `source`, with its side files. The model cannot be used afterwards."""
-    model, source_folder = sparse.model, find_folder(source)
+    """Write a model of `load_offloaded` in the format that it came in, or with `as_paddle` in PaddleNLP's.
+
+    `dtype` is the one that it was loaded with. The model cannot be used afterwards.
+    """
+    model = sparse.model
+    extras = extras_of(model)
     with naming_write_errors(folder):
-        if source_folder and not as_paddle and is_hugging_face(source_folder):
-            write_like_source(sparse, source_folder, folder, partial(_converted, dtype))
+        if extras.source and extras.is_imported and not as_paddle:
+            write_like_source(sparse, extras.source, folder, dtype)
             name_files_left(model)
-            if dtype:
-                config = read_json(folder / "config.json")
-                write_json(folder / "config.json", config | {"dtype": dtype, "torch_dtype": dtype})
-            return
-        unused, metadata = extras_of(model).unused, sparse.metadata()
-        matrices = {name: UNUSED for name, array in unused.items() if array.ndim > 1}
-        set_metadata(model, replace(metadata, weights=metadata.weights | matrices))
-        # PaddleNLP would copy each tensor, but it writes an array as it is.
-        arrays = {name: to_host(tensor) for name, tensor in model.state_dict().items()}
-        model.save_pretrained(str(folder), state_dict=unused | arrays, safe_serialization=True)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(str(folder))
-        save_extras(model, tokenizer, folder)
+        else:
+            metadata = sparse.metadata()
+            matrices = {name: UNUSED for name, array in extras.unused.items() if array.ndim > 1}
+            set_metadata(model, replace(metadata, weights=metadata.weights | matrices))
+            write_paddle_folder(
+                model, tokenizer, extras.unused | model.state_dict(), folder, safetensors=True
+            )
 
 
-def is_hugging_face(folder: Path) -> bool:
-    return hf_config_in(folder, written_by_torch(folder)) is not None
-
-
-def _converted(dtype: str | None, array: np.ndarray, name: str) -> np.ndarray:
-    if dtype is None or array.dtype.name not in (*DTYPES, "float64"):
-        return array
-    with np.errstate(over="ignore"):
-        converted = widen(array).astype(dtype)
-    if is_finite(array) and not is_finite(converted):
-        raise ASPError(f"{name} has a value that is too large for {dtype}. Use --dtype bfloat16 or float32.")
-    return converted
+def save_offloaded(
+    sparse: SparseModel, tokenizer: object, _: Name, folder: Path, dtype: str | None, as_paddle: bool
+) -> None:
+    save_in_source_format(sparse, tokenizer, folder, dtype, as_paddle)

@@ -79,6 +79,7 @@ def load_model(
     if folder and model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config.update(**read_json(folder / "generation_config.json"))
     load_extras(folder, model, unused, same_head=saved_class in (kind, ""))
+    model.asp_extras.is_imported = bool(hf_config_in(folder, weights.from_torch))
     keep_transformers_out(model.config)
     check_prefixes()
     fix_arithmetic(model)

@@ -28,7 +28,7 @@ _LICENCE_OR_CARD = re.compile(
     r"(?!.*KEY)([A-Z0-9]+[-_])*(LICEN[CS]E|COPYING|NOTICE|USE_POLICY)([-_.][A-Z0-9]+)*(\.(md|txt|rst))?"
     r"|(?i:licen[cs]e(\.(md|txt|rst))?|readme([-_.][a-z]{2}){0,2}\.md)"
 )
-_FRONT_MATTER = re.compile(r"\s*---\s*\n.*?\n---[^\n]*\n|", re.DOTALL)
+_FRONT_MATTER_AND_TEXT = re.compile(r"(\s*---\s*\n.*?\n---[^\n]*\n)?(.*)", re.DOTALL)
 _PRUNED = (
     "> **The weights of this model are pruned** to an N:M pattern, such as 2:4, by paddlenlp_asp. "
     "The rest of this card is that of the dense model, so the scores below are the dense model's.\n\n"
@@ -91,16 +91,17 @@ def side_files_in(folder: Path) -> list[str]:
     return sorted(name for name in names if (folder / name).is_file())
 
 
-def with_pruning_note(name: str, content: bytes, is_pruned: bool = True) -> bytes:
-    """Return a side file. A model card has a note at its top if, and only if, the model is pruned."""
+def write_side_file(folder: Path, name: str, content: bytes, is_pruned: bool) -> None:
+    """Write a side file. A model card gets a note at its top if the model is pruned, and else loses it."""
     content = content.replace(_PRUNED.encode(), b"")
-    if not (is_pruned and fnmatch(name.lower(), "readme*")):
-        return content
-    card = content.decode(json.detect_encoding(content), "replace")
-    start = _FRONT_MATTER.match(card).end()  # type: ignore[union-attr]
-    # A hub would show the scores under this key as the model's own.
-    settings = card[:start].replace("\nmodel-index:", "\ndense-model-index:")
-    return f"{settings}{_PRUNED}{card[start:]}".encode()
+    if is_pruned and name.lower().startswith("readme"):
+        card = content.decode(json.detect_encoding(content), "replace")
+        settings, text = _FRONT_MATTER_AND_TEXT.findall(card)[0]
+        # A hub would show the scores under this key as the model's own.
+        settings = settings.replace("\nmodel-index:", "\ndense-model-index:")
+        content = f"{settings}{_PRUNED}{text}".encode()
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content)
 
 
 def left_behind(folder: Path, taken: list[str]) -> list[str]:

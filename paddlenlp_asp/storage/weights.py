@@ -66,12 +66,6 @@ def open_weights(folder: Path) -> SavedWeights:
     return SavedWeights(tensors, shapes, shards[0].from_torch)
 
 
-def written_by_torch(folder: Path) -> bool | None:
-    """Return `from_torch` without reading a pickle."""
-    first = shard_files(weights_file(folder))[0]
-    return _open_file(first).from_torch if first.suffix == ".safetensors" else first.suffix == ".bin"
-
-
 def weights_file(folder: Path) -> Path:
     """Return the file or the index that holds a folder's weights. Two saves in one folder are an error."""
     if folder.is_file():
