@@ -19,7 +19,7 @@ from ...data.samples import HELD_OUT_TOKENS, Samples
 from ...data.text import Text
 from ...errors import ASPError, first_few, tell_once
 from ...integrations.paddlenlp.arguments import ASPTrainingArguments
-from ...integrations.paddlenlp.rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume, saved_inputs
+from ...integrations.paddlenlp.rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
@@ -32,17 +32,14 @@ from ...pruning.mask_state import write
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
-from ...runtime.patching import Overlay
 from ...runtime.ranks import fail_together
 from ...scoring.comparison import Comparison, predict
 from ...scoring.verdict import Reference, Verdict, reference_name
-from ...storage.digest import digest_of, digest_of_arrays
+from ...storage.digest import digest_of
 from ...storage.discovery import checkpoints_in
 from ...storage.model_folder import files_of_a_run, replacing_model
 from ...tasks import task_of
-from ...tasks.base import Task
 from ...tasks.batches import first_tokens, in_batches
-from ...texts import Chat
 from .levelling import level_gradients
 from .trainer import RecoveryTrainer, distances_in
 from .variation import VariedBatches
@@ -65,7 +62,7 @@ _FLAGS: dict[str, Any] = {
     "disable_tqdm": False,
     "report_to": "none",
 }
-_RATE, _RATE_OF_OLDER_CHECKPOINTS = 0.004, 0.002
+_RATE = 0.004
 # A pruned classifier starts near its teacher, and the usual rate adds more noise than it removes error.
 _RATE_FOR_CLASSES = 0.001
 # A text that is short for this many steps is used up to this many times.
@@ -137,13 +134,9 @@ class Recovery:
         for sample in (*samples, *held_out):
             task.prepare_for_training(sample["input_ids"], random)
         digest = digest_of([text.digest(task.pairing), length])
-        older = None
-        if self._checkpoint and (saved := saved_inputs(self._checkpoint).get("data")) not in (None, digest):
-            older = self._samples_of_older_checkpoint(text, length, saved)
-        samples, held_out, digest = older or (samples, held_out, digest)
-        self._is_older, self._allows_changes = bool(older), allow_changes
+        self._allows_changes = allow_changes
         usual_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
-        args.learning_rate = args.learning_rate or (_RATE_OF_OLDER_CHECKPOINTS if older else usual_rate)
+        args.learning_rate = args.learning_rate or usual_rate
         self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
         # The blocks' error is steady on a little text.
         checked = first_tokens(held_out, HELD_OUT_TOKENS) if self._learns_blocks() else held_out
@@ -175,9 +168,8 @@ class Recovery:
             model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
         )
         trainer.learns_blocks = self._learns_blocks()
-        if not self._is_older:
-            with trainer.autocast_smart_context_manager():
-                level_gradients(self._sparse, self._batches[len(self._batches) // 2])
+        with trainer.autocast_smart_context_manager():
+            level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
             trainer.recover(self._task, self._checked, self._checkpoint, stops_early, self._allows_changes)
         except ValueError as error:
@@ -202,14 +194,14 @@ class Recovery:
         """
         inside = {id(weight) for block in blocks_of(self._sparse.model) for weight in block.parameters()}
         are_inside = all(id(chosen.weight) in inside for chosen in self._sparse.chosen)
-        return self._task.has_noisy_output and are_inside and not self._is_older
+        return self._task.has_noisy_output and are_inside
 
     def _plan_steps(self) -> None:
         args = self.args
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
-            args.max_steps = one_pass if self._is_older else max(one_pass, min(_PASSES * one_pass, _STEPS))
-        if args.max_steps > _STEPS and not self._is_older:
+            args.max_steps = max(one_pass, min(_PASSES * one_pass, _STEPS))
+        if args.max_steps > _STEPS:
             # A longer warm-up would look like a stall.
             args.warmup_steps = int(args.warmup_ratio * _STEPS)
         sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._checked, self._batches)]
@@ -255,20 +247,3 @@ class Recovery:
                     f"{self._teacher} and {self._model} differ in {name}, which pruning does not change. "
                     "Unless the model was trained since, this teacher is not its original."
                 )
-
-    def _samples_of_older_checkpoint(self, text: Text, length: int | None, saved: str) -> Any:
-        """Return the samples of a checkpoint of release 4d5083e, which has a digest of their ids."""
-        # It read JSON Lines and Parquet as a corpus, and not as rows.
-        corpus: Any = Overlay(text, items=lambda _: text.chunks(), has_only_records=False)
-        for source in [text] if isinstance(next(text.items(), None), Chat) else [text, corpus]:
-            samples = list(
-                Samples(source, Task(self._sparse.model, self._task.tokenizer), length).in_file_order()
-            )
-            random = np.random.default_rng(0)
-            samples = [samples[index] for index in random.permutation(len(samples))]
-            for sample in samples:
-                self._task.prepare_for_training(sample["input_ids"], random)
-            held_out = first_tokens(samples[: math.ceil(len(samples) / 20)], HELD_OUT_TOKENS)
-            if digest_of_arrays(sample["input_ids"] for sample in samples[len(held_out) :]) == saved:
-                return samples[len(held_out) :], held_out, saved
-        return None
