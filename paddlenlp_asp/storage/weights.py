@@ -1,7 +1,5 @@
 """Reading saved weights one tensor at a time, without Paddle and without running code from the file."""
 
-import json
-import math
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +9,6 @@ from pathlib import Path
 from statistics import mode
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
@@ -38,7 +35,6 @@ _HINTS = {
     "checkpoint-*": "Give one of the checkpoints in it.",
     "overwritten*": "A new run has moved its model to the folder overwritten.",
 }
-_FLOAT8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 
 
 @dataclass(frozen=True)
@@ -165,20 +161,12 @@ def naming_read_errors(path: Path) -> Iterator[None]:
     except Exception as error:  # the readers of pickles and archives raise a dozen unrelated types
         check_not_a_pointer(path)
         cause = summary(error) or "it ends early"
-        raise ASPError(f"Cannot read {path}, which may be cut short or damaged: {cause}") from None
+        raise ASPError(
+            f"Cannot read {path}, which may be cut short, damaged or unsupported: {cause}"
+        ) from None
 
 
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     # Open it anew each time, so that the pages of tensors already read leave this process's memory.
     with naming_read_errors(path), safe_open(path, "np") as file:
-        if dtype := _FLOAT8.get(file.get_slice(name).get_dtype()):
-            return _read_bytes(path, name).view(dtype)
         return named_bfloat16(file.get_tensor(name))
-
-
-def _read_bytes(path: Path, name: str) -> np.ndarray:
-    """Read a tensor of one byte a value. The library cannot give NumPy an fp8 one."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        values = np.fromfile(file, np.uint8, math.prod(entry["shape"]), offset=entry["data_offsets"][0])
-    return values.reshape(entry["shape"])
