@@ -23,7 +23,9 @@ from ..models.source import Name
 from ..models.tokenizer import tokenizer_in
 from ..pruning.names import FUSIONS
 from ..storage.weights import Reader, check_one_set, open_weights, shard_files
-from .masking import adapters_of, check_base, check_lora_config, was_masked, without_notice
+from .marks import check_base, was_masked, without_notice
+from .masking import adapters_of
+from .unsupported import check_lora_config
 
 _WEIGHT_FILES = ("peft_model.safetensors.index.json", "peft_model.safetensors", "lora_model_state.pdparams")
 _LABELS = ("id2label", "label2id", "problem_type")
@@ -87,7 +89,7 @@ def _merge(model: PretrainedModel, folder: Path, tensors: dict[str, Reader], ada
     try:
         known = settings.keys() & {field.name for field in fields(LoRAConfig)}
         config = without_notice(LoRAConfig(**{key: settings[key] for key in known}))
-        check_lora_config(model, config)
+        check_lora_config(config)
         adapted = LoRAModel(model, config)
     except (TypeError, ValueError, AssertionError) as error:
         raise ASPError(f"Cannot use the lora_config.json of {adapter}: {summary(error)}") from None

@@ -5,10 +5,11 @@ Pruning may rotate them. A prefix that is saved on a rotated model gets a mark o
 """
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import paddle
+from paddle import nn
 from paddlenlp.peft import PrefixConfig, PrefixModelForCausalLM
 
 from ..errors import ASPError
@@ -16,24 +17,25 @@ from ..files import read_json, write_json
 from ..metadata import is_rotated
 from ..pruning.attention import attentions_in
 from ..runtime.patching import wrap
-from .classes import Around
 
-_FILE, _MARK = "prefix_config.json", "asp_rotated_v1"
+_FILE = "prefix_config.json"
+_MARK = "asp_rotated_v1"
 
 
 @functools.cache
 def check_prefixes() -> None:
     """Have PaddleNLP mark each prefix that it saves, and check the mark of each that it loads."""
-    wrap(PrefixModelForCausalLM, "__init__", _add)
-    wrap(PrefixModelForCausalLM, "from_pretrained", _load)
+    wrap(PrefixModelForCausalLM, "__init__", _add_prefix)
+    wrap(PrefixModelForCausalLM, "from_pretrained", _load_prefix)
     # A unified checkpoint saves the config without calling the model.
-    wrap(PrefixConfig, "save_pretrained", _save)
+    wrap(PrefixConfig, "save_pretrained", _save_config)
 
 
-def _mark_of(model: Any) -> Any:
-    """Return False if the heads are not rotated, and otherwise a corner of the first values' mask.
+def _mark_of(model: nn.Layer) -> bool | list[list[bool]]:
+    """Return the mark of the model's rotation, as it is stored.
 
-    That tells one rotation from another, and stays through training. True says that this rank lacks it.
+    It is a corner of the first value projection's mask, which tells one rotation from another and stays
+    through training. A rank that lacks this corner gives True, and a model that is not rotated gives False.
     """
     if not is_rotated(model):
         return False
@@ -43,20 +45,32 @@ def _mark_of(model: Any) -> Any:
     return (attention.value.weight[:16, :4].astype("float32") != 0).tolist()
 
 
-def _add(init: Around, self: Any, *args: Any, **kwargs: Any) -> None:
+def _add_prefix(
+    init: Callable[..., None], self: PrefixModelForCausalLM, *args: object, **kwargs: object
+) -> None:
     init(self, *args, **kwargs)
     self.prefix_config.asp_mark = _mark_of(self)
 
 
-def _save(save: Around, config: PrefixConfig, save_directory: str) -> None:
+def _save_config(save: Callable[..., None], config: PrefixConfig, save_directory: str) -> None:
     save(config, save_directory)
-    if mark := getattr(config, "asp_mark", False):
-        write_json(Path(save_directory, _FILE), config.to_dict() | {_MARK: mark})
+    if getattr(config, "asp_mark", False):
+        write_json(Path(save_directory, _FILE), config.to_dict() | {_MARK: config.asp_mark})
 
 
-def _load(load: Around, cls: type, model: Any, prefix_path: str, *args: Any, **kwargs: Any) -> Any:
-    marks = read_json(Path(prefix_path, _FILE)).get(_MARK, False), _mark_of(model)
-    if marks[0] != marks[1] and not (True in marks and all(marks)):
+def _load_prefix(
+    load: Callable[..., PrefixModelForCausalLM],
+    cls: type,
+    model: nn.Layer,
+    prefix_path: str,
+    *args: object,
+    **kwargs: object,
+) -> PrefixModelForCausalLM:
+    saved = read_json(Path(prefix_path, _FILE)).get(_MARK, False)
+    current = _mark_of(model)
+    # Where a corner is missing, it is enough that both models are rotated.
+    is_unknown = saved and current and True in (saved, current)
+    if saved != current and not is_unknown:
         raise ASPError(
             f"The prefix in {prefix_path} was tuned on another model, and pruning has rotated the attention "
             "heads of one of the two. Tune the prefix on this model, or prune with --method sparsegpt, which "

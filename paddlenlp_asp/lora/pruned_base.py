@@ -16,7 +16,7 @@ from ..runtime.patching import replaced
 from ..runtime.ranks import fail_together
 from ..storage.model_folder import set_aside
 from ..storage.output_folder import atomic_folder
-from .masking import check_base
+from .marks import check_base
 
 FOLDER = "pruned_base"
 

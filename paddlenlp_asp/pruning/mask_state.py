@@ -109,8 +109,7 @@ def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Lay
     own = flat_view(keep, shard.begin, shard.size).clone() if shard.size else None
     with layout.writing(weight, shard, own) as copies:
         for copy, kept in [(full, keep), *copies]:
-            zero_pruned(copy, kept)
-            mark_kept_zeros(copy, kept)
+            apply_mask(copy, kept)
     attach_mask(weight, mask := MaskState(pattern, axis, shard, pack(own) if shard.repeated else own))
     return mask
 
@@ -140,6 +139,12 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
 def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
     """Write `values` into `target` in place, so that a view of a fused buffer stays a view."""
     operands(flat_view(target))[0][:] = operands(values.astype(target.dtype).flatten().contiguous())[0]
+
+
+def apply_mask(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
+    """Set the pruned elements to 0.0 and the kept zeros to -0.0, in place."""
+    zero_pruned(tensor, keep)
+    mark_kept_zeros(tensor, keep)
 
 
 def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:

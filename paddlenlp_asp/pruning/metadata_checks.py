@@ -15,7 +15,7 @@ from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ..errors import first_few
-from ..lora.masking import enable_adapter_masks
+from ..lora.marks import enable_adapter_masks
 from ..masks.weights import count_nonzero, has_pattern
 from ..metadata import Metadata, config_owner, model_metadata, without_metadata
 from ..parallel.mesh import is_on_this_rank

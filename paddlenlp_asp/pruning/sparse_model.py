@@ -8,7 +8,7 @@ from paddlenlp.utils.log import logger
 
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
-from ..lora.masking import check_lora_config, enable_adapter_masks, mark_masked_adapters
+from ..lora.marks import enable_adapter_masks, mark_masked_adapters
 from ..lora.unsupported import check_adapters
 from ..masks.weights import count_nonzero, has_pattern, is_finite
 from ..metadata import Metadata, find_config, is_rotated, model_metadata, set_metadata
@@ -66,10 +66,7 @@ class SparseModel:
             raise ASPError(f"Cannot prune: NaN or infinite values in {first_few(broken)}.")
 
     def check_adapters(self) -> None:
-        check_lora_config(self.model)
-        include = self.settings.include
-        included = [chosen.weight for chosen in self.chosen if first_match(include, [chosen.name])]
-        check_adapters(self.model, [chosen.weight for chosen in self.chosen], included)
+        check_adapters(self.model, self.chosen, self.settings.include)
 
     def apply_masks(self, store: bool = True) -> None:
         """Prune each chosen weight by magnitude, unless it has the pattern already, and attach its mask.

@@ -26,6 +26,17 @@ _SUFFIX = "_asp_mask"
 _NOTE = "_asp_pattern"
 
 
+def decorate_static(updater: paddle.optimizer.Optimizer) -> None:
+    """Have the optimizer's `minimize` build a Program that masks each weight after its update."""
+    programs.require_default_ir()
+    if paddle.distributed.get_world_size() > 1:
+        raise ASPError("Sparse training of a static graph on several ranks is unsupported: use dynamic mode.")
+    if "asp_static" not in vars(updater):
+        updater.asp_static = True
+        programs.after_each_update(updater, append_masking)
+        watch_programs()
+
+
 def append_masking(weight: Any, master: Any) -> None:
     """Append the masking of `weight` to the Program that is being built, after its update."""
     if programs.reduction_axis(weight) is None:
