@@ -11,8 +11,12 @@ warnings.filterwarnings("ignore", message="No ccache found|Setuptools is replaci
 # These imports take seconds, in which Ctrl-C must work too.
 with short_errors():
     from ..config import flag
-    from ..integrations.paddlenlp.output_dir import claim_output_dir
-    from ..integrations.paddlenlp.rerun import check_same_inputs, checkpoint_to_resume
+    from ..integrations.paddlenlp.run_folder import (
+        check_same_inputs,
+        check_same_model,
+        checkpoint_to_resume,
+        claim_output_dir,
+    )
     from ..models.config import load_config, longest_input, new_model
     from ..models.tokenizer import copy_tokenizer, load_tokenizer
     from .arguments import check_command_line, is_set, parse_arguments
@@ -22,4 +26,4 @@ with short_errors():
     from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
     from .labelled_data import Example, read_labelled_dataset, read_labelled_files
     from .language_model import LanguageModelTrainer
-    from .launch import check_same_model, model_to_evaluate, report_sparsity, running, set_up
+    from .launch import model_to_evaluate, report_sparsity, running, set_up

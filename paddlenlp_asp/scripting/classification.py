@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..config import flag
 from ..errors import ASPError, printable, tell_once
-from ..integrations.paddlenlp.rerun import check_same_inputs
+from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
 from ..masks.arrays import to_host
 from ..models.config import input_names, load_config, longest_input
 from ..models.pretrained import load_pretrained
@@ -22,7 +22,7 @@ from ..tasks.labels import Classes
 from .flags import ScriptArguments
 from .heads import load_classifier, problem_type_of
 from .labelled_data import Example, LabelledData, read_labelled_dataset, read_labelled_files, read_unlabelled
-from .launch import check_same_model, model_to_evaluate
+from .launch import model_to_evaluate
 from .problems import PROBLEMS, REGRESSION, SINGLE_LABEL, Problem, Relevance
 
 

@@ -15,7 +15,7 @@ from ..config import PATTERN_SETTINGS, flag
 from ..data.samples import spread_rows
 from ..errors import ASPError, tell_once
 from ..files import open_text, user_path
-from ..integrations.paddlenlp.rerun import check_same_inputs
+from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
 from ..lora.pruned_base import FOLDER as PRUNED_BASE
 from ..metadata import model_metadata, settings_of
@@ -33,7 +33,7 @@ from ..workflows.common import command_line
 from .answers import encode_chats, find_parts, padded
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
-from .launch import check_same_model, model_to_evaluate
+from .launch import model_to_evaluate
 
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 1000
 _NOT_SUPPORTED = """zero_padding greedy_zero_padding flash_mask lazy autoregressive eval_with_do_generation

@@ -9,17 +9,13 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
 from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
-from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError, parse_choice
-from ..files import read_optional_json
-from ..integrations.paddlenlp.output_dir import claim_output_dir
 from ..integrations.paddlenlp.pruning_cost import closing_line
-from ..integrations.paddlenlp.rerun import START_AGAIN, checkpoint_to_resume
+from ..integrations.paddlenlp.run_folder import checkpoint_to_resume, claim_output_dir
 from ..integrations.paddlenlp.run_verdict import NEXT_STEP
 from ..metadata import model_metadata
-from ..models.config import first_difference
 from ..patches.kernels import GPU_KERNELS
 from ..pruning.sparse_model import SparseModel
 
@@ -69,13 +65,6 @@ def model_to_evaluate(args: TrainingArguments) -> str | None:
         and not args.resume_from_checkpoint
     )
     return args.output_dir if final else checkpoint_to_resume(args)
-
-
-def check_same_model(checkpoint: str | None, config: PretrainedConfig) -> None:
-    """Reject a checkpoint of another model or task."""
-    saved = read_optional_json(Path(checkpoint, "config.json")) if checkpoint else {}
-    if difference := first_difference(saved, config):
-        raise ASPError(f"{checkpoint} has {difference}. {START_AGAIN}")
 
 
 def report_sparsity(trainer: Trainer) -> dict[str, Any]:

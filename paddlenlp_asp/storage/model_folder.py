@@ -5,21 +5,29 @@ model's names becomes a link through one `current` link, which points first at t
 the new. At every moment, any reader finds one complete model.
 """
 
+import filecmp
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
+from paddle.distributed.communication.group import Group
 from paddlenlp.utils.log import logger
 
-from .output_folder import finish_files, flush
+from ..runtime.ranks import all_gather_objects, fail_together
+from .output_folder import finish_files, flush, locked
 from .side_files import CHAT_TEMPLATE, EMBEDDER_FILES, TOKENIZER_FILES, UNUSED_TENSORS
+from .staging import is_first_on_its_disk, mark_busy
 
-STAGING_PREFIX = ".saving-model-"
+INPUTS_FILE = "asp_inputs.json"
+_STAGING_PREFIX = ".saving-model-"
+_LOCK = ".saving-model.lock"
 _STAGED = ("old", "new", "current", "link")
+_WEIGHTS = ("*model*.safetensors", "*model_state*.pdparams", "pytorch_model*.bin")
 # A save replaces all the files of a kind, or none: an adapter may lie beside its base model.
 _KINDS = (
     (
@@ -32,68 +40,117 @@ _KINDS = (
     ("peft_model*.safetensors*", "lora_model_state*.pdparams"),
 )
 _CONFIGS = ("config.json", "generation_config.json", "lora_config.json", "training_args.bin")
-_RESULTS = ("trainer_state.json", "*_results.json")
+_RESULTS = ("trainer_state.json", "*_results.json", INPUTS_FILE)
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """Return the weights files of the model or the adapter in `folder`."""
+    return [path for glob in _WEIGHTS for path in folder.glob(glob)]
 
 
 def files_of_a_run(folder: Path) -> list[str]:
     """Return the names of a final model's files and its results, starting with its config."""
-    globs = [*_CONFIGS, *_KINDS[0], *_KINDS[1], *TOKENIZER_FILES, *_RESULTS]
-    globs += [CHAT_TEMPLATE, *EMBEDDER_FILES]
+    globs = [*_CONFIGS, *_KINDS[0], *_KINDS[1], *TOKENIZER_FILES, *_RESULTS, CHAT_TEMPLATE, *EMBEDDER_FILES]
     return list(dict.fromkeys(path.name for glob in globs for path in sorted(folder.glob(glob))))
 
 
-def set_aside(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
+def set_aside(folder: Path, names: Sequence[str], source: Path | None = None) -> None:
     """Move files from `source`, by default from `folder`, to a new `folder/overwritten[-N]`."""
-    if not (names := list(names)):
+    if not names:
         return
-    choices = (folder / f"overwritten{f'-{number}' if number > 1 else ''}" for number in count(1))
-    (aside := next(path for path in choices if not os.path.lexists(path))).mkdir()
+    aside = folder / "overwritten"
+    for number in count(2):
+        if not os.path.lexists(aside):
+            break
+        aside = folder / f"overwritten-{number}"
     logger.info(f"Moving {', '.join(names)} to {aside}.")
     for name in names:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
         ((source or folder) / name).rename(aside / name)
 
 
+def together(writers: Sequence[Group | None]) -> AbstractContextManager[None]:
+    """Return `fail_together` over the groups of `writers`. Without a group, this process writes alone."""
+    return fail_together(*writers) if writers else nullcontext()
+
+
 @contextmanager
-def replacing_model(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder whose files then replace those in `folder`, for one process that holds it."""
-    finish_killed_saves(folder)
-    (new := (staging := folder / f"{STAGING_PREFIX}alone") / "new").mkdir(parents=True)
-    try:
-        yield new
-        replace_model(folder, staging)
-    finally:
-        finish_replacing(folder, staging)
+def replacing_model(
+    folder: Path, writers: Sequence[Group | None] = (), is_own: bool = False
+) -> Iterator[Path]:
+    """Yield an empty folder, whose files then replace those in `folder` all at once.
+
+    It is collective over the groups of `writers`. A model with other weights that is in `folder` is set
+    aside, unless it `is_own`, which means that the same run has saved it.
+    """
+    name = uuid4().hex[:8]
+    for group in writers:
+        name = all_gather_objects(name, group)[0]
+    staging = folder / f"{_STAGING_PREFIX}{name}"
+
+    with ExitStack() as stack:
+        with together(writers):
+            staging.mkdir(parents=True, exist_ok=True)
+            mark_busy(staging)
+        leads = is_first_on_its_disk(staging)
+        with together(writers):
+            if leads:
+                stack.enter_context(locked(folder / _LOCK, wait=True))
+                finish_killed_saves(folder, but=staging)
+                (staging / "new").mkdir(parents=True, exist_ok=True)
+                # After a failure this gives the space back, and leaves whichever model is current.
+                stack.callback(_finish_replacing, folder, staging)
+        yield staging / "new"
+        with together(writers):
+            if leads:
+                _replace_model(folder, staging, is_own)
 
 
-def replace_model(folder: Path, staging: Path) -> None:
-    """Move the files of `staging/new` into `folder`, all at once. Weights that they outdate are set aside."""
+def finish_killed_saves(folder: Path, but: Path | None = None) -> None:
+    """Mend what killed saves have left in `folder`, so that it holds plain files again."""
+    for staging in set(folder.glob(f"{_STAGING_PREFIX}*")) - {but}:
+        _finish_replacing(folder, staging)
+
+
+def _replace_model(folder: Path, staging: Path, is_own: bool) -> None:
+    """Move the files of `staging/new` into `folder`, and set aside the weights that they outdate."""
     new = staging / "new"
     finish_files(new)
     names = [str(path.relative_to(new)) for path in sorted(new.rglob("*")) if not path.is_dir()]
-    stale = _outdated_by(names, folder)
+    outdated = _outdated_by(names, folder)
+    replaced = [name for name in names if (folder / name).exists()]
+    to_set_aside = outdated
+    if not is_own and (outdated or _has_other_weights(folder, new)):
+        to_set_aside = replaced + outdated
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
+
     try:
-        _keep_old_files(folder, staging, [*names, *stale])
+        _link_old_files(folder, staging, replaced + outdated)
     except OSError as error:
         logger.warning(f"Replacing the model file by file, because {folder} takes no links: {error}")
-        set_aside(folder, stale)
+        set_aside(folder, to_set_aside)
         for name in sorted(names, key=lambda name: name == "config.json"):
             (new / name).replace(folder / name)
-    else:
-        for name in (*names, *stale):
-            _point(folder / name, staging / "current" / name, staging)
-        flush([folder])
-        _point(staging / "current", new, staging)
-        flush([staging])
-        set_aside(folder, stale, staging / "old")
-    finish_replacing(folder, staging)
+        return
+    for name in names + outdated:
+        _point(folder / name, staging / "current" / name, staging)
+    flush([folder])
+    # These are links of their own, so a kill at any moment leaves the earlier model in one place or both.
+    if to_set_aside:
+        shutil.copytree(staging / "old", staging / "aside", copy_function=os.link)
+    _point(staging / "current", new, staging)
+    flush([staging])
+    set_aside(folder, to_set_aside, staging / "aside")
+    shutil.rmtree(staging / "aside", ignore_errors=True)
 
 
-def finish_replacing(folder: Path, staging: Path) -> None:
+def _finish_replacing(folder: Path, staging: Path) -> None:
     """Turn the links into files again and remove `staging`. It also mends a save that was killed."""
-    sides = [staging / "old", staging / "new"]
-    for name in {path.relative_to(side) for side in sides for path in side.rglob("*")} | _links_in(folder):
+    names = {Path(path.name) for path in folder.iterdir()}
+    for side in (staging / "old", staging / "new"):
+        names.update(path.relative_to(side) for path in side.rglob("*"))
+    for name in names:
         link = folder / name
         if link.is_symlink() and staging.name in Path(os.readlink(link)).parts:
             if link.exists():
@@ -101,38 +158,43 @@ def finish_replacing(folder: Path, staging: Path) -> None:
             else:
                 link.unlink()
     flush([folder])
-    # A subclass of the Trainer may have written beside the folder that it was given.
+    # What a kill kept from being set aside is here, and what a subclass wrote beside the folder it was given.
     others = sorted(path.name for path in staging.glob("[!.]*") if path.name not in _STAGED)
     set_aside(folder, others, staging)
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def finish_killed_saves(folder: Path, but: Path | None = None) -> None:
-    for staging in set(folder.glob(f"{STAGING_PREFIX}*")) - {but}:
-        finish_replacing(folder, staging)
-
-
-def _links_in(folder: Path) -> set[Path]:
-    return {Path(path.name) for path in folder.iterdir() if path.is_symlink()}
+def _has_other_weights(folder: Path, new: Path) -> bool:
+    """Return whether a weights file in `new` would replace one in `folder` that has other content."""
+    for path in weights_in(new):
+        old = folder / path.name
+        if old.exists() and not filecmp.cmp(old, path, shallow=False):
+            return True
+    return False
 
 
 def _outdated_by(names: list[str], folder: Path) -> list[str]:
-    written = [globs for globs in _KINDS if any(fnmatch(name, glob) for name in names for glob in globs)]
-    found = {path.name for globs in written for glob in globs for path in folder.glob(glob)}
-    return sorted(found - set(names))
+    """Return the files in `folder` of the same kind as one of `names`, which those do not replace."""
+    found: set[str] = set()
+    for globs in _KINDS:
+        if any(fnmatch(name, glob) for name in names for glob in globs):
+            found.update(path.name for glob in globs for path in folder.glob(glob))
+    return sorted(found.difference(names))
 
 
-def _keep_old_files(folder: Path, staging: Path, names: list[str]) -> None:
-    (old := staging / "old").mkdir()
+def _link_old_files(folder: Path, staging: Path, names: list[str]) -> None:
+    """Give each file a second name in `staging/old`, and point `staging/current` there."""
+    old = staging / "old"
+    old.mkdir()
     for name in names:
-        if (folder / name).exists():
-            (old / name).parent.mkdir(parents=True, exist_ok=True)
-            os.link((folder / name).resolve(), old / name)
+        (old / name).parent.mkdir(parents=True, exist_ok=True)
+        os.link((folder / name).resolve(), old / name)
     _point(staging / "current", old, staging)
     flush([old, staging])
 
 
 def _point(link: Path, target: Path, scratch: Path) -> None:
     """Make `link` a relative link to `target`, in one step."""
-    (temporary := scratch / "link").symlink_to(os.path.relpath(target, link.parent))
+    temporary = scratch / "link"
+    temporary.symlink_to(os.path.relpath(target, link.parent))
     temporary.replace(link)

@@ -1,6 +1,8 @@
 """Atomic checkpoints: a staging folder gets its final name only when every rank has finished writing."""
 
+import logging
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,8 @@ from .output_folder import finish_files, flush
 
 FOLDER = ".saving"
 _BUSY = ".busy-rank-"
+# The hidden folders of a checkpoint, of a final model, and of `atomic_folder`, whose name the group holds.
+_HIDDEN = re.compile(r"/\.saving(?:-model-\w+/new|(?=/))|/\.([^/]+)\.partial-\w+/new")
 
 
 class Staging:
@@ -63,7 +67,15 @@ class Staging:
                     path.unlink()
 
 
+def name_final_folders(record: logging.LogRecord) -> bool:
+    """Filter a log so that its notes name the place that a file gets, and not its staging folder."""
+    if record.levelno <= logging.INFO and isinstance(record.msg, str):
+        record.msg = _HIDDEN.sub(lambda match: f"/{match[1]}" if match[1] else "", record.msg)
+    return True
+
+
 def mark_busy(folder: Path) -> None:
+    """Leave this rank's marker in a staging folder."""
     (folder / f"{_BUSY}{distributed.get_rank()}").touch()
 
 

@@ -28,7 +28,9 @@ def test_another_corpus_is_rejected_unless_it_is_meant(corpus, tmp_path, log):
     pretrain(out, input_dir=moved, max_steps=4)
     assert "no step is trained" in log.text
     moved.write_text(TEXT.replace("two", "one"))
-    with pytest.raises(ASPError, match=r"checkpoint-4 was trained with other training data.*--allow_changed"):
+    with pytest.raises(
+        ASPError, match=r"checkpoint-4 is of another run, which had other training data.*--allow_changed"
+    ):
         pretrain(out, input_dir=moved)
     pretrain(out, input_dir=moved, allow_changed_inputs=True)
     pretrain(out, input_dir=moved, max_steps=12)
@@ -73,3 +75,11 @@ def test_overwriting_waits_for_good_inputs_and_keeps_every_earlier_run(tmp_path,
     assert not model_in(out) and not list(out.glob("checkpoint-*"))
     assert (model_in(out / "overwritten"), model_in(out / "overwritten-2")) == (first, second)
     assert (step_of(out / "overwritten"), step_of(out / "overwritten-2")) == (4, 8)
+
+
+def test_a_finished_model_without_a_checkpoint_is_not_trained_over(tmp_path):
+    pretrain(tmp_path, max_steps=2, save_strategy="no")
+    first = model_in(tmp_path)
+    with pytest.raises(ASPError, match=r"holds a model, and no checkpoint.*--overwrite_output_dir"):
+        pretrain(tmp_path, seed=2)
+    assert model_in(tmp_path) == first

@@ -60,7 +60,7 @@ def record():
         save(model, Path(name), pruned=name == "pruned", tokenizer=True)
         shutil.copytree(name, DATA / "recover" / name)
     with mock.patch.object(ASPTrainer.__mro__[1], "_rotate_checkpoints"):
-        np.savez(DATA / "recover.npz", **weights(recover()))
+        recover()
     shutil.copytree("recovered/checkpoint-2", DATA / "recover/recovered/checkpoint-2")
 
 

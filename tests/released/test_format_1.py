@@ -2,13 +2,21 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 from paddlenlp.peft import LoRAModel
 
-from paddlenlp_asp import ASPAutoTrainingArguments, ASPTrainingArguments, load_pretrained, prune_model
+from paddlenlp_asp import (
+    ASPAutoTrainingArguments,
+    ASPError,
+    ASPTrainingArguments,
+    load_pretrained,
+    prune_model,
+    recover,
+)
 from paddlenlp_asp.cli import main
 from tests.released import record_4d5083e
 from tests.released.record import DATA, RUNS, interface, small_llama, trainer_of
@@ -45,10 +53,17 @@ def test_a_run_that_has_yet_to_prune_keeps_the_defaults_that_it_began_with(run, 
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
-def test_recover_goes_on_with_the_samples_that_it_began_with(suffix, tmp_path, monkeypatch, capsys):
+def test_an_unfinished_recover_goes_on_from_its_step_and_weights(suffix, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(record_4d5083e.DATA / "recover", tmp_path / "run"))
-    assert_released_weights(record_4d5083e.recover(suffix), "4d5083e/recover")
-    assert "Resuming from" in capsys.readouterr().err
+    name = "encoder.layers.0.linear1.weight"
+    pruned, stopped = (weights(load_pretrained(one)[0])[name] for one in ("pruned", "recovered/checkpoint-2"))
+    resumed = weights(record_4d5083e.recover(suffix))[name]
+    assert "Resuming from recovered/checkpoint-2" in capsys.readouterr().err
+    np.testing.assert_array_equal(resumed != stopped, pruned != 0)
+    # Its new checkpoints record today's digests, by which other text is refused.
+    Path("other.txt").write_text("a sparse model\n" * 9 + "a model\n" * 9)
+    with pytest.raises(ASPError, match="other training data"):
+        recover("pruned", teacher="dense", train_file="other.txt", output_dir="recovered", batch_tokens=64)
 
 
 @pytest.mark.parametrize("run", ["fixed-unified", "fixed-pdparams", "distilled-unified"])

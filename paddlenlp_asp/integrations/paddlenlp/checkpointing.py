@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddlenlp.trainer import Trainer
+from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
+from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.trainer.trainer_utils import PREFIX_CHECKPOINT_DIR
+from paddlenlp.utils.log import logger
 
 from ...errors import naming_write_errors
 from ...patches import sharding
@@ -24,9 +27,9 @@ from ...storage.merge.slices import gathering_with
 from ...storage.merge.split_param import SplitMerge
 from ...storage.merge.tensor_parallel import merging_with
 from ...storage.merge.tensors import merge_tensor
-from ...storage.staging import Staging, discard
+from ...storage.model_folder import replacing_model, together
+from ...storage.staging import Staging, discard, name_final_folders
 from ...storage.writing import write_pdparams
-from .final_save import Writers, staged_model
 
 DEFAULT_MERGE_CHUNK_MB = 256
 
@@ -41,6 +44,8 @@ class Checkpointer:
         self._unfinished: Staging | None = None
         self._thread = ThreadPoolExecutor(1)
         self._writes: list[Future[None]] = []
+        self._saved_folders: set[Path] = set()
+        logger.logger.addFilter(name_final_folders)
         write_shards_through(trainer, self._submit, self.wait)
 
     @contextmanager
@@ -85,18 +90,19 @@ class Checkpointer:
     @contextmanager
     def atomic_model(self, folder: str) -> Iterator[str]:
         """Send a `save_model` to a staging folder, whose files then replace those in `folder` all at once."""
-
-        def finish_writing() -> None:
-            for write in self._writes:
-                write.result()
-
+        path = Path(folder).resolve()
+        writers = _writer_groups(self._trainer.args)
         # An asynchronous checkpoint may still be on its way, and its outcome is kept apart.
         with (
             replaced(self, "_writes", []),
             replaced(self, "_holds_failures", True),
-            staged_model(Path(folder), Writers(self._trainer.args), finish_writing) as staged,
+            replacing_model(Path(folder), writers, is_own=path in self._saved_folders) as staged,
         ):
             yield str(staged)
+            with together(writers):
+                for write in self._writes:
+                    write.result()
+        self._saved_folders.add(path)
 
     def write_state(self, save: Any, state: Any, path: str, *args: Any, **kwargs: Any) -> None:
         """Write a state dict with the Trainer's `save`, or without its extra copy if it is on the host."""
@@ -182,3 +188,16 @@ class Checkpointer:
                 with replaced(state, "best_model_checkpoint", here if os.path.isdir(here) else None):
                     self._trainer._rotate_checkpoints(output_dir=folder)
         shutil.rmtree(staging.root, ignore_errors=True)
+
+
+def _writer_groups(args: TrainingArguments) -> list[Group | None]:
+    """Return the groups of the ranks that write a model's files. The others need not call `save_model`."""
+    if args.enable_auto_parallel or args.should_save_sharding_stage1_model or args.use_expert_parallel:
+        return [None]
+    if not args.use_hybrid_parallel or args.save_on_each_node:
+        return []
+    topology = fleet.get_hybrid_communicate_group()
+    groups = [topology.get_model_parallel_group(), topology.get_pipe_parallel_group()]
+    if args.sep_parallel_degree > 1:
+        groups.append(topology.get_sep_parallel_group())
+    return [group for group in groups if group.nranks > 1]

@@ -6,7 +6,6 @@ from paddlenlp.utils.log import logger
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
 from ...patches import semi_auto, sharding
-from .output_dir import set_earlier_run_aside
 
 
 class EventsMixin:
@@ -21,7 +20,7 @@ class EventsMixin:
             self.fix_optimizer()
         elif event == "on_step_begin":
             # By now the model, the data and the teacher have all been checked.
-            set_earlier_run_aside(trainer.args)
+            trainer.asp_folder.set_earlier_run_aside()
         elif event == "on_step_end":
             trainer.asp_checkpointer.raise_failed_write()
         elif event == "on_epoch_end":

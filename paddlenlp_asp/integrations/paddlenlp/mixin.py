@@ -33,9 +33,8 @@ from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
 from .checks import checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
-from .output_dir import claim_output_dir, save_inputs
 from .pruning_cost import with_entry
-from .resume import checkpoint_to_load
+from .run_folder import RunFolder, claim_output_dir
 from .run_verdict import save_dense_results
 from .sparse_run import SparseRun
 
@@ -56,6 +55,7 @@ def extend(trainer: Trainer) -> None:
     add_mixin(trainer.callback_handler, EventsMixin)
     trainer.callback_handler.asp_trainer = trainer
     trainer.asp_checkpointer = Checkpointer(trainer)
+    trainer.asp_folder = RunFolder(trainer.args)
     fix_kernel_switches(config_of(trainer.model))
     fix_arithmetic(trainer.model)
     mend_resized(config_owner(trainer.model))
@@ -71,6 +71,7 @@ class ASPTrainerMixin(_Trainer):
     """The fixes apply to dense runs too. Sparsity applies while the Trainer has an `ASPCallback`."""
 
     asp_checkpointer: Checkpointer
+    asp_folder: RunFolder
     asp_resumed_from: str | None = None
     asp_run: SparseRun | None = None
     _asp_callback: Any = None
@@ -94,11 +95,11 @@ class ASPTrainerMixin(_Trainer):
 
     @wraps(Trainer.train, assigned=["__doc__"])
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with claim_output_dir(self.args):
+        with claim_output_dir(self.args) as self.asp_folder:
             return self._resume_and_train(*args, **kwargs)
 
     def _resume_and_train(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = checkpoint_to_load(self.args, args[0] if args else kwargs.get("resume_from_checkpoint"))
+        checkpoint = self.asp_folder.start(self, args[0] if args else kwargs.get("resume_from_checkpoint"))
         # Pass it on in the way it came, because a subclass may take only keywords.
         if args:
             args = (checkpoint, *args[1:])
@@ -136,6 +137,7 @@ class ASPTrainerMixin(_Trainer):
             # One batch of this loader is a complete step, whatever the accumulation.
             call["num_update_steps_per_epoch"] = call["len_dataloader"]
         with self.asp_run.planning(call) if self.asp_run and self.asp_controller() else nullcontext():
+            self.asp_folder.check_length(self.asp_resumed_from, call["max_steps"])
             if resuming.saved_state(self.args, self.asp_resumed_from)["global_step"] >= call["max_steps"]:
                 logger.warning(f"{self.asp_resumed_from} is of a finished run, so no step is trained.")
                 call["num_train_epochs"] = 0
@@ -230,7 +232,7 @@ class ASPTrainerMixin(_Trainer):
             if staging.writes_shared_files:
                 save_metadata_file(self.model, staging.folder, metadata)
                 save_extras(self.model, self.tokenizer, staging.folder)
-                save_inputs(self.args, staging.folder)
+                self.asp_folder.save_record(staging.folder, self.state.global_step)
                 save_dense_results(self.model, staging.folder)
             if self.args.enable_auto_parallel:
                 save_config(self.model, staging.folder)
@@ -265,6 +267,8 @@ class ASPTrainerMixin(_Trainer):
             if self.args.process_index == 0:
                 save_metadata_file(self.model, staged, metadata)
                 save_extras(self.model, self.tokenizer, Path(staged), Path(folder))
+                if Path(folder).resolve() == self.asp_folder.path.resolve():
+                    self.asp_folder.save_record(Path(staged), self.state.global_step)
         return result
 
     def _write_model(self, folder: str, *args: Any, **kwargs: Any) -> Any:

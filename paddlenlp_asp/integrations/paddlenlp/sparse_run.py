@@ -26,7 +26,6 @@ from ...training.controller import Controller
 from ...training.recipes.base import Schedule
 from .calibration_data import draw, model_inputs
 from .checks import check_can_prune, check_supported
-from .output_dir import set_earlier_run_aside
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .retraining import Retraining, settings_for_retraining
 from .run_verdict import NEXT_STEP, RunVerdict
@@ -116,7 +115,7 @@ class SparseRun:
     @contextmanager
     def around_pruning(self) -> Iterator[None]:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        set_earlier_run_aside(trainer.args)
+        trainer.asp_folder.set_earlier_run_aside()
         entry = self._retraining.end_dense_phase() if self._retraining else {}
         handler.call_optional_event("on_prune_begin")
         # A resumed LoRA run prunes its base again, and has these figures from the first time.

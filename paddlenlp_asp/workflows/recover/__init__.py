@@ -71,8 +71,7 @@ def recover(
     text = Text.of(train_file, encoding, text_columns)
     settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
-        from ...integrations.paddlenlp.output_dir import claim_output_dir
-        from ...integrations.paddlenlp.rerun import START_AGAIN
+        from ...integrations.paddlenlp.run_folder import START_AGAIN, claim_output_dir
         from ...scoring.comparison import describe
         from .run import Recovery
 

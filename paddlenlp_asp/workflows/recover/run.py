@@ -18,8 +18,9 @@ from ...data.examples import Examples
 from ...data.samples import HELD_OUT_TOKENS, Samples
 from ...data.text import Text
 from ...errors import ASPError, first_few, tell_once
+from ...files import Json
 from ...integrations.paddlenlp.arguments import ASPTrainingArguments
-from ...integrations.paddlenlp.rerun import START_AGAIN, check_same_inputs, checkpoint_to_resume
+from ...integrations.paddlenlp.run_folder import START_AGAIN, checkpoint_to_resume, run_folder_of
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
@@ -28,6 +29,7 @@ from ...models.pretrained import load_pretrained
 from ...models.source import Name
 from ...models.tokenizer import load_tokenizer
 from ...patches.heads import fix_for_plain_text
+from ...patches.resuming import saved_state
 from ...pruning.mask_state import write
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
@@ -36,8 +38,7 @@ from ...runtime.ranks import fail_together
 from ...scoring.comparison import Comparison, predict
 from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of
-from ...storage.discovery import checkpoints_in
-from ...storage.model_folder import files_of_a_run, replacing_model
+from ...storage.model_folder import replacing_model
 from ...tasks import task_of
 from ...tasks.batches import first_tokens, in_batches
 from .levelling import level_gradients
@@ -101,9 +102,7 @@ class Recovery:
         )
 
     def load_student(self) -> None:
-        self._checkpoint, output = checkpoint_to_resume(self.args), self._output
-        if files_of_a_run(output) and not (checkpoints_in(output) or self.args.overwrite_output_dir):
-            raise ASPError(f"{output} holds a model. Give another output_dir, or --overwrite_output_dir.")
+        self._checkpoint = checkpoint_to_resume(self.args)
         # Dropout would only add noise to the comparison with the teacher.
         for name, value in vars(self._config).items():
             if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
@@ -142,7 +141,14 @@ class Recovery:
         checked = first_tokens(held_out, HELD_OUT_TOKENS) if self._learns_blocks() else held_out
         self._checked = in_batches(checked)
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
-        check_same_inputs(args, self._checkpoint, os.fspath(self._model), digest, allow_changes, schedule)
+        inputs = {"data": digest, "schedule": schedule}
+        unchecked: Json = {}
+        if self._checkpoint and not distances_in(saved_state(args, self._checkpoint)["log_history"]):
+            # Only a checkpoint of release 4d5083e has no check. Its digests cannot be computed again.
+            unchecked = inputs
+        run_folder_of(args).declare(
+            self._checkpoint, os.fspath(self._model), inputs, allow_changes, unchecked
+        )
 
     def train(self) -> list[float]:
         """Train the pruned weights alone, and return the distance from the teacher at each check.
