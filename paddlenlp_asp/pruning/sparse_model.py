@@ -18,7 +18,6 @@ from ..parallel.split import ModelSplit
 from ..runtime.ranks import count_over_ranks
 from . import mask_state
 from .metadata_checks import check_every_save
-from .names import first_match
 from .selection import Candidate, recorded_in, select
 
 
@@ -158,9 +157,6 @@ class SparseModel:
                 f"The model was pruned to {earlier.pattern} ({earlier.mask_algo}), and is now kept "
                 f"{self.pattern} ({self.pattern.algo})."
             )
-        exclude = f"exclude {list(earlier.exclude)}"
-        if spared := [chosen.name for chosen in self.chosen if first_match(earlier.exclude, [chosen.name])]:
-            logger.warning(f"{first_few(spared)} will be pruned: the model was pruned with {exclude}.")
         unmasked = [
             candidate.name
             for candidate in self.candidates
@@ -171,7 +167,7 @@ class SparseModel:
         if unmasked:
             logger.warning(
                 f"{first_few(unmasked)} will turn dense if trained: the model was pruned with include "
-                f"{list(earlier.include)} and {exclude}."
+                f"{list(earlier.include)} and exclude {list(earlier.exclude)}."
             )
 
 

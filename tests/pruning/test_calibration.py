@@ -230,22 +230,33 @@ def test_both_logits_of_question_answering():
     assert all(map(is_2_4, linears(pruned(model, "reconstruct", [IDS[:2]])).values()))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_blocks_before_a_recurrent_layer(dtype):
-    class Recurrent(nn.Layer):
-        def __init__(self):
-            super().__init__()
-            self.blocks, self.lstm = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.LSTM(8, 4, 2, dropout=0.5)
+class Recurrent(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.lstm = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.LSTM(8, 4, 2, dropout=0.5)
 
-        def forward(self, x):
-            return self.lstm(self.blocks(x))[0]
+    def forward(self, x):
+        return self.lstm(self.blocks(x))[0]
 
-    with dtype_guard(dtype):
-        model = Recurrent()
-    assert is_2_4(
-        pruned(model, "reconstruct", [np.random.default_rng(0).normal(size=(2, 5, 8))])["blocks.0.weight"]
-    )
+
+SEQUENCES = [np.random.default_rng(0).normal(size=(2, 5, 8))]
+
+
+def test_blocks_before_a_recurrent_layer():
+    model = Recurrent()
+    assert is_2_4(pruned(model, "reconstruct", SEQUENCES)["blocks.0.weight"])
     assert all(weight.grad is None and not weight.stop_gradient for weight in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_model_that_fails_backward_or_forward_gets_the_general_error(dtype):
+    """A recurrent layer has no backward pass in evaluation mode, and features are read as float32."""
+    with dtype_guard(dtype):
+        model = nn.Sequential(Recurrent())
+    before = weights(model)
+    with pytest.raises(ASPError, match="cannot run on a calibration batch"):
+        pruned(model, "reconstruct", SEQUENCES)
+    assert_same(weights(model), before)
 
 
 def test_padding_of_multiple_choice_and_of_a_wrapped_model():

@@ -154,8 +154,6 @@ def _batch(model: nn.Layer, inputs: Any) -> CalibrationBatch:
         raise ASPError("Each calibration batch must hold the model's inputs. Tokenize text first.")
     if first.ndim == 1:
         args, kwargs = _map_tensors(lambda tensor: tensor.unsqueeze(0), args, kwargs)
-    if model.parameters()[0].dtype == paddle.float64:
-        args, kwargs = _map_tensors(_in_float64, args, kwargs)
     real = real_tokens(inputs_by_name(model, args, kwargs), _pad_id(model))
     flags = None if real is None or real.all() else real.astype("float32").flatten()
     return CalibrationBatch(tuple(args), kwargs, flags)
@@ -182,7 +180,3 @@ def _tensor(value: Any) -> Any:
     if array.dtype.kind not in "fiub":
         return value
     return paddle.to_tensor(array.astype(paddle.get_default_dtype()) if array.dtype == np.float64 else array)
-
-
-def _in_float64(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor.astype("float64") if tensor.is_floating_point() else tensor

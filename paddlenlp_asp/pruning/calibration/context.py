@@ -32,6 +32,15 @@ def of_first_rank(values: paddle.Tensor) -> paddle.Tensor:
     return values
 
 
+@contextmanager
+def naming_model_errors() -> Iterator[None]:
+    """Turn an error of the user's model, in a forward or a backward pass, into a short message."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        raise ASPError(f"The model cannot run on a calibration batch: {summary(error)}") from error
+
+
 class CalibrationContext:
     """Runs the model on detached weights, so that no optimizer, reducer or sharding hook notices.
 
@@ -72,10 +81,8 @@ class CalibrationContext:
             return layer(*args, **kwargs)
 
     def run(self, batch: CalibrationBatch) -> Any:
-        try:
+        with naming_model_errors():
             return self.call(self.model, batch.args, batch.kwargs)
-        except (TypeError, ValueError, IndexError) as error:
-            raise ASPError(f"The model cannot run on a calibration batch: {summary(error)}") from error
 
     def full(self, weight: paddle.Tensor) -> paddle.Tensor:
         """Return a parameter, joined from all tensor-parallel ranks."""

@@ -12,7 +12,6 @@ import paddle
 from paddle import nn
 
 from ....masks.arrays import Array
-from ....runtime.layers import has_gradient_when_evaluating
 from ...calibration.batches import CalibrationBatch
 from ...calibration.tracing import Call, Group, advance
 from ...selection import Candidate
@@ -52,7 +51,7 @@ class Reconstruct(Method):
         taken = list(hessians.take())
         rotate_heads(context, self.pattern, block, taken, partial(calls[0].run, context, block, hidden[0]))
         weights = list(self._one_shot(taken))
-        if weights and has_gradient_when_evaluating(block):
+        if weights:
             fit_block(context, block, weights, list(map(BlockExample, calls, hidden, dense)))
         for weight in weights:
             context.commit(weight.candidate, weight.shard)

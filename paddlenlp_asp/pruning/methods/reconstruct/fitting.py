@@ -15,7 +15,7 @@ from ....parallel.split import ModelSplit
 from ....runtime.tensors import as_tensor
 from ...calibration.algebra import as_array, library, row_weights, typical
 from ...calibration.batches import BATCH_TOKENS
-from ...calibration.context import CalibrationContext
+from ...calibration.context import CalibrationContext, naming_model_errors
 from ...calibration.tracing import Call
 from ...selection import Candidate
 from .spectrum import Spectrum
@@ -140,7 +140,8 @@ def _gradients(
             error = (
                 (_as_rows(output) - _as_rows(example.target)) * (example.token_weights() * scale) * channels
             )
-            output.backward(as_tensor(error).reshape(output.shape).astype(output.dtype))
+            with naming_model_errors():
+                output.backward(as_tensor(error).reshape(output.shape).astype(output.dtype))
     return [leaf.grad for leaf in leaves]
 
 
