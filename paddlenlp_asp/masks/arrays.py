@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _HOST_DTYPES = {"bfloat16": "uint16"}
 _MOST_THREADS = 4
 
 
-def is_tensor(array: Array) -> bool:
+def is_tensor(array: object) -> TypeGuard[Array]:
     paddle = sys.modules.get("paddle")
     return paddle is not None and isinstance(array, paddle.Tensor)
 

@@ -263,7 +263,7 @@ def test_padding_of_multiple_choice_and_of_a_wrapped_model():
     ids = np.pad(IDS[:4, :3], [(0, 0), (0, 2)])
     choices = {"input_ids": ids.reshape(2, 2, 5), "attention_mask": np.sign(ids).reshape(2, 2, 5)}
     for model, batch in [(bert(), choices), (nn.Sequential(bert()), {"input_ids": ids})]:
-        assert read_batches(model, [batch])[0].real.tolist() == np.sign(ids).ravel().tolist()
+        assert read_batches(model, [batch])[0].real.tolist() == np.sign(batch["input_ids"]).tolist()
 
 
 def test_nan_activations_are_rejected():

@@ -15,7 +15,7 @@ from ...runtime.offload import release_freed_memory
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel
-from .batches import CalibrationBatch, split_batches, without_padding
+from .batches import CalibrationBatch, sample_length, split_batches, without_padding
 from .context import CalibrationContext
 from .journal import Journal
 from .tracing import Group, enter_chain, trace
@@ -90,7 +90,7 @@ def _prepared(
     if unpadded := without_padding(context.model, batches, fewest):
         # A model of one fixed length may fail in any way. The shortest batch is the likeliest to show it.
         with suppress(Exception):
-            context.run(min(unpadded, key=CalibrationBatch.length))
+            context.run(min(unpadded, key=lambda batch: sample_length(batch.kwargs)))
             return unpadded
     return split_batches(batches, fewest)
 
