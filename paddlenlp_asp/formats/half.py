@@ -4,105 +4,107 @@ onnxruntime's converter also converts the arithmetic on positions, which float16
 two nodes that it is told to leave, it casts down and up again, which overflows.
 """
 
-from typing import Any
-
 import numpy as np
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
+from onnx.shape_inference import infer_shapes
+from onnx_ir.convenience import create_value_mapping
+from onnx_ir.tape import Tape
+from onnx_ir.traversal import RecursiveGraphIterator
 
-from .onnx_draft import Scratch, copy_of, new_node, remove_unused, set_all
-from .onnx_runtime import run_onnx
-from .onnx_weights import subgraphs
+from .onnx_draft import Scratch, detach, set_initializer, tidy
+from .onnx_runtime import Feed, run_onnx
+from .onnx_wiring import name_of, read_tensor
 
 # Other text may give larger values than the batches that were tried.
 _LARGEST = float(np.finfo(np.float16).max) / 4
-_HALF = ".float16"
 
 
-def in_half(draft: Any, scratch: Scratch, batches: list[dict[str, np.ndarray]]) -> tuple[Any, int]:
-    """Return the graph with float32 inputs and outputs, and how many nodes would have overflowed."""
-    model = copy_of(draft)
-    graph, floats = model.graph, _float_tensors(model)
-    chosen = _after_weights(graph, floats)
-    too_large = _too_large(
-        model, scratch, {name for at in chosen for name in _ends(graph.node[at])} & floats, batches
-    )
-    halves = {at for at in chosen if too_large.isdisjoint(_ends(graph.node[at]))}
-    in_float32 = {name for at, node in enumerate(graph.node) if at not in halves for name in _reads(node)}
-    stored = {tensor.name for tensor in graph.initializer} & floats - in_float32
-    for tensor in (tensor for tensor in graph.initializer if tensor.name in stored):
-        tensor.CopyFrom(scratch.tensor(tensor.name, scratch.values(tensor).astype(np.float16)))
+def convert_to_half(draft: ir.Model, scratch: Scratch, batches: list[Feed]) -> int:
+    """Convert `draft` in place, and return how many nodes stay in float32 because `batches` overflow them.
 
-    # Each tensor gets a twin of the other type, and those that nothing reads are removed afterwards.
-    casts = floats - stored
-    nodes = [_to_half(tensor.name) for tensor in graph.initializer if tensor.name in casts]
-    for at, node in enumerate(graph.node):
-        outputs = [name for name in node.output if name in casts]
-        if at not in halves:
-            nodes += [node, *map(_to_half, outputs)]
-            continue
-        for ends in (node.input, node.output):
-            ends[:] = [name + _HALF if name in casts else name for name in ends]
-        if node.op_type == "Cast" and outputs:
-            next(setting for setting in node.attribute if setting.name == "to").i = TensorProto.FLOAT16
-        nodes += [node, *(new_node("Cast", [name + _HALF], name, to=TensorProto.FLOAT) for name in outputs)]
-    set_all(graph.node, nodes)
-    remove_unused(graph)
-    return model, len(chosen - halves)
-
-
-def _to_half(name: str) -> Any:
-    return new_node("Cast", [name], name + _HALF, to=TensorProto.FLOAT16)
-
-
-def _ends(node: Any) -> list[str]:
-    return [*node.input, *node.output]
-
-
-def _reads(node: Any) -> list[str]:
-    return [*node.input, *(name for inner in subgraphs(node) for one in inner.node for name in _reads(one))]
-
-
-def _float_tensors(model: Any) -> set[str]:
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    types = {entry.name: entry.type.tensor_type.elem_type for entry in (*graph.value_info, *graph.output)}
-    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    return {name for name, kind in types.items() if kind == TensorProto.FLOAT}
-
-
-def _after_weights(graph: Any, floats: set[str]) -> set[int]:
-    """Return the indices of the nodes that compute with weights, but not with an output, as pooling does.
-
-    The others work on the ids and the mask alone.
+    Its inputs and outputs keep their types.
     """
-    computed = {tensor.name for tensor in graph.initializer} & floats
-    finished, chosen = {output.name for output in graph.output}, set()
-    for at, node in enumerate(graph.node):
-        if not finished.isdisjoint(_reads(node)):
-            finished.update(node.output)
-        elif not computed.isdisjoint(_reads(node)):
-            computed.update(
-                floats.intersection(node.output) if node.op_type != "QuantizeLinear" else node.output
-            )
-            chosen |= set() if subgraphs(node) else {at}
-    return chosen
+    floats = _float_values(draft)
+    candidates = _after_weights(draft.graph, set(floats))
+    floats = [value for value in floats if _nodes_at(value) & candidates]
+    halves = candidates.copy()
+    for value, peak in _peaks(draft, scratch, floats, batches).items():
+        if not peak <= _LARGEST:
+            halves -= _nodes_at(value)
+    for value in floats:
+        if value.const_value is not None and halves.issuperset(value.consumers()):
+            weight = read_tensor(value.const_value, scratch.folder)
+            set_initializer(draft.graph, name_of(value), scratch.tensor(weight.astype(np.float16)))
+        else:
+            _add_cast(value, halves)
+    tidy(draft)
+    return len(candidates - halves)
 
 
-def _too_large(
-    model: Any, scratch: Scratch, names: set[str], batches: list[dict[str, np.ndarray]]
-) -> set[str]:
-    """Run in float32. A CPU computes most float16 nodes in float32 too, so it would hide an overflow."""
-    model, stored = copy_of(model), {tensor.name: tensor for tensor in model.graph.initializer}
-    peaks = {name: np.abs(scratch.values(stored[name])).max(initial=0) for name in names & stored.keys()}
-    watched, nodes = sorted(names - stored.keys()), []
-    for node in model.graph.node:
-        nodes.append(node)
-        for name in names.intersection(node.output):
-            nodes += [
-                new_node("Abs", [name], f"{name}.size"),
-                new_node("ReduceMax", [f"{name}.size"], f"{name}.peak", keepdims=0),
-            ]
-    set_all(model.graph.node, nodes)
-    session = scratch.showing(model, (f"{name}.peak" for name in watched))
-    peaks |= zip(watched, np.max([run_onnx(session, batch) for batch in batches], 0), strict=True)
-    return {name for name, peak in peaks.items() if not peak <= _LARGEST}
+def _add_cast(value: ir.Value, halves: set[ir.Node]) -> None:
+    """Give `value` a twin of the other type, and each reader the one that it needs."""
+    tape = Tape(value.graph)
+    producer = value.producer()
+    if producer in halves:
+        half = value
+        value = tape.op("Cast", [half], {"to": ir.DataType.FLOAT}, output=detach(half))
+        if producer.op_type == "Cast":
+            producer.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT16))
+    else:
+        half = tape.op("Cast", [value], {"to": ir.DataType.FLOAT16})
+    for node, index in value.uses():
+        if node in halves:
+            node.replace_input_with(index, half)
+
+
+def _nodes_at(value: ir.Value) -> set[ir.Node | None]:
+    return {value.producer(), *value.consumers()}
+
+
+def _float_values(draft: ir.Model) -> list[ir.Value]:
+    """Return the values that are float32. The types are inferred on a copy, to keep them out of the file."""
+    typed = create_value_mapping(ir.from_proto(infer_shapes(ir.to_proto(draft))).graph)
+    values = create_value_mapping(draft.graph, include_subgraphs=False)
+    return [value for name, value in values.items() if typed[name].dtype == ir.DataType.FLOAT]
+
+
+def _after_weights(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
+    """Return the nodes that compute with weights, but not with an output, as pooling does.
+
+    The others work on the ids and the mask alone, or are branches and loops.
+    """
+    from_weights = floats.intersection(graph.initializers.values())
+    from_outputs = set(graph.outputs)
+    nodes = set()
+    for node in graph:
+        with_inner_nodes = list(RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])))
+        inputs = {value for reader in with_inner_nodes for value in reader.inputs}
+        if inputs & from_outputs:
+            from_outputs.update(node.outputs)
+        elif inputs & from_weights:
+            from_weights.update(floats.intersection(node.outputs))
+            if node.op_type == "QuantizeLinear":
+                from_weights.update(node.outputs)
+            if with_inner_nodes == [node]:
+                nodes.add(node)
+    return nodes
+
+
+def _peaks(
+    draft: ir.Model, scratch: Scratch, values: list[ir.Value], batches: list[Feed]
+) -> dict[ir.Value, float]:
+    """Return the largest magnitude that each value takes. It leaves unused nodes in `draft`.
+
+    It runs in float32. A CPU computes most float16 nodes in float32 too, so it would hide an overflow.
+    """
+    tape = Tape(draft.graph)
+    peaks = {}
+    watched = {}
+    for value in values:
+        if value.const_value is None:
+            watched[value] = name_of(tape.op("ReduceMax", [tape.op("Abs", [value])], {"keepdims": 0}))
+        else:
+            peaks[value] = abs(read_tensor(value.const_value, scratch.folder)).max(initial=0)
+    session = scratch.showing(draft, watched.values())
+    peaks.update(zip(watched, np.max([run_onnx(session, batch) for batch in batches], 0), strict=True))
+    return peaks

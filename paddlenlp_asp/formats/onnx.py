@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import paddle
 
@@ -19,37 +20,41 @@ from ..scoring.scores import Runner
 from ..tasks.base import Outputs
 from .graph import Graph, check_outputs, scratch_in, write_graph
 from .onnx_runtime import naming_runtime_errors, open_session, require_packages, run_onnx
-from .onnx_weights import all_nodes
+
+if TYPE_CHECKING:
+    import onnx
+    import onnx_ir as ir
+
+    from .onnx_draft import Scratch
 
 # The first whose Q/DQ nodes take float16.
 _OPSET = 19
 
 
 def require_onnx(dtype: str | None) -> None:
+    """Raise unless the packages for ONNX are installed, and can write `dtype`."""
     if dtype == "bfloat16":
         raise ASPError("ONNX export has no bfloat16: use --dtype float16.")
-    require_packages("onnx", "paddle2onnx", "onnxruntime")
+    require_packages("onnx_ir", "paddle2onnx", "onnxruntime")
 
 
 def write_onnx(graph: Graph, folder: Path, dtype: str) -> None:
-    from .half import in_half
+    """Write `model.onnx` into `folder`, and check that it gives the model's outputs."""
+    from .half import convert_to_half
     from .onnx_draft import Scratch
 
     probes = graph.probes()
     with scratch_in(folder) as place:
-        write_graph(graph, place, "float32")
-        (place / "model.pdiparams").unlink()
-        draft = _with_weights(_converted(place / "model.json", graph), graph, scratch := Scratch(place))
+        scratch = Scratch(place)
+        draft = _with_weights(_convert_nodes(graph, place), graph, scratch)
         if dtype == "float16":
-            draft, kept = in_half(draft, scratch, [feed for feed, _ in probes])
-            if kept:
+            wide = convert_to_half(draft, scratch, [feed for feed, _ in probes])
+            if wide:
                 tell_once(
-                    f"{kept} nodes stay in float32, because their values come near the limit of float16."
+                    f"{wide} nodes stay in float32, because their values come near the limit of float16."
                 )
         scratch.save(draft, folder / "model.onnx")
-    session = open_session(folder / "model.onnx")
-    for feed, expected in probes:
-        check_outputs(run_onnx(session, feed), expected, dtype)
+    check_outputs(partial(run_onnx, open_session(folder / "model.onnx")), probes, dtype)
 
 
 def onnx_runner(path: Path) -> Runner:
@@ -65,7 +70,7 @@ def onnx_runner(path: Path) -> Runner:
     return run
 
 
-def _converted(program: Path, graph: Graph) -> Any:
+def _convert_nodes(graph: Graph, folder: Path) -> "onnx.ModelProto":
     """Convert the nodes alone. With the weights, the converter could not return over 2 GiB."""
     import onnx
     import paddle2onnx
@@ -73,36 +78,44 @@ def _converted(program: Path, graph: Graph) -> Any:
     def fail(message: str) -> None:
         raise ASPError(f"paddle2onnx cannot convert this {type(graph.model).__name__}. {message}")
 
+    write_graph(graph, folder)
+    (folder / "model.pdiparams").unlink()
     # Its own `error` ends the process.
     log = paddle2onnx.utils.logging
     with _printing_to_stderr(), replaced(log, "warning", lambda *_: None), replaced(log, "error", fail):
-        data = paddle2onnx.export(str(program), "", opset_version=_OPSET, enable_onnx_checker=False)
+        data = paddle2onnx.export(
+            str(folder / "model.json"), "", opset_version=_OPSET, enable_onnx_checker=False
+        )
     return onnx.load_from_string(data)
 
 
-def _with_weights(draft: Any, graph: Graph, scratch: Any) -> Any:
+def _with_weights(nodes: "onnx.ModelProto", graph: Graph, scratch: "Scratch") -> "ir.Model":
     """Add the weights, with the checkpoint's names and its record, so that `verify` needs no other file."""
-    from .onnx_draft import remove_unused
+    import onnx_ir as ir
 
-    remove_unused(draft.graph)
-    tensors = [*graph.named_buffers(), *graph.model.named_parameters()]
-    names = {tensor.name: name for name, tensor in tensors}
-    names |= {output.name: name for output, name in zip(draft.graph.output, graph.output_names, strict=True)}
-    for node in all_nodes(draft.graph):
-        for ends in (node.input, node.output):
-            ends[:] = [names.get(name, name) for name in ends]
-    used = {name for node in all_nodes(draft.graph) for name in node.input}
-    draft.graph.initializer.extend(
-        scratch.tensor(name, to_host(tensor)) for name, tensor in tensors if name in used
-    )
-    del draft.graph.value_info[:]
-    for entry in (*draft.graph.input, *draft.graph.output):
-        entry.name = names.get(entry.name, entry.name)
+    from .onnx_draft import set_initializer, tidy
+
+    named = [*graph.named_buffers(), *graph.model.named_parameters()]
+    weights = {tensor.name: (name, tensor) for name, tensor in named}
+    # These are empty. Only those that the outputs depend on get their values.
+    for paddle_name in weights:
+        nodes.graph.initializer.add(name=paddle_name)
+    del nodes.graph.value_info[:]
+    names = [entry.name for entry in nodes.graph.input] + graph.output_names
+    for entry, name in zip([*nodes.graph.input, *nodes.graph.output], names, strict=True):
         # TensorRT takes the sizes that share a name to be equal.
-        for size, axis in zip(entry.type.tensor_type.shape.dim, graph.axes_of(entry.name), strict=False):
+        for size, axis in zip(entry.type.tensor_type.shape.dim, graph.axes_of(name), strict=False):
             size.dim_param = axis
-    if metadata := model_metadata(graph.model):
-        draft.metadata_props.add(key=KEY, value=json.dumps(metadata.to_dict()))
+
+    draft = ir.from_proto(nodes)
+    tidy(draft)
+    ir.convenience.rename_values(draft.graph.outputs, graph.output_names)
+    for paddle_name, (name, tensor) in weights.items():
+        if paddle_name in draft.graph.initializers:
+            set_initializer(draft.graph, paddle_name, scratch.tensor(to_host(tensor))).name = name
+    metadata = model_metadata(graph.model)
+    if metadata:
+        draft.metadata_props[KEY] = json.dumps(metadata.to_dict())
     return draft
 
 

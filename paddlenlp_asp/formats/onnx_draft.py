@@ -1,113 +1,100 @@
-"""An ONNX model that is being edited. Its weights lie in files, so a copy is cheap and any size works."""
+"""An ONNX model that is being edited. Its weights lie in files, so a clone is cheap and any size works."""
 
+import gc
+import logging
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+from uuid import uuid4
 
 import numpy as np
 import onnx
-from onnx import external_data_helper, helper, numpy_helper
+import onnx_ir as ir
+from onnx_ir.convenience import create_value_mapping
+from onnx_ir.external_data import convert_tensors_to_external
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from .onnx_runtime import open_session
-from .onnx_weights import all_nodes, subgraphs
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 # Shape inference reads small tensors, and cannot read them from a file.
 _SMALL_BYTES = 1024
 # Protobuf's limit is 2 GiB, and the nodes need some room too.
 _LARGEST_FILE_BYTES = 2**31 - 2**24
-_DATA_SUFFIX = "_data"
+
+# Importing PaddleNLP turns on the messages of all libraries.
+logging.getLogger("onnx_ir").setLevel(logging.WARNING)
 
 
 class Scratch:
-    """The folder that holds the weights of some drafts. A draft is a `ModelProto` that refers to them."""
+    """The folder that holds the weights of some drafts. A draft is an `ir.Model` that refers to them."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._numbers = folder, count()
+        self.folder = folder
 
-    def tensor(self, name: str, values: np.ndarray) -> Any:
-        if values.nbytes <= _SMALL_BYTES:
-            return numpy_helper.from_array(values, name)
-        (path := self._folder / f"tensor-{next(self._numbers)}").write_bytes(
-            np.ascontiguousarray(values).data
-        )
-        tensor = onnx.TensorProto(
-            name=name, dims=values.shape, data_type=helper.np_dtype_to_tensor_dtype(values.dtype)
-        )
-        _point(tensor, path.name, 0, values.nbytes)
-        return tensor
+    def tensor(self, values: np.ndarray) -> ir.TensorProtocol:
+        """Return `values` as a tensor for a draft. A large one is moved to a file."""
+        if values.nbytes < _SMALL_BYTES:
+            return ir.tensor(values)
+        return convert_tensors_to_external([ir.tensor(values)], self.folder, uuid4().hex)[0]
 
-    def values(self, tensor: Any) -> np.ndarray:
-        return numpy_helper.to_array(copy_of(tensor), str(self._folder))
+    def load(self, path: Path) -> ir.Model:
+        """Return a draft that does not depend on the file `path`."""
+        copy = self.folder / "loaded.onnx"
+        _save_with_data_file(ir.load(path), copy)
+        # A graph has reference cycles, which would keep the weights in memory.
+        gc.collect()
+        return ir.load(copy)
 
-    def load(self, path: Path) -> Any:
-        model = onnx.load(path, load_external_data=False)
-        tensors = [
-            self.tensor(one.name, numpy_helper.to_array(copy_of(one), str(path.parent)))
-            for one in model.graph.initializer
-        ]
-        set_all(model.graph.initializer, tensors)
-        # Protobuf frees a message's memory only with the entire message.
-        return copy_of(model)
-
-    def file_of(self, draft: Any) -> Path:
+    def file_of(self, draft: ir.Model) -> Path:
         """Return a file that a runtime can open, for as long as this folder is there."""
-        onnx.save(draft, path := self._folder / f"draft-{next(self._numbers)}.onnx")
+        path = self.folder / f"{uuid4()}.onnx"
+        ir.save(draft, path)
         return path
 
-    def showing(self, draft: Any, names: Iterable[str]) -> Any:
-        """Return a session whose only outputs are the tensors `names`."""
-        draft = copy_of(draft)
-        set_all(draft.graph.output, map(helper.make_empty_tensor_value_info, names))
-        remove_unused(draft.graph)
+    def showing(self, draft: ir.Model, names: Iterable[str]) -> "InferenceSession":
+        """Return a session whose only outputs are the values `names`."""
+        draft = draft.clone()
+        values = create_value_mapping(draft.graph)
+        draft.graph.outputs[:] = [values[name] for name in names]
+        tidy(draft)
         return open_session(self.file_of(draft))
 
-    def save(self, draft: Any, path: Path) -> None:
+    def save(self, draft: ir.Model, path: Path) -> None:
         """Write one file, or if that would be too large, `path` with the weights in one file beside it."""
-        model, data = copy_of(draft), path.with_name(path.name + _DATA_SUFFIX)
-        outside = list(filter(external_data_helper.uses_external_data, model.graph.initializer))
-        sources = [self._folder / external_data_helper.ExternalDataInfo(one).location for one in outside]
-        data.unlink(missing_ok=True)
-        if sum(source.stat().st_size for source in sources) <= _LARGEST_FILE_BYTES:
-            external_data_helper.load_external_data_for_model(model, str(self._folder))
-        else:
-            with data.open("wb") as file:
-                for tensor, source in zip(outside, sources, strict=True):
-                    _point(tensor, data.name, file.tell(), file.write(source.read_bytes()))
-        onnx.save(model, path)
+        if sum(tensor.nbytes for tensor in draft.graph.initializers.tensors()) > _LARGEST_FILE_BYTES:
+            _save_with_data_file(draft, path)
+            return
+        Path(f"{path}_data").unlink(missing_ok=True)
+        proto = ir.to_proto(draft)
+        onnx.load_external_data_for_model(proto, str(self.folder))
+        onnx.save(proto, path)
 
 
-def _point(tensor: Any, file: str, offset: int, length: int) -> None:
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    del tensor.external_data[:]
-    for key, value in {"location": file, "offset": offset, "length": length}.items():
-        tensor.external_data.add(key=key, value=str(value))
+def _save_with_data_file(model: ir.Model, path: Path) -> None:
+    ir.save(model, path, external_data=f"{path.name}_data", size_threshold_bytes=_SMALL_BYTES)
 
 
-def copy_of(message: Any) -> Any:
-    (copy := type(message)()).CopyFrom(message)
-    return copy
+def set_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    """Store `tensor` under `name`, in place of any that has this name, and return its value."""
+    value = graph.initializers.setdefault(name, ir.val(name))
+    value.const_value = tensor
+    value.type = value.shape = None
+    return value
 
 
-def set_all(field: Any, messages: Iterable[Any]) -> None:
-    copies = list(map(copy_of, messages))
-    del field[:]
-    field.extend(copies)
+def detach(value: ir.Value) -> ir.Value:
+    """Return a new value that takes over the name and the readers of `value`. A new node must produce it."""
+    successor = ir.val(value.name, type=value.type, shape=value.shape)
+    value.replace_all_uses_with(successor, replace_graph_outputs=True)
+    value.name = f"{value.name}.detached"
+    value.type = value.shape = None
+    return successor
 
 
-def new_node(kind: str, inputs: list[str], output: str, **settings: Any) -> Any:
-    return helper.make_node(kind, inputs, [output], output, **settings)
-
-
-def remove_unused(graph: Any) -> None:
-    """Remove the nodes and tensors that no output depends on. onnxruntime would warn of each."""
-    needed = {output.name for output in graph.output}
-    for at, node in reversed(list(enumerate(graph.node))):
-        if needed.isdisjoint(node.output):
-            del graph.node[at]
-        else:
-            inner = (other for subgraph in subgraphs(node) for other in all_nodes(subgraph))
-            needed.update(name for reader in (node, *inner) for name in (*reader.input, *reader.output))
-    for entries in (graph.initializer, graph.value_info):
-        for at in reversed([at for at, entry in enumerate(entries) if entry.name not in needed]):
-            del entries[at]
+def tidy(draft: ir.Model) -> None:
+    """Put new nodes in order, and remove what no output depends on. onnxruntime would warn of each."""
+    draft.graph.sort()
+    RemoveUnusedNodesPass()(draft)

@@ -99,8 +99,8 @@ def test_an_activation_that_would_overflow_stays_in_float32(tmp_path, capsys):
 def test_a_graph_that_is_wrong_only_on_long_texts_is_not_kept(tmp_path, monkeypatch):
     from paddlenlp_asp.formats.onnx_draft import Scratch
 
-    def without_last_position(scratch, name, values, tensor=Scratch.tensor):
-        return tensor(scratch, name, np.r_[values[:-1], 0 * values[-1:]] if "position" in name else values)
+    def without_last_position(scratch, values, tensor=Scratch.tensor):
+        return tensor(scratch, np.r_[values[:-1], 0 * values[-1:]] if len(values) == 64 else values)
 
     monkeypatch.setattr(Scratch, "tensor", without_last_position)
     with pytest.raises(ASPError, match="differs from the model's"):
