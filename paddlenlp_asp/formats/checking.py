@@ -54,7 +54,7 @@ class WeightCheck:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FileCheck:
     pattern: Pattern
     layout: str
     weights: list[WeightCheck]
@@ -71,7 +71,7 @@ class Verdict:
         return [weight for weight in self.weights if weight.failed]
 
 
-def check_saved(path: Path, given: dict[str, Any], layout: str | None = None) -> Verdict:
+def check_saved(path: Path, given: dict[str, Any], layout: str | None = None) -> FileCheck:
     """Check a folder, or a weights or ONNX file. Settings that are not `given` come from its metadata."""
     if graph := onnx_file(path):
         if layout:
@@ -109,7 +109,7 @@ def _judge(
     settings: ASPConfig,
     layout: str,
     metadata: Metadata | None,
-) -> Verdict:
+) -> FileCheck:
     weights: list[WeightCheck] = []
     patches: dict[bool, tuple[str, np.ndarray]] = {}
     for name in sorted(saved.tensors, key=_in_layer_order):
@@ -128,7 +128,7 @@ def _judge(
         raise ASPError(f"{path} has no weight to check" + (f": skipped {reasons}." if reasons else "."))
     for name in missing_weights(list(saved.shapes), accounts, metadata, layout == "hf") if metadata else ():
         weights.append(WeightCheck(name, (0,), "missing", 0.0, False, True, None, _MISSING))
-    return Verdict(
+    return FileCheck(
         settings.pattern, layout, weights, bool(metadata and metadata.latent), patches[max(patches)]
     )
 

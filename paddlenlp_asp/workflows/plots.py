@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ..errors import printable
-from ..formats.checking import Verdict, WeightCheck
+from ..formats.checking import FileCheck, WeightCheck
 
 _COLOURS = {"has the pattern": "#2b6cb0", "fails": "#d1491b", "skipped": "#b8bec7"}
 _MOST_BARS = 40
@@ -68,7 +68,7 @@ def draw_layer_costs(layers: list[dict[str, Any]], measure: str, label: str, pat
         axes.set_title(f"The layers that hurt most ({len(shown)} of {len(layers)})")
 
 
-def draw(verdict: Verdict, path: Path) -> None:
+def draw(verdict: FileCheck, path: Path) -> None:
     with _drawing(path, 12, 4.2) as figure:
         layers, patch = figure.subplots(1, 2, width_ratios=(3, 2))
         pattern, weights = verdict.pattern, verdict.weights

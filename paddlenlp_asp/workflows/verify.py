@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..errors import ASPError, first_few, printable
 from ..files import user_path
-from ..formats.checking import KERNEL_MULTIPLE, Verdict, WeightCheck, check_saved
+from ..formats.checking import KERNEL_MULTIPLE, FileCheck, WeightCheck, check_saved
 from ..masks.pattern import Pattern
 from ..models.source import Name, find_folder
 from ..pruning.report import table
@@ -69,7 +69,7 @@ def verify(
     )
 
 
-def _as_text(verdict: Verdict, share: float) -> str:
+def _as_text(verdict: FileCheck, share: float) -> str:
     pattern, checked, failures = verdict.pattern, verdict.checked, verdict.failures
     header = ("weight", "shape", "dtype", "density", "pattern", "kernel sizes", "status")
     lines = [table([header, *(_row(weight, pattern) for weight in verdict.weights)]), "", *_remarks(verdict)]
@@ -90,7 +90,7 @@ def _row(weight: WeightCheck, pattern: Pattern) -> tuple[str, ...]:
     return tuple(map(printable, cells))
 
 
-def _remarks(verdict: Verdict) -> list[str]:
+def _remarks(verdict: FileCheck) -> list[str]:
     checked, weights, pattern = verdict.checked, verdict.weights, verdict.pattern
     unfit = [weight.name for weight in checked if not weight.kernel_sizes]
     indivisible = [weight.name for weight in weights if "not a multiple" in (weight.skipped or "")]
