@@ -1,9 +1,11 @@
 """The `hf_origin` key of a model's config: what the model was in Hugging Face's format, for its export."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+
+from paddlenlp.transformers import PretrainedConfig
 
 from ..errors import ASPError
+from ..files import Json
 
 KEY = "hf_origin"
 _FORMAT_VERSION = 1
@@ -11,18 +13,22 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Origin:
-    config: dict[str, Any]
+    """What an imported model was in Hugging Face's format."""
+
+    config: Json
     """The original `config.json`."""
     has_pooler: bool = False
     """Whether the weights had a pooler, which some classes keep without using it."""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
+        """Return the value of the key."""
         return {"format_version": _FORMAT_VERSION, **asdict(self)}
 
 
-def origin_of(config: Any) -> Origin | None:
-    """Return None for a model that was not imported."""
-    if (stored := getattr(config, KEY, None)) is None:
+def origin_of(config: PretrainedConfig) -> Origin | None:
+    """Return what the config records of its model's import, or None for a model that was not imported."""
+    stored = getattr(config, KEY, None)
+    if stored is None:
         return None
     if not isinstance(stored, dict) or not isinstance(stored.get("config"), dict):
         raise ASPError(f'"{KEY}" in the checkpoint\'s config.json is damaged.')

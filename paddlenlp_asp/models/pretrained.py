@@ -20,7 +20,7 @@ from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.weights import Reader, SavedWeights, open_weights
 from . import origin
-from .config import override, resolve_class, saved_config
+from .config import override, resolve_class, saved_class_name, saved_config
 from .extras import load_extras, unused_tensors_in
 from .families import family_of, family_to_import, fix_arithmetic, hf_config_in
 from .load_state_dict import load_state_dict
@@ -51,14 +51,14 @@ def load_model(
     folder = _folder_with_weights(name_or_path, model_class)
     weights = open_weights(folder) if folder else None
     settings = saved_config(name_or_path, folder, weights.from_torch if weights else None)
-    saved_class = (settings.architectures or [""])[0].removesuffix("Pipe")
+    saved_class = saved_class_name(settings)
     saved_labels, saved_depth = settings.num_labels, getattr(settings, "num_hidden_layers", None)
     if "config" in config:
         settings = copy.deepcopy(config.pop("config"))
         config = {"dtype": settings.dtype, "tensor_parallel_degree": settings.tensor_parallel_degree} | config
     built = resolve_class(override(settings, config), model_class)
     weights = weights or open_weights(hub.weights_folder(built, str(name_or_path), settings))
-    tensors = _in_paddles_layout(weights, folder, settings)
+    tensors = _in_paddles_layout(weights, folder, settings, saved_class)
     for name, read in unused_tensors_in(folder).items() if folder else ():
         tensors.setdefault(name, read)
     tokenizer = tokenizer_in(folder) if folder else load_tokenizer(name_or_path)
@@ -104,12 +104,11 @@ def _folder_with_weights(name_or_path: Name, model_class: type | None) -> Path |
 
 
 def _in_paddles_layout(
-    weights: SavedWeights, folder: Path | None, settings: PretrainedConfig
+    weights: SavedWeights, folder: Path | None, settings: PretrainedConfig, saved_class: str
 ) -> dict[str, Reader]:
     if not (saved := hf_config_in(folder, weights.from_torch)):
         return weights.tensors
-    tensors = family_to_import(saved).import_tensors(weights.tensors, saved)
-    weights.tensors.clear()
+    tensors = family_to_import(saved).import_tensors(weights.tensors, saved, saved_class)
     if source := origin.origin_of(settings):
         setattr(settings, origin.KEY, replace(source, has_pooler="pooler.dense.weight" in tensors).to_dict())
     return tensors

@@ -40,12 +40,6 @@ def load_tokenizer(name_or_path: Name) -> Any:
     return tokenizer
 
 
-def saved_tokenizer(name: Name) -> Any:
-    """Return the tokenizer in a model's folder or Hugging Face repository, or None."""
-    folder = find_folder(name, weights=False)
-    return tokenizer_in(folder) if folder else None
-
-
 def copy_tokenizer(checkpoint: str | None, folder: Path) -> Any:
     """Copy the checkpoint's tokenizer, if any, to `folder` and return it. The checkpoint may be deleted."""
     tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None

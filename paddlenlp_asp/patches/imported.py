@@ -4,45 +4,42 @@ Each changes one model, and none of its weights.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import paddle
 from paddle import nn
+from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.mistral.modeling import MistralModel
 
 from ..runtime.patching import patch
 
 
-def set_norm_epsilon(model: nn.Layer, epsilon: float) -> None:
-    """ERNIE, and the heads of ELECTRA, use 1e-12 whatever the config says."""
+def fix_norms_and_padding(model: PretrainedModel) -> None:
+    """Make an encoder's norms follow `layer_norm_eps`, and embed its padding token like any other."""
     for layer in model.sublayers():
         if isinstance(layer, nn.LayerNorm):
-            patch(layer, "_epsilon", epsilon)
-
-
-def embed_padding(model: nn.Layer) -> None:
-    """Look the padding token up like any other. Paddle gives zeros for it, whatever its row holds."""
-    for layer in model.sublayers():
-        if isinstance(layer, nn.Embedding):
+            # ERNIE, and the heads of ELECTRA, use 1e-12 whatever the config says.
+            patch(layer, "_epsilon", model.config.layer_norm_eps)
+        elif isinstance(layer, nn.Embedding):
+            # Paddle gives zeros for this index, whatever its row holds.
             patch(layer, "_padding_idx", None)
 
 
-def apply_sliding_window(model: nn.Layer, window: int) -> None:
-    """Let each token of a Mistral see only the last `window` tokens. PaddleNLP's sees all."""
+def apply_sliding_window(model: PretrainedModel) -> None:
+    """Let each token of a Mistral see only the last `sliding_window` tokens. PaddleNLP's sees all."""
+    window = model.config.sliding_window
+    method = "_prepare_decoder_attention_mask"
     for layer in model.sublayers(include_self=True):
-        if isinstance(layer, MistralModel) and "_prepare_decoder_attention_mask" not in vars(layer):
-            patch(layer, "_prepare_decoder_attention_mask", _SlidingMask(layer, window))
+        if window and isinstance(layer, MistralModel) and method not in vars(layer):
+            patch(layer, method, partial(_sliding_mask, getattr(layer, method), window))
 
 
-class _SlidingMask:
-    def __init__(self, model: MistralModel, window: int) -> None:
-        self._causal: Callable[..., paddle.Tensor] = model._prepare_decoder_attention_mask
-        self._window = window
-
-    def __call__(self, *args: Any, **kwargs: Any) -> paddle.Tensor:
-        mask = self._causal(*args, **kwargs)
-        queries, keys = mask.shape[-2:]
-        if keys <= self._window:
-            return mask
-        too_old = paddle.ones([queries, keys], "float32").tril(keys - queries - self._window).astype("bool")
-        return paddle.where(too_old, paddle.full([], float("-inf"), mask.dtype), mask)
+def _sliding_mask(
+    causal_mask: Callable[..., paddle.Tensor], window: int, *args: object, **kwargs: object
+) -> paddle.Tensor:
+    mask = causal_mask(*args, **kwargs)
+    queries, keys = mask.shape[-2:]
+    if keys <= window:
+        return mask
+    too_old = paddle.ones([queries, keys], "float32").tril(keys - queries - window).astype("bool")
+    return paddle.where(too_old, paddle.full([], float("-inf"), mask.dtype), mask)

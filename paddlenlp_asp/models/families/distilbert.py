@@ -1,16 +1,20 @@
 """DistilBERT."""
 
-from typing import Any
-
 from paddlenlp.transformers import DistilBertConfig, PretrainedConfig
 
+from ...files import Json
 from ...storage.weights import Reader
 from .encoder import Encoder, task_classes
 
 
 class DistilBert(Encoder):
-    title, hf_type, config_class, prefix = "DistilBERT", "distilbert", DistilBertConfig, "distilbert"
-    classes = task_classes("DistilBert", "ForMaskedLM")
+    """DistilBERT, whose settings and layers have names of their own in `transformers`."""
+
+    title = "DistilBERT"
+    hf_type = "distilbert"
+    prefix = "distilbert"
+    config_class = DistilBertConfig
+    classes = task_classes("DistilBert", without=("ForMultipleChoice",))
     settings = {
         "dim": "hidden_size",
         "hidden_dim": "intermediate_size",
@@ -37,23 +41,23 @@ class DistilBert(Encoder):
     lm_head = "vocab_projector.weight"
     hf_defaults = {"tie_word_embeddings": True}
     hf_only = {}
+    # In PaddleNLP.
+    masked_lm_needs_gelu = True
 
-    def import_config(self, hf_config: dict[str, Any]) -> dict[str, Any]:
+    def import_config(self, hf_config: Json) -> Json:
         # Neither library reads this setting.
         return super().import_config(hf_config) | {"layer_norm_eps": 1e-12}
 
-    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
-        settings = super().export_config(config, kind)
+    def export_config(self, config: PretrainedConfig, class_name: str) -> Json:
+        settings = super().export_config(config, class_name)
         if settings["seq_classif_dropout"] is None:
             settings["seq_classif_dropout"] = config.hidden_dropout_prob
         return settings
 
-    def activations_of(self, kind: str) -> tuple[str, ...]:
-        # PaddleNLP's masked-LM head always uses GELU.
-        return ("gelu",) if kind.endswith("MaskedLM") else self.activations
-
-    def import_tensors(self, tensors: dict[str, Reader], hf_config: dict[str, Any]) -> dict[str, Reader]:
-        result = super().import_tensors(tensors, hf_config)
+    def import_tensors(
+        self, tensors: dict[str, Reader], hf_config: Json, class_name: str
+    ) -> dict[str, Reader]:
+        result = super().import_tensors(tensors, hf_config, class_name)
         embedding = result.get("embeddings.word_embeddings.weight")
         if embedding and self.is_tied(hf_config) and "vocab_projector.bias" in result:
             # PaddleNLP cannot tie this head, so it gets a copy.

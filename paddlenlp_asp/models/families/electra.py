@@ -1,18 +1,24 @@
 """ELECTRA."""
 
-from typing import Any
-
 from paddlenlp.transformers import ElectraConfig, PretrainedConfig
 
+from ...files import Json
 from ..origin import origin_of
-from .base import cannot_compute, same
+from .base import same
 from .encoder import BLOCK_NAMES, WITH_SEGMENTS, Encoder, task_classes
 
 
 class Electra(Encoder):
-    title, hf_type, config_class, prefix = "ELECTRA", "electra", ElectraConfig, "electra"
-    classes = task_classes("Electra", "ForMultipleChoice")
-    classes |= {"ElectraForMaskedLM": "ElectraGenerator", "ElectraForPreTraining": "ElectraDiscriminator"}
+    """ELECTRA. PaddleNLP names its two pretraining classes the generator and the discriminator."""
+
+    title = "ELECTRA"
+    hf_type = "electra"
+    prefix = "electra"
+    config_class = ElectraConfig
+    classes = task_classes("Electra") | {
+        "ElectraForMaskedLM": "ElectraGenerator",
+        "ElectraForPreTraining": "ElectraDiscriminator",
+    }
     settings = Encoder.settings | same("embedding_size")
     names = BLOCK_NAMES | {
         "generator_predictions.LayerNorm": "generator_predictions.layer_norm",
@@ -30,8 +36,8 @@ class Electra(Encoder):
     activations = ("gelu",)
     model_inputs = WITH_SEGMENTS
 
-    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
+    def export_config(self, config: PretrainedConfig, class_name: str) -> Json:
         # PaddleNLP's own generator follows this setting in its blocks, but not in its head.
-        if kind == "ElectraGenerator" and config.layer_norm_eps != 1e-12 and not origin_of(config):
-            raise cannot_compute("The electra model of transformers", "layer_norm_eps", config.layer_norm_eps)
-        return super().export_config(config, kind)
+        if class_name == "ElectraGenerator" and not origin_of(config):
+            self.check_setting("transformers", "layer_norm_eps", config.layer_norm_eps, [1e-12])
+        return super().export_config(config, class_name)

@@ -1,15 +1,28 @@
 """What the families of encoders share."""
 
-from typing import Any
-
 from paddlenlp.transformers import PretrainedModel
 
-from ...patches.imported import embed_padding, set_norm_epsilon
+from ...files import Json
+from ...patches.imported import fix_norms_and_padding
 from ..origin import origin_of
 from .base import SIZES, ModelFamily, same
 
-TASKS = ("Model", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+HEADS = (
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "ForQuestionAnswering",
+    "ForMultipleChoice",
+    "ForMaskedLM",
+)
 WITH_SEGMENTS = ("input_ids", "token_type_ids", "attention_mask")
+BLOCK_SETTINGS = same(
+    *SIZES,
+    "max_position_embeddings",
+    "hidden_act",
+    "layer_norm_eps",
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+)
 # Hugging Face's names for the blocks of a BERT, and those of Paddle's TransformerEncoder.
 BLOCK_NAMES = {
     "embeddings.LayerNorm": "embeddings.layer_norm",
@@ -26,30 +39,32 @@ BLOCK_NAMES = {
 _WITHOUT_POOLER = ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM")
 
 
-def task_classes(family: str, *more: str) -> dict[str, str]:
-    return same(*(family + task for task in (*TASKS, *more)))
+def task_classes(stem: str, *, without: tuple[str, ...] = ()) -> dict[str, str]:
+    """Return the table of a backbone, such as `BertModel` for `Bert`, and of its classes with `HEADS`."""
+    return same(*(stem + ending for ending in ("Model", *HEADS) if ending not in without))
 
 
 class Encoder(ModelFamily):
-    settings = same(*SIZES, "max_position_embeddings", "hidden_act", "type_vocab_size", "layer_norm_eps")
-    settings |= same("classifier_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob")
+    """The base of the BERT-like families. Its tables are those of BERT's backbone."""
+
+    settings = BLOCK_SETTINGS | same("type_vocab_size", "classifier_dropout")
     names = BLOCK_NAMES
     head_names = {"QuestionAnswering": {"qa_outputs": "classifier"}}
     same_layout = r"(embeddings|decoder|relative_attention_bias)\.weight$"
-    hf_defaults: dict[str, Any] = {"tie_word_embeddings": True, "type_vocab_size": 2}
-    hf_only: dict[str, Any] = {"position_embedding_type": "absolute", "is_decoder": False}
+    hf_defaults: Json = {"tie_word_embeddings": True, "type_vocab_size": 2}
+    hf_only: Json = {"position_embedding_type": "absolute", "is_decoder": False}
 
-    def import_config(self, hf_config: dict[str, Any]) -> dict[str, Any]:
+    def import_config(self, hf_config: Json) -> Json:
         # With use_cache, PaddleNLP's encoder would add its key-value caches to every prediction.
         return {"num_choices": 2} | super().import_config(hf_config) | {"use_cache": False}
 
     def match_transformers(self, model: PretrainedModel) -> None:
-        set_norm_epsilon(model, model.config.layer_norm_eps)
-        embed_padding(model)
+        fix_norms_and_padding(model)
 
     def export_name(self, name: str, model: PretrainedModel) -> str | None:
         # PaddleNLP gives every class a pooler. One that is neither used nor loaded is random.
-        is_unused = ".pooler." in name and type(model).__name__.endswith(_WITHOUT_POOLER)
-        if is_unused and not ((origin := origin_of(model.config)) and origin.has_pooler):
-            return None
+        if ".pooler." in name and type(model).__name__.endswith(_WITHOUT_POOLER):
+            origin = origin_of(model.config)
+            if not (origin and origin.has_pooler):
+                return None
         return super().export_name(name, model)

@@ -1,14 +1,18 @@
 """GPT-2, which PaddleNLP calls GPT."""
 
-from typing import Any
-
 from paddlenlp.transformers import GPTConfig, PretrainedConfig
 
+from ...files import Json
 from .base import ModelFamily
 
 
 class GPT2(ModelFamily):
-    title, hf_type, config_class, prefix = "GPT-2", "gpt2", GPTConfig, "transformer"
+    """GPT-2. PaddleNLP holds its fused attention as three layers."""
+
+    title = "GPT-2"
+    hf_type = "gpt2"
+    prefix = "transformer"
+    config_class = GPTConfig
     classes = {"GPT2Model": "GPTModel", "GPT2LMHeadModel": "GPTForCausalLM"}
     settings = {
         "n_embd": "hidden_size",
@@ -48,15 +52,14 @@ class GPT2(ModelFamily):
         "use_long_sequence_strategies": False,
     }
 
-    def import_config(self, hf_config: dict[str, Any]) -> dict[str, Any]:
-        config = super().import_config(
-            {name: hf_config[name] for name in hf_config if name != "intermediate_size"}
-        )
+    def import_config(self, hf_config: Json) -> Json:
+        # transformers reads only n_inner.
+        config = super().import_config(hf_config | {"intermediate_size": None})
         config.pop("activation_function", None)
         config["architectures"] = [name.replace("GPT2", "GPT") for name in config["architectures"]]
         defaults = {"intermediate_size": 4 * config.get("hidden_size", 768), "max_position_embeddings": 1024}
         # PaddleNLP's ignore_index of 0 would leave the token "!" out of the loss.
         return defaults | config | {"ignore_index": -100}
 
-    def export_config(self, config: PretrainedConfig, kind: str) -> dict[str, Any]:
-        return super().export_config(config, kind) | {"embd_pdrop": config.hidden_dropout_prob}
+    def export_config(self, config: PretrainedConfig, class_name: str) -> Json:
+        return super().export_config(config, class_name) | {"embd_pdrop": config.hidden_dropout_prob}

@@ -2,20 +2,30 @@
 
 from paddlenlp.transformers import RobertaConfig, XLMRobertaConfig
 
-from .base import same
 from .encoder import Encoder, task_classes
 
 
 class Roberta(Encoder):
-    title, hf_type, config_class, prefix = "RoBERTa", "roberta", RobertaConfig, "roberta"
-    classes = task_classes("Roberta", "ForMultipleChoice", "ForMaskedLM")
-    lm_head, lm_bias = "lm_head.decoder.weight", "lm_head.bias"
+    """RoBERTa, which has BERT's blocks."""
+
+    title = "RoBERTa"
+    hf_type = "roberta"
+    prefix = "roberta"
+    config_class = RobertaConfig
+    classes = task_classes("Roberta")
+    lm_head = "lm_head.decoder.weight"
+    lm_bias = "lm_head.bias"
     hf_defaults = Encoder.hf_defaults | {"pad_token_id": 1}
 
 
 class XLMRoberta(Roberta):
-    title, hf_type, config_class = "XLM-RoBERTa", "xlm-roberta", XLMRobertaConfig
-    classes = task_classes("XLMRoberta", "ForMultipleChoice", "ForMaskedLM")
-    names, head_names = same(), {}
+    """XLM-RoBERTa, whose weights have the same names in both libraries."""
+
+    title = "XLM-RoBERTa"
+    hf_type = "xlm-roberta"
+    config_class = XLMRobertaConfig
+    classes = task_classes("XLMRoberta")
+    names = {}
+    head_names = {}
     same_layout = r"embeddings\.weight$"
     paddle_only = {"pooler_act": "tanh", **Roberta.hf_only}
