@@ -19,13 +19,6 @@ def calling_objects(method: Callable[..., Any] | None = None) -> Iterator[Any]:
             yield frame.f_locals.get("self")
 
 
-def calling_modules() -> Iterator[str]:
-    """Yield the module of each running function, innermost first."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame.f_globals.get("__name__", "")
-
-
 def calling_trainer(args: TrainingArguments) -> Trainer:
     """Return the Trainer that is calling a callback with `args`."""
     for caller in calling_objects():

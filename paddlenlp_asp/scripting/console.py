@@ -1,21 +1,23 @@
 """What a script prints: the pruning table, progress, warnings and the result, unless `verbose` is set."""
 
 import logging
+from functools import partial
+from pathlib import Path
 
+import paddlenlp
 from paddlenlp.utils.log import logger
 
 from ..errors import needs_attention
 from ..integrations.paddlenlp.pruning_cost import CLOSING_LINE
-from ..runtime.call_stack import calling_modules
-
-_LOGGING = ("logging", "paddlenlp.utils.log", __name__)
-_PROGRESS = "paddlenlp.trainer.trainer_callback"
 
 
 def set_verbosity(verbose: bool) -> None:
+    """Show or hide PaddleNLP's own notes. Those of this package and of the script always show."""
     if verbose:
         logger.handler.removeFilter(_is_worth_showing)
     else:
+        # PaddleNLP's logger would name itself as the source of every record, and not its caller.
+        logger.logger.log = partial(logging.Logger.log, logger.logger, stacklevel=2)
         logger.handler.addFilter(_is_worth_showing)
 
 
@@ -25,6 +27,5 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
         return False
     if record.levelno >= logging.WARNING:
         return needs_attention(record)
-    # PaddleNLP's logger names itself as the source of every record.
-    source = next((module for module in calling_modules() if module not in _LOGGING), "")
-    return source == _PROGRESS or not source.startswith("paddlenlp.")
+    is_progress = record.module == "trainer_callback"
+    return is_progress or not Path(record.pathname).is_relative_to(paddlenlp.__path__[0])
