@@ -87,14 +87,10 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2, default=str) + "\n")
 
 
-def parse_json_object(
-    text: str | bytes, where: str, build: Callable[..., Any] | None = None
-) -> dict[str, Any]:
-    """Parse one JSON object. `where` names it in errors, and `build` makes each object from its pairs."""
+def parse_json_object(text: str | bytes, where: str) -> Json:
+    """Parse one JSON object. `where` names it in errors."""
     try:
-        value = json.loads(text, object_pairs_hook=build)
-    except ASPError:
-        raise
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ASPError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

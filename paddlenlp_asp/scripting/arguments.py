@@ -1,141 +1,197 @@
-"""A script's settings: PaddleNLP's parser, over the values of a config file and then the flags."""
+"""A script's settings: the values of a config file, and over them those of the flags."""
 
 import math
 import re
 import sys
-from collections.abc import Container, Iterator, Sequence
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, field, fields, make_dataclass
-from itertools import chain
+from dataclasses import MISSING, dataclass, fields
+from enum import EnumMeta
 from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+from paddlenlp.trainer import TrainingArguments
+from paddlenlp.trainer.argparser import strtobool
 
-from ..errors import ASPError, nearest, short_errors
-from ..files import user_path
+from ..errors import ASPError, nearest, parse_choice, short_errors
+from ..files import Json, user_path
 from .config_file import MAX_CHARACTERS, read_config
 from .console import set_verbosity
 
-_Setting = tuple[str, Any, Any]
-"""A name, a type and a dataclass field."""
+# PaddleNLP takes these as one text of several words.
+_WORD_LISTS = ("_config", "sharding", "split")
 
 
-class _Parser(PdArgumentParser):
-    """It raises on a mistake, and it takes an empty list."""
+@dataclass(frozen=True)
+class _Setting:
+    """A field of an argument class, as a flag."""
 
-    def add_argument(self, *names: str, **options: Any) -> Any:
-        return super().add_argument(
-            *names, **options | ({"nargs": "*"} if options.get("nargs") == "+" else {})
-        )
+    kind: type
+    help: str = ""
+
+
+class _Parser(ArgumentParser):
+    """A parser that raises on a mistake, in place of printing its whole usage."""
 
     def error(self, message: str) -> NoReturn:
         raise ASPError(message)
 
 
 def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: str | None = None) -> list[Any]:
-    """Build one instance of each dataclass from `[CONFIG] [--name value ...]`. Flags override the file.
+    """Read the command line `[CONFIG] [--name value ...]`, whose flags override the file.
 
     If a class has the setting `verbose`, PaddleNLP's own notes are hidden unless that is true.
+
+    Args:
+        classes: Dataclasses, whose fields are the settings.
+        argv: The command line without the program's name. The default is that of this process.
+        about: The text at the top of `--help`.
+
+    Returns:
+        One instance of each class.
     """
-    settings = {setting[0]: setting for cls in classes for setting in _settings_of(cls)}
-    given = _given(argv, settings)
-    if unknown := [name[:80] for name in given if name not in settings and name != "help"]:
-        raise ASPError(f"Unknown setting {unknown[0]!r}.{nearest(unknown[0].lower(), settings)}")
-    values = _parse(given, settings, about or "")
+    settings = _settings_of(classes)
+    usage = f"%(prog)s [CONFIG.json | CONFIG.yaml] [--name value ...]\n\n{(about or '').replace('%', '%%')}"
+    raw_values, unread = _read(argv, settings, usage)
+    if unread and not unread[0].startswith("--"):
+        raise ASPError(f"Unexpected {unread[0]!r}: give one config file, then flags as --name value.")
+    for name in [*unread, *raw_values]:
+        if name not in settings:
+            name = name.removeprefix("--").partition("=")[0][:80]
+            raise ASPError(f"Unknown setting {name!r}.{nearest(name.lower(), settings)}")
+
+    values = {name: _convert(name, value, settings[name].kind) for name, value in raw_values.items()}
     if "verbose" in settings:
         set_verbosity(values.get("verbose", False))
     return [_build(cls, values) for cls in classes]
 
 
 def is_set(name: str, argv: Sequence[str] | None = None) -> bool:
-    """Return whether a boolean setting is true, for a script that chooses its argument classes by it."""
-    given = _given(argv, settings := {name: (name, bool, False)})
-    return name in given and _parse({name: given[name]}, settings, "")[name]
+    """Read one boolean setting early, for a script that chooses its argument classes by it.
+
+    Args:
+        name: The name of the setting.
+        argv: As for `parse_arguments`.
+
+    Returns:
+        Whether the config or a flag sets it to true.
+    """
+    values, _ = _read(argv, {name: _Setting(bool)})
+    return _convert(name, values.get(name, False), bool) is True
 
 
 def check_command_line(script: str, required: Sequence[str] = ()) -> None:
-    """Exit with a short message unless the `required` settings are given. `script` is the caller's file."""
+    """Exit with a short message if a required setting is missing, unless the user asks for help.
+
+    Args:
+        script: The caller's `__file__`.
+        required: The names of the settings that the config or a flag must give.
+    """
     with short_errors():
-        given = _given(None, {})
-        if "help" not in given and (missing := [name for name in required if not given.get(name)]):
-            raise ASPError(f"{missing[0]} is required. See {Path(script).name} --help.")
+        values, unread = _read(None, dict.fromkeys(required, _Setting(str)))
+        for name in required:
+            if not values.get(name) and not {"-h", "--help"} & set(unread):
+                raise ASPError(f"{name} is required. See {Path(script).name} --help.")
 
 
-def _settings_of(cls: type) -> Iterator[_Setting]:
-    """Yield each field in the form that PaddleNLP's parser takes, which does not know `X | None`."""
-    hints = get_type_hints(cls)
-    # In the help, PaddleNLP's own flags come last.
-    for one in sorted(fields(cls), key=lambda one: one.name in TrainingArguments.__dataclass_fields__):
-        hint = get_args(hint)[0] if get_origin(hint := hints[one.name]) in (Union, UnionType) else hint
-        help = one.metadata.get("help", "").replace("%", "%%")
-        default = None if one.default is MISSING else one.default
-        if one.init:
-            yield one.name, hint, field(default=default, metadata={"help": help})
+def _settings_of(classes: Sequence[type]) -> dict[str, _Setting]:
+    """Return the fields of the classes by name. PaddleNLP's own come last, as they should in the help."""
+    settings = {}
+    for cls in classes:
+        hints = get_type_hints(cls)
+        for field in sorted(fields(cls), key=lambda one: one.name in TrainingArguments.__dataclass_fields__):
+            kind = hints[field.name]
+            if get_origin(kind) in (Union, UnionType):
+                kind = get_args(kind)[0]
+            help = field.metadata.get("help", "")
+            if field.default not in (MISSING, None):
+                help += f" (default: {field.default})"
+            if field.init:
+                settings[field.name] = _Setting(kind, help.replace("%", "%%"))
+    return settings
 
 
-def _given(argv: Sequence[str] | None, names: Container[str]) -> dict[str, Any]:
-    """Return the values in the config, and over them those of the flags. A bare flag has None."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    given = read_config(user_path(words.pop(0))) if words and not words[0].startswith("-") else {}
-    name = None
-    for word in ("--help" if word == "-h" else word for word in words):
-        if word.startswith("--"):
-            flag, equals, value = word[2:].partition("=")
-            name = flag.replace("-", "_")
-            if name not in names and name.removeprefix("no_") in names and not equals:
-                name, equals, value = name.removeprefix("no_"), "=", "false"
-            given[name] = [value] if equals else None
-        elif name is None:
-            raise ASPError(f"Unexpected {word!r}: give one config file, then flags as --name value.")
+def _read(
+    argv: Sequence[str] | None, settings: Mapping[str, _Setting], usage: str | None = None
+) -> tuple[Json, list[str]]:
+    """Return the values as they were written, and the words that belong to none of the `settings`.
+
+    With `usage`, the flag `--help` prints the help and exits.
+    """
+    parser = _Parser(usage=usage, add_help=bool(usage), allow_abbrev=False, argument_default=SUPPRESS)
+    for name, setting in settings.items():
+        if setting.kind is bool:
+            parser.add_argument(f"--{name}", nargs="?", const=True, help=setting.help)
+            parser.add_argument(f"--no_{name}", dest=name, action="store_false", help=SUPPRESS)
         else:
-            given[name] = [*(given[name] or ()), word]
-    return given
+            nargs = "*" if get_origin(setting.kind) is list else "+"
+            parser.add_argument(f"--{name}", nargs=nargs, metavar="VALUE", help=setting.help)
+
+    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    config = {}
+    if words and not words[0].startswith("-"):
+        config = read_config(user_path(words.pop(0)))
+    flags, unread = parser.parse_known_args(words)
+    return config | vars(flags), unread
 
 
-def _parse(given: dict[str, Any], settings: dict[str, _Setting], about: str) -> dict[str, Any]:
-    usage = f"%(prog)s [CONFIG.json | CONFIG.yaml] [--name value ...]\n\n{about.replace('%', '%%')}"
-    parser = _Parser(make_dataclass("Flags", settings.values()), usage=usage)
-    words = (_flag(name, value, settings[name][1]) for name, value in given.items())
-    parsed = parser.parse_args(["--help"] if "help" in given else list(chain.from_iterable(words)))
-    return {name: getattr(parsed, name) for name in given}
+def _with_underscores(word: str) -> str:
+    """Respell a flag such as `--max-steps=5` as `--max_steps=5`. Other words stay as they are."""
+    return re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word)
 
 
-def _flag(name: str, value: Any, hint: Any) -> list[str]:
-    """Spell a value as the parser needs it. People also write `1e4` for an integer, and `on` for true."""
-    if value is None:
-        return [f"--{name}"]
+def _convert(name: str, value: object, kind: type) -> object:
+    """Return a value from a config, or a flag's words, as the type `kind`."""
     items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, (list, dict)) for item in items):
+    if any(isinstance(item, (list, tuple, dict)) for item in items):
         raise ASPError(f"{name} must be one value or a flat list.")
-    texts = [str(item).strip() for item in items]
-    if sum(map(len, texts)) > MAX_CHARACTERS or any("\0" in text for text in texts):
+    if sum(len(str(item)) for item in items) > MAX_CHARACTERS or "\0" in "".join(map(str, items)):
         raise ASPError(f"{name} must be text of up to {MAX_CHARACTERS:,} characters, without a NUL.")
-    if get_origin(hint) is list:
-        numbers = re.findall(r"[^\s,\[\]]+", " ".join(texts))
-        return [f"--{name}", *(texts if get_args(hint)[0] is str else numbers)]
-    if len(texts) > 1 and hint is str and not name.endswith(("_config", "sharding", "split")):
-        raise ASPError(f"{name} takes one value, not {len(texts)}.")
-    text = " ".join(texts)
-    if hint is bool:
-        text = {"on": "true", "off": "false"}.get(text.lower(), text)
-    return [f"--{name}={_number(name, text, hint) if hint in (int, float) else text}"]
+    words = [str(item).strip() for item in items]
+    text = " ".join(words)
 
-
-def _number(name: str, text: str, kind: type) -> Any:
-    with suppress(ValueError, OverflowError):
-        if math.isfinite(number := float(text)) and kind(number) == number:
-            return kind(text if text.isdecimal() else number)
-    raise ASPError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {text[:80]!r}.")
-
-
-def _build(cls: type, values: dict[str, Any]) -> Any:
-    for one in fields(cls):
-        if one.init and one.default is one.default_factory and one.name not in values:
-            raise ASPError(f"{one.name} is required: put it in the config, or pass --{one.name}.")
+    if get_origin(kind) is list:
+        item_kind = get_args(kind)[0]
+        if get_origin(item_kind) is list:
+            return [_convert(name, words, item_kind)]
+        if item_kind is not str:
+            words = re.findall(r"[^\s,\[\]]+", text)
+        return [_convert(name, word, item_kind) for word in words]
+    if kind is str and len(words) > 1 and not name.endswith(_WORD_LISTS):
+        raise ASPError(f"{name} takes one value, not {len(words)}.")
+    if kind in (int, float):
+        return _number(name, text, kind)
+    if isinstance(kind, EnumMeta):
+        return parse_choice([member.value for member in kind], name, text)
     try:
-        return cls(**{one.name: values[one.name] for one in fields(cls) if one.name in values})
+        if kind is bool:
+            return strtobool({"on": "true", "off": "false"}.get(text.lower(), text))
+        return kind(text)
+    except (ArgumentTypeError, TypeError, ValueError) as error:
+        raise ASPError(f"--{name}: {error}") from None
+
+
+def _number(name: str, text: str, kind: type) -> float:
+    """Read a finite number. People also write an integer as `1e4`."""
+    with suppress(ValueError, OverflowError):
+        number = float(text)
+        if math.isfinite(number) and kind(number) == number:
+            return kind(text if text.isdecimal() else number)
+    wanted = "an integer" if kind is int else "a number"
+    raise ASPError(f"{name} must be {wanted}, not {text[:80]!r}.")
+
+
+def _build(cls: type, values: Json) -> object:
+    own_values = {}
+    for field in fields(cls):
+        if field.name in values:
+            own_values[field.name] = values[field.name]
+        elif field.init and field.default is MISSING and field.default_factory is MISSING:
+            raise ASPError(f"{field.name} is required: put it in the config, or pass --{field.name}.")
+    try:
+        return cls(**own_values)
     except (ValueError, AssertionError) as error:
         # This is how PaddleNLP's arguments reject a combination.
         raise ASPError(str(error)) from None

@@ -1,30 +1,36 @@
 """Reading a JSON or YAML config into plain values."""
 
+import json
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
 from ..errors import ASPError, summary
-from ..files import open_text, parse_json_object
+from ..files import Json, open_text
 
 MAX_CHARACTERS = 1_000_000
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for each flag's type to read: YAML would make 124 of `2:4` and false of `no`."""
+class _YamlLoader(yaml.SafeLoader):
+    """A loader that rejects repeated keys, and leaves scalars as text for each flag's type to read.
+
+    YAML would make 124 of `2:4`, and false of `no`.
+    """
+
+    def compose_mapping_node(self, anchor: dict[object, yaml.Node]) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _without_conflicts((key.value, value.value) for key, value in node.value)
+        return node
 
 
-_TextLoader.yaml_implicit_resolvers = {
+_YamlLoader.yaml_implicit_resolvers = {
     first: [(tag, regex) for tag, regex in resolvers if tag.endswith((":null", ":merge"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> Json:
     """Return the settings in a file, without nulls and without keys that start with `_`."""
     with open_text(path) as file:
         text = file.read(MAX_CHARACTERS + 1)
@@ -32,24 +38,27 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ASPError(f"{path} is too large for a config: the limit is {MAX_CHARACTERS:,} characters.")
     if not text.strip():
         raise ASPError(f"{path} is empty.")
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        settings = parse_json_object(text, str(path), partial(_without_conflicts, path))
-    else:
-        try:
-            # It rejects repeated keys, and aliases that expand to more than 10,000 values. It would
-            # take a dollar sign for its own syntax.
-            OmegaConf.create(text.replace("$", "S"))
-            settings = dict(yaml.load(text, _TextLoader).items())
-        except Exception as error:  # the two libraries raise many unrelated types
-            raise ASPError(f"{path} is not valid YAML of `name: value` lines: {summary(error)}") from None
-    named = ((str(key).strip(), value) for key, value in settings.items())
-    return {key: value for key, value in named if value is not None and not key.startswith("_")}
+
+    language = "YAML" if path.suffix.lower() in (".yaml", ".yml") else "JSON"
+    try:
+        if language == "YAML":
+            entries = yaml.load(text, _YamlLoader)
+        else:
+            entries = json.loads(text, object_pairs_hook=_without_conflicts)
+    except Exception as error:  # a YAML tag such as `!!int` may raise any type
+        raise ASPError(f"{path} is not valid {language}: {summary(error)}") from None
+    if not isinstance(entries, dict):
+        raise ASPError(f"{path} must hold a {language} object of names and values.")
+
+    settings = {str(key).strip(): value for key, value in entries.items()}
+    return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
 
 
-def _without_conflicts(path: Path, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a dict, and reject a key with two values. `json` would silently take the last."""
-    found: dict[str, Any] = {}
+def _without_conflicts(pairs: Iterable[tuple[str, object]]) -> Json:
+    """Build a dict, and reject a key with two values. Both parsers would silently take the last."""
+    entries: Json = {}
     for key, value in pairs:
-        if found.setdefault(key, value) is not value and found[key] != value and not key.startswith("_"):
-            raise ASPError(f"{path} sets {key[:80]!r} twice, to different values.")
-    return found
+        if key in entries and entries[key] != value and not key.startswith("_"):
+            raise ValueError(f"it sets {key[:80]!r} twice, to different values")
+        entries[key] = value
+    return entries

@@ -75,19 +75,19 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         pytest.param(" " * 10**6 + "{}", ".json", "too large", id="large"),
         ("asp: [", ".yml", "not valid YAML"),
         ("asp: !!python/name:os.system", ".yml", "not valid YAML"),
-        ("a: &a [*a]", ".yml", "recursive"),
-        pytest.param(BOMB, ".yml", "expan", id="aliases"),
+        ("sharding: &a [*a]", ".yml", "flat list"),
+        pytest.param("_" + BOMB.replace("\na", "\n_a") + "sharding: *a60", ".yml", "flat list", id="aliases"),
         pytest.param(
             BOMB.replace("[*", "{<<: [*").replace("]\n", "]}\n").replace("[x, x]}", "{x: x}"),
             ".yml",
-            "expan",
+            "Unknown setting 'a0'",
             id="merge keys",
         ),
         pytest.param(
             f"_a: &a {'x' * 2000}\nsharding: [{'*a,' * 600}]", ".yml", "characters", id="long alias"
         ),
         ('{"asp": true, "seed": 1, "asp": false}', ".json", "sets 'asp' twice"),
-        ("asp: true\nasp: false", ".yml", "duplicate key asp"),
+        ("asp: true\nasp: false", ".yml", "sets 'asp' twice"),
         ('{"learning_rate": 1e999}', ".json", "must be a number"),
         ('{"name": "a\\u0000"}', ".json", "name must be"),
         ("", ".json", "is empty"),
@@ -104,8 +104,10 @@ def test_bad_files(text, suffix, message, tmp_path):
         (["nowhere.json"], "No such file: nowhere.json"),
         (["~$config.json"], "No such file"),
         ([], "output_dir is required"),
-        (["--seed"], "expected one argument"),
+        (["--seed"], "--seed: expected at least one"),
         (["--seed", "1", "2"], "an integer"),
+        (["--asp", "true", "config.json"], "Unexpected 'config.json'"),
+        (["--learning-rat=1"], "Unknown setting 'learning_rat'. Did you mean 'learning_rate'"),
     ],
 )
 def test_bad_command_lines(argv, message):
@@ -118,6 +120,23 @@ def test_an_empty_list_is_not_the_default(tmp_path):
         tmp_path, "asp: on\nasp_exclude: []\nreport_to: []\nsharding: []\nrun_name: ${a", suffix=".yaml"
     )[1]
     assert (args.asp, args.asp_exclude, args.report_to, args.run_name) == (True, [], [], "${a")
+
+
+def test_flags_as_people_type_them():
+    flags = [
+        "--output-dir=a-b",
+        "--layers",
+        "[1,",
+        "2]",
+        "--max_steps",
+        "-1",
+        "--skip_data_intervals",
+        "3",
+        "4",
+    ]
+    extra, args = parse_arguments(Extra, ASPTrainingArguments, argv=flags)
+    assert (args.output_dir, args.max_steps) == ("a-b", -1)
+    assert (extra.layers, args.skip_data_intervals) == ([1, 2], [[3, 4]])
 
 
 def test_the_help_starts_with_the_packages_flags(capsys):
