@@ -76,7 +76,7 @@ def around_step(
 ) -> None:
     """Make `updater.step(...)` call `step(original, ...)`, and run `before_load` before a state is loaded."""
     wrap(updater, "step", step)
-    run_before(updater, "set_state_dict", before_load)
+    run_before(updater, "set_state_dict", lambda *_, **__: before_load())
 
 
 def around_update(
@@ -103,7 +103,7 @@ def around_update(
         after(names(params_grads))
         return result
 
-    def begin_for_a_wrapper() -> None:
+    def begin_for_a_wrapper(*_: object) -> None:
         if not inside:
             inside.append(False)
             before()
