@@ -6,10 +6,12 @@
 - The last batches of an epoch may not fill an accumulation step. Their gradients go into the next epoch, and
   no checkpoint holds them.
 - One process reads only the first shard of a checkpoint of several ranks, and shuffles by another rule.
+- Under `split_param`, all tensors are read in full before they are cut: several times the checkpoint's size.
 - Restoring the random state fails if the machine sees another number of devices than the one that saved it.
 """
 
 import inspect
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,12 +26,16 @@ from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.trainer.trainer import TRAINER_STATE_NAME
 from paddlenlp.trainer.trainer_utils import has_length
 from paddlenlp.trainer.unified_checkpoint import load_save_single_card as single_card
+from paddlenlp.trainer.unified_checkpoint import sharding_split_param_utils as split_param_utils
 from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
+from safetensors import safe_open
 
 from ..files import read_json
-from ..runtime.patching import Overlay, replaced
+from ..runtime.patching import Overlay, replaced, wrapped
 from ..runtime.ranks import all_gather_objects
+from ..runtime.tensors import on_current_device
 
+_State = dict[str, paddle.Tensor]
 _STATES_OF_RANKS = "rng_state_[0-9]*.pth"
 
 
@@ -120,6 +126,59 @@ def _load_all_shards(load: Callable[..., dict[str, Any]], first: str, *args: Any
     state = {}
     for shard in sorted(set(index["weight_map"].values())):
         state.update(load(str(folder / shard), *args, ckpt_quant_stage=index.get("ckpt_quant_stage", "O0")))
+    return state
+
+
+@contextmanager
+def loading_slices_lazily() -> Iterator[None]:
+    """Inside, a resume reads one tensor of the optimizer's state at a time, and keeps this rank's slice."""
+    with (
+        wrapped(split_param_utils, "load_state_dict", _readers),
+        wrapped(split_param_utils, "reshape_params", _read_and_cut),
+    ):
+        yield
+
+
+def _readers(
+    load: Callable[..., _State],
+    path: str,
+    actions: object,
+    wanted: set[str] | None,
+    device: str,
+    ckpt_quant_stage: str = "O0",
+) -> _State:
+    """Return, in place of each tensor of a file, a function that reads it."""
+    if ckpt_quant_stage != "O0":
+        # Quantized moments can be restored only together.
+        return load(path, actions, wanted, device, ckpt_quant_stage)
+    files = [Path(path)]
+    if wanted is None:
+        # With ignore_merge_optimizer no index says which sharding rank's file holds a tensor.
+        # This rank's own file comes last, so that it wins.
+        of_any_rank = re.sub(r"shard\d+", "shard[0-9]*", files[0].name)
+        files = sorted(files[0].parent.glob(of_any_rank)) + files
+    readers = {}
+    for file in files:
+        with safe_open(file, "np") as opened:
+            for key in opened.keys():  # noqa: SIM118
+                if wanted is None or key in wanted:
+                    readers[key] = partial(load, str(file), actions, {key}, "cpu")
+    return readers
+
+
+def _read_and_cut(
+    cut: Callable[..., _State],
+    state: _State,
+    names: dict[str, str],
+    shapes: object,
+    slices: dict[str, object],
+) -> _State:
+    """Replace each entry of `state` by this rank's slice of it, and drop those of which it has none."""
+    for key in sorted(state):
+        value = state.pop(key)
+        if names.get(key.partition("/")[0]) in slices:
+            full = value() if isinstance(value, partial) else {key: value}
+            state[key] = on_current_device(cut(full, names, shapes, slices)[key])
     return state
 
 

@@ -7,11 +7,10 @@ they keep a rank that has failed from exiting.
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from inspect import signature
 from pathlib import Path
-from typing import Any
 
 import paddle
+from paddle import nn
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.unified_checkpoint import UnifiedCheckpointHandler, load_save_single_card
 from paddlenlp.trainer.unified_checkpoint.async_handler import quant_unified_optimizer
@@ -20,28 +19,34 @@ from safetensors.numpy import save_file
 
 from ..errors import naming_write_errors
 from ..masks.arrays import to_host
-from ..runtime.patching import patch, replaced, run_before, wrap
+from ..runtime.patching import patch, run_before, run_inside, wrapped
 from ..runtime.tensors import host_copy
 
-AroundSave = Callable[[Any, Path, Mapping[str, Any] | None], AbstractContextManager[None]]
+State = Mapping[str, paddle.Tensor]
+AroundSave = Callable[[nn.Layer, Path, State | None], AbstractContextManager[None]]
 Work = Callable[[], None]
 
 
 def around_every_save(context: AroundSave) -> None:
     """Run each save inside `context(model, folder, state_dict)`. None stands for the model's own weights."""
 
-    def pretrained(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature(save).bind(*args, **kwargs).arguments
-        with context(call["self"], Path(call["save_dir"]), call.get("state_dict")):
-            return save(*args, **kwargs)
+    def around_pretrained(
+        model: PretrainedModel,
+        save_dir: str,
+        is_main_process: bool = True,
+        state_dict: State | None = None,
+        *_: object,
+        **__: object,
+    ) -> AbstractContextManager[None]:
+        return context(model, Path(save_dir), state_dict)
 
-    def unified(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature(save).bind(*args, **kwargs).arguments
-        with context(call["model"], Path(call["output_dir"]), None):
-            return save(*args, **kwargs)
+    def around_unified(
+        handler: object, model: nn.Layer, optimizer: object, output_dir: str, signal_dir: object = None
+    ) -> AbstractContextManager[None]:
+        return context(model, Path(output_dir), None)
 
-    wrap(PretrainedModel, "save_pretrained", pretrained)
-    wrap(UnifiedCheckpointHandler, "save_unified_checkpoint", unified)
+    run_inside(PretrainedModel, "save_pretrained", around_pretrained)
+    run_inside(UnifiedCheckpointHandler, "save_unified_checkpoint", around_unified)
 
 
 def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], None], settle: Work) -> None:
@@ -51,15 +56,17 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], N
     handler = trainer.unified_checkpoint_handler
 
     def save(
-        state_dict: dict[str, Any],
+        state_dict: State,
         path: str,
         signal_path: str = "",
         is_sync: bool = True,
         state_dict_type: str = "model_weight",
         ckpt_quant_stage: str = "O0",
     ) -> None:
-        # Training goes on during an asynchronous write, and must not change what is being written.
-        arrays = {key: to_host(value if is_sync else host_copy(value)) for key, value in state_dict.items()}
+        if not is_sync:
+            # Training goes on during the write, and must not change what is being written.
+            state_dict = {key: host_copy(value) for key, value in state_dict.items()}
+        arrays = {key: to_host(value) for key, value in state_dict.items()}
 
         def write() -> None:
             ready = arrays
@@ -78,16 +85,9 @@ def write_shards_through(trainer: Trainer, submit: Callable[[Work, str, bool], N
 
 def naming_single_rank_files() -> AbstractContextManager[None]:
     """Name the file in a failed write of a lone process, which does not go through the handler."""
-    save = load_save_single_card.save_file_sync
 
-    def named(state_dict: dict[str, Any], path: str) -> None:
+    def named(save: Callable[[State, str], None], state_dict: State, path: str) -> None:
         with naming_write_errors(path):
             save(state_dict, path)
 
-    return replaced(load_save_single_card, "save_file_sync", named)
-
-
-def pending_optimizer_write(trainer: Trainer) -> Work | None:
-    """With `use_async_save`, return a function that waits for the write that has just begun."""
-    result = trainer.args.use_async_save and trainer._async_optimizer_saver.result
-    return result.get if result else None
+    return wrapped(load_save_single_card, "save_file_sync", named)

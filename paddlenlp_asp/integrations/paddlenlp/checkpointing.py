@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import paddle
 from paddle.distributed import fleet
@@ -19,14 +18,11 @@ from paddlenlp.utils.log import logger
 
 from ...errors import naming_write_errors
 from ...patches import sharding
-from ...patches.saving import naming_single_rank_files, pending_optimizer_write, write_shards_through
+from ...patches.saving import naming_single_rank_files, write_shards_through
 from ...runtime.patching import Overlay, replaced
 from ...runtime.ranks import fail_together
 from ...runtime.tensors import is_snapshot
-from ...storage.merge.slices import gathering_with
-from ...storage.merge.split_param import SplitMerge
-from ...storage.merge.tensor_parallel import merging_with
-from ...storage.merge.tensors import merge_tensor
+from ...storage.merge import merging_in_chunks
 from ...storage.model_folder import replacing_model, together
 from ...storage.staging import Staging, discard, name_final_folders
 from ...storage.writing import write_pdparams
@@ -39,32 +35,37 @@ class Checkpointer:
 
     def __init__(self, trainer: Trainer) -> None:
         self.in_checkpoint = False
+        """Whether the Trainer is inside `_save_checkpoint`."""
         self._holds_failures = False
         self._trainer = trainer
         self._unfinished: Staging | None = None
         self._thread = ThreadPoolExecutor(1)
-        self._writes: list[Future[None]] = []
+        self._last_write: Future[None] | None = None
+        """Each write waits for the one before, and fails if that has. So the last one stands for all."""
         self._saved_folders: set[Path] = set()
         logger.logger.addFilter(name_final_folders)
         write_shards_through(trainer, self._submit, self.wait)
 
     @contextmanager
     def merging_on_host(self) -> Iterator[None]:
-        merge = partial(merge_tensor, budget=self._budget())
-        model, folder = self._trainer.model, self._trainer.args.output_dir
-        with merging_with(merge, model), naming_write_errors(folder), naming_single_rank_files():
+        """Inside, a save merges shards within `tp_merge_chunk_mb`, and a failed write names its file."""
+        args = self._trainer.args
+        budget = int(getattr(args, "tp_merge_chunk_mb", DEFAULT_MERGE_CHUNK_MB) * 2**20)
+        with (
+            merging_in_chunks(args, budget),
+            naming_write_errors(args.output_dir),
+            naming_single_rank_files(),
+        ):
             yield
 
     @contextmanager
     def atomic_checkpoint(self) -> Iterator[Staging]:
         """Send this step's checkpoint to a staging folder, and rename that when all ranks have finished."""
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = trainer.args
         self.wait()
         staging = Staging(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
         staging.begin()
-        options = args.unified_checkpoint_config
-        joins_tensor_parallel = args.tensor_parallel_degree > 1 and "ignore_merge_optimizer" not in options
-        split = SplitMerge(self._budget(), joins_tensor_parallel, "remove_master_weight" not in options)
         signals = str(staging.root) if args.output_signal_dir == args.output_dir else args.output_signal_dir
         try:
             with (
@@ -72,7 +73,6 @@ class Checkpointer:
                 replaced(args, "output_signal_dir", signals),
                 replaced(self, "in_checkpoint", True),
                 replaced(self, "_holds_failures", True),
-                gathering_with(split.gather, split.around_tensor_parallel_merge),
                 sharding.copying_only_what_is_saved(trainer),
             ):
                 yield staging
@@ -81,10 +81,11 @@ class Checkpointer:
             staging.abandon()
             raise
         self._unfinished = staging
-        if pending := pending_optimizer_write(trainer):
-            self._submit(pending, staging.folder, now=False)
+        if args.use_async_save and trainer._async_optimizer_saver.result:
+            # Wait for the process in which PaddleNLP has begun to write the optimizer's state.
+            self._submit(trainer._async_optimizer_saver.result.get, staging.folder, now=False)
         self._submit(staging.finish, staging.folder, now=False)
-        if not (args.use_async_save or "async_save" in options):
+        if not (args.use_async_save or "async_save" in args.unified_checkpoint_config):
             self.wait()
 
     @contextmanager
@@ -94,39 +95,43 @@ class Checkpointer:
         writers = _writer_groups(self._trainer.args)
         # An asynchronous checkpoint may still be on its way, and its outcome is kept apart.
         with (
-            replaced(self, "_writes", []),
+            replaced(self, "_last_write", None),
             replaced(self, "_holds_failures", True),
             replacing_model(Path(folder), writers, is_own=path in self._saved_folders) as staged,
         ):
             yield str(staged)
             with together(writers):
-                for write in self._writes:
-                    write.result()
+                self._finish_writing()
         self._saved_folders.add(path)
 
-    def write_state(self, save: Any, state: Any, path: str, *args: Any, **kwargs: Any) -> None:
+    def write_state(
+        self, save: Callable[..., None], state: object, path: str, *args: object, **kwargs: object
+    ) -> None:
         """Write a state dict with the Trainer's `save`, or without its extra copy if it is on the host."""
         if self._trainer.args.ordered_save_group_size or self._trainer.args.enable_auto_parallel:
-            return save(state, path, *args, **kwargs)
-        merged = isinstance(state, dict) and state and all(map(is_snapshot, state.values()))
-        write = write_pdparams if merged and not (args or kwargs) else save
-        self._submit(partial(write, state, path, *args, **kwargs), path, now=True)
+            # Here `save` is collective, so no rank may skip it.
+            save(state, path, *args, **kwargs)
+            return
+        is_on_host = isinstance(state, dict) and state and all(map(is_snapshot, state.values()))
+        if is_on_host and not (args or kwargs):
+            save = write_pdparams
+        self._submit(partial(save, state, path, *args, **kwargs), path, now=True)
 
     def raise_failed_write(self) -> None:
-        if self._writes and self._writes[-1].done():
-            self._writes[-1].result()
+        """Raise the error of a write that has failed in the background. It does not wait."""
+        if self._last_write and self._last_write.done():
+            self._last_write.result()
 
     def wait(self) -> None:
         """Wait until the last checkpoint is complete on every rank, then delete those past the limit."""
-        staging, writes = self._unfinished, self._writes
-        self._unfinished, self._writes = None, []
+        staging = self._unfinished
+        self._unfinished = None
         if staging is None:
-            for write in writes:
-                write.result()
+            self._finish_writing()
             return
         try:
             with fail_together():
-                writes[-1].result()
+                self._finish_writing()
         except Exception:
             staging.abandon()
             raise
@@ -138,11 +143,17 @@ class Checkpointer:
             if self._trainer.args.local_process_index == 0:
                 self._delete_old(staging)
 
-    def _budget(self) -> int:
-        return int(getattr(self._trainer.args, "tp_merge_chunk_mb", DEFAULT_MERGE_CHUNK_MB) * 2**20)
+    def _finish_writing(self) -> None:
+        """Wait for this rank's writes, and raise the error of the first that failed."""
+        write = self._last_write
+        self._last_write = None
+        if write:
+            write.result()
 
     def _forget_staging_path(self, staging: Staging) -> None:
-        args, state = self._trainer.args, self._trainer.state
+        """Write the Trainer's state and arguments again, with the real folder in place of the staging one."""
+        args = self._trainer.args
+        state = self._trainer.state
         if state.best_model_checkpoint == str(staging.folder):
             state.best_model_checkpoint = os.path.join(args.output_dir, staging.final.name)
         state_file = staging.folder / trainer_module.TRAINER_STATE_NAME
@@ -151,42 +162,40 @@ class Checkpointer:
             paddle.save(args, str(staging.folder / trainer_module.TRAINING_ARGS_NAME))
 
     def _submit(self, work: Callable[[], None], path: str | Path, now: bool) -> None:
-        """Write `path`. In a save, a failure is held until all have written, or other ranks would hang."""
-        earlier = self._writes[-1:] if self._holds_failures or not now else []
+        """Run `work`, which writes `path`, now or in the background.
 
-        def write_unless_an_earlier_failed() -> None:
-            for write in earlier:
-                write.result()
-            with naming_write_errors(path):
-                work()
-
-        if not now:
-            self._writes.append(self._thread.submit(write_unless_an_earlier_failed))
-        elif not self._holds_failures:
-            write_unless_an_earlier_failed()
-        else:
+        In a save, a failure is held until all ranks have written, or the others would hang.
+        """
+        if now and not self._holds_failures:
+            _write(work, path, None)
+        elif now:
             # It runs on this thread, because only this thread has selected the rank's GPU.
-            self._writes.append(outcome := Future[None]())
             try:
-                write_unless_an_earlier_failed()
-                outcome.set_result(None)
+                _write(work, path, self._last_write)
             except Exception as error:
-                outcome.set_exception(error)
+                self._last_write = Future()
+                self._last_write.set_exception(error)
+        else:
+            self._last_write = self._thread.submit(_write, work, path, self._last_write)
 
     def _delete_old(self, staging: Staging) -> None:
-        args, state = self._trainer.args, self._trainer.state
+        """Delete the checkpoints past `save_total_limit`, and the staging folder."""
+        args = self._trainer.args
+        state = self._trainer.state
+        best = state.best_model_checkpoint
         # After an asynchronous save, training has gone on.
         step = int(staging.final.name.partition("-")[2])
-        with (
-            replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)),
-            replaced(state, "global_step", step),
-        ):
-            for folder in {args.output_dir, args.output_signal_dir}:
-                # PaddleNLP compares paths as text, and fails on a best checkpoint in another folder.
-                best = state.best_model_checkpoint
-                here = os.path.join(folder, Path(best).name) if best else ""
-                with replaced(state, "best_model_checkpoint", here if os.path.isdir(here) else None):
-                    self._trainer._rotate_checkpoints(output_dir=folder)
+        for folder in {args.output_dir, args.output_signal_dir}:
+            # PaddleNLP compares paths as text, and fails on a best checkpoint in another folder.
+            best_here = None
+            if best and Path(folder, Path(best).name).is_dir():
+                best_here = os.path.join(folder, Path(best).name)
+            with (
+                replaced(trainer_module, "shutil", Overlay(shutil, rmtree=discard)),
+                replaced(state, "global_step", step),
+                replaced(state, "best_model_checkpoint", best_here),
+            ):
+                self._trainer._rotate_checkpoints(output_dir=folder)
         shutil.rmtree(staging.root, ignore_errors=True)
 
 
@@ -201,3 +210,11 @@ def _writer_groups(args: TrainingArguments) -> list[Group | None]:
     if args.sep_parallel_degree > 1:
         groups.append(topology.get_sep_parallel_group())
     return [group for group in groups if group.nranks > 1]
+
+
+def _write(work: Callable[[], None], path: str | Path, earlier: Future[None] | None) -> None:
+    """Run `work`, which writes `path`, unless the `earlier` write fails."""
+    if earlier:
+        earlier.result()
+    with naming_write_errors(path):
+        work()

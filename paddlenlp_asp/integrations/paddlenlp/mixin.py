@@ -25,7 +25,6 @@ from ...patches.sharding import count_shared_weights_once
 from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
 from ...runtime.random_state import loader_lock
 from ...storage.discovery import in_order_of_deletion
-from ...storage.merge.slices import loading_slices_lazily
 from ...storage.writing import save_config, save_unsharded_model
 from ...training.controller import Controller
 from .calibration_data import has_read_ahead, keep_first_batches
@@ -111,7 +110,7 @@ class ASPTrainerMixin(_Trainer):
         warn_if_turning_dense(self, checkpoint)
         self.asp_controller(reread_settings=True)
         try:
-            with resuming.loading_all_shards(self.args, checkpoint), loading_slices_lazily():
+            with resuming.loading_all_shards(self.args, checkpoint), resuming.loading_slices_lazily():
                 return super().train(*args, **kwargs)
         finally:
             if self.asp_run:
