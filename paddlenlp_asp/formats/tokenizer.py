@@ -24,8 +24,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from ..errors import ASPError
 from ..files import write_json
 from ..models.config import longest_input, text_inputs
-from ..models.tokenizer import PROBE
-from ..models.tokenizer_source import (
+from ..models.tokenizer import (
+    PROBE,
     own_limits,
     own_settings,
     set_limits,
