@@ -2,16 +2,25 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+
+from .files import Json
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    """A conversation, as a chat template takes it."""
+
+    messages: list[Json]
     where: str
-    tools: Any = None
+    """Its place in its file, for errors."""
+    tools: object = None
     is_pair: bool = False
     """Whether it is one `src` and its `tgt`, which mean something without a template too."""
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The content of each message."""
+        return tuple(message["content"] for message in self.messages)
 
 
 @dataclass(frozen=True)

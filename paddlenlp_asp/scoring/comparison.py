@@ -14,8 +14,8 @@ from ..runtime.offload import fetched
 from ..runtime.outputs import predictions
 from ..runtime.tensors import as_inputs, on_current_device
 from ..tasks.base import Outputs, Task, Tokens, Values
+from ..tasks.batches import Batch
 
-Batch = dict[str, Any]
 NOT_HELD_OUT = "calibration samples, as the file has no others,"
 
 

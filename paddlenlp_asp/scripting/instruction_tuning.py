@@ -1,6 +1,5 @@
 """The parts of `run_finetune.py`: the flags of PaddleNLP's script of that name, the model and the data."""
 
-import math
 from dataclasses import dataclass, make_dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -10,10 +9,11 @@ from typing import Any
 import paddle
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import IntervalStrategy
+from paddlenlp.transformers import PretrainedConfig
 
 from ..config import PATTERN_SETTINGS, flag
 from ..data.samples import spread_rows
-from ..errors import ASPError, tell_once
+from ..errors import ASPError, parse_count, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
@@ -30,12 +30,13 @@ from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
 from ..tasks.sample_maker import SampleMaker
 from ..workflows.common import command_line
-from .answers import encode_chats, find_parts, padded
+from .answers import collate_chats, encode_chats, find_parts
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
 from .launch import model_to_evaluate
 
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 1000
+_HELD_OUT_EVERY = 20
+_MOST_HELD_OUT = 1000
 _NOT_SUPPORTED = """zero_padding greedy_zero_padding flash_mask lazy autoregressive eval_with_do_generation
     save_generation_output pissa lora_use_mixer use_mora use_quick_lora vera lokr prefix_tuning reft neftune
     benchmark"""
@@ -46,6 +47,13 @@ _Unsupported: Any = make_dataclass(
 
 @dataclass
 class TuningArguments(_Unsupported):
+    """The model, the chats and the adapter, by the names of PaddleNLP's `run_finetune.py`.
+
+    Args:
+        model_name_or_path: The model to tune. Each field is a flag, and has its help beside its default.
+        dataset_name_or_path: The chats to tune it on.
+    """
+
     model_name_or_path: str = flag("", "A PaddleNLP or Hugging Face model: a folder or a hub name.")
     tokenizer_name_or_path: str | None = flag(None, "Default: the model's.")
     dataset_name_or_path: str = flag(
@@ -69,102 +77,120 @@ class TuningArguments(_Unsupported):
     lora_plus_scale: float = flag(1.0, "How much faster the adapter's second factor learns.")
 
     def __post_init__(self) -> None:
-        of_new_adapter = (
-            () if self.lora and not self.lora_path else ("lora_rank", "rslora", "lora_plus_scale")
-        )
-        if given := [
-            name for name in of_new_adapter if getattr(self, name) != getattr(TuningArguments, name)
-        ]:
-            raise ASPError(f"{given[0]} is for a new adapter: give --lora true, and no lora_path.")
-        if min(self.src_length, self.max_length, self.pad_to_multiple_of, self.lora_rank) < 1:
-            raise ASPError("src_length, max_length, pad_to_multiple_of and lora_rank must be at least 1.")
+        if self.lora_path or not self.lora:
+            for name in ("lora_rank", "rslora", "lora_plus_scale"):
+                if getattr(self, name) != getattr(TuningArguments, name):
+                    raise ASPError(f"{name} is for a new adapter: give --lora true, and no lora_path.")
+        for name in ("src_length", "max_length", "pad_to_multiple_of", "lora_rank"):
+            parse_count(name, getattr(self, name))
         self.lora |= bool(self.lora_path)
         reject_changes(self)
 
 
 @dataclass
 class InstructionArguments(LanguageModelArguments):
+    """The training arguments of instruction tuning, which is sparse by default.
+
+    Args:
+        output_dir: The run's folder. The other fields are those of `ASPTrainingArguments`, and those below.
+    """
+
     asp: bool = flag(True, "Train sparse.")
     tensor_parallel_output: bool = flag(False, "Leave the logits split over the tensor-parallel ranks.")
     enable_auto_parallel: bool = flag(False, DEFAULT_ONLY)
 
 
 class ChatModel:
-    """The `model` without an adapter, its `tokenizer`, the `data` of each part, and how to `collate` that."""
+    """Loads a language model and tokenizes its chats, ready for a Trainer.
+
+    Args:
+        task: The model, the chats and the adapter.
+        args: The training arguments. Under pipeline parallel, their batch size for evaluation is changed.
+        checkpoint: The checkpoint that the run resumes, if any. It must be of the same model and chats.
+
+    Attributes:
+        model: The model, without an adapter.
+        tokenizer: Its tokenizer, with the chat template.
+        data: The samples of `train`, `dev` and `test`, as far as those are there.
+        collate: The Trainer's `data_collator` for those samples.
+        base: The folder or hub name that `model` came from.
+        adapter: The folder of the adapter to start from, if any.
+    """
 
     def __init__(self, task: TuningArguments, args: InstructionArguments, checkpoint: str | None) -> None:
-        self._task, self._args, texts = task, args, find_parts(task.dataset_name_or_path, task.encoding)
+        self._task = task
+        self._args = args
+        self._pruned_base = Path(args.output_dir, PRUNED_BASE)
+        texts = find_parts(task.dataset_name_or_path, task.encoding)
         for part, is_needed in {"train": args.do_train, "test": args.do_predict}.items():
             if is_needed and part not in texts:
                 raise ASPError(f"{task.dataset_name_or_path} has no {part}.json, which these flags need.")
-        trained = None if args.do_train else model_to_evaluate(args)
-        self.adapter = (trained if task.lora else None) or task.lora_path
-        self.base = task.model_name_or_path if task.lora else trained or task.model_name_or_path
-        if task.lora and (checkpoint or trained) and Path(args.output_dir, PRUNED_BASE).is_dir():
-            self.base = str(Path(args.output_dir, PRUNED_BASE))
+
+        self._choose_folders(checkpoint)
         config = load_config(self.base)
         config.update({name: getattr(task, name) for name in FUSIONS if getattr(task, name) is not None})
-        apply_arguments(config, args, length := min(task.max_length, longest_input(config)))
+        length = min(task.max_length, longest_input(config))
+        apply_arguments(config, args, length)
         check_same_model(checkpoint, config)
-        self.model, self.tokenizer = load_pretrained(self.base, model_class(args), config=config)
-        flags = {name: getattr(args, f"asp_{name}") for name in (*PATTERN_SETTINGS, "method")}
-        settings = settings_of(
-            model_metadata(self.model), {name: flags[name] for name in flags if flags[name] is not None}
-        )
-        self._sparse = SparseModel(self.model, settings.with_method_for(trained=True), checks=args.asp)
-        self._prunes = bool(args.asp and args.do_train and self._sparse.dense_weights())
-        self._choose_tokenizer()
-        maker = SampleMaker(Generate(self.model, self.tokenizer), length)
+        self._load_model(config)
+
+        self._generate = Generate(self.model, self.tokenizer)
+        maker = SampleMaker(self._generate, length)
         self.data = {part: encode_chats(text, maker, task.src_length) for part, text in texts.items()}
         if "dev" not in self.data and (args.do_eval or args.evaluation_strategy != IntervalStrategy.NO):
             self._hold_out()
-        if args.pipeline_parallel_degree > 1:
-            # A pipeline takes only whole steps, in evaluation too. The first samples fill the last one.
-            args.per_device_eval_batch_size = (
-                args.per_device_train_batch_size * args.gradient_accumulation_steps
-            )
-            for samples in self.data.values():
-                samples += list(islice(cycle(samples), -len(samples) % args.samples_per_step))
+        has_pipeline = args.pipeline_parallel_degree > 1
+        if has_pipeline:
+            self._fill_last_steps()
         # The stages of a pipeline, and the ranks of sequence parallel, agree on one shape.
-        has_one_length = task.pad_to_max_length or args.pipeline_parallel_degree > 1 or args.sequence_parallel
-        self.collate = partial(padded, multiple=length if has_one_length else task.pad_to_multiple_of)
+        has_one_length = task.pad_to_max_length or has_pipeline or args.sequence_parallel
+        self.collate = partial(collate_chats, multiple=length if has_one_length else task.pad_to_multiple_of)
         if args.do_train:
             digest = digest_of_arrays(values for sample in self.data["train"] for values in sample.values())
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
 
     def merge_command(self) -> str:
+        """Say how to merge the trained adapter into its base.
+
+        Returns:
+            The `export` command, to paste into a shell.
+        """
         output = self._args.output_dir
-        base = Path(output, PRUNED_BASE) if self._prunes else self.base
         words = ["--adapter", output, "--format", "hf", "--output_dir", f"{Path(output)}-merged"]
-        return command_line("export", base, *words, *([] if self._args.asp else ["--allow_dense"]))
+        if not self._args.asp:
+            words.append("--allow_dense")
+        return command_line("export", self._pruned_base if self._prunes else self.base, *words)
 
     def prune_base(self) -> None:
-        """Calibrate a dense model on training chats from all through the data. It is collective."""
-        args, settings, samples = self._args, self._sparse.settings, self.data.get("train", [])
+        """Prune a dense `model` in place, on training chats from all through the data. It is collective."""
+        settings = self._sparse.settings
         if not (self._prunes and settings.calibrated):
             return
         if self.adapter:
             raise ASPError(
                 "Pruning would not fit the adapter in lora_path. Merge it first, by `export --adapter`."
             )
-        count = args.asp_calibration_samples
-        chosen = first_tokens(
-            spread_rows(samples, count or len(samples)),
-            math.inf if count else calibration_tokens(self._sparse),
-        )
-        dtype = self.model.config.dtype
+        samples = self.data["train"]
+        count = self._args.asp_calibration_samples
+        chosen = spread_rows(samples, count or len(samples))
+        if not count:
+            chosen = first_tokens(chosen, calibration_tokens(self._sparse))
+        model = self.model
+        dtype = model.config.dtype
         with paddle.amp.auto_cast(dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")):
-            task = Generate(self.model, self.tokenizer)
-            examples = examples_in(task, self.data.get("dev", samples), self.collate)
-            dense = runner_with(self.model, paddle.Tensor.detach)
-            keep_dense_results(self.model, examples, results_on(task, examples, dense))
-            batches = [{"input_ids": one["input_ids"][None]} for one in chosen]
-            prune_model(
-                self.model, calibration=batches, method=settings.method, **settings.pattern_settings()
-            )
+            examples = examples_in(self._generate, self.data.get("dev", samples), self.collate)
+            dense = runner_with(model, paddle.Tensor.detach)
+            keep_dense_results(model, examples, results_on(self._generate, examples, dense))
+            batches = [{"input_ids": sample["input_ids"][None]} for sample in chosen]
+            prune_model(model, calibration=batches, method=settings.method, **settings.pattern_settings())
 
     def with_adapter(self) -> LoRAModel:
-        task, config = self._task, self.model.config
+        """Add a new adapter to `model` in place, or the one in `adapter`.
+
+        Returns:
+            The model to train, in which only the adapter is trainable.
+        """
+        task = self._task
         if self.adapter:
             model = LoRAModel.from_pretrained(self.model, self.adapter)
         else:
@@ -174,30 +200,63 @@ class ChatModel:
                 lora_alpha=4 if task.rslora else 2 * task.lora_rank,
                 rslora=task.rslora,
                 lora_plus_scale=task.lora_plus_scale,
-                tensor_parallel_degree=config.tensor_parallel_degree,
-                dtype=config.dtype,
+                tensor_parallel_degree=self.model.config.tensor_parallel_degree,
+                dtype=self.model.config.dtype,
             )
             model = LoRAModel(self.model, settings)
         model.mark_only_lora_as_trainable()
         return model
 
+    def _choose_folders(self, checkpoint: str | None) -> None:
+        """Set `base` and `adapter`. A run that only evaluates takes what an earlier run has trained."""
+        task = self._task
+        trained = None if self._args.do_train else model_to_evaluate(self._args)
+        self.base = task.model_name_or_path
+        self.adapter = task.lora_path
+        if task.lora:
+            self.adapter = trained or task.lora_path
+            if (checkpoint or trained) and self._pruned_base.is_dir():
+                self.base = str(self._pruned_base)
+        elif trained:
+            self.base = trained
+
+    def _load_model(self, config: PretrainedConfig) -> None:
+        """Load the model and its tokenizer, and find out whether this run has to prune it."""
+        task = self._task
+        args = self._args
+        self.model, self.tokenizer = load_pretrained(self.base, model_class(args), config=config)
+        flags = {name: getattr(args, f"asp_{name}") for name in (*PATTERN_SETTINGS, "method")}
+        flags = {name: value for name, value in flags.items() if value is not None}
+        settings = settings_of(model_metadata(self.model), flags).with_method_for(trained=True)
+        self._sparse = SparseModel(self.model, settings, checks=args.asp)
+        self._prunes = bool(args.asp and args.do_train and self._sparse.dense_weights())
+        if task.tokenizer_name_or_path:
+            self.tokenizer = load_tokenizer(task.tokenizer_name_or_path)
+        if self.tokenizer is None:
+            raise ASPError(f"{self.base} has no tokenizer files.")
+        if task.chat_template:
+            path = user_path(task.chat_template)
+            with open_text(path) as file:
+                self.tokenizer.init_chat_template(str(path) if path.suffix == ".json" else file.read())
+
     def _hold_out(self) -> None:
+        """Move some samples from `train` to `dev`.
+
+        They go by their position and not by a hash, because checkpoints have a digest of those that stay.
+        """
         samples = self.data.get("train", [])
         if len(samples) < 2:
             raise ASPError(
                 f"{self._task.dataset_name_or_path} has no dev.json, and too few chats to hold some out."
             )
         every = max(_HELD_OUT_EVERY, len(samples) // _MOST_HELD_OUT)
-        self.data |= {"dev": samples[::every], "train": [one for at, one in enumerate(samples) if at % every]}
-        tell_once(
-            f"There is no dev.json, so {len(self.data['dev'])} of the chats are held out to evaluate on."
-        )
+        self.data["dev"] = held_out = samples[::every]
+        del samples[::every]
+        tell_once(f"There is no dev.json, so {len(held_out)} of the chats are held out to evaluate on.")
 
-    def _choose_tokenizer(self) -> None:
-        if self._task.tokenizer_name_or_path:
-            self.tokenizer = load_tokenizer(self._task.tokenizer_name_or_path)
-        if self.tokenizer is None:
-            raise ASPError(f"{self.base} has no tokenizer files.")
-        if template := self._task.chat_template:
-            with open_text(path := user_path(template)) as file:
-                self.tokenizer.init_chat_template(str(path) if path.suffix == ".json" else file.read())
+    def _fill_last_steps(self) -> None:
+        """Repeat the first samples at the end, because a pipeline takes whole steps, even to evaluate."""
+        args = self._args
+        args.per_device_eval_batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        for samples in self.data.values():
+            samples += list(islice(cycle(samples), -len(samples) % args.samples_per_step))

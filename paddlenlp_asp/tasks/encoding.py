@@ -1,9 +1,11 @@
 """From a text or a chat to token ids."""
 
 import re
-from itertools import chain, takewhile
+from dataclasses import replace
+from itertools import takewhile
 from operator import eq
-from typing import Any
+
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..errors import ASPError, summary
 from ..texts import Chat
@@ -15,7 +17,7 @@ _CHARACTERS_PER_TOKEN = 128
 def shortened(text: str, tokens: int) -> str:
     """Cut the middle out of a very long text that is about to be truncated to `tokens` tokens.
 
-    A tokenizer reads all of a text before it truncates, which takes about 100 bytes a character.
+    A tokenizer reads all of a text before it truncates, which takes many times the text's memory.
     Both ends stay, because it may truncate on either side. A text that becomes windows must stay whole.
     """
     characters = tokens * _CHARACTERS_PER_TOKEN
@@ -23,15 +25,28 @@ def shortened(text: str, tokens: int) -> str:
         return text
     # Some tokenizers drop blank space, so it does not count. Others keep it, so enough of each run stays.
     text = re.sub(rf"(?<!\s)(\s{{{characters}}})\s+", r"\1", text)
-    one_end = re.compile(rf"\A(?:\s*\S){{0,{characters}}}\s*")
-    start = one_end.findall(text)[0]
-    return start + one_end.findall(text[len(start) :][::-1])[0][::-1]
+    beginning = re.compile(rf"\A(?:\s*\S){{0,{characters}}}\s*")
+    start = beginning.findall(text)[0]
+    rest_backwards = text.removeprefix(start)[::-1]
+    return start + beginning.findall(rest_backwards)[0][::-1]
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
+def shortened_chat(chat: Chat, tokens: int) -> Chat:
+    """Return `chat` with each of its messages `shortened`."""
+    messages = [message | {"content": shortened(message["content"], tokens)} for message in chat.messages]
+    return replace(chat, messages=messages)
+
+
+def encode(tokenizer: PretrainedTokenizerBase, text: str) -> list[int]:
+    """Return the ids of `text`, without special tokens."""
     # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
     run = tokenizer.encode if type(tokenizer).__module__.startswith("paddlenlp.") else tokenizer
     return run(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def end_of_text(tokenizer: PretrainedTokenizerBase) -> list[int]:
+    """Return the id that ends a document, or nothing if the tokenizer has none."""
+    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -39,9 +54,10 @@ def shared_length(first: list[int], second: list[int]) -> int:
     return sum(takewhile(bool, map(eq, first, second)))
 
 
-def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
-    """With `as_prompt`, the ids end where the model's answer begins."""
-    if not (template := tokenizer.chat_template):
+def chat_ids(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool = False) -> list[int]:
+    """Return the ids of a chat by the model's template. With `as_prompt`, they end where an answer begins."""
+    template = tokenizer.chat_template
+    if not template:
         raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
     try:
         if not hasattr(template, "render"):
@@ -55,18 +71,17 @@ def chat_ids(chat: Chat, tokenizer: Any, as_prompt: bool = False) -> list[int]:
     except Exception as error:  # a template is a program, and may fail in any way
         raise ASPError(f"{chat.where} does not fit the model's chat template: {summary(error)}") from None
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    text = text.encode(errors="replace").decode()
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return encode(tokenizer, text.encode(errors="replace").decode())
 
 
-def _by_paddles_template(chat: Chat, tokenizer: Any, as_prompt: bool) -> list[int]:
+def _by_paddles_template(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool) -> list[int]:
     """Use a `chat_template.json`, which knows only pairs of a question and an answer."""
     texts = [message["content"] for message in chat.messages if message["role"] != "system"]
     if as_prompt:
         turns = [texts[at : at + 2] for at in range(0, len(texts), 2)]
         return tokenizer.apply_chat_template(turns)["input_ids"]
     encoded = tokenizer.encode_chat_inputs(list(zip(texts[::2], [*texts[1::2], ""], strict=False)), {})
-    return [
-        *encoded.get("system", ()),
-        *chain.from_iterable(map(chain.from_iterable, encoded["conversations"])),
-    ]
+    ids = encoded.get("system", [])
+    for question, answer in encoded["conversations"]:
+        ids += question + answer
+    return ids
