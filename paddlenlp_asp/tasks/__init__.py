@@ -1,6 +1,7 @@
 """What a model is for. Calibration, distillation, `compare` and INT8 all ask its task, so they agree."""
 
-from typing import Any
+from paddle import nn
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..metadata import config_of
 from ..models.config import is_backbone, is_causal
@@ -15,28 +16,32 @@ from .score import ScoreByModules, ScoreText
 from .tag import Tag
 
 
-def task_of(model: Any, tokenizer: Any = None) -> Task:
+def task_of(model: nn.Layer, tokenizer: PretrainedTokenizerBase | None = None) -> Task:
     """Return the task of a model, by its modules of sentence-transformers or the name of its class."""
-    kind, config = type(model).__name__, config_of(model)
     modules = Modules(model, tokenizer)
-    if modules.logit_score or (modules.is_reranker and is_backbone(model)):
-        return ScoreByModules(model, tokenizer)
+    return _task_class(model, modules)(model, tokenizer, modules)
+
+
+def _task_class(model: nn.Layer, modules: Modules) -> type[Task]:
+    if modules.logit_score:
+        return ScoreByModules
     if is_backbone(model):
-        return Embed(model, tokenizer)
+        return ScoreByModules if modules.is_reranker else Embed
     if is_causal(model):
-        return Generate(model, tokenizer)
-    if kind.endswith(("MaskedLM", "Pretraining", "Generator")):
-        return FillMask(model, tokenizer)
-    is_regression = (
-        "Classification" in kind
-        and config
-        and (config.num_labels == 1 or config.problem_type == "regression")
-    )
-    if is_regression or kind.endswith(("MultipleChoice", "Discriminator")):
-        return ScoreText(model, tokenizer)
-    if kind.endswith("SequenceClassification"):
-        is_multi = getattr(config, "problem_type", None) == "multi_label_classification"
-        return (MultiLabel if is_multi else Classify)(model, tokenizer)
-    if kind.endswith("TokenClassification"):
-        return Tag(model, tokenizer)
-    return (Answer if kind.endswith("QuestionAnswering") else Task)(model, tokenizer)
+        return Generate
+    name = type(model).__name__
+    if name.endswith(("MaskedLM", "Pretraining", "Generator")):
+        return FillMask
+    if name.endswith(("MultipleChoice", "Discriminator")):
+        return ScoreText
+    config = config_of(model)
+    problem = getattr(config, "problem_type", None)
+    if "Classification" in name and config and (config.num_labels == 1 or problem == "regression"):
+        return ScoreText
+    if name.endswith("SequenceClassification"):
+        return MultiLabel if problem == "multi_label_classification" else Classify
+    if name.endswith("TokenClassification"):
+        return Tag
+    if name.endswith("QuestionAnswering"):
+        return Answer
+    return Task

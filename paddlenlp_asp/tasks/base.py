@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
+from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..errors import first_few
 from ..masks.arrays import to_host
@@ -15,7 +18,7 @@ from ..models.config import input_names, is_encoder
 from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
 from ..texts import Pairing
-from .divergence import divergence, relative_error
+from .divergence import divergence, relative_error, weighted_mean
 from .labels import Classes, RowError
 from .metrics import EncodedExample, Metric, ratio
 from .modules import Modules
@@ -24,88 +27,96 @@ Outputs = list[paddle.Tensor]
 """What the model's own `forward` gives: logits or hidden states, or the start and end logits of answers."""
 Values = dict[str, np.ndarray]
 """For each measure, its value at each text or token."""
-_LONGEST = 512
 Encode = Callable[[tuple[str, ...]], list[dict[str, np.ndarray]]]
+"""Returns the samples of a text or a pair."""
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The tokens of a batch. `real` is False for padding. A model without tokens has neither."""
+    """The tokens of a batch. For a model that takes no tokens, both fields are None."""
 
-    ids: Any
-    real: Any
+    ids: paddle.Tensor
+    real: paddle.Tensor
+    """False for padding."""
 
     @classmethod
-    def in_inputs(cls, inputs: Mapping[str, Any], config: Any) -> "Tokens":
+    def in_inputs(cls, inputs: Mapping[str, object], config: PretrainedConfig | None) -> "Tokens":
         """Take the tokens at which the model gives its output: those of its decoder, if it has one."""
         prefix = "" if inputs.get("decoder_input_ids") is None else "decoder_"
-        return cls(
-            inputs.get(f"{prefix}input_ids"),
-            real_tokens(inputs, getattr(config, "pad_token_id", None), prefix),
-        )
+        pad_id = getattr(config, "pad_token_id", None)
+        return cls(inputs.get(f"{prefix}input_ids"), real_tokens(inputs, pad_id, prefix))
 
-    def of(self, values: paddle.Tensor) -> paddle.Tensor | None:
-        """Return `real` if `values` has a vector for each token, and otherwise None."""
-        return self.real if self.real is not None and self.real.shape == values.shape[:-1] else None
+    def match(self, shape: list[int]) -> bool:
+        """Return whether a tensor of this shape has one value for each token."""
+        return self.real is not None and self.real.shape == shape
 
     def weights_of(self, states: paddle.Tensor) -> paddle.Tensor:
         """Return 1.0 for each vector of `states`, or 0.0 if it is known to be padding."""
-        return paddle.ones(states.shape[:-1]) if self.of(states) is None else self.real.astype("float32")
+        shape = states.shape[:-1]
+        if self.match(shape):
+            return self.real.astype("float32")
+        return paddle.ones(shape)
 
     def state_error(self, states: paddle.Tensor, wanted: paddle.Tensor) -> paddle.Tensor:
         """Return the mean relative error of the real tokens' hidden states."""
-        real = self.weights_of(states)
-        return (relative_error(states, wanted) * real).sum() / real.sum().clip(min=1)
+        return weighted_mean(relative_error(states, wanted), self.weights_of(states))
 
     def without_padding(self, values: paddle.Tensor) -> np.ndarray:
         """Return the vectors in `values` as rows on the host, without those of padding tokens."""
         rows = to_host(values).reshape(-1, values.shape[-1])
-        return rows if self.of(values) is None else rows[to_host(self.real).ravel()]
+        if self.match(values.shape[:-1]):
+            return rows[to_host(self.real).ravel()]
+        return rows
 
     def by_text(self, values: paddle.Tensor) -> list[np.ndarray]:
         """Return each text's part of `values` on the host, without its padding."""
         rows = list(to_host(values, copy=True))
-        if self.real is None or self.real.shape != values.shape[:2] or values.ndim < 3:
+        if values.ndim < 3 or not self.match(values.shape[:2]):
             return rows
         return [row[real] for row, real in zip(rows, to_host(self.real), strict=True)]
 
 
 class Task:
-    """A model of no other task is scored by how often it chooses what the dense model does."""
+    """What a model is for: how it reads text, what it learns from a teacher, and how it is scored.
 
-    measure = "kl"
-    """The score that is the distance from the dense model."""
+    This class is for a model of no other task, which is scored by how often it chooses as the dense one does.
+    A subclass overrides the settings and the methods in which it differs.
+    """
+
+    # How it reads a user's text.
     pairing: Pairing = Pairing.EITHER
     reads_documents = False
     """Whether a long row is cut into several samples, and not cut off."""
+    ranks_by_query = False
+    """Whether the pairs that have the same first text belong together."""
+    needs_labels = True
+    """Whether a file to score on must have a column of labels."""
+    label_headings: tuple[str, ...] = ()
+    """The headings of that column, besides the usual ones."""
+
+    # How it learns from a teacher.
     has_small_output = True
     """Whether a student also learns its teacher's last hidden states. From a few logits alone, it forgets."""
     has_noisy_output = False
     """Whether a few borderline texts decide the error of a batch, as when a text has one class or score."""
-    label_headings: tuple[str, ...] = ()
-    """The headings of a column of labels, besides the usual ones."""
-    needs_labels = True
-    """Whether a file to score on must have such a column."""
-    ranks_by_query = False
-    """Whether the pairs that have the same first text belong together."""
+
+    # How it is scored.
+    measure = "kl"
+    """The score that is the distance from the dense model."""
     scored_tokens = 32_768
     """How much text the verdict at the end of a run reads."""
     change_tolerance = 3
     """Without labels, the share of answers that may change, as a multiple of the budget for the loss."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.config, self.tokenizer = config_of(model), tokenizer
-        self._kind, self._problem = type(model).__name__, getattr(self.config, "problem_type", None)
-        self.modules = Modules(model, tokenizer)
-        # Newer folders of sentence-transformers keep their limit with their tokenizer.
-        of_tokenizer = (
-            getattr(tokenizer, "model_max_length", None)
-            if self.modules.settings or self.modules.pooling
-            else None
-        )
-        self.default_length = min(
-            self.modules.settings.get("max_seq_length") or of_tokenizer or _LONGEST, _LONGEST
-        )
+    def __init__(
+        self, model: nn.Layer, tokenizer: PretrainedTokenizerBase, modules: Modules | None = None
+    ) -> None:
+        """`tokenizer` is None if the model has none. Give its `modules` if they have been read already."""
+        self.config = config_of(model)
+        self.tokenizer = tokenizer
+        self.modules = modules or Modules(model, tokenizer)
+        self._kind = type(model).__name__
+        self._problem = getattr(self.config, "problem_type", None)
 
     def obstacle(self) -> str:
         """Return why the model cannot be scored as what it is, or nothing if it can."""
@@ -120,6 +131,7 @@ class Task:
 
     @cached_property
     def classes(self) -> Classes:
+        """The names and ids of the model's classes."""
         return Classes(self.config)
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -131,27 +143,23 @@ class Task:
 
     def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
         """Return what the model's users get from it. An answer cannot start or end in the padding."""
-        if tokens.real is None or len(outputs) != 2 or outputs[0].shape != tokens.real.shape:
+        if len(outputs) != 2 or not tokens.match(outputs[0].shape):
             return outputs
         return [logits + (tokens.real.astype(logits.dtype) - 1) * 1e4 for logits in outputs]
 
     def distance(self, outputs: Outputs, wanted: Outputs, tokens: Tokens, split: ModelSplit) -> paddle.Tensor:
         """Return the loss that moves a student's `outputs` towards its teacher's."""
-        pairs = zip(self.output(outputs, tokens), self.output(wanted, tokens), strict=True)
-        return sum(divergence(*pair, tokens.of(pair[0]), self._problem, split) for pair in pairs) / len(
-            outputs
-        )
+        total = 0
+        for logits, target in zip(self.output(outputs, tokens), self.output(wanted, tokens), strict=True):
+            counted = tokens.real if tokens.match(logits.shape[:-1]) else None
+            total = total + divergence(logits, target, counted, self._problem, split)
+        return total / len(outputs)
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
         """Measure the difference between two models on one batch."""
-        choices = [
-            np.concatenate(
-                [tokens.without_padding(self._choice(logits)) for logits in self.output(outputs, tokens)]
-            )
-            for outputs in (dense, pruned)
-        ]
+        agreement = self._choices(dense, tokens) == self._choices(pruned, tokens)
         distance = float(self.distance(pruned, dense, tokens, ModelSplit()))
-        return {"kl": np.full(len(choices[0]), distance), "top1_agreement": choices[0] == choices[1]}
+        return {"kl": np.full(len(agreement), distance), "top1_agreement": agreement}
 
     def scores(self, values: Values) -> dict[str, float]:
         """Turn the values of all batches into the scores that are reported."""
@@ -171,6 +179,7 @@ class Task:
         return None
 
     def read_label(self, label: str) -> Any:
+        """Return the text of a label in the form that `metrics` needs, or raise `RowError`."""
         raise RowError("has a label, but no score with labels is known for this kind of model.")
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
@@ -194,7 +203,13 @@ class Task:
         """Return two answers in words."""
         return self.tokenizer.decode(dense.tolist()), self.tokenizer.decode(own.tolist())
 
-    def _choice(self, logits: paddle.Tensor) -> paddle.Tensor:
-        return (
-            logits > 0 if self._problem == "multi_label_classification" else logits.argmax(-1, keepdim=True)
-        )
+    def _choices(self, outputs: Outputs, tokens: Tokens) -> np.ndarray:
+        """Return a row for each text or real token: its likeliest class, or whether it has each label."""
+        choices = []
+        for logits in self.output(outputs, tokens):
+            if self._problem == "multi_label_classification":
+                chosen = logits > 0
+            else:
+                chosen = logits.argmax(-1, keepdim=True)
+            choices.append(tokens.without_padding(chosen))
+        return np.concatenate(choices)

@@ -1,8 +1,7 @@
 """How far a student's predictions are from its teacher's."""
 
-from typing import Any
-
 import paddle
+from paddle.autograd import PyLayerContext
 from paddle.nn.functional import softmax
 
 from ..parallel.split import ModelSplit
@@ -22,47 +21,56 @@ def divergence(
     """
     if problem_type == "multi_label_classification":
         # Each label is a choice of two.
-        logits, wanted = (paddle.stack([x, paddle.zeros_like(x)], -1) for x in (logits, wanted))
+        logits = paddle.stack([logits, paddle.zeros_like(logits)], -1)
+        wanted = paddle.stack([wanted, paddle.zeros_like(wanted)], -1)
     if logits.shape[-1] == 1 or problem_type == "regression":
         terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
     else:
         terms = _KLDivergence.apply(logits, wanted.detach(), split)
-    if counted is None:
-        return terms.mean()
-    counts = counted.astype("float32")
-    return (terms * counts).sum() / counts.sum().clip(min=1)
+    return terms.mean() if counted is None else weighted_mean(terms, counted.astype("float32"))
+
+
+def weighted_mean(values: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:
+    """Return the mean of the `values` whose weight is 1.0, or 0 if all weights are 0.0."""
+    return (values * weights).sum() / weights.sum().clip(min=1)
 
 
 def relative_error(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tensor:
     """Return each vector's squared error, as a fraction of its target's squared length."""
-    values, targets = values.astype("float32"), targets.astype("float32")
-    return (values - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)
+    targets = targets.astype("float32")
+    return (values.astype("float32") - targets).square().sum(-1) / (targets.square().sum(-1) + 1e-12)
 
 
 class _KLDivergence(paddle.autograd.PyLayer):
     """The divergence at each position. Autograd would keep every temporary, and this keeps none."""
 
     @staticmethod
-    def forward(context: Any, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit) -> Any:
+    def forward(
+        context: PyLayerContext, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit
+    ) -> paddle.Tensor:
         context.save_for_backward(logits, wanted)
         context.split = split
-        students, teachers = _as_rows(logits), _as_rows(wanted)
+        students = _as_rows(logits)
+        teachers = _as_rows(wanted)
         terms = []
         with paddle.amp.auto_cast(False):
             for rows in row_chunks(*students.shape):
-                student, teacher = _log_softmax(students[rows], split), _log_softmax(teachers[rows], split)
+                student = _log_softmax(students[rows], split)
+                teacher = _log_softmax(teachers[rows], split)
                 terms.append((teacher.exp() * (teacher - student)).sum(-1))
             return paddle.concat(terms).reshape(logits.shape[:-1])
 
     @staticmethod
-    def backward(context: Any, upstream: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        (logits, wanted), split = context.saved_tensor(), context.split
-        students, teachers, scales = _as_rows(logits), _as_rows(wanted), upstream.reshape([-1, 1])
+    def backward(context: PyLayerContext, upstream: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+        logits, wanted = context.saved_tensor()
+        split = context.split
+        students = _as_rows(logits)
+        teachers = _as_rows(wanted)
+        scales = upstream.reshape([-1, 1])
         with paddle.no_grad(), paddle.amp.auto_cast(False):
             gradient = paddle.empty(students.shape, students.dtype)
             for rows in row_chunks(*students.shape):
-                student, teacher = (softmax(_full(side[rows], split)) for side in (students, teachers))
-                excess = student - teacher
+                excess = softmax(_full(students[rows], split)) - softmax(_full(teachers[rows], split))
                 gradient[rows] = split.local_shard(excess * scales[rows], -1).astype(gradient.dtype)
             return gradient.reshape(logits.shape), None
 
@@ -72,10 +80,11 @@ def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
 
 
 def _full(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
+    """Return the rows over the full vocabulary, in fp32."""
     return split.gathered(rows, -1).astype("float32")
 
 
 def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
-    """Compute it over the full vocabulary, in fp32. Paddle's own takes quadratic time on a CPU."""
+    """Return the log-softmax of the `_full` rows. Paddle's own takes quadratic time on a CPU."""
     values = _full(rows, split)
     return values - values.logsumexp(-1, keepdim=True)

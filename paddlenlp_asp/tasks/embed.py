@@ -2,8 +2,7 @@
 
 import numpy as np
 import paddle
-from paddle import nn
-from sklearn.metrics.pairwise import paired_cosine_distances
+from paddle.nn.functional import cosine_similarity, normalize
 
 from ..masks.arrays import to_host
 from ..parallel.split import ModelSplit
@@ -16,7 +15,7 @@ from .score import SCORE_HEADINGS
 
 
 class Embed(Task):
-    """A model without such modules is taken for mean pooling."""
+    """Text embedding. An answer has a vector for each text. A model without modules is pooled by the mean."""
 
     measure = "squared_error"
     reads_sentences = True
@@ -27,18 +26,22 @@ class Embed(Task):
     change_tolerance = 10
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
-        """A pair is a query and a passage, and each is embedded by itself."""
+        """Return each text after its prompt. A pair's query and passage are embedded one by one."""
         modules = self.modules
         prompts = modules.prompts_of_pair if len(row) == 2 else (modules.prompt,)
         texts = [prompt + text for prompt, text in zip(prompts, row, strict=True)]
-        return [(text.lower() if modules.settings.get("do_lower_case") else text,) for text in texts]
+        if modules.settings.get("do_lower_case"):
+            return [(text.lower(),) for text in texts]
+        return [(text,) for text in texts]
 
     def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
-        return [self.modules.vectors(outputs[0].astype("float32"), tokens.ids, tokens.weights_of(outputs[0]))]
+        states = outputs[0]
+        return [self.modules.vectors(states.astype("float32"), tokens.ids, tokens.weights_of(states))]
 
     def distance(self, outputs: Outputs, wanted: Outputs, tokens: Tokens, split: ModelSplit) -> paddle.Tensor:
-        """Half of the loss is on each token's state, which tells the student more than one vector does.
+        """Return the mean of two errors: that of the vector, and that of each token's state.
 
+        The states tell the student more than one vector does.
         Adding the states of the earlier blocks gains only about 2%.
         """
         of_vectors = relative_error(self.output(outputs, tokens)[0], self.output(wanted, tokens)[0])
@@ -50,7 +53,7 @@ class Embed(Task):
         if not self.modules.pooling:
             # The users of such a model may read any token's state.
             errors = np.full(len(errors), float(self.distance(pruned, dense, tokens, ModelSplit())))
-        return {"squared_error": errors, "cosine": to_host(nn.functional.cosine_similarity(*vectors))}
+        return {"squared_error": errors, "cosine": to_host(cosine_similarity(*vectors))}
 
     def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         if label is not None and len(texts) != 2:
@@ -58,13 +61,14 @@ class Embed(Task):
         return super().example(texts, label, encode)
 
     def read_label(self, label: str) -> float:
-        """A pair without a label belongs together."""
+        """Return how relevant a passage is. A pair without a label belongs together."""
         return number_in(label or "1")
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         vectors = self.output(outputs, tokens)[0]
-        by_dot_product = self.modules.settings.get("similarity_fn_name") == "dot"
-        return tokens.by_text(vectors if by_dot_product else nn.functional.normalize(vectors))
+        if self.modules.settings.get("similarity_fn_name") != "dot":
+            vectors = normalize(vectors)
+        return tokens.by_text(vectors)
 
     def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
         return np.stack(found)
@@ -77,6 +81,8 @@ class Embed(Task):
         return search_metrics(examples, own)
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
+        from sklearn.metrics.pairwise import paired_cosine_distances
+
         return float(paired_cosine_distances(dense, own).max())
 
     def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:

@@ -9,18 +9,22 @@ _MASKED_SHARE = 0.15
 
 
 class FillMask(Task):
+    """Masked language modelling. An answer has the model's token for each masked position."""
+
     has_small_output = False
     needs_labels = False
 
     def prepare_for_training(self, ids: np.ndarray, random: np.random.Generator) -> None:
-        # With nothing hidden, the model would only copy its input.
-        ids[1:-1][random.random(len(ids[1:-1])) < _MASKED_SHARE] = self.tokenizer.mask_token_id
+        """Mask some tokens between the first and the last. Otherwise the model would only copy its input."""
+        inner = ids[1:-1]
+        inner[random.random(len(inner)) < _MASKED_SHARE] = self.tokenizer.mask_token_id
 
     def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
-        """The text is its own label."""
+        """Mask the text, in the same way at each call. Its original ids are the label."""
         samples = encode(texts)
-        original = samples[0]["input_ids"].copy()
-        self.prepare_for_training(samples[0]["input_ids"], np.random.default_rng(original))
+        ids = samples[0]["input_ids"]
+        original = ids.copy()
+        self.prepare_for_training(ids, np.random.default_rng(original))
         return EncodedExample(texts, samples, original)
 
     def example_of_sample(
@@ -34,10 +38,10 @@ class FillMask(Task):
     def metrics(
         self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        right = [
-            ids == example.label[_is_masked(example)] for example, ids in zip(examples, own, strict=True)
-        ]
-        rows = np.array([(hits.sum(), len(hits)) for hits in right])
+        counts = []
+        for example, ids in zip(examples, own, strict=True):
+            counts.append((np.sum(ids == example.label[_is_masked(example)]), len(ids)))
+        rows = np.array(counts)
         return [Metric("accuracy", "Accuracy on masked tokens", rows, ratio, count=int(rows[:, 1].sum()))]
 
 

@@ -18,6 +18,8 @@ _LARGEST_LOSS = 700
 
 
 class Generate(Task):
+    """Next-token prediction. An answer is the model's loss at each token."""
+
     pairing = Pairing.SINGLE
     reads_documents = True
     has_small_output = False
@@ -25,18 +27,17 @@ class Generate(Task):
     scored_tokens = 4096
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
-        losses = {
+        return super().compare(dense, pruned, tokens) | {
             "dense_perplexity": token_losses(dense[0], tokens),
             "pruned_perplexity": token_losses(pruned[0], tokens),
         }
-        return super().compare(dense, pruned, tokens) | losses
 
     def scores(self, values: Values) -> dict[str, float]:
         means = super().scores(values)
         return means | {name: perplexity_of(loss) for name, loss in means.items() if "perplexity" in name}
 
     def read_label(self, label: str) -> None:
-        """The text is its own label."""
+        """Ignore a label, because the text is its own."""
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         ends = np.cumsum(to_host(tokens.real).sum(1) - 1)
@@ -56,16 +57,7 @@ class Generate(Task):
     ) -> list[Metric]:
         rows = np.array([(losses.sum(dtype=float), len(losses)) for losses in own])
         tokens = sum(map(len, own))
-        return [
-            Metric(
-                "perplexity",
-                "Perplexity",
-                rows,
-                lambda rows: perplexity_of(ratio(rows)),
-                tokens,
-                is_cost=True,
-            )
-        ]
+        return [Metric("perplexity", "Perplexity", rows, _perplexity_of_rows, tokens, is_cost=True)]
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
         return float((own - dense).sum() / max(len(own), 1))
@@ -79,14 +71,22 @@ class Generate(Task):
 
 def token_losses(logits: paddle.Tensor, tokens: Tokens) -> np.ndarray:
     """Return the loss of each real token but the first of its text, given the tokens before it."""
-    rows, labels = logits.reshape([-1, logits.shape[-1]]), tokens.ids.roll(-1, 1).flatten()
-    chunks = (
-        cross_entropy(rows[at].astype("float32"), labels[at], reduction="none")
+    rows = logits.reshape([-1, logits.shape[-1]])
+    labels = tokens.ids.roll(-1, 1).flatten()
+    chunks = [
+        to_host(cross_entropy(rows[at].astype("float32"), labels[at], reduction="none"))
         for at in row_chunks(*rows.shape)
-    )
-    losses, real = np.concatenate(list(map(to_host, chunks))).reshape(tokens.ids.shape), to_host(tokens.real)
+    ]
+    losses = np.concatenate(chunks).reshape(tokens.ids.shape)
+    real = to_host(tokens.real)
     return losses[:, :-1][real[:, :-1] & real[:, 1:]]
 
 
 def perplexity_of(loss: float) -> float:
+    """Return the perplexity of a mean loss. It is finite even for a ruined model."""
     return math.exp(min(loss, _LARGEST_LOSS))
+
+
+def _perplexity_of_rows(rows: np.ndarray) -> float:
+    """Return the perplexity of some texts. Each row has a text's total loss and its number of tokens."""
+    return perplexity_of(ratio(rows))

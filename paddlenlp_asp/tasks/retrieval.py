@@ -18,14 +18,20 @@ from .metrics import (
 
 
 def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) -> list[Metric]:
-    """Each query searches the passages of all pairs. Labels that are not 0 or 1 are graded similarities."""
-    labels, (passages, places) = np.array([example.label for example in examples]), _corpus(examples, answers)
-    if len(set(labels)) > 2 and len({example.texts[0] for example in examples}) > len(examples) / 2:
+    """Score a search by the labels, in which each query searches the passages of all pairs.
+
+    Labels of more than two values, on pairs that mostly have a query of their own, are graded similarities.
+    """
+    labels = np.array([example.label for example in examples])
+    queries = _queries(examples)
+    if len(set(labels)) > 2 and len(queries) > len(examples) / 2:
         similarities = [query @ passage for query, passage in answers]
         return [spearman("spearman", "Spearman's correlation", labels, similarities)]
+    passages, places = _corpus(examples, answers)
     rows = []
-    for pairs in indices_by_text(example.texts[0] for example in examples).values():
-        gains, scores = np.zeros(len(passages)), passages @ answers[pairs[0]][0]
+    for pairs in queries:
+        scores = passages @ answers[pairs[0]][0]
+        gains = np.zeros(len(passages))
         gains[places[pairs]] = labels[pairs].clip(min=0)
         if gains.any():
             rows.append((ndcg(gains, scores), np.mean(ranks_of_relevant(gains, scores) <= DEPTH)))
@@ -41,15 +47,23 @@ def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) ->
 def neighbour_metrics(
     examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
 ) -> list[Metric]:
-    """Each text searches the others, and each query the passages."""
-    (wanted, places), (found, _) = _corpus(examples, dense), _corpus(examples, own)
-    kept = []
-    for at, *_ in indices_by_text(example.texts[0] for example in examples).values():
-        before, after = wanted @ dense[at][0], found @ own[at][0]
+    """Score how many nearest neighbours stay. Each text searches the others, and each query the passages."""
+    dense_passages, places = _corpus(examples, dense)
+    own_passages = _corpus(examples, own)[0]
+    shares = []
+    for at, *_ in _queries(examples):
+        before = dense_passages @ dense[at][0]
+        after = own_passages @ own[at][0]
         if len(examples[at].texts) == 1:
+            # A text is not its own neighbour.
             before[places[at]] = after[places[at]] = -np.inf
-        kept.append(kept_share(before, after))
-    return [by_query("neighbour_overlap", "Nearest neighbours that stay", kept, doubt=RANKING_DOUBT)]
+        shares.append(kept_share(before, after))
+    return [by_query("neighbour_overlap", "Nearest neighbours that stay", shares, doubt=RANKING_DOUBT)]
+
+
+def _queries(examples: list[EncodedExample]) -> list[list[int]]:
+    """Return the indices of each distinct query's examples."""
+    return list(indices_by_text(example.texts[0] for example in examples).values())
 
 
 def _corpus(examples: list[EncodedExample], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
