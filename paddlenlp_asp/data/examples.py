@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import ASPError
 from ..scoring.verdict import SCORED_ROWS
-from ..tasks.batches import tokens_in
+from ..tasks.batches import first_tokens
 from ..tasks.encoding import encode
 from ..tasks.labels import Classes, RowError, label_key
 from ..tasks.metrics import EncodedExample
@@ -41,12 +41,7 @@ class Examples:
 
     def take(self, count: int, tokens: float, held_out: bool = False) -> list[EncodedExample]:
         """Return up to `count` examples or `tokens` tokens. A query comes with all its passages."""
-        taken = []
-        for example in islice(self._examples(count, held_out), count):
-            taken.append(example)
-            if (tokens := tokens - tokens_in([example])) <= 0:
-                break
-        return taken
+        return first_tokens(islice(self._examples(count, held_out), count), tokens)
 
     def _examples(self, count: int, held_out: bool) -> Iterator[EncodedExample]:
         source = self._source

@@ -15,9 +15,9 @@ from ..masks.arrays import to_host
 from ..metadata import KEY, model_metadata
 from ..runtime.outputs import predictions
 from ..runtime.patching import replaced
-from ..scoring.comparison import Batch
 from ..scoring.scores import Runner
 from ..tasks.base import Outputs
+from ..tasks.batches import Batch
 from .graph import Graph, check_outputs, scratch_in, write_graph
 from .onnx_runtime import naming_runtime_errors, open_session, require_packages, run_onnx
 

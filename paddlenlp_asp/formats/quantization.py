@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from ..errors import ASPError, first_few
 from ..files import Json
-from ..scoring.comparison import NOT_HELD_OUT, Batch, Comparison, describe, tokens_of
+from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe, tokens_of
 from ..scoring.scores import Runner
 from ..tasks.base import Outputs, Task
-from ..tasks.batches import first_tokens, in_batches
+from ..tasks.batches import Batch, first_tokens, in_batches
 from ..tasks.sample_maker import Sample
 from .activation_ranges import CALIBRATIONS, Histogram
 from .checking import check_saved

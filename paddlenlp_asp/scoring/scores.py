@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from ..errors import ASPError
 from ..tasks.base import Outputs, Task
-from ..tasks.batches import batch_indices, batch_of, samples_in
+from ..tasks.batches import Batch, batch_indices, batch_of, samples_in
 from ..tasks.metrics import EncodedExample, Metric
-from .comparison import Batch, Comparison, tokens_of
+from .comparison import Comparison, tokens_of
 
 Runner = Callable[[Batch], Outputs]
 _RESAMPLES, _PERCENTILES = 400, (2.5, 97.5)

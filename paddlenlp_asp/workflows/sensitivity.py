@@ -19,8 +19,9 @@ from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import blocks_of, hooked
 from ..runtime.offload import fetched
 from ..runtime.patching import replaced
-from ..scoring.comparison import Batch, Comparison, predict
+from ..scoring.comparison import Comparison, predict
 from ..tasks.base import Task
+from ..tasks.batches import Batch
 
 
 def layer_costs(

@@ -24,12 +24,13 @@ from ...parallel.split import ModelSplit
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...runtime.tensors import as_inputs
-from ...scoring.comparison import Batch, predict
+from ...scoring.comparison import predict
 from ...scoring.scores import Runner, answers_of
 from ...scoring.verdict import SCORED_ROWS, Reference, Results, Verdict
 from ...storage.digest import digest_of, digest_of_arrays
 from ...tasks import task_of
 from ...tasks.base import Outputs, Task
+from ...tasks.batches import Batch
 from ...tasks.metrics import EncodedExample, Metric
 from ...training.controller import Controller
 from ...training.distillation import Teacher, base_of

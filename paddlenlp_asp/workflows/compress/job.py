@@ -22,6 +22,7 @@ from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of, digest_of_files
 from ...storage.side_files import side_files_in
 from ...tasks import task_of
+from ...tasks.batches import tokens_in
 from ...tasks.generate import Generate
 from ...tasks.metrics import EncodedExample
 from ..common import FailedRun
@@ -106,7 +107,7 @@ class Job:
         self._split(text, labelled, label_column, is_one_text=digests[0] == digests[1])
         enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
         self.samples = Samples(self.text, self.task, max_seq_length).split(tokens=enough)[0]
-        passes = _MOST_PASSES * sum(len(sample["input_ids"]) for sample in self.samples) / STEP_TOKENS
+        passes = _MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS
         self.most_steps = max_steps or min(math.ceil(passes), _MOST_STEPS)
 
         self.inputs: dict[str, Any] = {"model": digest_of_model(model), "config": _digest_of_settings(model)}

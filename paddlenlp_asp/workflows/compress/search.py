@@ -67,7 +67,7 @@ class Search:
         self.reported = cache(lambda folder: job.reporting.judge(runner_of(folder)))
         """What `ScoringText.judge` gives for an export, on the part of the text for the report."""
         scored = tokens_in(job.choosing.examples(1))
-        calibrated = min(calibration_tokens(job.sparse), sum(len(one["input_ids"]) for one in job.samples))
+        calibrated = min(calibration_tokens(job.sparse), tokens_in(job.samples))
         self.progress = Progress(
             scoring=2 * scored, pruning=calibrated, recovering=0, exporting=scored, reporting=scored
         )
