@@ -14,7 +14,8 @@ from ..errors import ASPError, nearest, short_errors
 # Ctrl-C must work during these imports too.
 with short_errors():
     from .. import bench, compare, compress, evaluate, export, prune, recover, verify
-    from ..workflows.common import Result, types_in
+    from ..workflows.common import Result
+    from ..workflows.options import types_in
 
 _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
     "compress": (compress, "my-model --text_file train.csv --max_loss 0.01 --output_dir out"),

@@ -62,9 +62,3 @@ def save_in_source_format(
             write_paddle_folder(
                 model, tokenizer, extras.unused | model.state_dict(), folder, safetensors=True
             )
-
-
-def save_offloaded(
-    sparse: SparseModel, tokenizer: object, _: Name, folder: Path, dtype: str | None, as_paddle: bool
-) -> None:
-    save_in_source_format(sparse, tokenizer, folder, dtype, as_paddle)

@@ -14,7 +14,9 @@ from ..formats.onnx_runtime import require_packages
 from ..formats.onnx_weights import onnx_file
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name
-from .common import Result, Words, check_label_column, picture_path, using_paddle, workflow
+from .common import Result, workflow
+from .options import Words, check_label_column, picture_path
+from .paddle_state import using_paddle
 
 # Each layer takes a pass of its own, so only the first samples are used, up to about this many tokens.
 _LAYER_TOKENS = 1024

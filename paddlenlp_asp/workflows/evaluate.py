@@ -3,7 +3,9 @@
 from ..data.text import Text, TextSource
 from ..errors import ASPError, warn_once
 from ..models.source import Name, check_model_name
-from .common import Dtype, Result, Words, using_paddle, workflow
+from .common import Result, workflow
+from .options import Dtype, Words
+from .paddle_state import using_paddle
 
 
 @workflow

@@ -6,7 +6,9 @@ from ..data.text import Text, TextSource
 from ..errors import ASPError, first_few, naming_write_errors
 from ..models.source import Name, check_model_name
 from ..storage.output_folder import new_folder
-from .common import Dtype, FailedRun, Result, Target, Words, given, using_paddle, workflow
+from .common import FailedRun, Result, workflow
+from .options import Dtype, Target, Words, explicit_settings
+from .paddle_state import using_paddle
 
 _INT8_SAMPLES = 512
 # Runtimes that look through a folder for an .onnx file do not find this one.
@@ -59,7 +61,10 @@ def export(
         The `output_dir`, the `format` and the `dtype`. For int8, also its scores against float32.
     """
     check_model_name(model)
-    settings, text = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude), None
+    settings, text = (
+        explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude),
+        None,
+    )
     if quantize:
         if format != "onnx":
             raise ASPError(f"--quantize needs --format onnx, not {format}.")

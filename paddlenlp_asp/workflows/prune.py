@@ -17,7 +17,9 @@ from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name, digest_of_model
 from ..storage.digest import digest_of, digest_of_arrays
 from ..storage.output_folder import new_folder
-from .common import Dtype, Result, Words, command_line, given, using_paddle, workflow
+from .common import Result, command_line, workflow
+from .options import Dtype, Words, explicit_settings
+from .paddle_state import using_paddle
 
 # The dense model's outputs for these wait in host memory while the model is pruned.
 _COMPARED_TOKENS = 2048
@@ -66,7 +68,9 @@ def prune(
         `compare`, on held-out text.
     """
     method = ASPConfig.parse(method=method).with_method_for(trained=True).method
-    settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude, method=method)
+    settings = explicit_settings(
+        pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude, method=method
+    )
     if method != "magnitude" and calibration_file is None:
         raise ASPError(
             f"{method} needs --calibration_file: some text like that which the model will see. To prune "
@@ -81,7 +85,7 @@ def prune(
     with new_folder(output_dir, model) as folder, using_paddle(device):
         from ..data.examples import Examples
         from ..data.samples import Samples
-        from ..models.offloaded import load_offloaded, save_offloaded
+        from ..models.offloaded import load_offloaded, save_in_source_format
         from ..pruning.calibration.journal import Journal
         from ..pruning.prune import calibration_tokens, prune_offloaded
         from ..pruning.sparse_model import SparseModel
@@ -110,7 +114,7 @@ def prune(
         scores = comparison.result() if batches else {}
         verdict = reference.verdict(partial(predict, network))[0]
         verdict.save(folder)
-        save_offloaded(sparse, tokenizer, model, folder, dtype, format == "paddle")
+        save_in_source_format(sparse, tokenizer, folder, dtype, format == "paddle")
     shutil.rmtree(finished_blocks, ignore_errors=True)
 
     outcome = f"Pruned by {method}" if was_dense else f"Left unchanged, being {sparse.pattern} already"

@@ -10,7 +10,8 @@ from ..formats.checking import KERNEL_MULTIPLE, FileCheck, WeightCheck, check_sa
 from ..masks.pattern import Pattern
 from ..models.source import Name, find_folder
 from ..pruning.report import table
-from .common import Result, Words, given, picture_path, workflow
+from .common import Result, workflow
+from .options import Words, explicit_settings, picture_path
 
 
 @workflow
@@ -45,7 +46,9 @@ def verify(
         raise ASPError(f"No such file: {str(model)!r}")
     found = path if path.is_file() else find_folder(model, paddle_hub=False)
     verdict = check_saved(
-        found or path, given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude), layout
+        found or path,
+        explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude),
+        layout,
     )
     if picture:
         from .plots import draw

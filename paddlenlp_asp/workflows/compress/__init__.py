@@ -7,7 +7,9 @@ from ...errors import ASPError, naming_write_errors
 from ...files import user_path
 from ...models.source import Name, check_model_name
 from ...storage.output_folder import locked
-from ..common import Result, Target, Words, check_label_column, using_paddle, workflow
+from ..common import Result, workflow
+from ..options import Target, Words, check_label_column
+from ..paddle_state import using_paddle
 from .work import WORK, Work, check_output_dir, own_report, remove_work
 
 

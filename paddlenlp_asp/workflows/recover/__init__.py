@@ -1,12 +1,14 @@
 """`recover`: a pruned model learns from its dense original."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from ...data.text import Text, TextSource
 from ...errors import ASPError
 from ...files import user_path
 from ...models.source import Name, check_model_name
-from ..common import Dtype, Result, Words, command_line, given, using_paddle, workflow
+from ..common import Result, command_line, workflow
+from ..options import Dtype, Words, explicit_settings
+from ..paddle_state import using_paddle
 
 
 @workflow
@@ -69,26 +71,34 @@ def recover(
         if user_path(name).resolve() == user_path(output_dir).resolve():
             raise ASPError(f"{output_dir} is the folder of {name}. Give another output_dir.")
     text = Text.of(train_file, encoding, text_columns)
-    settings = given(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
+    settings = explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
         from ...integrations.paddlenlp.run_folder import START_AGAIN, claim_output_dir
+        from ...runtime.ranks import fail_together
         from ...scoring.comparison import describe
         from .run import Recovery
 
-        flags: dict[str, Any] = {"max_steps": max_steps or -1, "save_steps": save_steps or 0}
-        flags |= {
-            "learning_rate": learning_rate or 0,
-            "sharding": sharding or "",
-            "overwrite_output_dir": overwrite_output_dir,
-        }
-        run = Recovery(model, teacher, user_path(output_dir), settings, dtype, flags)
+        run = Recovery(
+            model,
+            teacher,
+            user_path(output_dir),
+            settings,
+            dtype,
+            max_steps=max_steps or -1,
+            save_steps=save_steps or 0,
+            learning_rate=learning_rate or 0,
+            sharding=sharding or "",
+            overwrite_output_dir=overwrite_output_dir,
+        )
         with claim_output_dir(run.args):
             run.load_student()
             run.read_text(text, max_seq_length, batch_tokens, allow_changed_inputs)
-            distances = run.train()
-            before, after = run.save_the_better(as_paddle=format == "paddle")
-    if not before:
-        return Result()
+            distances = run.train(checks_anew=allow_changed_inputs)
+            with fail_together():
+                if run.args.process_index != 0:
+                    return Result()
+                before, after, verdict = run.save_the_better(as_paddle=format == "paddle")
+
     lines = ["Before:", describe(before, "held-out samples")]
     if after:
         lines += ["After:", describe(after, "held-out samples"), f"Saved in {output_dir}."]
@@ -96,6 +106,11 @@ def recover(
         lines.append(f"Training gave no better model, so {output_dir} has the one that was given.")
         lines.append(f"Try more text or a lower learning_rate. {START_AGAIN}")
     compare = command_line("compare", teacher, output_dir, "--text_file", "OTHER_TEXT", "--layers")
-    summary = run.verdict.ending(lines, f"Next, find the layers that are best left dense: {compare}")
-    scores = (after or before) | run.verdict.to_dict() | {"before": before, "distances": distances}
-    return Result(summary, output_dir=str(output_dir), improved=bool(after), **scores)
+    return Result(
+        verdict.ending(lines, f"Next, find the layers that are best left dense: {compare}"),
+        output_dir=str(output_dir),
+        improved=bool(after),
+        **(after or before) | verdict.to_dict(),
+        before=before,
+        distances=distances,
+    )

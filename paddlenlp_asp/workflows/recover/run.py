@@ -24,7 +24,7 @@ from ...integrations.paddlenlp.run_folder import START_AGAIN, checkpoint_to_resu
 from ...masks.arrays import to_host, widen
 from ...metadata import config_metadata, settings_of
 from ...models.config import check_original, load_config
-from ...models.offloaded import load_offloaded, save_offloaded
+from ...models.offloaded import load_offloaded, save_in_source_format
 from ...models.pretrained import load_pretrained
 from ...models.source import Name
 from ...models.tokenizer import load_tokenizer
@@ -43,65 +43,66 @@ from ...tasks import task_of
 from ...tasks.batches import first_tokens, in_batches
 from .levelling import level_gradients
 from .trainer import RecoveryTrainer, distances_in
-from .variation import VariedBatches
+from .variation import VariedBatches, padded_size
 
-_FLAGS: dict[str, Any] = {
-    "asp": True,
-    "asp_distill_weight": 1,
-    "do_train": True,
-    "fp16_opt_level": "O2",
-    "per_device_train_batch_size": 1,
-    "warmup_ratio": 0.05,
-    # In so short a run, more momentum overshoots.
-    "adam_beta1": 0.7,
-    "adam_beta2": 0.99,
-    "adam_epsilon": 1e-12,
-    "logging_steps": 10,
-    "save_total_limit": 1,
-    "unified_checkpoint": True,
-    "remove_unused_columns": False,
-    "disable_tqdm": False,
-    "report_to": "none",
-}
 _RATE = 0.004
 # A pruned classifier starts near its teacher, and the usual rate adds more noise than it removes error.
 _RATE_FOR_CLASSES = 0.001
-# A text that is short for this many steps is used up to this many times.
-_STEPS, _PASSES = 3000, 30
+_USUAL_STEPS = 3000
+# Over a text that is too short for the usual steps.
+_MOST_PASSES = 30
 # A text's class is one value, where a language model gives one for each token.
 _HELD_OUT_TOKENS_FOR_CLASSES = 65536
 
 
 class Recovery:
-    """Call its methods in their order here, on all ranks."""
+    """One run of `recover`. Call its public methods in their order here, and all but the last on all ranks.
 
-    verdict: Verdict
-    """On the saved model. Only the first rank has it."""
+    `pattern` has the sparsity settings that the user gave, and `flags` are further training arguments.
+    """
 
     def __init__(
-        self,
-        model: Name,
-        teacher: Name,
-        output: Path,
-        pattern: dict[str, Any],
-        dtype: str,
-        flags: dict[str, Any],
+        self, model: Name, teacher: Name, output: Path, pattern: Json, dtype: str, **flags: Any
     ) -> None:
-        self._model, self._teacher, self._output, self._dtype = model, teacher, output, dtype
+        self._model = model
+        self._teacher = teacher
+        self._output = output
+        self._dtype = dtype
         self._config = load_config(model)
         self._settings = settings_of(config_metadata(vars(self._config)), pattern)
         device = paddle.get_device()
+        if paddle.distributed.get_world_size() > 1:
+            # Each rank has a device number of its own.
+            device = device.partition(":")[0]
         self.args = ASPTrainingArguments(
             str(output),
+            asp=True,
             asp_teacher=os.fspath(teacher),
-            device=device if paddle.distributed.get_world_size() == 1 else device.partition(":")[0],
+            asp_distill_weight=1,
+            **{f"asp_{name}": value for name, value in self._settings.pattern_settings().items()},
+            do_train=True,
+            device=device,
             bf16=dtype == "bfloat16",
             fp16=dtype == "float16",
-            **{f"asp_{name}": value for name, value in self._settings.pattern_settings().items()},
-            **_FLAGS | flags,
+            fp16_opt_level="O2",
+            # Each item of the data set is a whole batch.
+            per_device_train_batch_size=1,
+            remove_unused_columns=False,
+            warmup_ratio=0.05,
+            # In so short a run, more momentum overshoots.
+            adam_beta1=0.7,
+            adam_beta2=0.99,
+            adam_epsilon=1e-12,
+            save_total_limit=1,
+            unified_checkpoint=True,
+            logging_steps=10,
+            disable_tqdm=False,
+            report_to="none",
+            **flags,
         )
 
     def load_student(self) -> None:
+        """Load the pruned model, and check that it has the pattern and fits the teacher."""
         self._checkpoint = checkpoint_to_resume(self.args)
         # Dropout would only add noise to the comparison with the teacher.
         for name, value in vars(self._config).items():
@@ -111,35 +112,42 @@ class Recovery:
         check_original(self._teacher, model.config, type(model).__name__, tokenizer)
         fix_for_plain_text(model)
         self._sparse = SparseModel(model, self._settings)
-        if dense := self._sparse.dense_weights():
+        dense = self._sparse.dense_weights()
+        if dense:
             raise ASPError(
                 f"{self._model} is not {self._sparse.pattern}: {first_few(dense)}. Prune it first."
             )
         self._task = task_of(model, tokenizer or load_tokenizer(self._teacher))
         with fail_together():
-            if not self.args.process_index:
+            if self.args.process_index == 0:
                 self._warn_of_another_teacher()
 
     def read_text(self, text: Text, length: int | None, batch_tokens: int, allow_changes: bool) -> None:
         """Tokenize as much as the run will use, and check that a resumed run has the same inputs."""
-        args, task, random = self.args, self._task, np.random.default_rng(0)
-        tokens = args.max_steps * batch_tokens * args.dataset_world_size if args.max_steps > 0 else math.inf
-        judged = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
+        args = self.args
+        task = self._task
+        tokens = math.inf
+        if args.max_steps > 0:
+            tokens = args.max_steps * batch_tokens * args.dataset_world_size
+        held_out_tokens = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
         source = Samples(text, task, length)
-        samples, held_out = source.split(tokens=tokens, held_out_tokens=judged)
+        samples, held_out = source.split(tokens=tokens, held_out_tokens=held_out_tokens)
         self._examples = Examples(source).held_out()
         if not held_out:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
-        for sample in (*samples, *held_out):
+        random = np.random.default_rng(0)
+        for sample in samples + held_out:
             task.prepare_for_training(sample["input_ids"], random)
+        self._batches = in_batches(samples, batch_tokens)
+        self._held_out = in_batches(held_out)
+        self._check_batches = self._held_out
+        if self._learns_blocks():
+            # The blocks' error is steady on a little text.
+            self._check_batches = in_batches(first_tokens(held_out, HELD_OUT_TOKENS))
+
+        if not args.learning_rate:
+            args.learning_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
         digest = digest_of([text.digest(task.pairing), length])
-        self._allows_changes = allow_changes
-        usual_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
-        args.learning_rate = args.learning_rate or usual_rate
-        self._batches, self._held_out = in_batches(samples, batch_tokens), in_batches(held_out)
-        # The blocks' error is steady on a little text.
-        checked = first_tokens(held_out, HELD_OUT_TOKENS) if self._learns_blocks() else held_out
-        self._checked = in_batches(checked)
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         inputs = {"data": digest, "schedule": schedule}
         unchecked: Json = {}
@@ -150,22 +158,26 @@ class Recovery:
             self._checkpoint, os.fspath(self._model), inputs, allow_changes, unchecked
         )
 
-    def train(self) -> list[float]:
+    def train(self, checks_anew: bool) -> list[float]:
         """Train the pruned weights alone, and return the distance from the teacher at each check.
 
+        With `checks_anew`, a resumed run forgets its earlier checks.
         Each weight's rate is in proportion to its root mean square.
         Neither moving the mask nor training the norms and biases gains, and those tell the right teacher.
         Training the embeddings too gains about 1%.
         """
-        args, model, tokenizer = self.args, self._sparse.model, self._task.tokenizer
+        args = self.args
+        model = self._sparse.model
+        tokenizer = self._task.tokenizer
         for weight in model.parameters():
             weight.stop_gradient = True
-        for weight in (chosen.weight for chosen in self._sparse.chosen):
+        for chosen in self._sparse.chosen:
+            weight = chosen.weight
             weight.stop_gradient = False
             weight.optimize_attr["learning_rate"] = float(fetched(weight).square().mean()) ** 0.5
         stops_early = args.max_steps < 0
         self._plan_steps()
-        if self._checkpoint and not args.process_index:
+        if self._checkpoint and args.process_index == 0:
             tell_once(f"Resuming from {self._checkpoint}.")
         set_seed(args.seed)
         count = args.max_steps * args.dataset_world_size
@@ -177,20 +189,48 @@ class Recovery:
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
-            trainer.recover(self._task, self._checked, self._checkpoint, stops_early, self._allows_changes)
+            trainer.recover(self._task, self._check_batches, self._checkpoint, stops_early, checks_anew)
         except ValueError as error:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
             raise ASPError(f"The loss is not finite. Try a lower learning_rate. {START_AGAIN}") from None
         return distances_in(trainer.state.log_history)
 
-    def save_the_better(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    def save_the_better(self, as_paddle: bool) -> tuple[Json, Json | None, Verdict]:
         """Save the trained model if it does better on held-out text, and otherwise the given one.
 
-        On the first rank, return the scores before training, and those after it if it has helped.
+        Call it on the first rank alone. It returns the distances before training, those after it or None if
+        it has not helped, and the verdict on the saved model.
         """
-        with fail_together():
-            return ({}, {}) if self.args.process_index else self._judge_and_save(as_paddle)
+        teacher, _ = load_offloaded(self._teacher)
+        model, tokenizer = load_offloaded(self._model)
+        stored = model.state_dict()
+        trained = {id(stored[chosen.name]): chosen.weight for chosen in self._sparse.chosen}
+
+        def as_saved(weight: paddle.Tensor) -> paddle.Tensor:
+            """Return the trained weight, rounded to the type that it would be saved in."""
+            return fetched(trained.get(id(weight), weight).astype(weight.dtype))
+
+        before = Comparison(self._task)
+        after = Comparison(self._task)
+        for batch in self._held_out:
+            wanted = predict(teacher, batch)
+            before.add(batch, wanted, predict(model, batch))
+            after.add(batch, wanted, predict(model, batch, as_saved))
+        has_helped = after.distance() < before.distance()
+        if has_helped:
+            for chosen in self._sparse.chosen:
+                values = to_host(chosen.weight.astype("float32"))
+                with on_host():
+                    write(stored[chosen.name], paddle.to_tensor(values))
+
+        reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
+        verdict, _ = reference.verdict(partial(predict, model))
+        with replacing_model(self._output) as folder:
+            verdict.save(folder)
+            sparse = SparseModel(model, self._settings)
+            save_in_source_format(sparse, tokenizer, folder, as_paddle=as_paddle)
+        return before.result(), after.result() if has_helped else None, verdict
 
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
@@ -203,53 +243,33 @@ class Recovery:
         return self._task.has_noisy_output and are_inside
 
     def _plan_steps(self) -> None:
+        """Set the number of steps, unless the user did, the warm-up, and the steps between two checks."""
         args = self.args
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
-            args.max_steps = max(one_pass, min(_PASSES * one_pass, _STEPS))
-        if args.max_steps > _STEPS:
+            args.max_steps = max(one_pass, min(_MOST_PASSES * one_pass, _USUAL_STEPS))
+        if args.max_steps > _USUAL_STEPS:
             # A longer warm-up would look like a stall.
-            args.warmup_steps = int(args.warmup_ratio * _STEPS)
-        sizes = [sum(batch["input_ids"].size for batch in part) for part in (self._checked, self._batches)]
+            args.warmup_steps = int(args.warmup_ratio * _USUAL_STEPS)
         # With fewer steps between them, the checks would take over a fifth of the time.
-        fewest = math.ceil(2 * sizes[0] / sizes[1] * len(self._batches))
-        args.eval_steps = max(min(math.ceil(args.max_steps / 10), 500), fewest)
-
-    def _judge_and_save(self, as_paddle: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-        # The weights are judged in the type that they are stored in.
-        teacher, (model, tokenizer) = load_offloaded(self._teacher)[0], load_offloaded(self._model)
-        stored, chosen = model.state_dict(), self._sparse.chosen
-        trained = {id(stored[one.name]): one.weight for one in chosen}
-
-        def as_saved(weight: Any) -> Any:
-            return fetched(trained.get(id(weight), weight).astype(weight.dtype))
-
-        before, after = Comparison(self._task), Comparison(self._task)
-        for batch in self._held_out:
-            wanted = predict(teacher, batch)
-            before.add(batch, wanted, predict(model, batch))
-            after.add(batch, wanted, predict(model, batch, as_saved))
-        has_helped = after.distance() < before.distance()
-        for one in chosen if has_helped else ():
-            values = to_host(one.weight.astype("float32"))
-            with on_host():
-                write(stored[one.name], paddle.to_tensor(values))
-        reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
-        self.verdict = reference.verdict(partial(predict, model))[0]
-        with replacing_model(self._output) as folder:
-            self.verdict.save(folder)
-            save_offloaded(
-                SparseModel(model, self._settings), tokenizer, self._model, folder, None, as_paddle
-            )
-        return before.result(), after.result() if has_helped else {}
+        fewest = 2 * padded_size(self._check_batches) / padded_size(self._batches) * len(self._batches)
+        args.eval_steps = math.ceil(max(min(args.max_steps / 10, 500), fewest))
 
     def _warn_of_another_teacher(self) -> None:
-        """Pruning leaves norms and biases alone, so they tell the original from other models of its shape."""
-        own, teachers = self._sparse.model.state_dict(), load_offloaded(self._teacher)[0].state_dict()
-        for name in (name for name, weight in own.items() if weight.ndim == 1 and name in teachers):
+        """Warn if a norm or a bias differs from the teacher's.
+
+        Pruning leaves those alone, so they tell the original from other models of its shape.
+        """
+        teacher_weights = load_offloaded(self._teacher)[0].state_dict()
+        for name, weight in self._sparse.model.state_dict().items():
+            if weight.ndim != 1 or name not in teacher_weights:
+                continue
             # Either may have been rounded to half precision.
-            if not np.allclose(widen(to_host(own[name])), widen(to_host(teachers[name])), 2**-7, 2**-23):
-                return logger.warning(
+            if not np.allclose(
+                widen(to_host(weight)), widen(to_host(teacher_weights[name])), rtol=2**-7, atol=2**-23
+            ):
+                logger.warning(
                     f"{self._teacher} and {self._model} differ in {name}, which pruning does not change. "
                     "Unless the model was trained since, this teacher is not its original."
                 )
+                return

@@ -7,10 +7,10 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import paddle
-from paddlenlp.trainer import ProgressCallback
+from paddle.optimizer.lr import LRScheduler
+from paddlenlp.trainer import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 from tqdm import tqdm
 
 from ...errors import tell_once
@@ -25,7 +25,9 @@ from ...tasks.sample_maker import Sample
 
 _DISTANCE = "asp_pruned_distance"
 # A check that gains less than this share is a stall. Each stall cuts the rate, and the last ends the run.
-_LEAST_GAIN, _CUT, _MOST_STALLS = 0.01, 1 / 3, 3
+_LEAST_GAIN = 0.01
+_RATE_CUT = 1 / 3
+_MOST_STALLS = 3
 
 
 def distances_in(history: list[dict[str, float]]) -> list[float]:
@@ -34,7 +36,10 @@ def distances_in(history: list[dict[str, float]]) -> list[float]:
 
 
 class RecoveryTrainer(ASPTrainer):
-    """It checks every `eval_steps`, and decides by the checks in `log_history`, which a resume restores."""
+    """A Trainer that checks its distance from the teacher every `eval_steps`, and slows and stops by that.
+
+    It keeps the checks in `log_history`, which a resume restores.
+    """
 
     gives_own_verdict = True
     """`recover` judges the model as it saves it, so the Trainer does not."""
@@ -44,102 +49,121 @@ class RecoveryTrainer(ASPTrainer):
     def recover(
         self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
     ) -> None:
-        """Leave the model at its best step. `checks_anew` forgets the checks of the `checkpoint`."""
-        self._task, self._held_out, self._checks_anew = task, held_out, checks_anew
-        self._stops_early, self._wanted = stops_early, dict[int, Outputs]()
-        args, state = self.args, saved_state(self.args, checkpoint)
+        """Train, and leave the model at its best step on the `held_out` batches.
+
+        Without `stops_early`, it keeps to its schedule. `checks_anew` forgets the checks of the `checkpoint`.
+        """
+        self._task = task
+        self._held_out = held_out
+        self._stops_early = stops_early
+        self._checks_anew = checks_anew
+        self._teacher_outputs: dict[int, Outputs] = {}
+        args = self.args
+        state = saved_state(args, checkpoint)
         if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
+            # The run has ended already.
             args.max_steps = state["global_step"]
         args.load_best_model_at_end = True
-        args.metric_for_best_model, args.greater_is_better = "distance", False
+        args.metric_for_best_model = "distance"
+        args.greater_is_better = False
         self.remove_callback(ProgressCallback)
-        self.add_callback(_Progress(self))
+        self.add_callback(_CheckAndProgressCallback(self))
         self.train(resume_from_checkpoint=checkpoint)
 
     def begin(self) -> None:
         """Tell the teacher, which exists only now, what to teach, and make the first check."""
-        state, controller = self.state, self.asp_controller()
+        controller = self.asp_controller()
         assert controller and controller.teacher
-        self._controller, self._teacher = controller, controller.teacher
+        self._controller = controller
+        self._teacher = controller.teacher
         self._teacher.teaches_blocks = self.learns_blocks
+        state = self.state
         if self._checks_anew:
             state.log_history = [entry for entry in state.log_history if _DISTANCE not in entry]
-        if best := state.best_model_checkpoint:
+            state.best_model_checkpoint = None
+        if state.best_model_checkpoint:
             # The folder may have been moved, or the checkpoint deleted.
-            best = Path(self.args.output_dir, Path(best).name)
-            state.best_model_checkpoint = str(best) if best.is_dir() and not self._checks_anew else None
+            best = Path(self.args.output_dir, Path(state.best_model_checkpoint).name)
+            state.best_model_checkpoint = str(best) if best.is_dir() else None
         if not distances_in(state.log_history):
             self.evaluate()
 
-    def create_scheduler(self, num_training_steps: int) -> Any:
+    def create_scheduler(self, num_training_steps: int) -> LRScheduler:
+        """Return the usual scheduler, with its rate cut once for each stall."""
         scheduler = super().create_scheduler(num_training_steps)
-        scheduler.get_lr = partial(self._rate, scheduler.get_lr)
+        usual_rate = scheduler.get_lr
+        scheduler.get_lr = lambda: usual_rate() * _RATE_CUT ** self._stalls(self.state.log_history)
         return scheduler
 
-    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        own = self._block_error() if self.learns_blocks else self._output_error()
+    def evaluate(self, *_: object, **__: object) -> dict[str, float]:
+        """Make one check, and stop the run at its last stall."""
+        own_distance = self._block_error() if self.learns_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
-        distance = all_gather_objects(own)[0]
+        distance = all_gather_objects(own_distance)[0]
         self.log({_DISTANCE: distance})
         self.control.should_evaluate = False
-        self.control.should_training_stop |= self._stalls(self.state.log_history) >= _MOST_STALLS
+        if self._stalls(self.state.log_history) >= _MOST_STALLS:
+            self.control.should_training_stop = True
         return {"eval_distance": distance}
 
     @paddle.no_grad()
     def _block_error(self) -> float:
-        batches = map(as_inputs, self._held_out)
         with self.autocast_smart_context_manager(), evaluating_with(self.model, lambda weight: weight):
-            return fmean(float(self._controller.teacher_loss(partial(self.model, **one))) for one in batches)
+            forwards = [partial(self.model, **as_inputs(batch)) for batch in self._held_out]
+            return fmean(float(self._controller.teacher_loss(forward)) for forward in forwards)
 
     def _output_error(self) -> float:
         comparison = Comparison(self._task)
-        for at, batch in enumerate(self._held_out):
-            wanted = self._wanted.get(at) or self._predict(batch, self._teacher.value_of)
+        for index, batch in enumerate(self._held_out):
+            wanted = self._teacher_outputs.get(index) or self._predict(batch, self._teacher.value_of)
             if self._task.has_small_output:
-                self._wanted[at] = wanted
+                self._teacher_outputs[index] = wanted
             comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
         return comparison.distance()
 
-    def _predict(self, batch: Sample, weights: Callable[[Any], Any]) -> Outputs:
+    def _predict(self, batch: Sample, weights: Callable[[paddle.Tensor], paddle.Tensor]) -> Outputs:
         with self.autocast_smart_context_manager():
             return [output.astype("float32") for output in predict(self.model, batch, weights)]
 
-    def _rate(self, scheduled: Callable[[], float]) -> float:
-        return scheduled() * _CUT ** self._stalls(self.state.log_history)
-
     def _stalls(self, history: list[dict[str, float]]) -> int:
-        """A run of a given length has none: it keeps to its schedule."""
-        distances = distances_in(history) if self._stops_early else []
-        return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(distances))
+        """Count the checks that have gained too little. In a run of a given length, none counts."""
+        if not self._stops_early:
+            return 0
+        checks = pairwise(distances_in(history))
+        # Written so that a distance of NaN is a stall.
+        return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in checks)
 
 
-class _Progress(ProgressCallback):
+class _CheckAndProgressCallback(ProgressCallback):
     """Asks for the checks, each with a checkpoint, and shows the time and the latest distance."""
 
     def __init__(self, trainer: RecoveryTrainer) -> None:
         super().__init__()
-        self._trainer, self._steps_taken = trainer, 0
+        self._trainer = trainer
+        self._steps_taken = 0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self._trainer.begin()
-        super().on_train_begin(args, state, control, **kwargs)
+        super().on_train_begin(*args, **kwargs)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         super().on_step_end(args, state, control, **kwargs)
-        left = state.max_steps - state.global_step
-        control.should_evaluate = left <= 0 or state.global_step % args.eval_steps == 0
+        steps_left = state.max_steps - state.global_step
+        control.should_evaluate = steps_left <= 0 or state.global_step % args.eval_steps == 0
         control.should_save |= control.should_evaluate
         self._steps_taken += 1
         # The first step also warms the device up, so the three after it are timed.
         if self._steps_taken == 1:
             self._start = time.monotonic()
         elif self._steps_taken == 4 and state.is_world_process_zero:
-            minutes = math.ceil(left * (time.monotonic() - self._start) / 3 / 60)
+            minutes = math.ceil(steps_left * (time.monotonic() - self._start) / 3 / 60)
             with tqdm.external_write_mode():
                 tell_once(
                     f"This takes up to {state.max_steps:,} steps, and at most about {minutes:,} min more."
                 )
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
         if self.training_bar is not None and _DISTANCE in logs:
             self.training_bar.set_postfix_str(f"distance from the teacher {logs[_DISTANCE]:.4g}")

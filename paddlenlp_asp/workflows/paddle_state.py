@@ -1,0 +1,55 @@
+"""A clean state of Paddle for a workflow to run in."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ..errors import ASPError, needs_attention, require_paddle
+from ..runtime.patching import replaced
+
+_MOST_THREADS = 8
+# Paddle sets this variable when it is imported, so it is read before.
+_MAY_USE_ALL_CORES = "OMP_NUM_THREADS" not in os.environ
+
+
+@contextmanager
+def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator[None]:
+    """Give Paddle the state of a new process, on `device`, and restore the caller's state afterwards.
+
+    For None, the device stays as it is. `dtype` is only checked against the device.
+    """
+    try:
+        require_paddle()
+    except ImportError as error:
+        raise ASPError(str(error)) from None
+    with ExitStack() as stack:
+        # Some of the libraries configure the root logger when they are imported.
+        stack.enter_context(replaced(logging.root, "handlers", list(logging.root.handlers)))
+        stack.callback(logging.root.setLevel, logging.root.level)
+        import paddle
+        from paddlenlp.utils.log import logger
+
+        from ..runtime.random_state import own_random_state
+
+        # They also put filters of their own in front.
+        warnings.simplefilter("ignore")
+        log = logger.logger
+        stack.callback(log.setLevel, log.level)
+        log.setLevel("WARNING")
+        stack.enter_context(replaced(log, "filters", [*log.filters, needs_attention]))
+
+        stack.callback(paddle.set_default_dtype, paddle.get_default_dtype())
+        paddle.set_default_dtype("float32")
+        stack.callback(paddle.set_device, paddle.get_device())
+        try:
+            paddle.set_device(device or paddle.get_device())
+        except ValueError as error:
+            raise ASPError(f"Cannot use the device {device!r}: {error}") from None
+        if dtype != "float32" and paddle.get_device() == "cpu":
+            raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype.")
+        if _MAY_USE_ALL_CORES and paddle.distributed.get_world_size() == 1:
+            paddle.base.core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        with own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad():
+            yield
