@@ -11,7 +11,6 @@ from paddle.amp.auto_cast import amp_guard, amp_state
 
 from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
-from ..patches.programs import is_program
 from ..runtime.offload import on_host
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
@@ -47,7 +46,7 @@ def prune_model(model: Any, *, calibration: Any = None, **settings: Any) -> Prun
         raise ASPError(f"{parsed.method} needs calibration: some batches of the model's inputs.")
     if calibration is not None and not parsed.calibrated:
         raise ASPError(f"magnitude does not use calibration: set method to {', '.join(CALIBRATED_METHODS)}.")
-    if is_program(model):
+    if isinstance(model, (paddle.pir.Program, paddle.base.framework.Program)):
         if parsed.calibrated:
             raise cannot_calibrate(parsed, "a static Program")
         return prune_program(model, parsed)

@@ -12,10 +12,9 @@ from ..masks.weights import check_sparsity, count_nonzero
 from ..parallel.layout import ParamShard
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.sharded import check_optimizer, fix_sharded_optimizer, layout_of
-from ..patches import programs
 from ..patches.loss_scaling import fix_user_scalers
 from ..pruning import mask_state
-from ..pruning.static_graph import append_masking, watch_programs
+from ..pruning.static_graph import decorate_static
 from ..runtime import optimizers
 from ..runtime.optimizers import on_distributed_load
 from ..runtime.patching import replaced
@@ -33,7 +32,7 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     if paddle.in_dynamic_mode():
         mask_hook_of(optimizer)
     else:
-        _decorate_static(_innermost(optimizer))
+        decorate_static(_innermost(optimizer))
     return optimizer
 
 
@@ -41,16 +40,6 @@ def _innermost(optimizer: Any) -> Any:
     if not (updaters := optimizers.updaters(optimizer)):
         raise ASPError(f"decorate takes a Paddle optimizer, not {type(optimizer).__name__}.")
     return updaters[-1]
-
-
-def _decorate_static(updater: Any) -> None:
-    programs.require_default_ir()
-    if paddle.distributed.get_world_size() > 1:
-        raise ASPError("Sparse training of a static graph on several ranks is unsupported: use dynamic mode.")
-    if "asp_static" not in vars(updater):
-        updater.asp_static = True
-        programs.after_each_update(updater, append_masking)
-        watch_programs()
 
 
 def mask_hook_of(optimizer: Any) -> "OptimizerMaskHook":
