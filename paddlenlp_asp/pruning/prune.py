@@ -12,9 +12,9 @@ from paddle.amp.auto_cast import amp_guard, amp_state
 from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, DEFAULTS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
 from ..runtime.offload import on_host
+from ..storage.journal import Journal
 from .calibration.batches import read_batches
 from .calibration.context import CalibrationContext, Precision
-from .calibration.journal import Journal
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
 from .mask_state import UndecoratedGuard
 from .metadata_checks import note_unsaved
@@ -104,7 +104,7 @@ def prune_calibrated(
         # Only the model may run in mixed precision. Under it, a write into a weight would go to a copy.
         # T5 takes any auto_cast for float16, even one that is off.
         with paddle.amp.auto_cast(False) if amp_state() else nullcontext():
-            calibrate(context, pending, batches, sparse.settings, journal or Journal())
+            calibrate(context, pending, batches, sparse.settings, journal)
         sparse.rotated |= context.has_rotated
 
 

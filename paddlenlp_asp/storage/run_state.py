@@ -14,6 +14,7 @@ _WORDS = {
     "model": "another base model",
     "data": "other training data",
     "samples": "other training data",
+    "labels": "other labels",
     "schedule": "another batch_tokens, learning_rate or number of ranks",
 }
 

@@ -15,7 +15,8 @@ from ..errors import ASPError
 from ..files import user_path
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name, digest_of_model
-from ..storage.digest import digest_of, digest_of_arrays
+from ..storage.digest import digest_of_arrays
+from ..storage.journal import Journal
 from ..storage.output_folder import new_folder
 from .common import Result, command_line, workflow
 from .options import Dtype, Words, explicit_settings
@@ -86,7 +87,6 @@ def prune(
         from ..data.examples import Examples
         from ..data.samples import Samples
         from ..models.offloaded import load_offloaded, save_in_source_format
-        from ..pruning.calibration.journal import Journal
         from ..pruning.prune import calibration_tokens, prune_offloaded
         from ..pruning.sparse_model import SparseModel
         from ..runtime.tensors import host_copy
@@ -107,7 +107,7 @@ def prune(
         reference = Reference(task, examples, partial(predict, network), DENSE if was_dense else GIVEN)
         inputs = [network.config.to_json_string(), repr(sparse.settings), dtype, digest_of_model(model)]
         inputs.append(digest_of_arrays(values for sample in samples for values in sample.values()))
-        prune_offloaded(sparse, samples, Journal(finished_blocks, digest_of(inputs)))
+        prune_offloaded(sparse, samples, Journal(finished_blocks, inputs))
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
             comparison.add(batch, outputs, predict(network, batch))

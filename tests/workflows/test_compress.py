@@ -129,7 +129,7 @@ def test_a_finished_run_is_reused_only_if_nothing_has_changed(changed, dense, fi
     assert compress(model, output_dir=out, **finished[2]).ok
     file = tmp_path / changed
     file.write_bytes(file.read_bytes() + b" " if file.exists() else b"{}")
-    with pytest.raises(ValueError, match=r"differs in config|no longer has the model\.onnx"):
+    with pytest.raises(ValueError, match=r"had another config|no longer has the model\.onnx"):
         compress(model, output_dir=out, **finished[2])
 
 
@@ -155,7 +155,7 @@ def test_labels_must_fit_and_corrected_ones_are_not_ignored(dense, tmp_path):
         compress(dense, eval_file=labelled(dense, lambda at: True), output_dir=tmp_path / "wrong", **options)
     options["output_dir"] = tmp_path / "out"
     assert compress(dense, eval_file=labelled(dense, lambda at: at % 10 == 0), **options).dense < 1
-    with pytest.raises(ValueError, match="differs in labels"):
+    with pytest.raises(ValueError, match="had other labels"):
         compress(dense, eval_file=labelled(dense), **options)
 
 

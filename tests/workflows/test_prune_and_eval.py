@@ -236,3 +236,30 @@ def test_a_stopped_prune_goes_on_with_the_same_result(
     assert "Resuming" in succeed(capsys, *words, 5, "--output_dir", tmp_path / "out").err
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
+
+
+def test_a_new_prune_that_skips_two_blocks_does_not_claim_to_resume(tmp_path, capsys):
+    model = build("LlamaForCausalLM", vocab_size=320, num_hidden_layers=3)
+    folder = save(model, tmp_path / "dense", pruned=False, tokenizer=True)
+    options = ["--method", "wanda", "--calibration_file", tmp_path / "corpus.txt", "--exclude", "*.[01].*"]
+    result = succeed(capsys, "prune", folder, "--output_dir", tmp_path / "out", *options)
+    assert "7 weights pruned" in result.out and "Resuming" not in result.err
+
+
+def test_a_saved_block_that_has_changed_is_not_used(llama, text, tmp_path, capsys, monkeypatch):
+    words = [
+        "prune",
+        llama,
+        "--method",
+        "wanda",
+        "--calibration_file",
+        text,
+        "--output_dir",
+        tmp_path / "out",
+    ]
+    with monkeypatch.context() as patch:
+        stopped_after(1, patch)
+        assert run(capsys, *words).status == 130
+    (file,) = tmp_path.glob(".out.blocks/*/weights.safetensors")
+    file.write_bytes(file.read_bytes()[:-8] + b"damaged!")
+    assert_rejected(run(capsys, *words), "has changed since it was written")

@@ -12,12 +12,12 @@ from ...config import CALIBRATED_METHODS, ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import config_of
 from ...runtime.offload import release_freed_memory
+from ...storage.journal import Journal
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import CalibrationBatch, sample_length, split_batches, without_padding
 from .context import CalibrationContext
-from .journal import Journal
 from .tracing import Group, enter_chain, trace
 
 # Layers outside any chain share one pass of the model until their Hessians have this many values.
@@ -54,7 +54,7 @@ def calibrate(
     candidates: list[Candidate],
     batches: list[CalibrationBatch],
     settings: ASPConfig,
-    journal: Journal,
+    journal: Journal | None,
 ) -> None:
     """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data."""
     method = _method_class(settings)(context, settings.pattern)
@@ -100,7 +100,7 @@ def _prune_in_order(
     method: Method,
     linears: list[Candidate],
     batches: list[CalibrationBatch],
-    journal: Journal,
+    journal: Journal | None,
 ) -> Iterator[list[Candidate]]:
     traced = trace(context, batches, linears)
     for chain, inside in traced.chains:

@@ -8,10 +8,11 @@ from paddle import nn
 
 from ...masks import Pattern
 from ...masks.arrays import Array
+from ...storage.journal import Journal, is_finished
 from ..calibration.batches import CalibrationBatch
 from ..calibration.context import CalibrationContext
 from ..calibration.hessian import HessianAccumulator
-from ..calibration.journal import Journal
+from ..calibration.saved_blocks import restore_block, save_block
 from ..calibration.tracing import Call, Group, advance
 from ..selection import Candidate
 
@@ -62,7 +63,7 @@ class Method(ABC):
         groups: list[list[Group]],
         hidden: list[paddle.Tensor],
         calls: list[Call],
-        journal: Journal,
+        journal: Journal | None,
     ) -> Iterator[list[Candidate]]:
         """Prune a chain of blocks in order, and yield the weights of each block when they are done.
 
@@ -71,15 +72,30 @@ class Method(ABC):
         self.begin_chain(hidden)
         for block, inside in zip(chain, groups, strict=False):
             with self.context.holding(block):
-                if journal.has(inside):
-                    self.skip_block(block, calls)
-                    done = journal.restore(self.context, inside)
-                else:
-                    done = self.prune_block(block, inside, hidden, calls)
-                    journal.save(self.context, inside, done)
+                done = self._prune_or_restore(block, inside, hidden, calls, journal)
                 if block is not chain[len(groups) - 1]:
                     advance(self.context, block, hidden, calls)
             yield done
+
+    def _prune_or_restore(
+        self,
+        block: nn.Layer,
+        groups: list[Group],
+        hidden: list[paddle.Tensor],
+        calls: list[Call],
+        journal: Journal | None,
+    ) -> list[Candidate]:
+        """Prune a block and save it in the `journal`, unless an earlier run has done so."""
+        if journal is None or not groups:
+            return self.prune_block(block, groups, hidden, calls)
+        candidates = [candidate for group in groups for candidate in group]
+        folder = journal.folder("block", [candidate.name for candidate in candidates])
+        if is_finished(folder):
+            self.skip_block(block, calls)
+            return restore_block(self.context, candidates, folder)
+        pruned = self.prune_block(block, groups, hidden, calls)
+        save_block(self.context, pruned, folder)
+        return pruned
 
     def begin_chain(self, hidden: list[paddle.Tensor]) -> None:
         """See the first block's inputs."""

@@ -6,11 +6,12 @@ from ...data.text import Text, TextSource
 from ...errors import ASPError, naming_write_errors
 from ...files import user_path
 from ...models.source import Name, check_model_name
+from ...storage.journal import Journal
 from ...storage.output_folder import locked
 from ..common import Result, workflow
 from ..options import Target, Words, check_label_column
 from ..paddle_state import using_paddle
-from .work import WORK, Work, check_output_dir, own_report, remove_work
+from .earlier_run import WORK, check_output_dir, finished_report
 
 
 @workflow
@@ -65,7 +66,7 @@ def compress(
     with using_paddle(device), naming_write_errors(output):
         from ...storage.model_folder import finish_killed_saves
         from .job import Job
-        from .output import check_finished, search_and_ship
+        from .output import search_and_ship
         from .report import summary_of
         from .search import Search
 
@@ -84,11 +85,10 @@ def compress(
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)
-            report = own_report(output)
-            if report.get("ok"):
-                check_finished(report, job, output)
-            else:
-                report = search_and_ship(Search(job, Work(output / WORK, job.inputs)), output)
+            journal = Journal(output / WORK, job.inputs)
+            report = finished_report(output, job.inputs, job.goal)
+            if report is None:
+                report = search_and_ship(Search(job, journal), output)
             if report["ok"]:
-                remove_work(output / WORK)
+                journal.remove()
     return Result(summary_of(report, output), json, **report)

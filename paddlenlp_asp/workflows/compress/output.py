@@ -6,34 +6,13 @@ from typing import Any
 
 from ...errors import ASPError, first_few, tell_once, warn_once
 from ...files import write_json
-from ...storage.digest import digest_of, digest_of_files
+from ...storage.digest import digest_of
 from ...storage.model_folder import replacing_model
-from .job import Job
+from .earlier_run import PAGE, REPORT, SPARSE_MODEL, own_report
 from .report import html_of, report_of
 from .search import Search
-from .work import PAGE, REPORT, SPARSE_MODEL, own_report
 
 _END_OF_OWN_TITLE = b", compressed</title>"
-
-
-def check_finished(report: dict[str, Any], job: Job, output: Path) -> None:
-    """Raise unless the finished run in `output` is this very job, and its files are as it shipped them."""
-    wanted, saved = job.inputs | job.goal, report["inputs"]
-    if report["format_version"] == 1:
-        warn_once("An earlier release has written this report. To check its claim, run compare.")
-        saved = {"config": wanted["config"], "labels": None} | saved | {"max_steps": job.most_steps}
-    if changed := [name for name in wanted if saved.get(name) != wanted[name]]:
-        raise ASPError(
-            f"{output} has the model of another run, which differs in {first_few(changed)}. "
-            "Give another output_dir."
-        )
-    if not (any(output.glob("model*.safetensors")) or (output / "model.onnx").is_file()):
-        raise ASPError(f"{output} has a finished run's report, but no longer its model.")
-    changed = sorted(
-        name for name, digest in report.get("files", {}).items() if not _is_as_shipped(output / name, digest)
-    )
-    if changed:
-        raise ASPError(f"{output} no longer has the {first_few(changed)} that its report is about.")
 
 
 def search_and_ship(search: Search, output: Path) -> dict[str, Any]:
@@ -57,10 +36,6 @@ def search_and_ship(search: Search, output: Path) -> dict[str, Any]:
     if changes:
         _write_beside(output.resolve(), html_of(report, changes), search.job.inputs)
     return report
-
-
-def _is_as_shipped(path: Path, digest: str) -> bool:
-    return path.is_file() and digest_of_files([path]) == digest
 
 
 def _is_users(path: Path) -> bool:

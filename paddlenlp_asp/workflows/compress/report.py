@@ -18,12 +18,13 @@ from ...models.config import longest_input
 from ...pruning.report import table
 from ...scoring.scores import Runner, Score
 from ...scoring.verdict import DENSE, GIVEN, Reference, Verdict
+from ...storage.journal import file_digests
 from ..plots import layer_map
 from .budget import decide
+from .earlier_run import PAGE, SPARSE_MODEL
 from .job import Job
 from .search import Attempt, Search
 from .shipping import runner_of
-from .work import PAGE, SPARSE_MODEL, digests_in
 
 _TIMED_TEXTS, _TIMED_LENGTH = {"cpu": 8, "tensorrt": 32}, 128
 _CHANGES_SHOWN = 10
@@ -82,9 +83,9 @@ def report_of(search: Search, chosen: Attempt) -> tuple[dict[str, Any], list[dic
             }
             for one in search.attempts
         ],
-        "best_attempt": None if ok else str(chosen.folder.relative_to(search.work.root.parent)),
+        "best_attempt": None if ok else str(chosen.folder.relative_to(search.journal.root.parent)),
         "inputs": job.inputs | job.goal,
-        "files": digests_in(chosen.folder),
+        "files": file_digests(chosen.folder),
     }
     return json.loads(json.dumps(report)), _changes(reference, answers)
 

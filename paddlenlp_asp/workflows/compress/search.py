@@ -19,6 +19,7 @@ from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
 from ...scoring.verdict import AT_CHANCE
 from ...storage.discovery import checkpoints_in
+from ...storage.journal import Journal, run_stage
 from ...storage.output_folder import atomic_folder
 from ...tasks.batches import first_tokens, in_batches, samples_in, tokens_in
 from ..common import FailedRun
@@ -29,7 +30,6 @@ from .budget import can_tell, decide, next_dense_layers
 from .job import STEP_TOKENS, Job
 from .progress import Progress
 from .shipping import Shipper, runner_of
-from .work import Work, once
 
 _FIRST_STEPS = 250
 # A longer recovery divides the loss by about the first, and hardly ever by more than the second.
@@ -61,9 +61,9 @@ class Attempt:
 
 
 class Search:
-    def __init__(self, job: Job, work: Work) -> None:
-        self.job, self.work, self.attempts = job, work, list[Attempt]()
-        self.shipper = Shipper(job, work)
+    def __init__(self, job: Job, journal: Journal) -> None:
+        self.job, self.journal, self.attempts = job, journal, list[Attempt]()
+        self.shipper = Shipper(job, journal)
         self.reported = cache(lambda folder: job.reporting.judge(runner_of(folder)))
         """What `ScoringText.judge` gives for an export, on the part of the text for the report."""
         scored = tokens_in(job.choosing.examples(1))
@@ -125,7 +125,7 @@ class Search:
                 for one in layer_costs(job.network, sparse, job.task, batches)
             ]
 
-        return [] if job.is_pruned else once(self.work.folder("layers"), measure)
+        return [] if job.is_pruned else run_stage(self.journal.folder("layers"), measure)
 
     def _passes(self, attempt: Attempt) -> bool:
         """The part to report on is read only for a model that the other part has chosen."""
@@ -139,7 +139,7 @@ class Search:
     def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
         job, sizes = self.job, self.job.block_sizes()
         model = job.model if job.is_pruned else self._recovered(dense_layers, recoveries)[0]
-        folder = self.work.folder(
+        folder = self.journal.folder(
             "shipped", dense_layers, recoveries, job.format, job.target, job.budget, float_share
         )
 
@@ -150,13 +150,13 @@ class Search:
 
         sparse = [name for name in job.sparse.report.pruned if name not in dense_layers]
         share = sum(sizes[name] for name in sparse) / sum(sizes.values())
-        attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **once(folder, ship))
+        attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **run_stage(folder, ship))
         self.attempts.append(attempt)
         print(f"Attempt {len(self.attempts)} is {share:.0%} sparse. {attempt.claim}", file=sys.stderr)
         return attempt
 
     def _pruned(self, dense_layers: list[str]) -> Path:
-        job, folder = self.job, self.work.folder("pruned", dense_layers)
+        job, folder = self.job, self.journal.folder("pruned", dense_layers)
         title = f"Pruning, with {len(dense_layers)} weights left dense" if dense_layers else "Pruning"
 
         def run() -> None:
@@ -173,15 +173,17 @@ class Search:
                     max_seq_length=job.max_seq_length,
                 )
 
-        once(folder, run)
+        run_stage(folder, run)
         return folder
 
     def _recovered(self, dense_layers: list[str], recoveries: list[int]) -> tuple[Path, list[float]]:
         """Run the last of `recoveries`. Return the model, and its distances from the teacher on the way."""
         job, (*earlier, steps) = self.job, recoveries
         self.progress.tokens["recovering"] = STEP_TOKENS * steps
-        model = self.work.folder("recovery", dense_layers, earlier) if earlier else self._pruned(dense_layers)
-        folder = self.work.folder("recovery", dense_layers, recoveries)
+        model = (
+            self.journal.folder("recovery", dense_layers, earlier) if earlier else self._pruned(dense_layers)
+        )
+        folder = self.journal.folder("recovery", dense_layers, recoveries)
 
         def train() -> list[float]:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
@@ -196,7 +198,7 @@ class Search:
                 )
             return result.distances
 
-        distances = once(folder, train)
+        distances = run_stage(folder, train)
         for name in checkpoints_in(folder):
             shutil.rmtree(folder / name)
         return folder, distances

@@ -11,11 +11,11 @@ from ...models.source import Name
 from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...scoring.verdict import Verdict
+from ...storage.journal import Journal, run_stage
 from ...storage.output_folder import atomic_folder
 from ..export import export
 from .budget import decide, excess
 from .job import Job
-from .work import Work, once
 
 _INT8_SAMPLES = 384
 _FLOAT_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
@@ -27,8 +27,8 @@ def runner_of(folder: Path) -> Runner:
 
 
 class Shipper:
-    def __init__(self, job: Job, work: Work) -> None:
-        self._job, self._work = job, work
+    def __init__(self, job: Job, journal: Journal) -> None:
+        self._job, self._journal = job, journal
 
     def dense_folder(self, in_int8: bool = False) -> Path:
         """Return the dense model in the same format, to compare with."""
@@ -40,7 +40,9 @@ class Shipper:
                     with self._quantizing(new):
                         pass
 
-        once(folder := self._work.folder("dense", self._job.format, in_int8 and self._job.target), write)
+        run_stage(
+            folder := self._journal.folder("dense", self._job.format, in_int8 and self._job.target), write
+        )
         return folder
 
     def ship(self, model: Name, folder: Path, most_in_float: float) -> dict[str, Any]:
@@ -60,7 +62,7 @@ class Shipper:
                     if share > most_in_float or not excess(in_float, budget) <= 1 < excess(verdict, budget):
                         break
                     # An activation does about the same harm in each attempt, so it is measured once.
-                    harm = once(self._work.folder("activations", self._job.target), quantizer.harm)
+                    harm = run_stage(self._journal.folder("activations", self._job.target), quantizer.harm)
                     quantizer.write(ranges := quantizer.without_worst(harm, share))
                     verdict = self._judge(runner_of(folder))
             float_layers = quantizer.left_in_float(ranges)
