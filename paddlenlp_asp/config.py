@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
-from .errors import ASPError, nearest, parse_choice
+from .errors import ASPError, nearest, parse_choice, parse_count, parse_number
+from .files import Json
 from .masks import Pattern
 
 # The classes are given by name, because the commands read these tables without importing Paddle.
@@ -29,50 +29,36 @@ CALIBRATION_TOKENS = 24576
 DTYPES = ("float32", "float16", "bfloat16")
 
 
-def flag(default: Any, description: str) -> Any:
-    """Return a dataclass field with its help text."""
+def flag(default: object, description: str) -> Any:
+    """Declare a field of a script's argument class.
+
+    Args:
+        default: Its value where neither the config nor a flag gives one.
+        description: Its text in `--help`.
+
+    Returns:
+        The dataclass field.
+    """
     return field(default=default, metadata={"help": description})
 
 
-def _count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if not (isinstance(value, Real) and float(value) >= 1 and float(value).is_integer()):
-        raise ASPError(f"{name} must be an integer of at least 1, not {value!r}.")
-    return int(float(value))
+def _count_or_none(name: str, value: object) -> int | None:
+    return None if value is None else parse_count(name, value)
 
 
-def _non_negative(name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ASPError(f"{name} must be a number of at least 0, not {value!r}.")
-    return float(value)
-
-
-def _positive(name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-        raise ASPError(f"{name} must be a number above 0, not {value!r}.")
-    return float(value)
-
-
-def _share(name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-        raise ASPError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    return float(value)
-
-
-def _boolean(name: str, value: Any) -> bool:
+def _boolean(name: str, value: object) -> bool:
     if value not in (True, False):
         raise ASPError(f"{name} must be true or false, not {value!r}.")
     return bool(value)
 
 
-def _model_name(name: str, value: Any) -> str | None:
+def _model_name(name: str, value: object) -> str | None:
     if value is not None and not isinstance(value, (str, os.PathLike)):
         raise ASPError(f"{name} takes a model's folder or hub name, not {type(value).__name__}.")
     return os.fspath(value) if value else None
 
 
-def _step(name: str, value: Any) -> float:
+def _step(name: str, value: str | float) -> float:
     try:
         step = float(value)
     except (TypeError, ValueError):
@@ -82,17 +68,22 @@ def _step(name: str, value: Any) -> float:
     return step
 
 
-def _globs(name: str, value: Any) -> tuple[str, ...]:
+def _globs(name: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Split one text, or several, into globs at the commas and spaces."""
     if value is None:
         return ()
-    entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ASPError(f"{name} takes globs on state_dict names, such as '*.pooler.*', not {value!r}.")
+    try:
+        text = value if isinstance(value, str) else " ".join(value)
+    except TypeError:
+        raise ASPError(
+            f"{name} takes globs on state_dict names, such as '*.pooler.*', not {value!r}."
+        ) from None
     # A comma inside brackets belongs to the glob.
-    return tuple(glob for entry in entries for glob in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", entry))
+    return tuple(re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text))
 
 
-def _setting(default: Any, parse: Callable[[str, Any], Any], description: str) -> Any:
+def _setting(default: object, parse: Callable[..., object], description: str) -> Any:
+    """Return a field of `ASPConfig`, whose value `parse(name, value)` checks and converts."""
     return field(default=default, metadata={"help": description, "parse": parse})
 
 
@@ -112,26 +103,35 @@ class ASPConfig:
     include: tuple[str, ...] = _setting(None, _globs, "Globs of weights to prune besides the default ones.")
     exclude: tuple[str, ...] = _setting(None, _globs, "Globs of weights to leave dense.")
     calibration_samples: int | None = _setting(
-        None, _count, f"Training samples to calibrate on. Default: about {CALIBRATION_TOKENS:,} tokens."
+        None,
+        _count_or_none,
+        f"Training samples to calibrate on. Default: about {CALIBRATION_TOKENS:,} tokens.",
     )
-    decay: float = _setting(2.0, _non_negative, "For sr_ste, the weight decay of the pruned weights.")
-    retrain_length: float = _setting(2.0, _positive, "For retrain, the sparse steps for each dense one.")
+    decay: float = _setting(
+        2.0, partial(parse_number, least=0), "For sr_ste, the weight decay of the pruned weights."
+    )
+    retrain_length: float = _setting(2.0, parse_number, "For retrain, the sparse steps for each dense one.")
     distill: bool = _setting(False, _boolean, "After pruning, learn from the model as it was just before.")
     teacher: str | None = _setting(None, _model_name, "Learn from this dense model: a folder or a hub name.")
     distill_weight: float = _setting(
-        0.5, _share, "The teacher's share of the loss. At 1, no labels are needed."
+        0.5,
+        partial(parse_number, least=0, most=1),
+        "The teacher's share of the loss. At 1, no labels are needed.",
     )
 
     @classmethod
-    def parse(cls, **given: Any) -> "ASPConfig":
-        if given.keys() & {"n", "m"}:
-            raise ASPError("Give N and M as one setting, such as pattern='2:4'.")
-        if unknown := min(given.keys() - DEFAULTS.keys(), default=None):
-            raise ASPError(f"Unknown setting {unknown!r}.{nearest(unknown, DEFAULTS)}")
-        values = DEFAULTS | given
+    def parse(cls, **settings: Any) -> "ASPConfig":
+        """Check and convert a user's settings, and give the others their defaults."""
+        for name in settings:
+            if name in ("n", "m"):
+                raise ASPError("Give N and M as one setting, such as pattern='2:4'.")
+            if name not in DEFAULTS:
+                raise ASPError(f"Unknown setting {name!r}.{nearest(name, DEFAULTS)}")
+        values = DEFAULTS | settings
         pattern = Pattern.parse(values["pattern"], values["mask_algo"])
         for setting in fields(cls):
-            if parse := setting.metadata.get("parse"):
+            parse = setting.metadata.get("parse")
+            if parse:
                 values[setting.name] = parse(setting.name, values[setting.name])
         if values["recipe"] == "retrain" and values["start_step"]:
             raise ASPError("retrain prunes at the end of the dense run, so it takes no start_step.")
@@ -153,17 +153,20 @@ class ASPConfig:
 
     def with_method_for(self, trained: bool) -> "ASPConfig":
         """Return these settings with a method in the place of `auto`."""
-        chosen = "reconstruct" if trained else "magnitude"
-        return replace(self, method=chosen) if self.method == "auto" else self
+        if self.method != "auto":
+            return self
+        return replace(self, method="reconstruct" if trained else "magnitude")
 
-    def pattern_settings(self) -> dict[str, Any]:
+    def pattern_settings(self) -> Json:
         """Return the settings that say which weights have which pattern."""
         globs = {"include": sorted(self.include), "exclude": sorted(self.exclude)}
         return {"pattern": str(self.pattern), "mask_algo": self.mask_algo, **globs}
 
     def steps_in_all(self, max_steps: int) -> int:
         """Return how many steps a run takes that would take `max_steps` if it were dense."""
-        return max_steps + (max(round(self.retrain_length * max_steps), 1) if self.retrains else 0)
+        if not self.retrains:
+            return max_steps
+        return max_steps + max(round(self.retrain_length * max_steps), 1)
 
     def dense_steps(self, max_steps: int) -> int:
         """Return how many steps of a run of `max_steps` come before pruning."""
@@ -177,5 +180,5 @@ class ASPConfig:
         return int(self.start_step)
 
 
-DEFAULTS: dict[str, Any] = {setting.name: setting.default for setting in fields(ASPConfig)}
+DEFAULTS: Json = {setting.name: setting.default for setting in fields(ASPConfig)}
 PATTERN_SETTINGS = ("pattern", "mask_algo", "include", "exclude")

@@ -4,10 +4,10 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from paddlenlp.trainer import EarlyStoppingCallback, IntervalStrategy
+from paddlenlp.trainer import EarlyStoppingCallback, IntervalStrategy, TrainerCallback, TrainingArguments
 
 from ..config import flag
-from ..errors import ASPError
+from ..errors import ASPError, parse_count
 from ..integrations.paddlenlp.arguments import ASPTrainingArguments
 
 # PaddleNLP's Trainer has these, and leaves it to a script to read them.
@@ -31,6 +31,8 @@ def reject_changes(settings: Any, *names: str) -> None:
 
 @dataclass
 class ScriptArguments(ASPTrainingArguments):
+    """`ASPTrainingArguments`, with the flags and the defaults that every script has."""
+
     allow_changed_inputs: bool = flag(
         False, "Resume even if the base model or the data is not the run's own."
     )
@@ -45,24 +47,24 @@ class ScriptArguments(ASPTrainingArguments):
         reject_changes(self, *_UNREAD)
         if self.no_cuda:
             self.device = "cpu"
-        if self.early_stopping_patience is not None and self.early_stopping_patience < 1:
-            raise ASPError("early_stopping_patience must be at least 1.")
+        if self.early_stopping_patience is not None:
+            parse_count("early_stopping_patience", self.early_stopping_patience)
         self._evaluate_if_needed()
         super().__post_init__()
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[TrainerCallback]:
+        """Return the callbacks that these flags ask for."""
         patience = self.early_stopping_patience
         return [EarlyStoppingCallback(patience)] if patience else []
 
     def _evaluate_if_needed(self: Any) -> None:
-        """Without evaluations, and a save at each, PaddleNLP would ignore these flags."""
+        """Turn on evaluations, and a save at each, for the flags that PaddleNLP would otherwise ignore."""
         if self.load_best_model_at_end is None or self.early_stopping_patience:
             self.load_best_model_at_end = bool(self.metric_for_best_model or self.early_stopping_patience)
         is_needed = self.load_best_model_at_end or self.metric_for_best_model or self.eval_steps
         if IntervalStrategy(self.evaluation_strategy) is IntervalStrategy.NO and is_needed:
             self.evaluation_strategy = "steps" if self.eval_steps else "epoch"
-        usual: Any = ScriptArguments
-        has_usual_saves = self.save_strategy == usual.save_strategy and self.save_steps == usual.save_steps
-        if self.load_best_model_at_end and has_usual_saves:
+        default_saves = (TrainingArguments.save_strategy, TrainingArguments.save_steps)
+        if self.load_best_model_at_end and (self.save_strategy, self.save_steps) == default_saves:
             self.save_strategy = self.evaluation_strategy
             self.save_steps = self.eval_steps or self.logging_steps

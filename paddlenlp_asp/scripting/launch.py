@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
 from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
 from paddlenlp.utils.log import logger
 
-from ..errors import ASPError, parse_choice
+from ..errors import ASPError, parse_choice, parse_count, parse_number
+from ..files import Json
 from ..integrations.paddlenlp.pruning_cost import closing_line
 from ..integrations.paddlenlp.run_folder import checkpoint_to_resume, claim_output_dir
 from ..integrations.paddlenlp.run_verdict import NEXT_STEP
@@ -21,16 +21,22 @@ from ..pruning.sparse_model import SparseModel
 
 
 def set_up(args: TrainingArguments) -> None:
-    """Check the arguments, select the device, seed it, and quieten what would bury the progress lines."""
+    """Check the arguments, select the device, seed it, and quieten what would bury the progress lines.
+
+    Args:
+        args: The run's arguments. Without a GPU, its device becomes the CPU, and GPU kernels are turned off.
+    """
     # PaddleNLP accepts these mistakes at first, and fails on them later.
-    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-    for name, bound in ({"learning_rate": 0, "weight_decay": 0} | dict.fromkeys(sizes, 1)).items():
-        if getattr(args, name) < bound:
-            raise ASPError(f"{name} must be at least {bound}, not {getattr(args, name)}.")
-    if file := next(filter(Path.is_file, (output := Path(args.output_dir), *output.parents)), None):
-        raise ASPError(f"output_dir must be a folder, but {file} is a file.")
+    for name in ("learning_rate", "weight_decay"):
+        parse_number(name, getattr(args, name), least=0)
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        parse_count(name, getattr(args, name))
+    for path in (Path(args.output_dir), *Path(args.output_dir).parents):
+        if path.is_file():
+            raise ASPError(f"output_dir must be a folder, but {path} is a file.")
     for reporter in args.report_to:
         parse_choice(["none", *INTEGRATION_TO_CALLBACK], "report_to", reporter)
+
     logger.set_level("INFO")
     warnings.filterwarnings("ignore", message="(?s).*swiglu.* is deprecated")
     # `gpu` is PaddleNLP's default, and so no choice of the user's.
@@ -52,23 +58,47 @@ def set_up(args: TrainingArguments) -> None:
 
 @contextmanager
 def running(args: TrainingArguments) -> Iterator[str | None]:
-    """Set up, claim `output_dir` if the run trains, and yield the checkpoint to resume, if any."""
+    """Call `set_up`, and if the run trains, keep other runs out of `output_dir` inside a `with` block.
+
+    Args:
+        args: The run's arguments.
+
+    Returns:
+        A context manager, which gives the checkpoint to resume from, or None.
+    """
     set_up(args)
-    with claim_output_dir(args) if args.do_train else nullcontext():
-        yield checkpoint_to_resume(args) if args.do_train else None
+    if args.do_train:
+        with claim_output_dir(args):
+            yield checkpoint_to_resume(args)
+    else:
+        yield None
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:
-    """Return the model for a run without `do_train`: `resume_from_checkpoint`, or the last one saved."""
-    final = (
-        any(Path(args.output_dir, name).is_file() for name in ("config.json", "lora_config.json"))
-        and not args.resume_from_checkpoint
-    )
-    return args.output_dir if final else checkpoint_to_resume(args)
+    """Find the model for a run without `do_train`.
+
+    Args:
+        args: The run's arguments.
+
+    Returns:
+        `resume_from_checkpoint`, or else the finished model in `output_dir`, or else its last checkpoint.
+        It is None if there is none of them.
+    """
+    is_finished = any(Path(args.output_dir, name).is_file() for name in ("config.json", "lora_config.json"))
+    if is_finished and not args.resume_from_checkpoint:
+        return args.output_dir
+    return checkpoint_to_resume(args)
 
 
-def report_sparsity(trainer: Trainer) -> dict[str, Any]:
-    """Check the weights themselves, print that and the verdict on the run, and return both as metrics."""
+def report_sparsity(trainer: Trainer) -> Json:
+    """Check that the weights have their pattern, and print that and the verdict on the run.
+
+    Args:
+        trainer: A Trainer that has trained or evaluated.
+
+    Returns:
+        Both results as metrics, whose names start with `asp_`. They are empty for a dense model.
+    """
     metadata = model_metadata(trainer.model)
     if metadata is None:
         cause = "only training prunes a dense model" if getattr(trainer.args, "asp", False) else "asp is off"

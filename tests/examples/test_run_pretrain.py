@@ -170,7 +170,7 @@ def test_the_smollm2_config(tmp_path):
         ({"continue_training": True}, "needs model_name_or_path"),
         ({"num_attention_heads": 5}, "not a multiple"),
         ({"num_key_value_heads": 3}, "not a multiple"),
-        ({"per_device_train_batch_size": 0}, "at least 1"),
+        ({"per_device_train_batch_size": 0}, "an integer above 0"),
         ({"report_to": "foo"}, "Unknown report_to"),
         ({"input_dir": "/"}, "inside input_dir"),
         ({"do_predict": True}, "no data for do_predict"),
