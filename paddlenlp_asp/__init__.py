@@ -3,8 +3,6 @@
 `__init__.pyi` lists the public names. Each is imported on first use, so this import is quick.
 """
 
-from typing import Any
-
 import lazy_loader
 
 from .errors import require_paddle
@@ -13,7 +11,7 @@ from .runtime import blas as _blas  # noqa: F401
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     try:
         return _import_name(name)
     except ModuleNotFoundError:

@@ -44,8 +44,8 @@ def needs_attention(record: logging.LogRecord) -> bool:
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice closest to `word`, or nothing if none is close."""
     names = sorted(choices)
-    close = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and word in name]
-    return f" Did you mean {close[0]!r}?" if close else ""
+    close = difflib.get_close_matches(word, names, n=1) + [name for name in names if word in name]
+    return f" Did you mean {close[0]!r}?" if word and close else ""
 
 
 def parse_choice(choices: Collection[str], name: str, value: object) -> str:
@@ -80,8 +80,10 @@ def parse_count(name: str, value: object) -> int:
 def first_few(names: Iterable[str], shown: int = 3) -> str:
     """Return a list that is short enough for an error, such as `a, b, c and 4 more`."""
     listed = list(names)
-    rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
-    return ", ".join(listed[:shown]) + rest
+    text = ", ".join(listed[:shown])
+    if len(listed) > shown:
+        text += f" and {len(listed) - shown} more"
+    return text
 
 
 def summary(error: Exception) -> str:
@@ -94,12 +96,8 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _shortened(message: str, most: int = 1000) -> str:
-    """Keep the two ends of a long message, which may quote a name or a cell of any length."""
-    return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
-
-
 def require_paddle() -> None:
+    """Raise an error that says what to install, if Paddle is missing."""
     if find_spec("paddle") is None:
         raise ImportError(
             "paddlenlp_asp needs PaddlePaddle 3.3. For a CPU: pip install 'paddlepaddle==3.3.*'. "
@@ -124,10 +122,11 @@ def naming_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 @contextmanager
 def _interrupt_wins() -> Iterator[None]:
     """After Ctrl-C, end with `KeyboardInterrupt`, even if a library has caught it or raised another error."""
-    signals = []
+    was_interrupted = False
 
     def interrupt(*_: object) -> None:
-        signals.append(signal.SIGINT)
+        nonlocal was_interrupted
+        was_interrupted = True
         raise KeyboardInterrupt
 
     # Only the main thread may set a handler, and a program's own handler stays.
@@ -139,13 +138,19 @@ def _interrupt_wins() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if signals:
+        if was_interrupted:
             raise KeyboardInterrupt
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Print one line and exit: with status 2 for bad input, a full disk or no memory, and 130 for Ctrl-C."""
+    """Turn a user's mistake into one line and an exit status, in place of a traceback.
+
+    The status is 2 for bad input, a full disk or too little memory, and 130 for Ctrl-C. Other errors pass.
+
+    Returns:
+        A context manager, to put around a script's `main()`.
+    """
     try:
         with _interrupt_wins():
             yield
@@ -154,20 +159,25 @@ def short_errors() -> Iterator[None]:
         print("\nInterrupted." if sys.stderr.isatty() else "Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     except Exception as error:
-        if (message := _message(error)) is None:
+        message = _message(error)
+        if message is None:
             raise
-        print("\n".join(map(printable, f"error: {_shortened(message)}".split("\n"))), file=sys.stderr)
+        # It may quote a name or a cell of any length.
+        if len(message) > 1000:
+            message = f"{message[:500]} ... {message[-500:]}"
+        for line in f"error: {message}".split("\n"):
+            print(printable(line), file=sys.stderr)
         raise SystemExit(getattr(error, "exit_status", 2)) from None
 
 
 def _message(error: Exception) -> str | None:
+    """Return what to tell the user of `error`, or None if it is a fault of the program."""
     if isinstance(error, MemoryError):
         # Paddle puts pages of advice around this sentence.
         found = re.search(r"Cannot allocate [^\n]*", str(error))
-        cause = (found[0] if found else summary(error)) or "The host has no more."
-        return (
-            f"Out of memory. {cause.rstrip('.')}. Try a smaller batch, sequence length or number of samples."
-        )
+        cause = found[0] if found else summary(error)
+        cause = cause.rstrip(".") or "The host has no more"
+        return f"Out of memory. {cause}. Try a smaller batch, sequence length or number of samples."
     # Native writers, such as those of tokenizers, raise a plain Exception.
     if os.strerror(errno.ENOSPC) in str(error):
         return f"The disk is full. {summary(error)}"

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import chardet
 
@@ -36,22 +36,25 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Open a text file, which may be compressed. Without `encoding`, chardet detects it."""
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        raise ASPError(f"{path} is a folder, not a file.")
     if not path.is_file():
-        raise ASPError(f"{path} is a folder, not a file." if path.is_dir() else f"No such file: {path}")
-    if path.suffix.lower() in _SPREADSHEETS:
+        raise ASPError(f"No such file: {path}")
+    if suffix in _SPREADSHEETS:
         raise ASPError(f"{path} is a spreadsheet, which is not read. Export the sheet as CSV.")
-    if path.suffix.lower() in ARCHIVES or path.stem.lower().endswith(".tar"):
+    if suffix in ARCHIVES or path.stem.lower().endswith(".tar"):
         raise ASPError(f"Cannot read {path}. Unpack it, or save it as text, JSON Lines, CSV or Parquet.")
-    decompress = DECOMPRESSORS.get(path.suffix.lower())
-    damaged = (EOFError, OSError, lzma.LZMAError, zlib.error) if decompress else ()
     try:
-        with (decompress or open)(path, "rb") as file:
+        with DECOMPRESSORS.get(suffix, open)(path, "rb") as file:
             name = encoding or _detect(file.read(_SAMPLE_BYTES), path)
             file.seek(0)
             yield _decoded(file, name)
     except UnicodeError:
         raise ASPError(f"{path} is not valid {name.upper()}. Give --encoding, or save it as UTF-8.") from None
-    except damaged as error:
+    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        if suffix not in DECOMPRESSORS:
+            raise
         raise ASPError(f"Cannot decompress {path}, which may be cut short: {error}") from None
 
 
@@ -67,23 +70,29 @@ def _detect(head: bytes, path: Path) -> str:
     return "utf-8" if name == "ascii" else name
 
 
-def _decoded(file: Any, encoding: str) -> TextIO:
+def _decoded(file: IO[bytes], encoding: str) -> TextIO:
+    if encoding.lower() in ("utf-8", "utf8"):
+        # This one also skips a byte order mark.
+        encoding = "utf-8-sig"
     try:
-        return io.TextIOWrapper(file, "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding)
+        return io.TextIOWrapper(file, encoding)
     except (LookupError, ValueError):
         raise ASPError(f"Unknown encoding {encoding[:80]!r}. Examples are gb18030 and cp1252.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
+    """Read a file that holds one JSON object."""
     with open_text(path) as file:
         return parse_json_object(file.read(), str(path))
 
 
-def read_optional_json(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> Json:
+    """Read a JSON object, or return an empty one if there is no such file."""
     return read_json(path) if path.is_file() else {}
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
+def write_json(path: Path, value: Json) -> None:
+    """Write a JSON object with indents. Paths and other values that JSON lacks become text."""
     path.write_text(json.dumps(value, indent=2, default=str) + "\n")
 
 

@@ -1,6 +1,7 @@
 """The `asp` key of a model's `config.json`: how the model was pruned. It needs no Paddle to read."""
 
-import json
+from __future__ import annotations
+
 import re
 import reprlib
 from collections import defaultdict
@@ -8,11 +9,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .config import PATTERN_SETTINGS, ASPConfig
 from .errors import ASPError
-from .files import read_json
+from .files import Json, read_json, write_json
+
+if TYPE_CHECKING:
+    from paddle import nn
+    from paddlenlp.transformers import PretrainedConfig
 
 KEY = "asp"
 UNUSED = "not used by the model"
@@ -25,6 +30,8 @@ _PADDLES_FORMAT = "This model is in Paddle's format. Convert it with `paddlenlp-
 
 @dataclass(frozen=True)
 class Metadata:
+    """The content of the `asp` key."""
+
     settings: ASPConfig
     latent: bool = False
     """Whether the weights are the dense ones of an unfinished recipe, which have the pattern once masked."""
@@ -36,9 +43,11 @@ class Metadata:
     """Whether the attention heads' values may be in another basis than the dense model's."""
 
     def of_weight(self, name: str) -> int | str | None:
+        """Return a weight's entry in `weights`, which may be one for all blocks."""
         return self.weights.get(name, self.weights.get(without_indices(name)))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
+        """Return the key as it is stored."""
         stored = {"format_version": _FORMAT_VERSION, **self.settings.pattern_settings()}
         if self.latent:
             stored["latent"] = True
@@ -58,17 +67,21 @@ def without_indices(name: str) -> str:
 
 def absent_from_blocks(names: Iterable[str]) -> set[str]:
     """Return the names that a block lacks, where another block has those and all of its own too."""
-    blocks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for match in filter(None, (re.match(r"(.*?)\b(\d+)(\..*)", name) for name in names)):
-        blocks[match[1]][match[2]].add(match[3])
-    return {
-        prefix + number + lacking
-        for prefix, numbered in blocks.items()
-        for other in set(map(frozenset, numbered.values()))
-        for number, own in numbered.items()
-        if own < other
-        for lacking in other - own
-    }
+    # By the start of a name and the number of its block, the ends of the names in that block.
+    stacks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in names:
+        match = re.match(r"(.*?)\b(\d+)(\..*)", name)
+        if match:
+            prefix, number, suffix = match.groups()
+            stacks[prefix][number].add(suffix)
+
+    absent: set[str] = set()
+    for prefix, blocks in stacks.items():
+        for other in set(map(frozenset, blocks.values())):
+            for number, own in blocks.items():
+                if own < other:
+                    absent.update(prefix + number + suffix for suffix in other - own)
+    return absent
 
 
 def _collapsed(weights: dict[str, int | str]) -> dict[str, int | str]:
@@ -80,35 +93,41 @@ def _collapsed(weights: dict[str, int | str]) -> dict[str, int | str]:
     for name in map(without_indices, absent_from_blocks(weights)):
         if any(isinstance(value, int) for value in values[name]):
             values[name].add("absent")
-    return {
-        without_indices(name) if len(values[without_indices(name)]) == 1 else name: value
-        for name, value in weights.items()
-    }
+    collapsed = {}
+    for name, value in weights.items():
+        general_name = without_indices(name)
+        all_agree = len(values[general_name]) == 1
+        collapsed[general_name if all_agree else name] = value
+    return collapsed
 
 
-def settings_of(metadata: Metadata | None, given: dict[str, Any]) -> ASPConfig:
-    """Complete the `given` settings with those that a model was pruned with."""
-    return ASPConfig.parse(**(metadata.settings.pattern_settings() if metadata else {}) | given)
+def settings_of(metadata: Metadata | None, settings: Json) -> ASPConfig:
+    """Complete a user's `settings` with those that a model was pruned with."""
+    stored = metadata.settings.pattern_settings() if metadata else {}
+    return ASPConfig.parse(**stored | settings)
 
 
-def find_config(model: Any) -> tuple[str, Any]:
+def find_config(model: nn.Layer) -> tuple[str, PretrainedConfig | None]:
     """Return the name of the outermost layer that has a PaddleNLP config, and that config or None."""
     for name, layer in model.named_sublayers(include_self=True):
-        if hasattr(config := vars(layer).get("config"), "to_json_string"):
+        config = vars(layer).get("config")
+        if hasattr(config, "to_json_string"):
             return name, config
     return "", None
 
 
-def config_owner(model: Any) -> Any:
+def config_owner(model: nn.Layer) -> nn.Layer:
     """Return the outermost layer that has a PaddleNLP config, or `model` itself if none has."""
-    return dict(model.named_sublayers(include_self=True))[find_config(model)[0]]
+    name, _ = find_config(model)
+    return dict(model.named_sublayers(include_self=True))[name]
 
 
-def config_of(model: Any) -> Any:
+def config_of(model: nn.Layer) -> PretrainedConfig:
+    """Return the PaddleNLP config of a model or of a layer inside it, or None if there is none."""
     return find_config(model)[1]
 
 
-def keep_transformers_out(config: Any) -> None:
+def keep_transformers_out(config: PretrainedConfig) -> None:
     """Make `transformers` refuse the folders that are saved with `config`.
 
     It would open one, and give random values to each weight that Paddle names otherwise. This setting names
@@ -117,9 +136,10 @@ def keep_transformers_out(config: Any) -> None:
     vars(config)[WEIGHTS_FILE_KEY] = _PADDLES_FORMAT
 
 
-def set_metadata(model: Any, metadata: Metadata | None) -> None:
+def set_metadata(model: nn.Layer, metadata: Metadata | None) -> None:
     """Store `metadata` in the model's config, if it has one. None removes it."""
-    if (config := config_of(model)) is not None:
+    config = config_of(model)
+    if config is not None:
         keep_transformers_out(config)
         vars(config).pop(KEY, None)
         if metadata:
@@ -127,39 +147,44 @@ def set_metadata(model: Any, metadata: Metadata | None) -> None:
 
 
 @contextmanager
-def without_metadata(model: Any) -> Iterator[None]:
-    settings = vars(config) if (config := config_of(model)) is not None else {}
-    stored = settings.pop(KEY, None)
+def without_metadata(model: nn.Layer) -> Iterator[None]:
+    """Take the key out of the model's config inside a `with` block."""
+    entries = _config_entries(model)
+    stored = entries.pop(KEY, None)
     try:
         yield
     finally:
         if stored is not None:
-            settings[KEY] = stored
+            entries[KEY] = stored
 
 
-def save_metadata_file(model: Any, folder: str | Path, metadata: Metadata | None) -> None:
+def save_metadata_file(model: nn.Layer, folder: str | Path, metadata: Metadata | None) -> None:
     """Write the key to a file of its own, if the model has no config to hold it."""
     if metadata and config_of(model) is None:
-        Path(folder, _OWN_FILE).write_text(json.dumps({KEY: metadata.to_dict()}))
+        write_json(Path(folder, _OWN_FILE), {KEY: metadata.to_dict()})
 
 
-def model_metadata(model: Any) -> Metadata | None:
-    config = config_of(model)
-    return None if config is None else config_metadata(vars(config))
+def model_metadata(model: nn.Layer) -> Metadata | None:
+    """Return the key of a model in memory, or None if it has none."""
+    return config_metadata(_config_entries(model))
 
 
-def is_rotated(model: Any) -> bool:
+def is_rotated(model: nn.Layer) -> bool:
     """Return whether the model's attention heads may have their values in another basis since pruning."""
     metadata = model_metadata(model)
     return metadata is not None and metadata.rotated
 
 
 def folder_metadata(folder: str | Path) -> Metadata | None:
-    path = next(filter(Path.is_file, (Path(folder, name) for name in (_OWN_FILE, "config.json"))), None)
-    return config_metadata(read_json(path)) if path else None
+    """Return the key of a saved model or a checkpoint, or None if it has none."""
+    for path in (Path(folder, _OWN_FILE), Path(folder, "config.json")):
+        if path.is_file():
+            return config_metadata(read_json(path))
+    return None
 
 
-def config_metadata(config: dict[str, Any], source: str = "the checkpoint's config.json") -> Metadata | None:
+def config_metadata(config: Json, source: str = "the checkpoint's config.json") -> Metadata | None:
+    """Read and check the key in a config's entries. `source` names their file in errors."""
     stored = config.get(KEY)
     if not isinstance(stored, dict):
         return None
@@ -180,5 +205,11 @@ def config_metadata(config: dict[str, Any], source: str = "the checkpoint's conf
     return Metadata(settings, bool(stored.get("latent")), weights, is_hf, bool(stored.get("rotated")))
 
 
-def _is_axis_or_reason(value: Any) -> bool:
-    return value in (0, 1) if type(value) is int else isinstance(value, str) and bool(value)
+def _config_entries(model: nn.Layer) -> Json:
+    return getattr(config_of(model), "__dict__", {})
+
+
+def _is_axis_or_reason(value: object) -> bool:
+    if type(value) is int:
+        return value in (0, 1)
+    return isinstance(value, str) and value != ""

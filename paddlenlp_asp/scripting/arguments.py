@@ -7,7 +7,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
-from enum import EnumMeta
+from enum import Enum
 from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
@@ -64,7 +64,7 @@ def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: st
 
     values = {name: _convert(name, value, settings[name].kind) for name, value in raw_values.items()}
     if "verbose" in settings:
-        set_verbosity(values.get("verbose", False))
+        set_verbosity(values.get("verbose") is True)
     return [_build(cls, values) for cls in classes]
 
 
@@ -142,7 +142,7 @@ def _with_underscores(word: str) -> str:
     return re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word)
 
 
-def _convert(name: str, value: object, kind: type) -> object:
+def _convert(name: str, value: object, kind: type[Any]) -> object:
     """Return a value from a config, or a flag's words, as the type `kind`."""
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, (list, tuple, dict)) for item in items):
@@ -163,7 +163,7 @@ def _convert(name: str, value: object, kind: type) -> object:
         raise ASPError(f"{name} takes one value, not {len(words)}.")
     if kind in (int, float):
         return _number(name, text, kind)
-    if isinstance(kind, EnumMeta):
+    if issubclass(kind, Enum):
         return parse_choice([member.value for member in kind], name, text)
     try:
         if kind is bool:

@@ -18,7 +18,7 @@ class _YamlLoader(yaml.SafeLoader):
     YAML would make 124 of `2:4`, and false of `no`.
     """
 
-    def compose_mapping_node(self, anchor: dict[object, yaml.Node]) -> yaml.MappingNode:
+    def compose_mapping_node(self, anchor: str | None) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _without_conflicts((key.value, value.value) for key, value in node.value)
         return node

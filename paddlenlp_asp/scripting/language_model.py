@@ -1,11 +1,15 @@
 """What the scripts for language models share: their flags, their schedule and their scores."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddlenlp import transformers
+from paddlenlp.trainer import TrainerCallback
+from paddlenlp.trainer.trainer_utils import EvalPrediction
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetaclass
 
 from ..config import flag
@@ -20,6 +24,8 @@ from .flags import DEFAULT_ONLY, ScriptArguments
 @dataclass
 @llmmetaclass  # adds use_flash_attention, recompute_granularity and PaddleNLP's other model switches
 class LanguageModelArguments(ScriptArguments):
+    """The flags of both scripts for language models. With no `do_*` flag, a run trains and evaluates."""
+
     unified_checkpoint: bool = flag(True, "Save checkpoints that resume under any parallel layout.")
     autotuner_benchmark: bool = flag(False, DEFAULT_ONLY)
 
@@ -30,9 +36,8 @@ class LanguageModelArguments(ScriptArguments):
             self.do_train: bool = True
             self.do_eval: bool = True
         metric = (self.metric_for_best_model or "loss").removeprefix("eval_")
-        self.measures_accuracy = (
-            parse_choice(["loss", "accuracy"], "metric_for_best_model", metric) == "accuracy"
-        )
+        parse_choice(["loss", "accuracy"], "metric_for_best_model", metric)
+        self.measures_accuracy = metric == "accuracy"
         if self.measures_accuracy and (self.pipeline_parallel_degree > 1 or self.enable_auto_parallel):
             raise ASPError(
                 "Pipeline and semi-auto parallel give no logits: set metric_for_best_model to loss."
@@ -44,37 +49,47 @@ class LanguageModelArguments(ScriptArguments):
 
 
 class LanguageModelTrainer(ASPTrainer):
-    """If the best model is chosen by accuracy, it measures the share of next tokens that are right."""
+    """An `ASPTrainer` that gives perplexities, and can choose its best model by next-token accuracy.
 
-    def __init__(self, *, args: LanguageModelArguments, **settings: Any) -> None:
+    Args:
+        args: The run's arguments.
+        callbacks: Callbacks besides those that `args` asks for.
+        settings: The other arguments of a Trainer.
+    """
+
+    def __init__(
+        self, *, args: LanguageModelArguments, callbacks: Sequence[TrainerCallback] = (), **settings: Any
+    ) -> None:
         if args.measures_accuracy:
             settings |= {"compute_metrics": _accuracy, "preprocess_logits_for_metrics": self._likeliest}
-        super().__init__(
-            args=args, **settings | {"callbacks": [*settings.get("callbacks", ()), *args.callbacks()]}
-        )
+        super().__init__(args=args, callbacks=[*callbacks, *args.callbacks()], **settings)
 
-    def perplexity(self, data: Any, prefix: str) -> dict[str, float]:
+    def perplexity(self, data: paddle.io.Dataset, prefix: str) -> dict[str, float]:
         """Evaluate, print the perplexity, and return all metrics."""
         metrics = self.evaluate(data, metric_key_prefix=prefix)
         perplexity = math.exp(min(metrics[f"{prefix}_loss"], 700))
-        print(f"{'Validation' if prefix == 'eval' else 'Test'} perplexity: {perplexity:.2f}")
+        part = "Validation" if prefix == "eval" else "Test"
+        print(f"{part} perplexity: {perplexity:.2f}")
         return metrics | {f"{prefix}_perplexity": perplexity}
 
-    def _likeliest(self, output: Any, _: Any) -> paddle.Tensor:
-        logits: Any = main_output(output)
-        is_cut = logits.shape[-1] < config_of(self.model).vocab_size
-        return ModelSplit.of(self.model).gathered(logits, -1 if is_cut else None).argmax(-1)
+    def _likeliest(self, output: object, _labels: paddle.Tensor) -> paddle.Tensor:
+        """Return the likeliest token at each position, so that an evaluation does not keep all logits."""
+        logits: paddle.Tensor = main_output(output)
+        # Under tensor parallel, a rank may hold a part of the vocabulary.
+        split_axis = -1 if logits.shape[-1] < config_of(self.model).vocab_size else None
+        return ModelSplit.of(self.model).gathered(logits, split_axis).argmax(-1)
 
 
-def _accuracy(prediction: Any) -> dict[str, float]:
+def _accuracy(prediction: EvalPrediction) -> dict[str, float]:
     labels = prediction.label_ids
     return {"accuracy": float((prediction.predictions == labels)[labels != IGNORED_LABEL].mean())}
 
 
-def apply_arguments(config: Any, args: LanguageModelArguments, length: int) -> None:
+def apply_arguments(config: PretrainedConfig, args: LanguageModelArguments, length: int) -> None:
     """Give a model's config the run's length, type and parallel layout, and check that they fit."""
     # ChatGLM and Yuan have no such limit in their configs.
-    if length > (most := getattr(config, "max_position_embeddings", length)):
+    most = getattr(config, "max_position_embeddings", length)
+    if length > most:
         raise ASPError(f"The run's sequences have {length} tokens, but the model takes {most} at most.")
     config.update({"seq_length": length, "use_cache": False, "dtype": "float32"})
     if args.fp16_opt_level == "O2" and (args.fp16 or args.bf16):
@@ -83,14 +98,16 @@ def apply_arguments(config: Any, args: LanguageModelArguments, length: int) -> N
     _check_sizes(config, args.tensor_parallel_degree)
 
 
-def model_class(args: LanguageModelArguments) -> Any:
+def model_class(args: LanguageModelArguments) -> type[PretrainedModel]:
+    """Return PaddleNLP's class of causal models for the run's parallel layout."""
     if args.enable_auto_parallel:
         return transformers.LlamaForCausalLM3DAuto
-    is_pipeline = args.pipeline_parallel_degree > 1
-    return transformers.AutoModelForCausalLMPipe if is_pipeline else transformers.AutoModelForCausalLM
+    if args.pipeline_parallel_degree > 1:
+        return transformers.AutoModelForCausalLMPipe
+    return transformers.AutoModelForCausalLM
 
 
-def _check_sizes(config: Any, degree: int) -> None:
+def _check_sizes(config: PretrainedConfig, degree: int) -> None:
     heads = config.num_attention_heads
     shared = getattr(config, "num_key_value_heads", heads)
     # Rotary embeddings turn pairs of channels.
@@ -103,5 +120,6 @@ def _check_sizes(config: Any, degree: int) -> None:
     if shared < 1 or heads % shared:
         raise ASPError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {shared}.")
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"):
-        if degree > 1 and (size := getattr(config, name, degree)) % degree:
+        size = getattr(config, name, degree)
+        if degree > 1 and size % degree:
             raise ASPError(f"{name} {size} is not a multiple of tensor_parallel_degree {degree}.")

@@ -3,15 +3,18 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from paddle.io import BatchSampler
+from paddle.optimizer.lr import LRScheduler
 from paddlenlp import transformers
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 from paddlenlp.utils.log import logger
 
 from ..config import flag
 from ..errors import ASPError
+from ..files import Json
 from ..integrations.paddlenlp.auto import ASPAutoTrainer, ASPAutoTrainingArguments
 from ..models.config import load_config, new_model
 from ..models.pretrained import load_pretrained
@@ -31,6 +34,8 @@ SMALL_LLAMA = {
 
 @dataclass
 class ModelArguments:
+    """The flags that name the model, or give the sizes of a new one."""
+
     model_name_or_path: str | None = flag(
         None, "A folder or hub name. Without it, a Llama of the sizes below."
     )
@@ -51,13 +56,16 @@ class ModelArguments:
     hidden_dropout_prob: float | None = flag(None, "GPT only.")
     attention_probs_dropout_prob: float | None = flag(None, "GPT only.")
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> Json:
+        """Return the settings of the model's config that the user has given."""
         own = ("model_name_or_path", "tokenizer_name_or_path", "continue_training")
         return {name: value for name, value in vars(self).items() if value is not None and name not in own}
 
 
 @dataclass
 class DataArguments:
+    """The flags that name the corpus, and say how it is cut."""
+
     input_dir: str = flag(
         "", "Text, JSON Lines, CSV, Parquet or token ids: a file, a folder, or 'weight path ...'."
     )
@@ -75,6 +83,8 @@ class DataArguments:
 
 @dataclass
 class PretrainingArguments(LanguageModelArguments):
+    """The flags of the Trainer, with those of PaddleNLP's own pretraining script."""
+
     min_learning_rate: float = flag(1e-5, "Where a linear or cosine schedule ends.")
     decay_steps: int | None = flag(None, "When it gets there. Default: at the last step.")
     eval_iters: int = flag(100, "The most batches that an evaluation reads.")
@@ -93,10 +103,12 @@ class PretrainingArguments(LanguageModelArguments):
 
 @dataclass
 class AutoPretrainingArguments(PretrainingArguments, ASPAutoTrainingArguments):
-    pass
+    """The same flags for semi-auto parallel."""
 
 
 class PretrainingTrainer(LanguageModelTrainer):
+    """A Trainer that reads its samples in order, and whose rate ends at `min_learning_rate`."""
+
     def _get_train_sampler(self) -> DistributedBatchSampler:
         # The data set shuffles itself. This sampler resumes without reading what it skips.
         return DistributedBatchSampler(
@@ -106,7 +118,7 @@ class PretrainingTrainer(LanguageModelTrainer):
             rank=self.args.dataset_rank,
         )
 
-    def create_scheduler(self, num_training_steps: int) -> Any:
+    def create_scheduler(self, num_training_steps: int) -> LRScheduler:
         args = self.args
         schedule = {
             "linear": transformers.LinearAnnealingWithWarmupDecay,
@@ -123,22 +135,39 @@ class PretrainingTrainer(LanguageModelTrainer):
 
 
 class AutoPretrainingTrainer(PretrainingTrainer, ASPAutoTrainer):
+    """The same Trainer for semi-auto parallel."""
+
     def _get_train_sampler(self) -> BatchSampler:
         # One batch holds a complete step, and AutoTrainer splits it.
         return BatchSampler(self.train_dataset, batch_size=self.args.samples_per_step)
 
 
-def get_tokenizer(model_args: ModelArguments, corpus: Corpus, folder: Path, checkpoint: str | None) -> Any:
-    if name := model_args.tokenizer_name_or_path or (corpus.raw_texts and model_args.model_name_or_path):
-        return load_tokenizer(name)
+def get_tokenizer(
+    model_args: ModelArguments, corpus: Corpus, folder: Path, checkpoint: str | None
+) -> PretrainedTokenizerBase | None:
+    """Return the tokenizer that the flags name, or the checkpoint's, or one that is built in `folder`.
+
+    A corpus of token ids needs none, so there the result may be None.
+    """
+    if model_args.tokenizer_name_or_path:
+        return load_tokenizer(model_args.tokenizer_name_or_path)
     if not corpus.raw_texts:
         return None
-    if (saved := copy_tokenizer(checkpoint, folder)) is not None:
+    if model_args.model_name_or_path:
+        return load_tokenizer(model_args.model_name_or_path)
+    saved = copy_tokenizer(checkpoint, folder)
+    if saved is not None:
         return saved
     return corpus.build_tokenizer(model_args.vocab_size or SMALL_LLAMA["vocab_size"], folder)
 
 
-def get_config(model_args: ModelArguments, args: PretrainingArguments, tokenizer: Any, length: int) -> Any:
+def get_config(
+    model_args: ModelArguments,
+    args: PretrainingArguments,
+    tokenizer: PretrainedTokenizerBase | None,
+    length: int,
+) -> PretrainedConfig:
+    """Return the config of the named model or of a small Llama, for samples of `length` tokens."""
     overrides = model_args.overrides()
     if model_args.model_name_or_path:
         config = load_config(model_args.model_name_or_path)
@@ -147,8 +176,9 @@ def get_config(model_args: ModelArguments, args: PretrainingArguments, tokenizer
     else:
         sizes = SMALL_LLAMA | {name: overrides[name] for name in SMALL_LLAMA if name in overrides}
         config = transformers.LlamaConfig(**sizes, max_position_embeddings=length)
-        for name in ("bos_token_id", "eos_token_id", "pad_token_id") if tokenizer is not None else ():
-            setattr(config, name, getattr(tokenizer, name))
+        if tokenizer is not None:
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+                setattr(config, name, getattr(tokenizer, name))
     if not model_args.continue_training and tokenizer is not None and len(tokenizer) > config.vocab_size:
         overrides["vocab_size"] = math.ceil(len(tokenizer) / 128) * 128
     config.update(overrides)
@@ -156,7 +186,10 @@ def get_config(model_args: ModelArguments, args: PretrainingArguments, tokenizer
     return config
 
 
-def get_model(model_args: ModelArguments, args: PretrainingArguments, config: Any) -> tuple[Any, Any]:
+def get_model(
+    model_args: ModelArguments, args: PretrainingArguments, config: PretrainedConfig
+) -> tuple[PretrainedModel, PretrainedTokenizerBase | None]:
+    """Return the trained model and its tokenizer with `continue_training`, and otherwise a random model."""
     if model_args.continue_training and model_args.model_name_or_path:
         return load_pretrained(model_args.model_name_or_path, model_class(args), config=config)
     if args.asp_distill and not (args.asp_teacher or args.asp_start_step):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,29 +19,31 @@ _BINARY = (".safetensors", ".pdparams", ".pdopt", ".pth", ".distcp", ".metadata"
 TEACHER = "asp_teacher"
 """The start of the name of the file that holds a distilling run's dense weights."""
 _WEIGHTS = ("*model*.safetensors", "master*.safetensors", "*model_state*.pdparams", "*.distcp")
-_OPTIMIZER = ("optimizer*", "master_weights*", "scheduler*")
+_OPTIMIZER = ("optimizer", "master_weights", "scheduler")
 
 
 def checkpoints_in(folder: str | os.PathLike[str]) -> set[str]:
+    """Return the names of the checkpoints in `folder` on this machine, complete or not."""
     return {path.name for path in Path(folder).glob("*") if _NAME.fullmatch(path.name) and path.is_dir()}
 
 
 def in_order_of_deletion(output_dir: str, step: int, best: str | None) -> list[str]:
     """Return the checkpoints, those to keep longest last. Any beyond `step` is left from an earlier run."""
 
-    def worth(path: Path) -> tuple[bool, bool, bool, int]:
-        saved_at = int(path.name.partition("-")[2])
-        return saved_at == step, path == Path(best or ""), saved_at < step, saved_at
+    def priority(name: str) -> tuple[bool, bool, bool, int]:
+        saved_at = _step_of(name)
+        return saved_at == step, Path(output_dir, name) == Path(best or ""), saved_at < step, saved_at
 
-    return list(map(str, sorted((Path(output_dir, name) for name in checkpoints_in(output_dir)), key=worth)))
+    return [str(Path(output_dir, name)) for name in sorted(checkpoints_in(output_dir), key=priority)]
 
 
 def last_complete_checkpoint(output_dir: str, with_optimizer: bool) -> str | None:
-    named = checkpoints_in(output_dir)
-    views = all_gather_objects((named, checkpoints_in(Path(output_dir, staging.FOLDER)) - named))
+    """Return the latest checkpoint that has all its files, and warn of later ones that do not."""
+    committed = checkpoints_in(output_dir)
+    staged = checkpoints_in(Path(output_dir, staging.FOLDER)) - committed
     # One machine may have finished a checkpoint that another has not.
-    finished = set().union(*(named for named, _ in views)) - set().union(*(staged for _, staged in views))
-    for name in sorted(finished, key=lambda name: int(name.partition("-")[2]), reverse=True):
+    finished = on_any_rank(committed) - on_any_rank(staged)
+    for name in sorted(finished, key=_step_of, reverse=True):
         folder = os.path.join(output_dir, name)
         missing = _missing_file(Path(folder), with_optimizer)
         if not missing:
@@ -50,30 +53,40 @@ def last_complete_checkpoint(output_dir: str, with_optimizer: bool) -> str | Non
 
 
 def check_resumable(folder: str, with_optimizer: bool) -> None:
-    if missing := _missing_file(Path(folder), with_optimizer):
+    """Raise if a checkpoint lacks a file, or has one that is cut short."""
+    missing = _missing_file(Path(folder), with_optimizer)
+    if missing:
         raise ASPError(f"Cannot resume from {folder}: it has no {missing}.")
     with fail_together():
-        for path in _needed(Path(folder), with_optimizer):
+        for path in _files_to_load(Path(folder), with_optimizer):
             if path.suffix in _BINARY:
                 check_complete(path)
             elif path.name in ("trainer_state.json", "config.json"):
                 read_json(path)
 
 
-def _needed(folder: Path, with_optimizer: bool) -> list[Path]:
-    unread = () if with_optimizer else _OPTIMIZER
+def on_any_rank(names: Iterable[str]) -> set[str]:
+    """Return the union of the `names` of all ranks."""
+    return set().union(*all_gather_objects(names))
+
+
+def _step_of(name: str) -> int:
+    return int(name.removeprefix("checkpoint-"))
+
+
+def _files_to_load(folder: Path, with_optimizer: bool) -> list[Path]:
     paths = sorted([*folder.glob("*"), *folder.glob("dist_ckpt/*")])
-    return [path for path in paths if not any(fnmatch(path.name, glob) for glob in unread)]
+    return [path for path in paths if with_optimizer or not path.name.startswith(_OPTIMIZER)]
 
 
 def _missing_file(folder: Path, with_optimizer: bool) -> str | None:
-    paths = _needed(folder, with_optimizer)
+    """Return a file or a part that the checkpoint has on no machine, or None if it is complete."""
+    paths = _files_to_load(folder, with_optimizer)
     with fail_together():
         indexes = [path for path in paths if path.match("*.index.json") and "weight_map" in read_json(path)]
         listed = [file.name for index in indexes for file in shard_files(index)]
-    views = all_gather_objects(([path.name for path in paths], listed))
-    present = {name for names, _ in views for name in names}
-    wanted = [name for _, names in views for name in names]
+    present = on_any_rank([path.name for path in paths])
+    wanted = sorted(on_any_rank(listed))
     if with_optimizer:
         wanted += ["trainer_state.json", "scheduler.pdparams"]
     if not any(fnmatch(name, glob) for name in present for glob in _WEIGHTS):

@@ -47,7 +47,8 @@ def atomic_folder(final: Path, exist_ok: bool = False) -> Iterator[Path]:
         prefix=f".{final.name}.partial-", dir=final.parent, ignore_cleanup_errors=True
     )
     with hidden, locked(Path(hidden.name, "asp.lock"), wait=True):
-        (folder := Path(hidden.name, "new")).mkdir()
+        folder = Path(hidden.name, "new")
+        folder.mkdir()
         yield folder
         finish_files(folder)
         if not (exist_ok and final.exists()):

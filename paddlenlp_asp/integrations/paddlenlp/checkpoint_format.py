@@ -9,7 +9,7 @@ from paddlenlp.trainer.trainer_utils import ShardingOption
 from ...errors import ASPError
 from ...files import read_optional_json
 from ...runtime.ranks import all_gather_objects, fail_together
-from ...storage.discovery import check_resumable
+from ...storage.discovery import check_resumable, on_any_rank
 
 
 def check_checkpoint(args: TrainingArguments, folder: str) -> None:
@@ -20,7 +20,7 @@ def check_checkpoint(args: TrainingArguments, folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
     check_resumable(folder, with_optimizer=not args.ignore_load_lr_and_optim)
 
-    names = set().union(*all_gather_objects(os.listdir(folder)))
+    names = on_any_rank(os.listdir(folder))
     with fail_together():
         if args.enable_auto_parallel:
             if "dist_ckpt" not in names and not args.auto_parallel_resume_form_hybrid_parallel:
