@@ -15,7 +15,7 @@ from ..config import DTYPES
 from ..errors import ASPError, first_few
 from ..masks.arrays import dtype_name
 from ..parallel.split import ModelSplit
-from ..pruning.selection import names_by_id
+from ..pruning.selection import names_by_tensor
 from ..runtime.offload import use_array_as_memory
 from ..storage.weights import Reader
 
@@ -40,7 +40,7 @@ def load_state_dict(
 
     fresh: list[str] = []
     missing: list[str] = []
-    for name, *others in names_by_id(model).values():
+    for name, *others in names_by_tensor(model).values():
         target = state[name]
         short_names = [alias.removeprefix(prefix) for alias in (name, *others)]
         is_head = has_head and not name.startswith(prefix)

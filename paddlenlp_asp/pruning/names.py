@@ -1,6 +1,7 @@
 """What a weight's name says about it."""
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from ..config import ASPConfig
@@ -23,24 +24,34 @@ FUSIONS = {
 
 
 def dense_by_name(name: str) -> str | None:
+    """Return why a weight with this name stays dense, or None if the name gives no reason."""
     if _ROUTER.search(name):
         return "router"
     if name.endswith("encoder.conv.conv.weight"):
         return "DeBERTa's convolution, which no method calibrates"
-    return next(filter(None, map(_DENSE_BY_NAME.get, name.split("."))), None)
+    for part in name.split("."):
+        if part in _DENSE_BY_NAME:
+            return _DENSE_BY_NAME[part]
+    return None
 
 
-def first_match(globs: tuple[str, ...], names: list[str]) -> str | None:
-    return next((glob for glob in globs if any(fnmatchcase(name, glob) for name in names)), None)
+def first_match(globs: Iterable[str], names: list[str]) -> str | None:
+    """Return the first of `globs` that matches one of `names`, or None."""
+    for glob in globs:
+        if any(fnmatchcase(name, glob) for name in names):
+            return glob
+    return None
 
 
 def check_globs(names: list[str], settings: ASPConfig) -> None:
-    for setting, globs in (("include", settings.include), ("exclude", settings.exclude)):
-        for glob in globs:
-            if not first_match((glob,), names):
-                wider = f"*{glob.strip('*')}*"
-                hint = f"Did you mean {wider!r}?" if first_match((wider,), names) else ""
-                raise ASPError(
-                    f"The {setting} glob {glob!r} matches no weight. "
-                    + (hint or f"The model has {first_few(names) or 'none'}.")
-                )
+    """Raise if a glob of `include` or `exclude` matches none of `names`."""
+    for setting in ("include", "exclude"):
+        for glob in getattr(settings, setting):
+            if first_match([glob], names):
+                continue
+            wider = f"*{glob.strip('*')}*"
+            if first_match([wider], names):
+                hint = f"Did you mean {wider!r}?"
+            else:
+                hint = f"The model has {first_few(names) or 'none'}."
+            raise ASPError(f"The {setting} glob {glob!r} matches no weight. {hint}")

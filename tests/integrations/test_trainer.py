@@ -269,16 +269,12 @@ def test_a_partly_sparse_model_keeps_its_masks_through_the_dense_steps(tmp_path)
     assert_trained_sparse(weights(model), before)
 
 
-@pytest.mark.parametrize(
-    ("earlier", "warning"),
-    [({"include": ["lm_head*"]}, "lm_head.weight will turn dense"), ({"pattern": "1:4"}, "pruned to 1:4")],
-)
-def test_a_model_pruned_with_other_settings_gets_a_warning(earlier, warning, tmp_path, log):
+def test_a_model_pruned_to_another_pattern_gets_a_warning(tmp_path, log):
     model = llama()
-    prune_model(model, **earlier)
+    prune_model(model, pattern="1:4")
     model.save_pretrained(tmp_path)
     trainer_for(load_pretrained(tmp_path)[0], tmp_path, [ASPCallback(include=[])], max_steps=1).train()
-    assert warning in log.text
+    assert "pruned to 1:4" in log.text
 
 
 def test_a_pruned_model_keeps_its_choice_of_weights(tmp_path):

@@ -30,7 +30,7 @@ class HessianAccumulator:
         self.groups = groups
         self._context = context
         self._diagonal, self._limits_long_rows = diagonal, limits_long_rows
-        self._leaders = {id(group[0].layers[0]): group[0] for group in groups}
+        self._leaders = {id(group[0].layer): group[0] for group in groups}
         self._sums: dict[str, Array] = {}
 
     @contextmanager
@@ -49,7 +49,7 @@ class HessianAccumulator:
                 term += self._sums.get(leader.name, 0)
                 self._sums[leader.name] = term
 
-        with hooked([leader.layers[0] for leader in self._leaders.values()], add):
+        with hooked([leader.layer for leader in self._leaders.values()], add):
             yield
 
     def take(self) -> Iterator[tuple[Group, Array]]:

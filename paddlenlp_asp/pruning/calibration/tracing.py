@@ -87,7 +87,7 @@ def trace(context: CalibrationContext, batches: list[CalibrationBatch], linears:
         places[id(layer)] = places.get(id(layer), running) & running
 
     with ExitStack() as stack:
-        stack.enter_context(hooked([linear.layers[0] for linear in linears], note_input))
+        stack.enter_context(hooked([linear.layer for linear in linears], note_input))
         for chain in chains:
             stack.enter_context(hooked(chain.blocks, chain.enter, before=True))
             stack.enter_context(hooked(chain.blocks, chain.leave))
@@ -101,9 +101,9 @@ def trace(context: CalibrationContext, batches: list[CalibrationBatch], linears:
                 chain.end_batch()
 
     groups: dict[tuple[int, ...], Group] = defaultdict(list)
-    for linear in sorted(linears, key=lambda linear: reads[id(linear.layers[0])] or [next(serial)]):
+    for linear in sorted(linears, key=lambda linear: reads[id(linear.layer)] or [next(serial)]):
         # A layer that did not run, such as an expert, may yet run on another batch.
-        groups[tuple(reads[id(linear.layers[0])] or [next(serial)])].append(linear)
+        groups[tuple(reads[id(linear.layer)] or [next(serial)])].append(linear)
     loose = list(groups.values())
     found = [(chain, [_take(loose, block, places) for block in chain.blocks]) for chain in _outermost(chains)]
     return Trace(found, loose)
@@ -121,7 +121,7 @@ def _outermost(chains: list[Chain]) -> list[Chain]:
 def _take(groups: list[Group], block: nn.Layer, places: dict[int, set[int]]) -> list[Group]:
     """Remove from `groups` those that belong to `block` and never run outside it, and return them."""
     own = {id(layer) for layer in block.sublayers(True) if id(block) in places.get(id(layer), [id(block)])}
-    within = [all(id(candidate.layers[0]) in own for candidate in group) for group in groups]
+    within = [all(id(candidate.layer) in own for candidate in group) for group in groups]
     taken = [group for group, inside in zip(groups, within, strict=True) if inside]
     groups[:] = [group for group, inside in zip(groups, within, strict=True) if not inside]
     return taken

@@ -21,7 +21,7 @@ def level_gradients(sparse: SparseModel, batch: Sample) -> None:
     """Find the directions on one batch, and level the gradients of the pruned Linear weights from now on."""
     inputs = as_inputs(batch)
     real = real_tokens(inputs, None)
-    unmeasured = {chosen.layers[0]: chosen for chosen in sparse.chosen if chosen.is_linear}
+    unmeasured = {chosen.layer: chosen for chosen in sparse.chosen if chosen.is_linear}
 
     def measure(layer: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object], _: object) -> None:
         states = first_input(args, kwargs)

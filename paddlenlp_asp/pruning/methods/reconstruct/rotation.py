@@ -38,7 +38,7 @@ def rotate_heads(
     run_block: Callable[[], Any],
 ) -> None:
     """Rotate the weights that `context` has in use, and the output projections' `hessians` in place."""
-    found = {id(one.layers[0]): (one, group, hessian) for group, hessian in hessians for one in group}
+    found = {id(one.layer): (one, group, hessian) for group, hessian in hessians for one in group}
     for attention in attentions_in(block):
         if id(attention.value) not in found or id(attention.output) not in found:
             continue
