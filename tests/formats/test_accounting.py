@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -82,10 +84,12 @@ def test_a_file_without_metadata_is_read_as_load_pretrained_reads_it(tmp_path, c
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
-def test_fp8(dtype, tmp_path, capsys):
-    for weight, status in ((sparse(32, 64).T, 0), (dense(64, 32), 1)):
-        write(tmp_path, in_each_layer("up_proj.weight", weight.astype(dtype)))
-        assert run(capsys, "verify", tmp_path).status == status
+def test_fp8_is_unusable_input(dtype, tmp_path):
+    """It needs a process of its own, because importing PaddleNLP adds these types to NumPy."""
+    write(tmp_path, in_each_layer("up_proj.weight", sparse(32, 64).T.astype(dtype)))
+    command = [sys.executable, "-m", "paddlenlp_asp", "verify", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "unsupported" in done.stderr and "float8" in done.stderr
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "model_state.pdparams"])
