@@ -59,11 +59,21 @@ def test_large_weights_fail_until_they_are_excluded(tensors, glob, tmp_path, cap
     assert run(capsys, "verify", tmp_path, "--exclude", glob).status == 0
 
 
-def test_include_has_a_stack_of_experts_checked(tmp_path, capsys):
-    stack = np.stack([sparse(32, 16, seed=seed).T for seed in range(8)])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_a_stack_of_experts_never_passes(axes, tmp_path, capsys):
+    """Some families store `[experts, in, out]` and others `[experts, out, in]`."""
+    stack = np.stack([sparse(32, 16, seed=seed) for seed in range(8)]).transpose(axes)
     write(tmp_path, in_each_layer("mlp.experts.gate_up_proj", stack))
-    assert "--include" in run(capsys, "verify", tmp_path).out
-    assert run(capsys, "verify", tmp_path, "--include", "*experts*").status == 0
+    for words in ([], ["--include", "*experts*"]):
+        assert run(capsys, "verify", tmp_path, *words, "--json").json()["failed"] == 2
+
+
+def test_an_unknown_matrix_is_checked_only_if_it_is_included(tmp_path, capsys):
+    """Its reduction axis is a guess, so its zeros prove nothing."""
+    write(tmp_path, in_each_layer("mlp.w1", sparse(32, 64).T))
+    result = run(capsys, "verify", tmp_path)
+    assert result.status == 1 and "--include" in result.out
+    assert run(capsys, "verify", tmp_path, "--include", "*.w1").status == 0
 
 
 def test_heads_and_routers_may_be_dense(tmp_path, capsys):

@@ -162,6 +162,17 @@ def test_the_axis_is_the_one_that_the_graph_reduces(form, external, tmp_path, ca
         assert verdict(capsys, path)["ok"] == (flipped == (form != "MatMul"))
 
 
+@pytest.mark.parametrize("operator", ["QGemm", "QAttention", "QLinearConv"])
+def test_the_weight_of_an_unknown_operator_never_passes(operator, tmp_path, capsys):
+    """It has the pattern along axis 0, but the operator may reduce the other one."""
+    weight = from_array(np.int8(sparse(32, 32) != 0), "w")
+    node = helper.make_node(operator, ["x", "", "", "w"], ["y"], transB=1)
+    ends = [[helper.make_tensor_value_info(name, TensorProto.INT8, [1, 32])] for name in "xy"]
+    onnx.save(helper.make_model(helper.make_graph([node], "graph", *ends, [weight])), tmp_path / "model.onnx")
+    result = run(capsys, "verify", tmp_path)
+    assert result.status == 1 and "not a Linear or convolution weight" in result.out
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
