@@ -1,7 +1,8 @@
 import ast
-import re
+import pkgutil
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 
@@ -9,21 +10,13 @@ import paddlenlp_asp
 from tests.support import ROOT
 
 PACKAGE = ROOT / "paddlenlp_asp"
-# A module imports only from its own layer and from earlier ones.
-LAYERS = [
-    "errors",
-    "files",
-    "texts",
-    "masks",
-    "config",
-    "metadata",
-    "runtime",
-    "patches",
-    "cpu_backend",
-    "parallel",
-]
-LAYERS += ["storage", "pruning", "models", "tasks", "scoring", "training", "integrations", "data"]
-LAYERS += ["formats", "workflows", "cli", "scripting"]
+# A module imports only from its own layer and from earlier ones. LoRA's files stand in two layers: pruning
+# applies their patches, and they use its masks.
+PLUGIN = ["errors", "files", "texts", "masks", "config", "metadata", "runtime", "patches", "cpu_backend"]
+PLUGIN += ["parallel", "storage", "pruning", "models", "tasks", "scoring", "training", "integrations"]
+COMMANDS = ["data", "formats", "workflows", "cli"]
+LAYERS = [*PLUGIN, *COMMANDS, "scripting"]
+LORA_ABOVE_MODELS = ("lora.merging", "lora.pruned_base")
 
 
 def python(script):
@@ -36,46 +29,69 @@ def test_every_public_name_loads():
     assert all(callable(getattr(paddlenlp_asp, name)) for name in paddlenlp_asp.__all__)
 
 
-def nodes(*kinds):
-    """Yield each syntax node of one of these kinds in the package, with its module's dotted path."""
+def imports():
+    """Yield each module of the package with each name that it imports, both in full."""
     for path in PACKAGE.rglob("*.py"):
-        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
-        yield from (
-            (module, node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)
-        )
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((".".join(parts), alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                yield from ((".".join(parts), f"{source}.{alias.name}") for alias in node.names)
 
 
-def top_level(module):
-    return module.partition(".")[0]
+def layer(name):
+    """Return the layer of a name in the package, or None for the package's own names."""
+    inner = name.removeprefix("paddlenlp_asp.")
+    if inner.startswith("lora."):
+        return "models" if inner.startswith(LORA_ABOVE_MODELS) else "pruning"
+    top = inner.partition(".")[0]
+    return None if top.startswith("__") or top in paddlenlp_asp.__all__ else top
 
 
 def test_imports_point_one_way():
-    for module, node in nodes(ast.ImportFrom):
-        imported = node.module or node.names[0].name
-        if (
-            node.level == module.count(".") + 1
-            and not module.startswith(("__", "cli", "lora"))
-            and top_level(imported) != "lora"
-        ):
-            assert LAYERS.index(top_level(imported)) <= LAYERS.index(top_level(module)), module
+    pairs = [(module, name) for module, name in imports() if name.startswith("paddlenlp_asp.")]
+    assert len(pairs) > 500
+    for module, name in pairs:
+        if layer(module) and layer(name):
+            assert LAYERS.index(layer(name)) <= LAYERS.index(layer(module)), f"{module} imports {name}"
 
 
-def test_the_core_imports_no_trainer():
-    users = {
-        top_level(module)
-        for module, node in nodes(ast.ImportFrom)
-        if (node.module or "").startswith("paddlenlp.trainer")
-    }
-    assert users == {
-        "patches",
-        "integrations",
-        "scripting",
-        "runtime",
-        "parallel",
-        "storage",
-        "lora",
-        "workflows",
-    }
+def test_the_callback_loads_the_plugin_and_no_command():
+    done = python("""
+import sys
+from paddlenlp_asp import ASPAutoTrainer, ASPCallback, ASPTrainer, ASPTrainingArguments
+print(*(name for name in sys.modules if name.startswith("paddlenlp_asp.")))
+""")
+    loaded = set(map(layer, done.stdout.split()))
+    assert {"training", "integrations"} <= loaded <= {*PLUGIN, "lora"}, done.stderr
+
+
+def test_the_plugin_loads_no_library_of_metrics():
+    # PaddleNLP's Trainer imports both by itself, so they are taken away after it.
+    done = python("""
+import sys, paddlenlp.trainer, paddlenlp.peft, paddlenlp.transformers
+for name in list(sys.modules):
+    if name.partition(".")[0] in ("sklearn", "seqeval"):
+        sys.modules[name] = None
+sys.modules["sklearn"] = sys.modules["seqeval"] = None
+from paddlenlp_asp import ASPAutoTrainer, ASPCallback, ASPTrainer, ASPTrainingArguments
+""")
+    assert done.returncode == 0, done.stderr
+
+
+def test_what_serves_a_loop_of_your_own_imports_no_trainer():
+    core = ("masks", "pruning", "models", "tasks", "scoring", "training")
+    for module, name in imports():
+        if name.startswith("paddlenlp.trainer"):
+            assert module.split(".")[1] not in core, f"{module} imports {name}"
+
+
+def test_every_imported_type_exists():
+    # mypy does not follow Paddle's imports, and those under TYPE_CHECKING never run.
+    for name in {name for _, name in imports() if name.startswith(("paddle.", "paddlenlp."))}:
+        pkgutil.resolve_name(name)
 
 
 def test_without_paddle_masks_work_and_the_error_says_what_to_install():
@@ -119,9 +135,3 @@ prune_model(model)
 print(classes() == before, type(inspect.getattr_static(LoRAModel, "from_pretrained")).__name__)
 """)
     assert done.stdout == "True\nFalse classmethod\n", done.stderr
-
-
-def test_only_the_commands_import_argparse_and_nothing_imports_scripting():
-    for module, node in nodes(ast.Import, ast.ImportFrom):
-        if re.search(r"\b(argparse|scripting)\b", ast.unparse(node)):
-            assert top_level(module) == "cli", module
