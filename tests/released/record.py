@@ -1,4 +1,4 @@
-"""What release a4d7ad1 stored and offered. The tests import these runs and descriptions to compare with.
+"""What release a4d7ad1 stored, and how a release's interface is described. The tests compare with both.
 
 `data/` was written by copying this folder into a checkout of that commit, and running there
 `python -m tests.released.record`. A later release adds a folder of its own, and never rewrites this one.
@@ -7,7 +7,6 @@
 import argparse
 import dataclasses
 import inspect
-import json
 import os
 import shutil
 from pathlib import Path
@@ -108,7 +107,6 @@ def main():
         shutil.rmtree("out")
     auto = paddlenlp_asp.ASPAutoTrainingArguments("out", asp=True, logging_dir="logs", device="cpu")
     paddle.save(auto, "auto_training_args.bin")
-    Path("interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from paddlenlp_asp import (
     recover,
 )
 from paddlenlp_asp.cli import main
-from tests.released import record_4d5083e
+from tests.released import record_4d5083e, record_d7ac3d3
 from tests.released.record import DATA, RUNS, interface, small_llama, trainer_of
 from tests.support import weights
 
@@ -50,6 +50,14 @@ def test_a_run_that_has_yet_to_prune_keeps_the_defaults_that_it_began_with(run, 
     trainer = record_4d5083e.trainer_of(run, tmp_path)
     trainer.train(resume_from_checkpoint=True)
     assert_released_weights(trainer.model, f"4d5083e/{run}")
+
+
+@pytest.mark.parametrize(("run", "step"), record_d7ac3d3.RUNS.items())
+def test_a_retraining_run_resumes_to_the_same_weights(run, step, tmp_path):
+    shutil.copytree(record_d7ac3d3.DATA / run, tmp_path / f"checkpoint-{step}")
+    trainer = record_d7ac3d3.trainer_of(run, tmp_path)
+    trainer.train(resume_from_checkpoint=True)
+    assert_released_weights(trainer.model, f"d7ac3d3/{run}")
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
@@ -95,31 +103,24 @@ def test_pickled_arguments_open(file, cls):
     assert type(args) is cls and args.asp and not args.sharding_options.overlaps_forward
 
 
+# What CHANGELOG.md lists as changed: each parameter's new default, or None if it is gone.
+CHANGES = {
+    "paddlenlp_asp.ASPAutoTrainingArguments": {"asp": "None"},
+    "paddlenlp_asp.ASPTrainingArguments": {"asp": "None"},
+    "paddlenlp_asp.scripting.FinetuningArguments": {"asp": "None"},
+    "paddlenlp_asp.scripting.check_same_inputs": {"schedule": None},
+    "run_pretrain": {"asp": "None"},
+    "finetune_bert": {"asp": "None"},
+}
+
+
 def test_names_arguments_flags_and_options_remain():
     now = interface()
-    for name, released in json.loads((DATA / "interface.json").read_text()).items():
-        if name in ("paddlenlp-asp prune", "paddlenlp-asp export"):
-            # The default was float32, which doubled a half-precision model. Now it is the stored type.
-            released["dtype"] = released["dtype"].replace("'float32'", "None")
-        # CHANGELOG.md has the defaults that now calibrate by tokens.
-        # It also has that of `asp`, which now follows the model.
-        for changed in {"asp", "asp_method", "asp_calibration_samples"} & released.keys():
-            released[changed] = now[name][changed]
-        if name == "paddlenlp-asp prune":
-            released |= {changed: now[name][changed] for changed in ("method", "num_samples")}
-        if name == "paddlenlp-asp compare":
-            # It may be given labels instead, and reads more by default.
-            released |= {changed: now[name][changed] for changed in ("text_file", "num_samples")}
-        if name == "run_pretrain":
-            # This was the default of a class that the script imported, and never the script's own.
-            del released["enable_auto_parallel"]
-        if name == "finetune_bert":
-            # These are the fields of a class that it imported, and no flags.
-            del released["label"], released["texts"]
-            # And the default that now retrains. An explicit do_eval of false is now honoured.
-            released |= {
-                changed: now[name][changed] for changed in ("asp_recipe", "asp_start_step", "do_eval")
-            }
-        assert released.items() <= now[name].items(), name
+    for name, released in json.loads((record_d7ac3d3.DATA / "interface.json").read_text()).items():
+        expected = released | CHANGES.get(name, {})
+        assert {parameter: now[name].get(parameter) for parameter in expected} == expected, name
         if name.startswith("paddlenlp_asp.") and "Arguments" not in name:
-            assert list(released) == list(now[name])[: len(released)], name
+            order = [
+                parameter for parameter, default in expected.items() if default not in (None, "VAR_KEYWORD")
+            ]
+            assert list(now[name])[: len(order)] == order, name
