@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ASPError, first_few, warn_once
@@ -38,34 +37,41 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 def corpus_files(folder: Path, encoding: str | None) -> list[Path]:
     """Return the files to read, and warn of the others."""
     everything = files_in(folder)
-    formats = {path: format_by_name(path) or _sniffed(path, encoding) for path in everything}
-    files = [path for path in everything if formats[path]]
-    data = [path for path in files if not _DESCRIPTION.fullmatch(path.name)]
-    if any(formats[path] is Format.TEXT for path in data):
+    descriptions = {path for path in everything if _DESCRIPTION.fullmatch(path.name)}
+    formats = {path: _format_of(path, encoding) for path in everything}
+    readable = {path for path in everything if formats[path]}
+    data = readable - descriptions
+    if Format.TEXT in map(formats.get, data):
         # Beside prose, a table without a text heading describes the files.
-        tables = [path for path in data if formats[path] is Format.DELIMITED]
-        listings = [path for path in tables if not holds_text_column(first_lines(path, encoding), 1)]
-        files, data = ([path for path in paths if path not in listings] for paths in (files, data))
+        for path in sorted(data):
+            if formats[path] is Format.DELIMITED and not holds_text_column(first_lines(path, encoding), 1):
+                data.remove(path)
     # Beside records, a README describes the data. Beside other prose, it is more prose.
-    if data != files and any(format_of(path, encoding) is not Format.TEXT for path in data):
-        files = data
-    others = sorted(set(everything) - set(files), key=lambda path: (-path.stat().st_size, path))
-    unread = [path for path in others if not _DESCRIPTION.fullmatch(path.name)]
-    size = sum(path.stat().st_size for path in files)
-    archives = [path for path in unread if set(ARCHIVES) & set(path.suffixes) and path.stat().st_size > size]
-    if files and unread and (archives or not data):
-        unread = archives or unread
-        raise ASPError(
-            f"Cannot read {unread[0]}. Unpack it, or give it the suffix .txt, .jsonl, .csv or .parquet."
-        )
+    prose = readable & descriptions
+    if prose and any(format_of(path, encoding) is not Format.TEXT for path in sorted(data)):
+        prose.clear()
+    files = data | prose
+
+    others = sorted((path for path in everything if path not in files), key=os.path.getsize, reverse=True)
     if not files:
         listed = f", only {_names(others, folder)}" if others else ""
         raise ASPError(f"The corpus is empty: {folder} has no text, JSON Lines, CSV or Parquet file{listed}.")
+    # The real corpus may be an archive that is larger than all that is read, or any file beside a README.
+    size = sum(map(os.path.getsize, files))
+    unread = [path for path in others if path not in descriptions]
+    suspects = [path for path in unread if set(ARCHIVES) & set(path.suffixes) and path.stat().st_size > size]
+    if not data:
+        suspects += unread
+    if suspects:
+        raise ASPError(
+            f"Cannot read {suspects[0]}. Unpack it, or give it the suffix .txt, .jsonl, .csv or .parquet."
+        )
     warn_of_unread(others, folder)
-    return files
+    return sorted(files)
 
 
 def warn_of_unread(paths: list[Path], folder: Path) -> None:
+    """Name the files of a corpus's folder that are left out, if there are any."""
     if paths:
         warn_once(f"These files in {folder} are not read as part of the corpus: {_names(paths, folder)}.")
 
@@ -74,7 +80,11 @@ def _names(paths: list[Path], folder: Path) -> str:
     return first_few((str(path.relative_to(folder)) for path in paths), 10)
 
 
-def _sniffed(path: Path, encoding: str | None) -> Format | None:
-    with suppress(ASPError):
-        return None if data_suffix(path) else format_of(path, encoding)
-    return None
+def _format_of(path: Path, encoding: str | None) -> Format | None:
+    """Return the format that a file's suffix names. Without a suffix, its first lines decide."""
+    if data_suffix(path):
+        return format_by_name(path)
+    try:
+        return format_of(path, encoding)
+    except ASPError:
+        return None
