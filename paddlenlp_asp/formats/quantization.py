@@ -12,6 +12,7 @@ import paddle
 from onnxruntime import InferenceSession
 from tqdm import tqdm
 
+from ..data.split import hold_out
 from ..errors import ASPError, first_few
 from ..files import Json
 from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe, tokens_of
@@ -145,10 +146,10 @@ def quantizing(path: Path, task: Task, samples: list[Sample], target: str) -> It
 def quantize_file(path: Path, task: Task, samples: list[Sample], target: str) -> tuple[Json, str, bool]:
     """Replace the float32 graph in `path` by INT8. Return its scores, a report, and whether it is poor."""
     # The tenth that `Samples.split` holds out of a small file would let many poor graphs pass.
-    held_out = samples[: len(samples) // 4]
+    samples, held_out = hold_out(samples, len(samples) // 4)
     size = _megabytes(path)
     comparison = Comparison(task)
-    with quantizing(path, task, samples[len(held_out) :], target) as quantizer:
+    with quantizing(path, task, samples, target) as quantizer:
         quantized = onnx_runner(path)
         for batch in in_batches(held_out or samples):
             comparison.add(batch, quantizer.reference(batch), quantized(batch))

@@ -73,10 +73,9 @@ class Corpus:
 def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
     if not tokens.length:
         raise ASPError(f"The corpus is empty: {name} has no text.")
-    for ids in tokens.chunks(_CHECKED_TOKENS):
-        low, high = ids.min(), ids.max()
-        if low < 0 or high >= vocab_size:
-            raise ASPError(f"{name} has token ids {low} to {high}, but vocab_size is {vocab_size}.")
+    ids = tokens.read(0, _CHECKED_TOKENS)
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ASPError(f"{name} has token ids {ids.min()} to {ids.max()}, but vocab_size is {vocab_size}.")
 
 
 def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list[int]:

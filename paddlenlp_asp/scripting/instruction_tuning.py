@@ -1,5 +1,6 @@
 """The parts of `run_finetune.py`: the flags of PaddleNLP's script of that name, the model and the data."""
 
+import math
 from dataclasses import dataclass, make_dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -13,9 +14,10 @@ from paddlenlp.transformers import PretrainedConfig
 
 from ..config import PATTERN_SETTINGS, flag
 from ..data.samples import spread_rows
+from ..data.split import hold_out
 from ..errors import ASPError, parse_count, tell_once
 from ..files import open_text, user_path
-from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
+from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model, saved_run
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
 from ..lora.pruned_base import FOLDER as PRUNED_BASE
 from ..metadata import model_metadata, settings_of
@@ -25,10 +27,11 @@ from ..models.tokenizer import load_tokenizer
 from ..pruning.names import FUSIONS
 from ..pruning.prune import calibration_tokens, prune_model
 from ..pruning.sparse_model import SparseModel
+from ..runtime.ranks import all_gather_objects
 from ..storage.digest import digest_of_arrays
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
-from ..tasks.sample_maker import SampleMaker
+from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts
 from .flags import DEFAULT_ONLY, reject_changes
@@ -126,7 +129,8 @@ class ChatModel:
             if is_needed and part not in texts:
                 raise ASPError(f"{task.dataset_name_or_path} has no {part}.json, which these flags need.")
 
-        self._choose_folders(checkpoint)
+        trained = None if args.do_train else model_to_evaluate(args)
+        self._choose_folders(checkpoint, trained)
         config = load_config(self.base)
         config.update({name: getattr(task, name) for name in FUSIONS if getattr(task, name) is not None})
         length = min(task.max_length, longest_input(config))
@@ -138,7 +142,7 @@ class ChatModel:
         maker = SampleMaker(self._generate, length)
         self.data = {part: encode_chats(text, maker, task.src_length) for part, text in texts.items()}
         if "dev" not in self.data and (args.do_eval or args.evaluation_strategy != IntervalStrategy.NO):
-            self._hold_out()
+            self._hold_out(checkpoint or trained)
         has_pipeline = args.pipeline_parallel_degree > 1
         if has_pipeline:
             self._fill_last_steps()
@@ -146,7 +150,7 @@ class ChatModel:
         has_one_length = task.pad_to_max_length or has_pipeline or args.sequence_parallel
         self.collate = partial(collate_chats, multiple=length if has_one_length else task.pad_to_multiple_of)
         if args.do_train:
-            digest = digest_of_arrays(values for sample in self.data["train"] for values in sample.values())
+            digest = _digest(self.data["train"])
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
 
     def merge_command(self) -> str:
@@ -207,10 +211,9 @@ class ChatModel:
         model.mark_only_lora_as_trainable()
         return model
 
-    def _choose_folders(self, checkpoint: str | None) -> None:
-        """Set `base` and `adapter`. A run that only evaluates takes what an earlier run has trained."""
+    def _choose_folders(self, checkpoint: str | None, trained: str | None) -> None:
+        """Set `base` and `adapter`. A run that only evaluates takes what an earlier run has `trained`."""
         task = self._task
-        trained = None if self._args.do_train else model_to_evaluate(self._args)
         self.base = task.model_name_or_path
         self.adapter = task.lora_path
         if task.lora:
@@ -239,20 +242,23 @@ class ChatModel:
             with open_text(path) as file:
                 self.tokenizer.init_chat_template(str(path) if path.suffix == ".json" else file.read())
 
-    def _hold_out(self) -> None:
-        """Move some samples from `train` to `dev`.
-
-        They go by their position and not by a hash, because checkpoints have a digest of those that stay.
-        """
+    def _hold_out(self, earlier_run: str | None) -> None:
+        """Move some samples from `train` to `dev`. `earlier_run` is a folder that training has written."""
         samples = self.data.get("train", [])
-        if len(samples) < 2:
+        every = max(_HELD_OUT_EVERY, len(samples) // _MOST_HELD_OUT)
+        train, dev = hold_out(samples, math.ceil(len(samples) / every))
+        # Release d7ac3d3 held samples out by their position. Its runs have learned from all the others.
+        by_position = [sample for at, sample in enumerate(samples) if at % every]
+        saved = saved_run(earlier_run)
+        if any(all_gather_objects(saved and saved.inputs.get("data") == _digest(by_position))):
+            train = by_position
+            dev = samples[::every]
+        if not dev:
             raise ASPError(
                 f"{self._task.dataset_name_or_path} has no dev.json, and too few chats to hold some out."
             )
-        every = max(_HELD_OUT_EVERY, len(samples) // _MOST_HELD_OUT)
-        self.data["dev"] = held_out = samples[::every]
-        del samples[::every]
-        tell_once(f"There is no dev.json, so {len(held_out)} of the chats are held out to evaluate on.")
+        self.data |= {"train": train, "dev": dev}
+        tell_once(f"There is no dev.json, so {len(dev)} of the chats are held out to evaluate on.")
 
     def _fill_last_steps(self) -> None:
         """Repeat the first samples at the end, because a pipeline takes whole steps, even to evaluate."""
@@ -260,3 +266,7 @@ class ChatModel:
         args.per_device_eval_batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps
         for samples in self.data.values():
             samples += list(islice(cycle(samples), -len(samples) % args.samples_per_step))
+
+
+def _digest(samples: list[Sample]) -> str:
+    return digest_of_arrays(values for sample in samples for values in sample.values())

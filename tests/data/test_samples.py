@@ -11,6 +11,7 @@ from paddlenlp.transformers import BertTokenizer
 
 from paddlenlp_asp import ASPError, compare, evaluate, load_pretrained, prune, recover
 from paddlenlp_asp.data.samples import Samples
+from paddlenlp_asp.data.split import hold_out
 from paddlenlp_asp.data.text import Text
 from paddlenlp_asp.tasks import task_of
 from tests.scripting.test_labelled import delimited
@@ -94,6 +95,17 @@ def test_sorted_or_alternating_labels_are_sampled_evenly(period, count, models):
     assert len(lengths) == count and abs(lengths.count(4) - count / 2) <= (
         2 if period == 5000 else count**0.5
     )
+
+
+@pytest.mark.parametrize(("kinds", "copies", "wanted"), [(40, 1, 10), (40, 3, 30), (3, 4, 4), (1, 8, 0)])
+def test_a_held_out_sample_takes_its_copies_along_in_any_order(kinds, copies, wanted):
+    samples = [{"input_ids": np.array([7, at % kinds])} for at in range(kinds * copies)]
+    found = []
+    for order in (samples, samples[::-1]):
+        parts = hold_out(order, len(samples) // 4)
+        assert list(map(len, parts)) == [len(samples) - wanted, wanted]
+        found.append([{int(sample["input_ids"][1]) for sample in part} for part in parts])
+    assert found[0] == found[1] and not set.intersection(*found[0])
 
 
 def test_a_language_model_gets_all_of_a_long_row(models):

@@ -1,5 +1,6 @@
 import json
 import shlex
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -179,4 +180,29 @@ def test_one_file_of_chats_gives_some_up_for_evaluation(tmp_path, capsys):
         "asp_method": "magnitude",
     }
     assert "eval_loss" in run_example("run_finetune", ROOT / "llm_configs/smollm2/sft_argument.json", **flags)
-    assert "1 of the chats are held out" in capsys.readouterr().err
+    # One chat is held out, and its three copies go with it.
+    assert "4 of the chats are held out" in capsys.readouterr().err
+
+
+def test_a_run_that_held_chats_out_by_position_resumes_with_the_same_ones(tmp_path):
+    """Release d7ac3d3 held out every twentieth chat. Here that split is given as two files."""
+    flags = prepared(tmp_path) | {"do_train": True, "do_eval": True, "asp_method": "magnitude"}
+    chats = [{"src": "A model", "tgt": "keeps" + " two" * count} for count in range(1, 9)]
+    for name, rows in {"data/train": chats[1:], "data/dev": chats[:1], "all": chats}.items():
+        write_lines(tmp_path / f"{name}.json", rows)
+    first = run_example("run_finetune", **flags, save_steps=3)
+    flags["dataset_name_or_path"] = tmp_path / "all.json"
+    resumed = run_example("run_finetune", **flags, resume_from_checkpoint=tmp_path / "out/checkpoint-3")
+    assert resumed["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-6)
+
+
+def test_a_very_long_prompt_keeps_its_end_and_is_not_tokenized_whole(tmp_path):
+    maker = SampleMaker(task_of(*load_pretrained(chat_model(tmp_path / "model"))), 16)
+    short, long = (Text([{"src": "A model " * count, "tgt": "keeps two"}]) for count in (50, 100_000))
+    (wanted,) = encode_chats(short, maker, 8)
+    tracemalloc.start()
+    (found,) = encode_chats(long, maker, 8)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_equal(found, wanted)
+    assert peak < 5_000_000

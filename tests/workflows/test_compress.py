@@ -203,8 +203,8 @@ def test_the_text_to_learn_from_is_the_same_without_the_lines_to_score_on(kind, 
         (tmp_path / name).write_text("".join(f"{line}\n" for line in content))
     whole, test, rest = (samples_of(tmp_path / name, model) for name in ("data", "data/test.txt", "rest.txt"))
     left = Samples(whole.text.only(Part(without=test.keys())), whole.task, None)
-    assert [one["input_ids"].tolist() for one in left.in_file_order()] == [
-        one["input_ids"].tolist() for one in rest.in_file_order()
+    assert [one["input_ids"].tolist() for one in left.first(None)] == [
+        one["input_ids"].tolist() for one in rest.first(None)
     ]
 
 

@@ -15,7 +15,8 @@ from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
 from ...data.examples import Examples
-from ...data.samples import HELD_OUT_TOKENS, Samples
+from ...data.samples import Samples
+from ...data.split import HELD_OUT_TOKENS
 from ...data.text import Text
 from ...errors import ASPError, first_few, tell_once
 from ...files import Json
