@@ -5,11 +5,11 @@ import os
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..data.text import Text, TextSource
 from ..errors import ASPError, printable
-from ..files import user_path
+from ..files import Json, user_path
 from ..formats.onnx_runtime import require_packages
 from ..formats.onnx_weights import onnx_file
 from ..metadata import model_metadata, settings_of
@@ -18,10 +18,15 @@ from .common import Result, workflow
 from .options import Words, check_label_column, picture_path
 from .paddle_state import using_paddle
 
+if TYPE_CHECKING:
+    from ..tasks.metrics import Metric
+
 # Each layer takes a pass of its own, so only the first samples are used, up to about this many tokens.
 _LAYER_TOKENS = 1024
-_ROWS, _TOKENS = 10_000, 32_768
-_LAYERS_SHOWN, _LAYERS_TO_EXCLUDE = 10, 3
+_ROWS = 10_000
+_TOKENS = 32_768
+_LAYERS_SHOWN = 10
+_LAYERS_TO_EXCLUDE = 3
 
 
 @workflow
@@ -63,7 +68,9 @@ def compare(
         and `loss_interval`, and distances such as `kl` and `top1_agreement`, or `cosine` for an embedder.
     """
     check_model_name(dense)
-    graph = onnx_file(user_path(pruned)) if isinstance(pruned, (str, os.PathLike)) else None
+    graph = None
+    if isinstance(pruned, (str, os.PathLike)):
+        graph = onnx_file(user_path(pruned))
     if not graph:
         check_model_name(pruned)
     elif layers or plot:
@@ -71,10 +78,11 @@ def compare(
     if text_file is None and eval_file is None:
         raise ASPError("Give --text_file, which needs no labels, or --eval_file, which has them.")
     check_label_column(label_column, eval_file)
-    given = {False: text_file, True: eval_file}
-    texts = {
-        labelled: Text(file, encoding, text_columns) for labelled, file in given.items() if file is not None
-    }
+    texts = [
+        (Text(file, encoding, text_columns), has_labels)
+        for file, has_labels in [(text_file, False), (eval_file, True)]
+        if file is not None
+    ]
     picture = picture_path(plot)
     with using_paddle(device):
         from ..data.examples import Examples
@@ -82,60 +90,67 @@ def compare(
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
-        from ..pruning.sparse_model import SparseModel
         from ..scoring.comparison import Comparison, describe, predict
         from ..scoring.scores import answers_of
         from ..scoring.verdict import Results, Verdict, reference_name
         from ..tasks import task_of
-        from ..tasks.batches import first_tokens, in_batches, samples_in
-        from ..tasks.metrics import Metric
+        from ..tasks.batches import first_tokens, samples_in
         from .sensitivity import layer_costs
 
         if graph:
             require_packages("onnxruntime")
-            runner, (original, tokenizer) = onnx_runner(graph), load_offloaded(dense)
+            run_pruned = onnx_runner(graph)
+            original, tokenizer = load_offloaded(dense)
         else:
-            model, own_tokenizer = load_offloaded(pruned)
-            check_original(dense, model.config, type(model).__name__, own_tokenizer)
+            model, pruned_tokenizer = load_offloaded(pruned)
+            check_original(dense, model.config, type(model).__name__, pruned_tokenizer)
             original, tokenizer = load_offloaded(dense)
             if model_metadata(original) and not model_metadata(model):
                 raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
-            runner, tokenizer = partial(predict, model), tokenizer or own_tokenizer
+            run_pruned = partial(predict, model)
+            tokenizer = tokenizer or pruned_tokenizer
+        run_dense = partial(predict, original)
         task = task_of(original, tokenizer)
         if task.obstacle():
             raise ASPError(f"{dense} cannot be scored: {task.obstacle()}")
-        runners, comparison = (partial(predict, original), runner), Comparison(task)
-        metrics = [list[Metric](), list[Metric]()]
-        for labelled, text in texts.items():
-            tokens = math.inf if num_samples or (labelled and task.reads_sentences) else _TOKENS
-            source = Examples(Samples(text, task, max_seq_length), labelled, label_column)
-            if not (examples := source.take(num_samples or _ROWS, tokens)):
+
+        comparison = Comparison(task)
+        dense_metrics: list[Metric] = []
+        pruned_metrics: list[Metric] = []
+        for text, has_labels in texts:
+            tokens = math.inf if num_samples or (has_labels and task.reads_sentences) else _TOKENS
+            source = Examples(Samples(text, task, max_seq_length), has_labels, label_column)
+            examples = source.take(num_samples or _ROWS, tokens)
+            if not examples:
                 raise ASPError(f"{text.name} has no text, or only one token.")
-            answers = answers_of(task, examples, *runners, comparison=comparison)
+            wanted, found = answers_of(task, examples, run_dense, run_pruned, comparison=comparison)
             # The scores by labels come first, and they alone judge the classes.
-            metrics = [
-                task.metrics(examples, answers[0], own) + [one for one in earlier if not one.is_of_class]
-                for own, earlier in zip(answers, metrics, strict=True)
-            ]
-        before, after = map(partial(Results.with_general_test, task), runners, metrics)
+            dense_metrics = task.metrics(examples, wanted, wanted) + _without_classes(dense_metrics)
+            pruned_metrics = task.metrics(examples, wanted, found) + _without_classes(pruned_metrics)
+        before = Results.with_general_test(task, run_dense, dense_metrics)
+        after = Results.with_general_test(task, run_pruned, pruned_metrics)
         reference = reference_name(original)
         verdict = Verdict.between(task, before, after, f"{len(examples):,} examples", reference)
-        result, samples = comparison.result(), samples_in(examples)
+        result = comparison.result()
         lines = [describe(result, reference=reference), "", verdict.describe()]
         result |= verdict.to_dict()
+
         if layers or picture:
-            sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
-            costs = layer_costs(original, sparse, task, in_batches(first_tokens(samples, _LAYER_TOKENS)))
+            costs = layer_costs(original, model, task, first_tokens(samples_in(examples), _LAYER_TOKENS))
             # The option replaces the model's earlier exclusions, so it has to repeat them.
-            exclude = [*sparse.settings.exclude, *(layer["glob"] for layer in costs[:_LAYERS_TO_EXCLUDE])]
+            exclude = list(settings_of(model_metadata(model), {}).exclude)
+            exclude += [layer["glob"] for layer in costs[:_LAYERS_TO_EXCLUDE]]
             result |= {"layers": costs, "exclude": exclude}
             lines += _show_layers(costs, exclude, task.measure, picture)
     return Result("\n".join(lines), json, **result)
 
 
-def _show_layers(
-    costs: list[dict[str, Any]], exclude: list[str], measure: str, picture: Path | None
-) -> list[str]:
+def _without_classes(metrics: list["Metric"]) -> list["Metric"]:
+    return [metric for metric in metrics if not metric.is_of_class]
+
+
+def _show_layers(costs: list[Json], exclude: list[str], measure: str, picture: Path | None) -> list[str]:
+    """Return the lines about the layers that hurt most, and draw the `picture` if there is one."""
     title = "KL divergence" if measure == "kl" else "Squared error"
     if picture:
         from .plots import draw_layer_costs

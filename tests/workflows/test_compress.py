@@ -13,7 +13,7 @@ from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.data.text import Part, Text
 from paddlenlp_asp.formats.timing import CPU, CUDA, TENSORRT
 from paddlenlp_asp.workflows.compress.budget import next_dense_layers
-from paddlenlp_asp.workflows.compress.job import Job
+from paddlenlp_asp.workflows.compress.job import Data, Goal, Job
 from paddlenlp_asp.workflows.compress.report import speed_in_words
 from tests.support import ROOT
 from tests.workflows.support import WORDS, assert_rejected, build, contents, run, samples_of, save, succeed
@@ -395,7 +395,7 @@ def test_an_embedder_does_not_learn_from_the_passages_that_score_it(scored, tmp_
     model = save(build("BertModel"), tmp_path / "model", pruned=False, tokenizer=True)
     passages = list(dict.fromkeys(sentences(200)))
     pairs = list(zip(sentences(scored, 1), passages, strict=False))
-    job = Job(model, Text(passages), Text(pairs), None, "hf", *[None] * 5)
-    learned = {row[0] for row in Samples(job.text, job.task, None).rows()}
+    job = Job(model, Data(Text(passages), Text(pairs)), Goal(format="hf"), tmp_path / "out")
+    learned = {row[0] for row in job.samples_of(job.training_text).rows()}
     searched = {one.texts[1] for part in (job.choosing, job.reporting) for one in part.examples(1)}
     assert learned.isdisjoint(searched) and learned | searched == set(passages)

@@ -6,12 +6,11 @@ from ...data.text import Text, TextSource
 from ...errors import ASPError, naming_write_errors
 from ...files import user_path
 from ...models.source import Name, check_model_name
-from ...storage.journal import Journal
 from ...storage.output_folder import locked
 from ..common import Result, workflow
-from ..options import Target, Words, check_label_column
+from ..options import Target, Words, check_label_column, optional_text
 from ..paddle_state import using_paddle
-from .earlier_run import WORK, check_output_dir, finished_report
+from .earlier_run import check_output_dir, finished_report
 
 
 @workflow
@@ -60,35 +59,24 @@ def compress(
         raise ASPError(f"max_loss is a share below 1, such as 0.01 for 1%, not {max_loss:g}.")
     check_model_name(model)
     check_label_column(label_column, eval_file)
-    check_output_dir(output := user_path(output_dir))
+    output = user_path(output_dir)
+    check_output_dir(output)
     text = Text(text_file, encoding, text_columns)
-    labelled = None if eval_file is None else Text(eval_file, encoding, text_columns)
+    labelled = optional_text(eval_file, encoding, text_columns)
     with using_paddle(device), naming_write_errors(output):
         from ...storage.model_folder import finish_killed_saves
-        from .job import Job
+        from .job import Data, Goal, Job
         from .output import search_and_ship
         from .report import summary_of
-        from .search import Search
 
-        job = Job(
-            model,
-            text,
-            labelled,
-            label_column,
-            format,
-            target,
-            max_loss,
-            num_samples,
-            max_steps,
-            max_seq_length,
-        )
+        data = Data(text, labelled, label_column, num_samples, max_seq_length)
+        job = Job(model, data, Goal(format, target, max_loss, max_steps), output)
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)
-            journal = Journal(output / WORK, job.inputs)
             report = finished_report(output, job.inputs, job.goal)
             if report is None:
-                report = search_and_ship(Search(job, journal), output)
+                report = search_and_ship(job)
             if report["ok"]:
-                journal.remove()
+                job.journal.remove()
     return Result(summary_of(report, output), json, **report)

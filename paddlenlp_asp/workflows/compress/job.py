@@ -1,13 +1,19 @@
 """What a run is given: the dense model, the three parts of its text, and the budget."""
 
+from __future__ import annotations
+
 import math
+import re
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from ...data.examples import Examples
 from ...data.samples import Samples
 from ...data.text import Part, Text, content_of
 from ...errors import ASPError
+from ...files import Json
 from ...formats.graph import can_be_a_graph
 from ...formats.model import check_class
 from ...formats.onnx import require_onnx
@@ -20,143 +26,203 @@ from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of, digest_of_files
+from ...storage.journal import Journal
 from ...storage.side_files import side_files_in
 from ...tasks import task_of
 from ...tasks.batches import tokens_in
 from ...tasks.generate import Generate
 from ...tasks.metrics import EncodedExample
 from ..common import FailedRun
+from ..options import Target
 from .budget import needs_more_text
+from .earlier_run import WORK
 
-_USUAL_BUDGET = 0.01
-# Each of the two parts for scoring starts with no more than this, and grows if the budget needs it.
-_ROWS, _TOKENS, _TOKENS_OF_A_LANGUAGE_MODEL = 2000, 262_144, 16_384
-_MOST_STEPS, _MOST_PASSES = 1500, 30
 STEP_TOKENS = 1024
+_USUAL_BUDGET = 0.01
+_MOST_STEPS = 1500
+_MOST_PASSES = 30
+# Each of the two parts for scoring starts with no more than this, and grows if the budget needs it.
+_ROWS = 2000
+_TOKENS = 262_144
+_TOKENS_OF_A_LANGUAGE_MODEL = 16_384
 
 
-class ScoringText:
-    """Text that nothing learns from. It is read twice as far for as long as the budget needs more."""
+@dataclass(frozen=True)
+class Data:
+    """The user's texts, and how much of them to read. A run goes on only with the same ones."""
 
-    def __init__(self, job: "Job", text: Text, label_column: str | None) -> None:
-        self._job = job
-        self._source = Examples(Samples(text, job.task, job.max_seq_length), job.has_labels, label_column)
-        self.examples = cache(self._read)
-        self._references = cache(self._measure)
+    text: Text
+    labelled: Text | None = None
+    label_column: str | None = None
+    num_samples: int | None = None
+    max_seq_length: int | None = None
 
-    @cached_property
-    def perfect(self) -> Verdict:
-        """The verdict on a model that has lost nothing."""
-        return self.judge(None)[0]
 
-    def judge(self, model: Runner | None) -> tuple[Verdict, Reference, list[Any]]:
-        """Return the verdict on `model`, the reference that it was compared with, and its answers."""
-        size = 1
-        while True:
-            reference = self._references(size)
-            verdict, answers = reference.verdict(model)
-            size *= 2
-            if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(answers):
-                return verdict, reference, answers
+@dataclass(frozen=True)
+class Goal:
+    """What to ship, and at what cost. None is the default. An unfinished run may go on with another goal."""
 
-    def _read(self, size: int) -> list[EncodedExample]:
-        """Return `size` times the usual number of examples, without those that repeat."""
-        tokens = _TOKENS_OF_A_LANGUAGE_MODEL if isinstance(self._job.task, Generate) else _TOKENS
-        examples = self._source.take(size * _ROWS, size * tokens)
-        return list({content_of(example.texts): example for example in examples}.values())
+    format: Literal["onnx", "hf"] | None = None
+    target: Target | None = None
+    max_loss: float | None = None
+    max_steps: int | None = None
 
-    def _measure(self, size: int) -> Reference:
-        job = self._job
-        name = reference_name(job.network)
-        return Reference(job.task, self.examples(size), partial(predict, job.network), name)
+
+class Judgement(NamedTuple):
+    """A model's verdict and answers, with the reference that it was compared with."""
+
+    verdict: Verdict
+    answers: list[Any]
+    reference: Reference
 
 
 class Job:
-    """Building it checks all that can be checked quickly, and writes nothing."""
+    """A loaded model, its text in three parts, and the goal with its defaults filled in.
 
-    def __init__(
-        self,
-        model: Name,
-        text: Text,
-        labelled: Text | None,
-        label_column: str | None,
-        format: str | None,
-        target: str | None,
-        max_loss: float | None,
-        num_samples: int | None,
-        max_steps: int | None,
-        max_seq_length: int | None,
-    ) -> None:
-        self.model, self.num_samples, self.max_seq_length = model, num_samples, max_seq_length
+    Building it checks all that can be checked quickly, and writes nothing.
+    """
+
+    training_text: Text
+    """The part to calibrate and to train on."""
+    choosing: ScoringText
+    """The part that chooses between the attempts."""
+    reporting: ScoringText
+    """The part that the report is about."""
+
+    def __init__(self, model: Name, data: Data, goal: Goal, output: Path) -> None:
+        self.model = model
+        self.data = data
+        self.output = output
         self.network, tokenizer = load_offloaded(model)
-        self.task, self.has_labels = task_of(self.network, tokenizer), labelled is not None
+        self.task = task_of(self.network, tokenizer)
         if self.task.obstacle():
             raise ASPError(f"{model} cannot be scored: {self.task.obstacle()} `prune` works all the same.")
-        self.format = format or ("onnx" if can_be_a_graph(type(self.network), self.network.config) else "hf")
-        check_class(type(self.network), self.network.config, self.format)
-        if self.format == "onnx":
-            require_onnx(None)
-        elif target:
-            raise ASPError("--target is for an ONNX file, and this model is saved in Hugging Face's format.")
-        self.target = target or "cpu"
-        self.budget = max_loss or (None if isinstance(self.task, Generate) else _USUAL_BUDGET)
+        self._choose_format(goal)
+        self.budget = goal.max_loss
+        if self.budget is None and not isinstance(self.task, Generate):
+            self.budget = _USUAL_BUDGET
         self.sparse = SparseModel(self.network, settings_of(model_metadata(self.network), {}))
         self.is_pruned = not self.sparse.dense_weights()
 
-        digests = [one and one.digest(self.task.pairing) for one in (text, labelled)]
-        self._split(text, labelled, label_column, is_one_text=digests[0] == digests[1])
+        self.inputs = self._describe_inputs()
+        self.journal = Journal(output / WORK, self.inputs)
+        self._split_text()
         enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
-        self.samples = Samples(self.text, self.task, max_seq_length).split(tokens=enough)[0]
-        passes = _MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS
-        self.most_steps = max_steps or min(math.ceil(passes), _MOST_STEPS)
+        self.samples, _ = self.samples_of(self.training_text).split(tokens=enough)
+        steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
+        self.most_steps = goal.max_steps or min(steps, _MOST_STEPS)
+        self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps))
 
-        self.inputs: dict[str, Any] = {"model": digest_of_model(model), "config": _digest_of_settings(model)}
-        self.inputs["labels"] = labelled and _digest_of_cells(labelled)
-        self.inputs |= {"text_file": digests[0], "eval_file": digests[1], "label_column": label_column}
-        self.inputs |= {"num_samples": num_samples, "max_seq_length": max_seq_length}
-        self.goal = {
-            "format": self.format,
-            "target": self.target,
-            "max_loss": self.budget,
-            "max_steps": self.most_steps,
-        }
-        """Unlike the `inputs`, it may change when a run goes on."""
+    def samples_of(self, text: Text) -> Samples:
+        """Return `text` as this model reads it."""
+        return Samples(text, self.task, self.data.max_seq_length)
 
     def block_sizes(self) -> dict[str, int]:
         """Return the size of each weight of the blocks' Linear layers, by its name."""
         return {
             entry.name: math.prod(entry.shape)
             for entry in self.sparse.report
-            if entry.pruned or any(words in str(entry.reason) for words in ("excluded by", "not a multiple"))
+            if entry.pruned or re.search("excluded by|not a multiple", str(entry.reason))
         }
 
-    def _split(self, text: Text, labelled: Text | None, label_column: str | None, is_one_text: bool) -> None:
+    def _choose_format(self, goal: Goal) -> None:
+        """Set the `format` and the `target`, and check that the model can be exported so."""
+        kind = type(self.network)
+        config = self.network.config
+        usual: Literal["onnx", "hf"] = "onnx" if can_be_a_graph(kind, config) else "hf"
+        self.format = goal.format or usual
+        self.target: Target = goal.target or "cpu"
+        check_class(kind, config, self.format)
+        if self.format == "onnx":
+            require_onnx(None)
+        elif goal.target:
+            raise ASPError("--target is for an ONNX file, and this model is saved in Hugging Face's format.")
+
+    def _describe_inputs(self) -> Json:
+        """Return the digests and the settings that tell this run's work from another's."""
+        data = self.data
+        inputs = {
+            "model": digest_of_model(self.model),
+            "config": _digest_of_settings(self.model),
+            "labels": None,
+            "text_file": data.text.digest(self.task.pairing),
+            "eval_file": None,
+            "label_column": data.label_column,
+            "num_samples": data.num_samples,
+            "max_seq_length": data.max_seq_length,
+        }
+        if data.labelled:
+            inputs["labels"] = _digest_of_cells(data.labelled)
+            inputs["eval_file"] = data.labelled.digest(self.task.pairing)
+        return inputs
+
+    def _split_text(self) -> None:
         """Learn from half of the text and score on its other quarters, unless there is a file to score on."""
-        self.text, quarters = text.only(Part(range(2, 4))), (range(1), range(1, 2))
-        if labelled and not is_one_text:
-            self.text, quarters = self._without(text, labelled), (range(2), range(2, 4))
-            # Where that file holds all of the rows, only half of it is scored.
-            if self.task.reads_sentences and not self._can_learn_from(self.text):
-                self.text, quarters = (
-                    self._without(text, labelled.only(Part(range(2)))),
-                    (range(1), range(1, 2)),
-                )
-        scored = labelled or text
-        self.choosing, self.reporting = (
-            ScoringText(self, scored.only(Part(part)), label_column) for part in quarters
-        )
+        text = self.data.text
+        scored = self.data.labelled or text
+        # The size of each of the two parts to score on.
+        quarters = 1
+        if self.inputs["eval_file"] in (None, self.inputs["text_file"]):
+            self.training_text = text.only(Part(range(2, 4)))
+        else:
+            self._leave_out(scored)
+            if self.task.reads_sentences and not self._has_text_to_learn_from():
+                # That file holds all of the rows, so only half of it is scored.
+                self._leave_out(scored.only(Part(range(2))))
+            else:
+                quarters = 2
+        self.choosing = ScoringText(self, scored.only(Part(range(quarters))))
+        self.reporting = ScoringText(self, scored.only(Part(range(quarters, 2 * quarters))))
         if not (self.choosing.examples(1) and self.reporting.examples(1)):
             raise FailedRun(f"{scored.name} has too little text to make two parts to score on.")
-        if not self._can_learn_from(self.text):
+        if not self._has_text_to_learn_from():
             raise FailedRun(
                 f"{text.name} has too little text to learn from, besides the rows and queries to score on."
             )
 
-    def _without(self, text: Text, scored: Text) -> Text:
-        return text.only(Part(without=Samples(scored, self.task, self.max_seq_length).keys()))
+    def _leave_out(self, scored: Text) -> None:
+        """Learn from all of the text but the rows of `scored`."""
+        self.training_text = self.data.text.only(Part(without=self.samples_of(scored).keys()))
 
-    def _can_learn_from(self, text: Text) -> bool:
-        return len(Samples(text, self.task, self.max_seq_length).first(2)) == 2
+    def _has_text_to_learn_from(self) -> bool:
+        return len(self.samples_of(self.training_text).first(2)) == 2
+
+
+class ScoringText:
+    """Text that nothing learns from. It is read twice as far for as long as the budget needs more."""
+
+    def __init__(self, job: Job, text: Text) -> None:
+        self._job = job
+        self._source = Examples(job.samples_of(text), job.data.labelled is not None, job.data.label_column)
+        self.examples = cache(self._read_examples)
+        self._reference = cache(self._measure_reference)
+
+    @cached_property
+    def dense_verdict(self) -> Verdict:
+        """The verdict on a model that has lost nothing. It shows what this text can tell at best."""
+        return self.judge(None).verdict
+
+    def judge(self, model: Runner | None) -> Judgement:
+        """Compare `model` with the job's own, or for None that with itself."""
+        size = 1
+        while True:
+            reference = self._reference(size)
+            verdict, answers = reference.verdict(model)
+            size *= 2
+            if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(answers):
+                return Judgement(verdict, answers, reference)
+
+    def _read_examples(self, size: int) -> list[EncodedExample]:
+        """Return `size` times the usual number of examples, without those that repeat."""
+        tokens = _TOKENS_OF_A_LANGUAGE_MODEL if isinstance(self._job.task, Generate) else _TOKENS
+        examples = self._source.take(size * _ROWS, size * tokens)
+        return list({content_of(example.texts): example for example in examples}.values())
+
+    def _measure_reference(self, size: int) -> Reference:
+        network = self._job.network
+        return Reference(
+            self._job.task, self.examples(size), partial(predict, network), reference_name(network)
+        )
 
 
 def _digest_of_settings(model: Name) -> str | None:

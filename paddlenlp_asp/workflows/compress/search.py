@@ -5,35 +5,34 @@ activation in float costs some speed, and a dense layer costs sparsity, which is
 """
 
 import shutil
-import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
 from glob import escape
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
-from ...metadata import model_metadata, settings_of
+from ...files import Json
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
 from ...pruning.prune import calibration_tokens
-from ...pruning.sparse_model import SparseModel
 from ...scoring.verdict import AT_CHANCE
 from ...storage.discovery import checkpoints_in
-from ...storage.journal import Journal, run_stage
+from ...storage.journal import run_stage
 from ...storage.output_folder import atomic_folder
-from ...tasks.batches import first_tokens, in_batches, samples_in, tokens_in
+from ...tasks.batches import first_tokens, samples_in, tokens_in
 from ..common import FailedRun
 from ..prune import prune
 from ..recover import recover
 from ..sensitivity import layer_costs
-from .budget import can_tell, decide, next_dense_layers
+from .budget import can_tell, decide, next_dense_layers, share_of
 from .job import STEP_TOKENS, Job
 from .progress import Progress
-from .shipping import Shipper, runner_of
+from .shipping import export_and_score, export_dense, runner_of
 
 _FIRST_STEPS = 250
 # A longer recovery divides the loss by about the first, and hardly ever by more than the second.
-_USUAL_GAIN, _MOST_GAIN = 1.3, 2
+_USUAL_GAIN = 1.3
+_MOST_GAIN = 2
 # If the first recovery removes less than this share of the distance, a longer one gains too little to show.
 _LEAST_PROGRESS = 0.05
 # While a longer recovery is still to come, no more than this share of the activations goes into float.
@@ -43,6 +42,8 @@ _LAYER_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Attempt:
+    """One exported model, with its score on the part of the text to choose by."""
+
     folder: Path
     checkpoint: Name
     """The model that was exported."""
@@ -51,7 +52,6 @@ class Attempt:
     sparse_share: float
     float_layers: list[str]
     loss: float
-    """Of the exported file, on the part of the text to choose by. So are those below."""
     claim: str
     is_within_budget: bool
     is_chosen: bool
@@ -61,11 +61,17 @@ class Attempt:
 
 
 class Search:
-    def __init__(self, job: Job, journal: Journal) -> None:
-        self.job, self.journal, self.attempts = job, journal, list[Attempt]()
-        self.shipper = Shipper(job, journal)
-        self.reported = cache(lambda folder: job.reporting.judge(runner_of(folder)))
-        """What `ScoringText.judge` gives for an export, on the part of the text for the report."""
+    """Makes attempts until one is within the budget. Each stage is kept in the job's journal.
+
+    A list of `recoveries` has the steps of each, such as [250, 1500] for a short one and then a long one.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.attempts: list[Attempt] = []
+        self._dense_layers: list[str] = []
+        self.judge_for_report = cache(lambda folder: job.reporting.judge(runner_of(folder)))
+        """Judges the export in a folder on the part of the text for the report."""
         scored = tokens_in(job.choosing.examples(1))
         calibrated = min(calibration_tokens(job.sparse), tokens_in(job.samples))
         self.progress = Progress(
@@ -74,129 +80,156 @@ class Search:
 
     def run(self) -> Attempt:
         """Return the first attempt that is within the budget, or else the one that comes nearest."""
-        job, dense_layers = self.job, list[str]()
-        print("Checking that the model can be exported.", file=sys.stderr)
-        self.shipper.dense_folder()
+        job = self.job
+        print("Checking that the model can be exported.")
+        export_dense(job)
         with self.progress.stage("scoring", "Scoring the dense model"):
-            perfect = [part.perfect for part in (job.choosing, job.reporting)]
-        if not all(verdict.scores[0].beats_chance for verdict in perfect):
+            verdicts = [job.choosing.dense_verdict, job.reporting.dense_verdict]
+        if not all(verdict.scores[0].beats_chance for verdict in verdicts):
             raise FailedRun(
                 f"{job.model} is {AT_CHANCE} Check that they fit its classes, or give more of them."
             )
         if job.is_pruned:
-            return self._attempt(dense_layers, [], 1)
+            return self._attempt([])
         if job.budget is None:
-            return self._attempt(dense_layers, [job.most_steps], 1)
-        first = min(_FIRST_STEPS, job.most_steps)
-        if not all(can_tell(verdict, job.budget) for verdict in perfect):
-            return self._attempt(dense_layers, [first], 1)
-        while True:
-            distances = self._recovered(dense_layers, [first])[1]
-            may_extend = job.most_steps > first and min(distances) < (1 - _LEAST_PROGRESS) * distances[0]
-            attempt = self._attempt(dense_layers, [first], _EARLY_FLOAT_SHARE if may_extend else 1)
-            if self._passes(attempt):
-                return attempt
-            if may_extend and attempt.excess <= _MOST_GAIN:
-                attempt = self._attempt(dense_layers, [first, job.most_steps], 1)
-                if self._passes(attempt):
-                    return attempt
-            elif job.most_steps > first:
-                why = "the loss is too far over the budget" if may_extend else "the first has hardly helped"
-                print(f"A longer recovery is skipped, because {why}.", file=sys.stderr)
-            left = attempt.excess / (_USUAL_GAIN if may_extend and attempt.steps == first else 1)
-            more = next_dense_layers(self.layers, job.block_sizes(), dense_layers, left)
-            if not more:
-                print("The search ends: more dense layers are not expected to be enough.", file=sys.stderr)
-                within = (one for one in self.attempts if one.is_within_budget)
-                return next(within, None) or min(self.attempts, key=lambda one: one.loss)
-            dense_layers = dense_layers + more
+            return self._attempt([job.most_steps])
+        first_steps = min(_FIRST_STEPS, job.most_steps)
+        if not all(can_tell(verdict, job.budget) for verdict in verdicts):
+            # No model can pass on so little text, so one attempt does.
+            return self._attempt([first_steps])
+        return self._try_remedies(first_steps)
 
     @cached_property
-    def layers(self) -> list[dict[str, Any]]:
+    def layers(self) -> list[Json]:
         """Each weight's `name`, its `cost` when it alone is pruned, and the `unit` that shares that cost."""
         job = self.job
+        if job.is_pruned:
+            return []
 
-        def measure() -> list[dict[str, Any]]:
-            model = load_offloaded(self._pruned([]))[0]
-            sparse = SparseModel(model, settings_of(model_metadata(model), {}), checks=False)
-            batches = in_batches(first_tokens(samples_in(job.choosing.examples(1)), _LAYER_TOKENS))
+        def measure() -> list[Json]:
+            model, _ = load_offloaded(self._prune([]))
+            samples = first_tokens(samples_in(job.choosing.examples(1)), _LAYER_TOKENS)
             return [
-                {"name": one["name"], "cost": max(one[job.task.measure], 0), "unit": one["unit"]}
-                for one in layer_costs(job.network, sparse, job.task, batches)
+                {"name": layer["name"], "cost": max(layer[job.task.measure], 0), "unit": layer["unit"]}
+                for layer in layer_costs(job.network, model, job.task, samples)
             ]
 
-        return [] if job.is_pruned else run_stage(self.journal.folder("layers"), measure)
+        return run_stage(job.journal.folder("layers"), measure)
+
+    def _try_remedies(self, first_steps: int) -> Attempt:
+        """In each round, try a short recovery, then perhaps a long one, and then leave more layers dense."""
+        job = self.job
+        allows_longer = job.most_steps > first_steps
+        while True:
+            _, distances = self._recover([first_steps])
+            longer_may_help = allows_longer and min(distances) < (1 - _LEAST_PROGRESS) * distances[0]
+            attempt = self._attempt([first_steps], _EARLY_FLOAT_SHARE if longer_may_help else 1)
+            if self._passes(attempt):
+                return attempt
+
+            excess = attempt.excess
+            if longer_may_help and excess <= _MOST_GAIN:
+                attempt = self._attempt([first_steps, job.most_steps])
+                if self._passes(attempt):
+                    return attempt
+                excess = attempt.excess
+            elif longer_may_help:
+                print("A longer recovery is skipped, because the loss is too far over the budget.")
+                # A later round will have one.
+                excess /= _USUAL_GAIN
+            elif allows_longer:
+                print("A longer recovery is skipped, because the first has hardly helped.")
+
+            more = next_dense_layers(self.layers, job.block_sizes(), self._dense_layers, excess)
+            if not more:
+                print("The search ends: more dense layers are not expected to be enough.")
+                return self._nearest_attempt()
+            self._dense_layers += more
+
+    def _nearest_attempt(self) -> Attempt:
+        for attempt in self.attempts:
+            if attempt.is_within_budget:
+                return attempt
+        return min(self.attempts, key=attrgetter("loss"))
 
     def _passes(self, attempt: Attempt) -> bool:
-        """The part to report on is read only for a model that the other part has chosen."""
+        """Return whether both parts of the text accept it. The report's is read only if the other does."""
         if not attempt.is_chosen:
             return False
-        ok, why = decide(self.reported(attempt.folder)[0], self.job.budget, self.job.reporting.perfect)
+        verdict = self.judge_for_report(attempt.folder).verdict
+        ok, reason = decide(verdict, self.job.budget, self.job.reporting.dense_verdict)
         if not ok:
-            print(f"But it fails on the text for the report. {why}", file=sys.stderr)
+            print(f"But it fails on the text for the report. {reason}")
         return ok
 
-    def _attempt(self, dense_layers: list[str], recoveries: list[int], float_share: float) -> Attempt:
-        job, sizes = self.job, self.job.block_sizes()
-        model = job.model if job.is_pruned else self._recovered(dense_layers, recoveries)[0]
-        folder = self.journal.folder(
-            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, float_share
+    def _attempt(self, recoveries: list[int], most_in_float: float = 1) -> Attempt:
+        """Prune, recover, export and score. Without `recoveries`, the job's own model is exported."""
+        job = self.job
+        dense_layers = self._dense_layers.copy()
+        model = job.model
+        if recoveries:
+            model, _ = self._recover(recoveries)
+        folder = job.journal.folder(
+            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, most_in_float
         )
 
-        def ship() -> dict[str, Any]:
+        def ship() -> Json:
             title = f"Exporting as {job.format}, and scoring the export"
             with self.progress.stage("exporting", title), atomic_folder(folder, exist_ok=True) as new:
-                return self.shipper.ship(model, new, float_share)
+                return export_and_score(job, model, new, most_in_float)
 
-        sparse = [name for name in job.sparse.report.pruned if name not in dense_layers]
-        share = sum(sizes[name] for name in sparse) / sum(sizes.values())
+        share = share_of(set(job.sparse.report.pruned).difference(dense_layers), job.block_sizes())
         attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **run_stage(folder, ship))
         self.attempts.append(attempt)
-        print(f"Attempt {len(self.attempts)} is {share:.0%} sparse. {attempt.claim}", file=sys.stderr)
+        print(f"Attempt {len(self.attempts)} is {share:.0%} sparse. {attempt.claim}")
         return attempt
 
-    def _pruned(self, dense_layers: list[str]) -> Path:
-        job, folder = self.job, self.journal.folder("pruned", dense_layers)
-        title = f"Pruning, with {len(dense_layers)} weights left dense" if dense_layers else "Pruning"
+    def _prune(self, dense_layers: list[str]) -> Path:
+        """Prune all but `dense_layers`, and return the model's folder."""
+        job = self.job
+        folder = job.journal.folder("pruned", dense_layers)
+        title = "Pruning"
+        if dense_layers:
+            title += f", with {len(dense_layers)} weights left dense"
 
-        def run() -> None:
+        def write() -> None:
             # A run may have been stopped just as it had pruned.
             if folder.is_dir():
                 return
             with self.progress.stage("pruning", title):
                 prune(
                     job.model,
-                    calibration_file=job.text,
+                    calibration_file=job.training_text,
                     output_dir=folder,
                     exclude=[*job.sparse.settings.exclude, *map(escape, dense_layers)],
-                    num_samples=job.num_samples,
-                    max_seq_length=job.max_seq_length,
+                    num_samples=job.data.num_samples,
+                    max_seq_length=job.data.max_seq_length,
                 )
 
-        run_stage(folder, run)
+        run_stage(folder, write)
         return folder
 
-    def _recovered(self, dense_layers: list[str], recoveries: list[int]) -> tuple[Path, list[float]]:
+    def _recover(self, recoveries: list[int]) -> tuple[Path, list[float]]:
         """Run the last of `recoveries`. Return the model, and its distances from the teacher on the way."""
-        job, (*earlier, steps) = self.job, recoveries
+        job = self.job
+        *earlier, steps = recoveries
         self.progress.tokens["recovering"] = STEP_TOKENS * steps
-        model = (
-            self.journal.folder("recovery", dense_layers, earlier) if earlier else self._pruned(dense_layers)
-        )
-        folder = self.journal.folder("recovery", dense_layers, recoveries)
+        model = self._prune(self._dense_layers)
+        if earlier:
+            model = job.journal.folder("recovery", self._dense_layers, earlier)
+        folder = job.journal.folder("recovery", self._dense_layers, recoveries)
 
         def train() -> list[float]:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
-                result = recover(
+                return recover(
                     model,
                     teacher=job.model,
-                    train_file=job.text,
+                    train_file=job.training_text,
                     output_dir=folder,
                     max_steps=steps,
-                    max_seq_length=job.max_seq_length,
+                    max_seq_length=job.data.max_seq_length,
                     batch_tokens=STEP_TOKENS,
-                )
-            return result.distances
+                ).distances
 
         distances = run_stage(folder, train)
         for name in checkpoints_in(folder):
