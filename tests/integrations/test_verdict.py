@@ -15,8 +15,7 @@ from seqeval.metrics import f1_score
 from paddlenlp_asp import ASPCallback, compare, load_pretrained, prune_model
 from tests.support import Tokens, bert, llama, trainer_for
 from tests.tasks.test_scores import TAGS
-from tests.workflows.support import build, chat_model, save
-from tests.workflows.test_compress import sentences
+from tests.workflows.support import build, chat_model, save, sentences
 
 
 class Agreeing(Tokens):

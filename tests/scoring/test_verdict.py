@@ -11,8 +11,7 @@ from paddlenlp_asp.scoring.verdict import Results, Verdict
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import EncodedExample
 from paddlenlp_asp.workflows.compress.budget import decide
-from tests.workflows.support import build, chat_model
-from tests.workflows.test_compress import classifier, sentences
+from tests.workflows.support import build, chat_model, classifier, sentences
 
 
 def verdict_of(dense, own, labels=None):

@@ -12,8 +12,7 @@ from paddlenlp_asp import ASPError, compare, load_pretrained
 from paddlenlp_asp.scoring.scores import scores_between
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import EncodedExample
-from tests.workflows.support import build, save, write_lines
-from tests.workflows.test_compress import sentences
+from tests.workflows.support import build, save, sentences, write_lines
 
 TEXTS = sentences(40)
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]

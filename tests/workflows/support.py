@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import paddle
 from paddlenlp import transformers
 
 from paddlenlp_asp import load_pretrained, prune_model
@@ -108,3 +110,24 @@ def succeed(capsys, *words):
 def samples_of(text, folder, length=None, **options):
     model, tokenizer = load_pretrained(folder)
     return Samples(Text(text, **options), task_of(model, tokenizer or object()), length)
+
+
+def sentences(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [" ".join(random.choice(WORDS[5:10] + WORDS[12:], random.integers(5, 11))) for _ in range(count)]
+
+
+def classifier(folder, change=lambda model: None):
+    """Its two classes are about equally likely, and it is sure of most texts."""
+    model = build("BertForSequenceClassification", num_hidden_layers=1, initializer_range=0.4)
+    change(model)
+    tokenizer = load_pretrained(save(model, folder, pruned=False, tokenizer=True))[1]
+    logits = np.concatenate(
+        [model(paddle.to_tensor([tokenizer(text)["input_ids"]])) for text in sentences(60, 9)]
+    )
+    scale = 8 / np.diff(logits).std()
+    model.classifier.weight.set_value(model.classifier.weight * scale)
+    model.classifier.bias.set_value(
+        (model.classifier.bias.numpy() - np.median(logits, 0)) * np.float32(scale)
+    )
+    return save(model, folder, pruned=False, tokenizer=True)

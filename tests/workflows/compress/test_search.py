@@ -1,0 +1,124 @@
+"""The remedies that `compress` tries."""
+
+import json
+
+import numpy as np
+import pytest
+
+from paddlenlp_asp import compress, prune_model, verify
+from tests.workflows.compress.support import quarters_of
+from tests.workflows.support import (
+    build,
+    classifier,
+    run,
+    save,
+    sentences,
+    succeed,
+)
+
+
+def sparse_but_for_one(model):
+    prune_model(model, exclude=["*linear2*"])
+    del model.config.asp
+    weight = model.bert.encoder.layers[0].linear2.weight
+    weight.set_value(10 * weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choosing_is_easy", [False, True])
+def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy):
+    source, text = classifier(tmp_path / "dense", sparse_but_for_one), sentences(1200)
+    if choosing_is_easy:
+        # To the model these are all one text, so only the report's part shows the harm.
+        easy = quarters_of([f"a sparse model unknown{at}" for at in range(1200)], source, 0, 1)
+        text = quarters_of(text, source, 1, 4) + easy
+    options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.01, "format": "hf"}
+    result = compress(source, text_file=text, output_dir=tmp_path / "out", **options)
+    assert capsys.readouterr().err.count("fails on the text for the report") == choosing_is_easy
+    assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
+    assert [attempt["sparse_share"] for attempt in result.attempts] == [
+        1,
+        0.75,
+    ] and result.sparse_share == 0.75
+    assert verify(tmp_path / "out").checked == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "steps"), [(1, [1]), (100, [100, 201])])
+def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, capsys, first, steps):
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
+    options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
+    source = classifier(tmp_path / "dense", sparse_but_for_one)
+    result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
+    assert [attempt["steps"] for attempt in result.attempts if attempt["sparse_share"] == 1] == steps
+    assert ("skipped, because the first has hardly helped" in capsys.readouterr().err) == (first == 1)
+
+
+def with_an_outlier(model):
+    layer = model.bert.encoder.layers[0]
+    bias, weight = layer.linear1.bias.numpy(), layer.linear2.weight.numpy()
+    bias[0], weight[0] = 1e4, 0
+    layer.linear1.bias.set_value(bias)
+    layer.linear2.weight.set_value(weight)
+    prune_model(model)
+
+
+@pytest.mark.slow
+def test_an_attempt_that_fails_tells_the_loss_of_pruning_from_that_of_int8(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    source = classifier(tmp_path / "sparse", with_an_outlier)
+    result = compress(source, text_file=sentences(400), max_loss=0.001, output_dir=tmp_path / "out")
+    assert not result.ok and result.attempts[0]["loss"] > 0.03
+    assert "The loss is 0.00% before INT8." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_pruned_model_keeps_in_float_what_int8_would_spoil(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    source = classifier(tmp_path / "sparse", with_an_outlier)
+    result = compress(source, text_file=sentences(400), max_loss=0.03, output_dir=tmp_path / "out")
+    assert result.ok and result.float_layers == ["bert.encoder.layers.0.linear2.weight"]
+    assert result.models["dense_int8"]["scores"][0]["loss"] > 0.03 and result.attempts[0]["steps"] == 0
+
+
+def with_two_outliers(model):
+    """It is dense, but loses nothing to pruning. For INT8, one activation in float is not enough."""
+    attention = model.bert.encoder.layers[0].self_attn
+    bias, weight = attention.v_proj.bias.numpy(), attention.out_proj.weight.numpy()
+    bias[0], weight[0] = 1e4, 0
+    attention.v_proj.bias.set_value(bias)
+    attention.out_proj.weight.set_value(weight)
+    with_an_outlier(model)
+    del model.config.asp
+    attention.q_proj.weight.set_value(attention.q_proj.weight + 1e-6)
+
+
+@pytest.mark.slow
+def test_without_a_longer_recovery_any_activation_may_stay_in_float(tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", 1)
+    options = {"num_samples": 16, "max_steps": 2, "max_loss": 0.03}
+    source = classifier(tmp_path / "dense", with_two_outliers)
+    result = compress(source, text_file=sentences(400), output_dir=tmp_path / "out", **options)
+    assert result.ok and [(one["steps"], one["sparse_share"]) for one in result.attempts] == [(1, 1)]
+    assert {name.split(".")[-2] for name in result.float_layers} >= {"out_proj", "linear2"}
+
+
+def test_a_language_model_has_no_budget_until_it_is_given_one(tmp_path, capsys):
+    llama = save(
+        build("LlamaForCausalLM", vocab_size=320, num_hidden_layers=1),
+        tmp_path / "dense",
+        False,
+        tokenizer=True,
+    )
+    words = ["compress", llama, "--text_file", tmp_path / "corpus.txt", "--num_samples", 4, "--max_steps", 2]
+    words += ["--output_dir", out := tmp_path / "out"]
+    failed = run(capsys, *words, "--max_loss", 1e-4)
+    assert failed.status == 1 and "Nothing is ready to ship" in failed.out and "min left" in failed.err
+    assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json", "work"]
+    assert verify(out / json.loads((out / "report.json").read_text())["best_attempt"]).ok
+    again = succeed(capsys, *words, "--json")
+    report = again.json()
+    assert "Pruning" not in again.err and (report["metric"], report["max_loss"]) == ("perplexity", None)
+    assert report["loss"] == pytest.approx(report["compressed"] / report["dense"] - 1) and verify(out).ok
