@@ -82,7 +82,7 @@ def _config_class(saved: Json) -> type[PretrainedConfig]:
     return AutoConfig
 
 
-def _model_classes(base: type = PretrainedModel) -> Iterator[type[PretrainedModel]]:
+def _model_classes(base: type[PretrainedModel] = PretrainedModel) -> Iterator[type[PretrainedModel]]:
     """Yield this package's model classes and all of PaddleNLP's, some of which it does not export."""
     for cls in base.__subclasses__():
         if cls.__module__.startswith(("paddlenlp.", "paddlenlp_asp.")):

@@ -5,21 +5,21 @@ They are kept on the model itself, because a user's own code passes the model fr
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from paddle import distributed
-from paddlenlp.transformers import PretrainedModel
+from paddle import distributed, nn
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
-from ..files import read_optional_json, write_json
+from ..files import Json, read_json, read_optional_json, write_json
 from ..metadata import model_metadata
 from ..patches.saving import around_every_save
 from ..storage.model_folder import set_aside
@@ -50,16 +50,17 @@ _PADDLES_DEFAULTS = {
 
 @dataclass
 class Extras:
-    """The files are held in memory, because their folder may be a checkpoint that a run deletes."""
+    """What came with a model, besides its config, its weights and its tokenizer."""
 
     files: dict[str, bytes] = field(default_factory=dict)
-    generation: dict[str, Any] = field(default_factory=dict)
+    """The side files. They are held in memory, because a run may delete the checkpoint that had them."""
+    generation: Json = field(default_factory=dict)
     """The settings in `generation_config.json`, many of which PaddleNLP does not know."""
-    as_loaded: dict[str, Any] = field(default_factory=dict)
+    generation_at_load: Json = field(default_factory=dict)
     """The model's own `generation_config` at the start, which tells the changes that a user makes."""
     unused: dict[str, np.ndarray] = field(default_factory=dict)
     """The checkpoint's tensors that the model has no place for, such as a CRF's transitions."""
-    left: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)
     """The files of the folder that are not the model's own."""
     source: Path | None = None
     """That folder."""
@@ -67,35 +68,48 @@ class Extras:
     """Whether that folder is in Hugging Face's format."""
 
 
-def load_extras(folder: Path | None, model: Any, unused: dict[str, Reader], same_head: bool) -> None:
-    """Attach the side files of `folder` to `model`. Those that describe another head stay behind."""
-    model.asp_extras = extras = Extras(
+def load_extras(
+    model: PretrainedModel, folder: Path | None, unused: dict[str, Reader], same_head: bool
+) -> None:
+    """Attach the `unused` tensors and the side files of `folder` to `model`, and set how it generates.
+
+    Without `same_head`, the files that describe the saved head stay behind.
+    """
+    extras = Extras(
         unused={name: np.array(read(), order="C") for name, read in unused.items()}, source=folder
     )
+    model.asp_extras = extras
     if unused or (folder and (folder / UNUSED_TENSORS).is_file()):
         _keep_unused_at_every_save()
     # Most encoders come with some of their pretraining heads.
-    if named := [name for name in unused if not re.search(r"(^|\.)(cls|pooler)\.", name)]:
+    unexpected = [name for name in unused if not re.search(r"(^|\.)(cls|pooler)\.", name)]
+    if unexpected:
         logger.warning(
-            f"A {type(model).__name__} does not use {first_few(named)}. They are kept as they are."
+            f"A {type(model).__name__} does not use {first_few(unexpected)}. They are kept as they are."
         )
     if folder is None:
         return
     names = side_files_in(folder)
-    others = (*TOKENIZER_FILES, GENERATION, *(() if same_head else (*EMBEDDER_FILES, "README*")))
-    extras.files = {name: (folder / name).read_bytes() for name in names if not matches(name, others)}
-    extras.left = left_behind(folder, names)
+    skipped = [*TOKENIZER_FILES, GENERATION]
+    if not same_head:
+        skipped += [*EMBEDDER_FILES, "README*"]
+    extras.files = {name: (folder / name).read_bytes() for name in names if not matches(name, skipped)}
+    extras.left_behind = left_behind(folder, names)
     if model.can_generate():
         extras.generation = read_optional_json(folder / GENERATION)
-        extras.as_loaded = model.generation_config.to_dict()
+        model.generation_config.update(**extras.generation)
+        extras.generation_at_load = model.generation_config.to_dict()
 
 
-def extras_of(model: Any) -> Extras:
-    return getattr(model, "asp_extras", None) or Extras()
+def extras_of(model: nn.Layer) -> Extras:
+    """Return what came with the model, which is nothing if this package did not load it."""
+    return getattr(model, "asp_extras", Extras())
 
 
 def unused_tensors_in(folder: Path) -> dict[str, Reader]:
-    if not (path := folder / UNUSED_TENSORS).is_file():
+    """Return the tensors that `save_unused` has written to `folder`."""
+    path = folder / UNUSED_TENSORS
+    if not path.is_file():
         return {}
     tensors = open_weights(path).tensors
     with safe_open(path, "np") as file:
@@ -104,84 +118,99 @@ def unused_tensors_in(folder: Path) -> dict[str, Reader]:
     return tensors
 
 
-def save_unused(model: Any, folder: Path) -> None:
-    if unused := extras_of(model).unused:
-        with naming_write_errors(folder / UNUSED_TENSORS):
-            save_file(unused, folder / UNUSED_TENSORS, {"asp_format_version": _UNUSED_FORMAT_VERSION})
+def save_unused(model: nn.Layer, folder: Path) -> None:
+    """Write the tensors that the model has no place for to a file of their own, if there are any."""
+    unused = extras_of(model).unused
+    path = folder / UNUSED_TENSORS
+    if unused:
+        with naming_write_errors(path):
+            save_file(unused, path, {"asp_format_version": _UNUSED_FORMAT_VERSION})
 
 
 @functools.cache
 def _keep_unused_at_every_save() -> None:
-    @contextmanager
-    def with_unused(model: Any, folder: Path, state: Any) -> Iterator[None]:
-        yield
-        if distributed.get_rank() == 0 and isinstance(model, PretrainedModel):
-            # A file of an earlier save would pass for this model's.
-            (folder / UNUSED_TENSORS).unlink(missing_ok=True)
-            if not extras_of(model).unused.keys() <= (state or {}).keys():
-                save_unused(model, folder)
-
-    around_every_save(with_unused)
+    around_every_save(_saving_unused)
 
 
-def name_files_left(model: Any) -> None:
-    if left := extras_of(model).left:
-        warn_once(
-            printable(
-                f"These files stay behind, because they are not the model's own: {first_few(left, 12)}."
-            )
-        )
+@contextmanager
+def _saving_unused(model: nn.Layer, folder: Path, state: Mapping[str, object] | None) -> Iterator[None]:
+    """Save the unused tensors after the model, unless the saved `state` has them already."""
+    yield
+    if distributed.get_rank() == 0 and isinstance(model, PretrainedModel):
+        # A file of an earlier save would pass for this model's.
+        (folder / UNUSED_TENSORS).unlink(missing_ok=True)
+        if not set(extras_of(model).unused).issubset(state or ()):
+            save_unused(model, folder)
 
 
-def save_extras(model: Any, tokenizer: Any, folder: Path, destination: Path | None = None) -> None:
-    """Add the side files to a model that is saved in `folder`, from where it may move to `destination`."""
-    extras, template = extras_of(model), source_of_template(tokenizer)
+def name_files_left(model: nn.Layer) -> None:
+    """Warn, once, of the files in the model's folder that no save carries along."""
+    names = first_few(extras_of(model).left_behind, 12)
+    if names:
+        warn_once(printable(f"These files stay behind, because they are not the model's own: {names}."))
+
+
+def save_extras(
+    model: nn.Layer, tokenizer: PretrainedTokenizerBase | None, folder: Path, destination: Path | None = None
+) -> None:
+    """Add the side files to a model that is saved in `folder`.
+
+    `destination` is the folder that the model then moves into. A side file that it has already is not
+    replaced, unless it is another model's and would change what this one does.
+    """
+    extras = extras_of(model)
     files = dict(extras.files)
-    if template and (CHAT_TEMPLATE in files or "chat_template" not in tokenizer.init_kwargs):
+    template = source_of_template(tokenizer)
+    is_in_settings = "chat_template" in getattr(tokenizer, "init_kwargs", {})
+    if template and (CHAT_TEMPLATE in files or not is_in_settings):
         files[CHAT_TEMPLATE] = template.encode()
     name_files_left(model)
     with naming_write_errors(folder):
         if destination and hasattr(model, "asp_extras"):
             _set_others_aside(files, destination)
         for name, content in files.items():
-            earlier = (destination or folder) / name
-            if destination and earlier.exists() and earlier.read_bytes() != content:
+            if destination and (destination / name).exists() and (destination / name).read_bytes() != content:
                 continue
             write_side_file(folder, name, content, is_pruned=bool(model_metadata(model)))
         if extras.generation:
             now = model.generation_config.to_dict()
-            changed = {name: value for name, value in now.items() if value != extras.as_loaded.get(name)}
+            changed = {
+                name: value for name, value in now.items() if value != extras.generation_at_load.get(name)
+            }
             write_json(folder / GENERATION, extras.generation | changed)
 
 
 def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
-    """Move away the files of another model that would change what this one does."""
+    """Move away a chat template and sentence-transformers files, unless they are the same as in `files`."""
 
-    def is_own(path: Path) -> bool:
-        inside = filter(Path.is_file, [path, *path.rglob("*")])
-        return all(
-            files.get(file.relative_to(destination).as_posix()) == file.read_bytes() for file in inside
-        )
+    def is_foreign(path: Path) -> bool:
+        if path.is_dir():
+            return any(map(is_foreign, path.iterdir()))
+        return path.is_file() and files.get(path.relative_to(destination).as_posix()) != path.read_bytes()
 
-    found = (path for glob in (CHAT_TEMPLATE, *EMBEDDER_FILES) for path in destination.glob(glob))
-    set_aside(destination, [path.name for path in found if not is_own(path)])
+    found = [path for path in destination.glob("*") if matches(path.name, [CHAT_TEMPLATE, *EMBEDDER_FILES])]
+    set_aside(destination, [path.name for path in found if is_foreign(path)])
 
 
-def chosen_generation(folder: Path, config: Any) -> dict[str, Any]:
+def chosen_generation(folder: Path, config: PretrainedConfig) -> Json:
     """Return a folder's generation settings in the terms of `transformers`, without PaddleNLP's defaults."""
     settings = read_optional_json(folder / GENERATION)
     if settings.get("_from_model_config") and "transformers_version" not in settings:
         defaults = _PADDLES_DEFAULTS | {name: getattr(config, name) for name in TOKEN_IDS}
         settings = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
-    if strategy := settings.pop("decode_strategy", None):
+    strategy = settings.pop("decode_strategy", None)
+    if strategy:
         settings["do_sample"] = strategy == "sampling"
     return settings
 
 
-def translate_generation(folder: Path, config: Any) -> None:
-    if settings := chosen_generation(folder, config):
+def translate_generation(folder: Path, config: PretrainedConfig) -> None:
+    """Rewrite a folder's generation settings for `transformers`, or delete them if all are defaults."""
+    path = folder / GENERATION
+    settings = chosen_generation(folder, config)
+    if settings:
         # With a file of its own, transformers no longer takes the token ids from the config.
-        own = read_optional_json(folder / GENERATION)
-        write_json(folder / GENERATION, {name: own[name] for name in TOKEN_IDS if name in own} | settings)
+        token_ids = {name: value for name, value in read_json(path).items() if name in TOKEN_IDS}
+        write_json(path, token_ids | settings)
     else:
-        (folder / GENERATION).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)

@@ -1,9 +1,7 @@
 """Putting saved tensors into a model, with an error for any weight that is missing or has no place."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -23,87 +21,114 @@ from ..storage.weights import Reader
 def load_state_dict(
     model: PretrainedModel, tensors: dict[str, Reader], source: str, keeps_head: bool, as_stored: bool = False
 ) -> dict[str, Reader]:
-    """Load `tensors` one at a time, and return those that went unused.
+    """Load `tensors` one at a time, and return those that went unused. It is collective under a pipeline.
 
-    With `keeps_head` the head, too, must come from the checkpoint. With `as_stored`, a parameter takes over
-    its array and that array's dtype. `tensors` is emptied, so that a pickle's arrays are freed in turn.
+    The names of the weights that stay random, other than a pooler's, are left in `model.asp_new_weights`.
+
+    Args:
+        model: The model, whose weights are changed in place.
+        tensors: The saved tensors. It is emptied, so that a pickle's arrays are freed in turn.
+        source: What to call the checkpoint in messages.
+        keeps_head: Whether the head, too, must come from the checkpoint.
+        as_stored: Whether a parameter takes over its array and that array's dtype.
     """
-    prefix, kind = f"{model.base_model_prefix}.", type(model).__name__
+    # The two sides are matched by short names, which lack the backbone's prefix.
+    prefix = f"{model.base_model_prefix}."
     saved_names = {name.removeprefix(prefix): name for name in tensors}
-    tensors = _match_fusion(model, {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors)})
+    tensors = {short_name: tensors.pop(name) for short_name, name in saved_names.items()}
+    _match_fusion(model, tensors)
     state = model.state_dict()
-    has_head = any(name.startswith(prefix) for name in state)
+    backbone = {name for name in state if name.startswith(prefix)} or set(state)
     # Masked-LM checkpoints come without a pooler, which only a classifier trains.
-    optional = () if any(name.startswith("pooler.") for name in tensors) else ("pooler.",)
-    parameters = set(map(id, model.parameters()))
+    lacks_pooler = not any(name.startswith("pooler.") for name in tensors)
+    parameters = set(model.parameters())
     splits = _tensor_parallel_splits(model, list(state))
 
-    fresh: list[str] = []
-    missing: list[str] = []
-    for name, *others in names_by_tensor(model).values():
-        target = state[name]
-        short_names = [alias.removeprefix(prefix) for alias in (name, *others)]
-        is_head = has_head and not name.startswith(prefix)
-        may_be_new = (is_head and not keeps_head) or short_names[0].startswith(optional)
-        found = [tensors.pop(short) for short in short_names if short in tensors]
-        if not found:
-            if id(target) in parameters:
-                (fresh if may_be_new else missing).append(name)
+    new_weights = []
+    missing = []
+    for target, tied_names in names_by_tensor(model).items():
+        name = tied_names[0]
+        short_names = [tied_name.removeprefix(prefix) for tied_name in tied_names]
+        readers = [tensors.pop(short_name) for short_name in short_names if short_name in tensors]
+        is_new_head = name not in backbone and not keeps_head
+        may_be_new = is_new_head or (lacks_pooler and short_names[0].startswith("pooler."))
+        if readers:
+            array = readers[0]()
+            if name in splits:
+                array = splits[name](array)
+            if list(array.shape) == list(target.shape):
+                assign(target, array, as_stored and target in parameters)
+                continue
+            if not may_be_new:
+                raise ASPError(
+                    f"{source} has {name} as {list(array.shape)}, but the model needs {target.shape}."
+                )
+        elif target not in parameters:
+            # The model has computed this buffer for itself.
             continue
-        array = found[0]()
-        array = splits[name](array) if name in splits else array
-        if list(array.shape) == list(target.shape):
-            assign(target, array, as_stored and id(target) in parameters)
-        elif may_be_new:
-            fresh.append(name)
+        if may_be_new:
+            new_weights.append(name)
         else:
-            raise ASPError(f"{source} has {name} as {list(array.shape)}, but the model needs {target.shape}.")
+            missing.append(name)
 
+    class_name = type(model).__name__
     if missing:
-        raise ASPError(f"{source} lacks weights that {kind} needs: {first_few(missing)}.")
-    # Dropping a weight of a backbone layer, such as a bias that PaddleNLP lacks, would change the result.
-    backbone = [name for name in state if name.startswith(prefix) or not has_head]
-    layers = {name.removeprefix(prefix).rpartition(".")[0] for name in backbone}
-    # LoRA's restore_original_model gives each layer a bias of zeros.
-    for name in [name for name in tensors if name.rpartition(".")[0] in layers and name.endswith(".bias")]:
-        if not tensors[name]().any():
-            del tensors[name]
-    if stray := [name for name in tensors if name.rpartition(".")[0] in layers]:
-        raise ASPError(f"{source} has weights that {kind} has no place for: {first_few(stray)}.")
-    model.asp_new_weights = [name for name in fresh if ".pooler." not in f".{name}"]
-    if fresh:
-        logger.warning(f"Not in {source}, and newly initialised: {first_few(fresh, 6)}.")
+        raise ASPError(f"{source} lacks weights that {class_name} needs: {first_few(missing)}.")
+    strays = _take_strays(tensors, {_layer_of(name.removeprefix(prefix)) for name in backbone})
+    if strays:
+        raise ASPError(f"{source} has weights that {class_name} has no place for: {first_few(strays)}.")
+    model.asp_new_weights = [name for name in new_weights if "pooler" not in name.split(".")]
+    if new_weights:
+        logger.warning(f"Not in {source}, and newly initialised: {first_few(new_weights, 6)}.")
     # A pipeline stage leaves the other stages' weights unused.
-    split = ModelSplit.of(model)
-    stages = Counter(split.gather_from_stages(list(tensors)))
-    unused = (name for name in tensors if stages[name] == (split.pipeline.nranks if split.pipeline else 1))
-    return {saved_names.get(name, name): tensors[name] for name in unused}
+    unused = set.intersection(*ModelSplit.of(model).gather_from_stages([set(tensors)]))
+    return {saved_names.get(name, name): tensors[name] for name in tensors if name in unused}
 
 
-def _match_fusion(model: PretrainedModel, tensors: dict[str, Reader]) -> dict[str, Reader]:
-    """Fuse or split the QKV and FFN weights, where the model's config differs from the checkpoint's."""
-    tensors = dict(tensors)
-    names = list(tensors)
-    for fuse in (True, False):
-        actions, _ = model.get_fuse_or_split_param_convert_actions(model.config, names, fuse, True)
-        for (*parts, fused), action in actions.items():
-            if fuse:
-                tensors[fused] = partial(_fused, action, [tensors.pop(part) for part in parts])
-            else:
-                read = tensors.pop(fused)
-                tensors.update({part: partial(_split, action, read, i) for i, part in enumerate(parts)})
-    return tensors
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
-def _fused(action: Callable[..., Any], parts: list[Reader]) -> np.ndarray:
-    return action([read() for read in parts])
+def _take_strays(leftover: dict[str, Reader], backbone_layers: set[str]) -> list[str]:
+    """Remove the tensors of the backbone's layers from `leftover`, and name those that change the result.
+
+    An example is a bias that PaddleNLP's layer lacks.
+    """
+    strays = []
+    for name in list(leftover):
+        if _layer_of(name) in backbone_layers:
+            read = leftover.pop(name)
+            # LoRA's restore_original_model gives each layer a bias of zeros.
+            if not name.endswith(".bias") or read().any():
+                strays.append(name)
+    return strays
 
 
-def _split(action: Callable[..., Any], read: Reader, index: int) -> np.ndarray:
-    return action(read())[index]
+def _match_fusion(model: PretrainedModel, tensors: dict[str, Reader]) -> None:
+    """Fuse or split the QKV and FFN weights in place, where the model's config differs from the saved one."""
+    find_actions = partial(model.get_fuse_or_split_param_convert_actions, model.config, list(tensors))
+    fusions, _ = find_actions(is_fuse=True, ignore_error=True)
+    for (*parts, fused), fuse in fusions.items():
+        tensors[fused] = partial(_read_fused, fuse, [tensors.pop(part) for part in parts])
+    splits, _ = find_actions(is_fuse=False, ignore_error=True)
+    for (*parts, fused), split in splits.items():
+        read = tensors.pop(fused)
+        for index, part in enumerate(parts):
+            tensors[part] = partial(_read_part, split, read, index)
 
 
-def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[str, Callable[..., Any]]:
+def _read_fused(fuse: Callable[[list[np.ndarray]], np.ndarray], parts: list[Reader]) -> np.ndarray:
+    return fuse([read() for read in parts])
+
+
+def _read_part(split: Callable[[np.ndarray], list[np.ndarray]], read: Reader, index: int) -> np.ndarray:
+    return split(read())[index]
+
+
+def _tensor_parallel_splits(
+    model: PretrainedModel, names: list[str]
+) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    """Return, for each weight that is split, the function that cuts this rank's shard from it."""
     # A distributed tensor takes the full value, and keeps its own shard.
     if model.config.tensor_parallel_degree <= 1 or any(weight.is_dist() for weight in model.parameters()):
         return {}
@@ -111,11 +136,12 @@ def _tensor_parallel_splits(model: PretrainedModel, names: list[str]) -> dict[st
 
 
 def assign(target: paddle.Tensor, array: np.ndarray, as_stored: bool = False) -> None:
+    """Give `target` the values of `array`, and with `as_stored` its dtype too if that is a model's."""
     dtype = dtype_name(target)
     if as_stored:
-        use_array_as_memory(
-            target, np.array(array, array.dtype.name if array.dtype.name in DTYPES else dtype, order="C")
-        )
+        if array.dtype.name in DTYPES:
+            dtype = array.dtype.name
+        use_array_as_memory(target, np.array(array, dtype, order="C"))
     elif dtype == "bfloat16":
         target.set_value(np.array(array, ml_dtypes.bfloat16, order="C").view(np.uint16))
     else:

@@ -19,13 +19,15 @@ _VOCABULARY = ("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "
 
 def check_model_name(name: Name) -> None:
     """Raise for a path that holds no model, without importing Paddle. A hub's name is left for later."""
-    if folder := _local_folder(name):
+    folder = _local_folder(name)
+    if folder:
         for shard in shard_files(weights_file(folder)):
             check_not_a_pointer(shard)
         check_has_config(name, folder)
 
 
 def check_has_config(name: Name, folder: Path) -> None:
+    """Raise unless the folder of the model `name` has a config."""
     if not any((folder / file).is_file() for file in ("config.json", "model_config.json")):
         raise ASPError(f"{name} has no config.json.")
 
@@ -36,7 +38,8 @@ def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = Tru
     A name that only PaddleNLP's hub knows gives None, because only its loaders can fetch those files. The
     hubs' clients are imported only for a name, because importing them takes seconds.
     """
-    if folder := _local_folder(name_or_path):
+    folder = _local_folder(name_or_path)
+    if folder:
         return folder
     name = os.fspath(name_or_path)
     from .download import Unavailable, download
@@ -56,9 +59,11 @@ def find_folder(name_or_path: Name, weights: bool = True, paddle_hub: bool = Tru
 
 def digest_of_model(name: Name | None) -> str | None:
     """Return a value that changes when a model's weights or its vocabulary do."""
-    folder = find_folder(name) if name else None
+    if not name:
+        return None
+    folder = find_folder(name)
     if folder is None:
-        return os.fspath(name) if name else None
+        return str(name)
     vocabulary = sorted(path for glob in _VOCABULARY for path in folder.glob(glob))
     return digest_of_files([*shard_files(weights_file(folder)), *vocabulary])
 
@@ -67,20 +72,18 @@ def _local_folder(name: Name) -> Path | None:
     """Return the folder, or None for what may be a hub's name. A mistyped path is not sent to any hub."""
     if not isinstance(name, (str, os.PathLike)):
         raise ASPError(f"A model is given as its folder or its hub name, not as a {type(name).__name__}.")
-    if name and os.path.isdir(path := user_path(name)):
+    path = user_path(name)
+    if name and os.path.isdir(path):
         return path
-    if os.path.isfile(path := user_path(name)):
+    if os.path.isfile(path):
         raise ASPError(f"{name} is a file. Give the folder that holds config.json and the weights.")
-    models = [config.parent.name for config in path.parent.glob("*/config.json")]
-    typo = get_close_matches(
-        path.name, [model for model in models if abs(len(model) - len(path.name)) < 2], 1, 0.8
-    )
-    if (
-        not isinstance(name, str)
-        or not _HUB_NAME.fullmatch(name)
-        or typo
-        or ("/" in name and path.parent.is_dir())
-    ):
-        why = " It looks like a local path, so no hub was asked." if _HUB_NAME.fullmatch(str(name)) else ""
-        raise ASPError(f"No such folder: {os.fspath(name)!r}.{why}{nearest(path.name, models)}")
-    return None
+    neighbours = [config.parent.name for config in path.parent.glob("*/config.json")]
+    message = f"No such folder: {os.fspath(name)!r}."
+    if isinstance(name, str) and _HUB_NAME.fullmatch(name):
+        same_length = [model for model in neighbours if abs(len(model) - len(path.name)) < 2]
+        is_typo = get_close_matches(path.name, same_length, cutoff=0.8)
+        is_in_local_folder = "/" in name and path.parent.is_dir()
+        if not is_typo and not is_in_local_folder:
+            return None
+        message += " It looks like a local path, so no hub was asked."
+    raise ASPError(message + nearest(path.name, neighbours))

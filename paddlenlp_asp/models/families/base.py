@@ -93,7 +93,7 @@ class ModelFamily:
         for name, value in self.paddle_only.items():
             self.check_setting("transformers", name, getattr(config, name, value), [value])
         self._check_activation("transformers", getattr(config, "hidden_act", None), class_name)
-        result = {
+        result: Json = {
             "model_type": self.hf_type,
             "architectures": [inverse(self.classes).get(class_name, class_name)],
         }
