@@ -8,6 +8,7 @@ from ..errors import ASPError, summary
 
 
 def knows(name: str) -> bool:
+    """Return whether PaddleNLP's hub has a model of this name."""
     try:
         AutoConfig.from_pretrained(name)
         # For a name that does not exist, AutoConfig makes up a config from any model type within it.
@@ -17,7 +18,7 @@ def knows(name: str) -> bool:
 
 
 def weights_folder(model_class: type[PretrainedModel], name: str, config: PretrainedConfig) -> Path:
-    """Download the weights of `name` to PaddleNLP's cache."""
+    """Download the weights of `name` to PaddleNLP's cache, and return their folder."""
     try:
         return Path(model_class._resolve_model_file_path(name, config=config)[0]).parent
     except OSError as error:

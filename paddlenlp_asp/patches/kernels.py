@@ -10,12 +10,13 @@ import functools
 import math
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
 import paddle
 from paddle.nn import functional
 from paddle.nn.attention import SDPBackend, sdpa_kernel
 from paddle.nn.layer import norm
+from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.llama import fusion_ops
 from paddlenlp.utils.log import logger
 from paddlenlp.utils.tools import get_env_device
@@ -33,7 +34,7 @@ GPU_KERNELS = (
 )
 
 
-def fix_kernel_switches(config: Any) -> None:
+def fix_kernel_switches(config: PretrainedConfig) -> None:
     """Make the switches in a model's `config` safe. Call it before the model is built, if you can.
 
     It also fixes the kernels that compute wrongly, for all models.
@@ -48,45 +49,63 @@ def fix_kernel_switches(config: Any) -> None:
     _turn_off_without(config, "use_fast_layer_norm", "fast_ln")
     is_llama = getattr(config, "model_type", "") == "llama"
     has_fast_ln = getattr(config, "use_fast_layer_norm", False)
-    _turn_off_without(config, "use_fused_rms_norm", "fast_ln" if is_llama and has_fast_ln else "fused_ln")
+    # Llama's fused norm takes the extension of the fast norm, if that is on.
+    if not (is_llama and has_fast_ln):
+        _turn_off_without(config, "use_fused_rms_norm", "fused_ln")
     if is_llama and getattr(config, "use_fused_rms_norm", False):
         # Llama's fused norm reads this switch, which its config does not define.
         config.use_fast_layer_norm = has_fast_ln
 
 
-def _turn_off_without(config: Any, switch: str, extension: str) -> None:
+def _turn_off_without(config: PretrainedConfig, switch: str, extension: str) -> None:
+    """Turn `switch` off, with a warning, if the extension that it needs is not installed."""
     if getattr(config, switch, False) and find_spec(extension) is None:
         logger.warning(f"Turning {switch} off: it needs PaddleNLP's {extension} extension built from source.")
         setattr(config, switch, False)
 
 
 @functools.cache
-def keep_attention_masks(module: Any) -> None:
-    """Patch a module's attention for good, because a recompute runs it long after the forward pass."""
+def keep_attention_masks(module: ModuleType) -> None:
+    """Make a module's attention follow its mask.
+
+    The patch is never undone, because a recompute runs the attention long after the forward pass.
+    """
     if hasattr(module, "F"):
         patch(module, "F", Overlay(functional, scaled_dot_product_attention=_attention))
 
 
-def _attention(*inputs: paddle.Tensor, attn_mask: Any = None, **options: Any) -> paddle.Tensor:
+def _attention(
+    *inputs: paddle.Tensor, attn_mask: paddle.Tensor | None = None, **options: object
+) -> paddle.Tensor:
+    """Stand in for `scaled_dot_product_attention`, and put `is_causal` into the mask if there is one."""
     if attn_mask is None:
         return functional.scaled_dot_product_attention(*inputs, **options)
-    if options.get("is_causal"):
+    if options.pop("is_causal", False):
         # The model makes a 2-D mask causal, but passes on any other as it is.
-        queries, keys = inputs[0].shape[1], inputs[1].shape[1]
+        queries = inputs[0].shape[1]
+        keys = inputs[1].shape[1]
         future = paddle.ones([queries, keys], "float32").triu(keys - queries + 1).astype("bool")
         hidden = False if attn_mask.dtype == paddle.bool else -math.inf
         attn_mask = paddle.where(future, paddle.full([], hidden, attn_mask.dtype), attn_mask)
     # A mask hides all keys from left padding, and memory-efficient kernels give NaN for such rows.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        return functional.scaled_dot_product_attention(*inputs, attn_mask, **options | {"is_causal": False})
+        return functional.scaled_dot_product_attention(*inputs, attn_mask, **options)
 
 
 @functools.cache
 def fix_frozen_layer_norm() -> None:
+    """Make the gradient through a frozen LayerNorm right on a CPU."""
     wrap(norm, "layer_norm", _layer_norm)
 
 
-def _layer_norm(original: Callable[..., Any], x: Any, *args: Any, weight: Any = None, **options: Any) -> Any:
+def _layer_norm(
+    original: Callable[..., paddle.Tensor],
+    x: paddle.Tensor,
+    *args: object,
+    weight: paddle.Tensor | None = None,
+    **options: object,
+) -> paddle.Tensor:
+    """Pass a frozen weight as a trainable copy, whose gradient nothing reads."""
     needs_gradient = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and not x.stop_gradient
     if needs_gradient and weight is not None and weight.stop_gradient and not x.place.is_gpu_place():
         weight = weight.detach()
