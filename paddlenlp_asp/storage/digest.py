@@ -1,21 +1,28 @@
 """Short digests of a run's inputs. Checkpoints store them, so a change here needs a new format version."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _BLOCK_BYTES = 1 << 20
-_MOST_BLOCKS = 1024
+_MAX_BLOCKS = 1024
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
+    """Digest a value that can be written as JSON."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def digest_of_arrays(arrays: Iterable[Any]) -> str:
+def digest_of_arrays(arrays: Iterable[np.ndarray]) -> str:
+    """Digest the bytes of the arrays, without their shapes."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.tobytes() + b"\n")
@@ -28,7 +35,7 @@ def digest_of_files(paths: Iterable[Path]) -> str:
     for path in paths:
         size = path.stat().st_size
         digest.update(str(size).encode())
-        stride = _BLOCK_BYTES * max(math.ceil(size / _BLOCK_BYTES / _MOST_BLOCKS), 1)
+        stride = _BLOCK_BYTES * max(math.ceil(size / _BLOCK_BYTES / _MAX_BLOCKS), 1)
         with path.open("rb") as file:
             for start in range(0, size, stride):
                 file.seek(start)

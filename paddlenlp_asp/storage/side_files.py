@@ -5,23 +5,46 @@ Only known names do. A model's folder often holds other things too, such as data
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from ..errors import ASPError
-from ..files import read_optional_json
+from ..files import Json, read_optional_json
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-TOKENIZER_FILES += ["vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "tekken.json", "*.tiktoken"]
-TOKENIZER_FILES += ["tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm.model"]
-TOKENIZER_FILES += ["sentencepiece.model", "sentencepiece.bpe.model", "chat_template.json"]
-# PaddleNLP's many tokenizer classes each have names of their own for these.
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "bpe.codes",
+    "tekken.json",
+    "*.tiktoken",
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "chat_template.json",
+]
+# A folder with one of these has a tokenizer. PaddleNLP's many classes each have names of their own.
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab*", "*.model", "*.tiktoken"]
-EMBEDDER_FILES = ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
-EMBEDDER_FILES += ["[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize", "[0-9]_LogitScore"]
-CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
+# Those of sentence-transformers.
+EMBEDDER_FILES = [
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_Pooling",
+    "[0-9]_Dense",
+    "[0-9]_Normalize",
+    "[0-9]_LogitScore",
+]
+CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION = "generation_config.json"
 UNUSED_TENSORS = "asp_unused.safetensors"
 
 _LICENCE_OR_CARD = re.compile(
@@ -33,12 +56,27 @@ _PRUNED = (
     "> **The weights of this model are pruned** to an N:M pattern, such as 2:4, by paddlenlp_asp. "
     "The rest of this card is that of the dense model, so the scores below are the dense model's.\n\n"
 )
+# The files in the folder of a sentence-transformers module.
 _IN_MODULE = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin")
 # These are not worth naming when they stay behind: the weights, their config, and the state of a run.
-_USUAL = ["config.json", "model_config.json", "asp.json", "asp_*", "model*.safetensors*", "model_state*"]
-_USUAL += ["pytorch_model*", "checkpoint-*", "overwritten*", "runs", "data_cache", "*_results.json"]
-_USUAL += ["training_args.bin", "trainer_state.json", "optimizer*", "master_weights*", "scheduler*"]
-_USUAL += [
+_NOT_REPORTED = [
+    "config.json",
+    "model_config.json",
+    "asp.json",
+    "asp_*",
+    "model*.safetensors*",
+    "model_state*",
+    "pytorch_model*",
+    "checkpoint-*",
+    "overwritten*",
+    "runs",
+    "data_cache",
+    "*_results.json",
+    "training_args.bin",
+    "trainer_state.json",
+    "optimizer*",
+    "master_weights*",
+    "scheduler*",
     "scaler*",
     "rng_state*",
     "saved_signal_*",
@@ -55,8 +93,8 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatch(name.partition("/")[0], glob) for glob in globs)
 
 
-def is_side_file(name: str) -> bool:
-    """Judge a relative path by its name alone."""
+def _has_known_name(name: str) -> bool:
+    """Return whether a relative path is a side file by its name alone."""
     folder, _, file = name.rpartition("/")
     if folder == "additional_chat_templates":
         return file.endswith(".jinja")
@@ -67,27 +105,29 @@ def is_side_file(name: str) -> bool:
 
 
 def may_be_needed(name: str) -> bool:
-    """Return whether to download a file. Only the others can tell whether it is a side file."""
+    """Return whether to download a file: it is a side file, or another file may name it as one."""
+    if _has_known_name(name):
+        return True
     folder, _, file = name.rpartition("/")
     if folder:
-        return is_side_file(name) or (
-            folder[0].isdigit() and "Transformer" not in folder and matches(file, _IN_MODULE)
-        )
-    return is_side_file(name) or matches(file, ["*.py", *VOCABULARY_FILES])
+        return folder[0].isdigit() and "Transformer" not in folder and matches(file, _IN_MODULE)
+    return matches(file, ["*.py", *VOCABULARY_FILES])
 
 
 def side_files_in(folder: Path) -> list[str]:
     """Return the relative paths of a model's side files: those with known names, and those that they name."""
-    inside = [*folder.iterdir(), *folder.glob("[0-9]_*/*"), *folder.glob("additional_chat_templates/*")]
-    names = set(filter(is_side_file, (path.relative_to(folder).as_posix() for path in inside)))
-    modules = _modules(folder)
-    for module in modules:
+    paths = [*folder.iterdir(), *folder.glob("[0-9]_*/*"), *folder.glob("additional_chat_templates/*")]
+    names = set(filter(_has_known_name, (path.relative_to(folder).as_posix() for path in paths)))
+    module_classes = []
+    for module in _modules(folder):
+        module_class = str(module.get("type"))
+        module_folder = str(module.get("path"))
+        module_classes.append(module_class)
         # The Transformer module is the model itself, and a copy of it would be stale.
-        if re.fullmatch(r"\w+", path := str(module.get("path"))) and "Transformer" not in str(
-            module.get("type")
-        ):
-            names.update(f"{path}/{file.name}" for glob in _IN_MODULE for file in (folder / path).glob(glob))
-    names |= _remote_code(folder, [str(module.get("type")) for module in modules])
+        if re.fullmatch(r"\w+", module_folder) and "Transformer" not in module_class:
+            files = folder.glob(f"{module_folder}/*")
+            names.update(f"{module_folder}/{file.name}" for file in files if matches(file.name, _IN_MODULE))
+    names |= _remote_code(folder, module_classes)
     return sorted(name for name in names if (folder / name).is_file())
 
 
@@ -104,41 +144,39 @@ def write_side_file(folder: Path, name: str, content: bytes, is_pruned: bool) ->
     (folder / name).write_bytes(content)
 
 
-def left_behind(folder: Path, taken: list[str]) -> list[str]:
-    """Return the names in `folder` that a user might have expected to go along."""
-    opened = {name.partition("/")[0] for name in taken if "/" in name}
-    names = [path.name for path in folder.iterdir() if not matches(path.name, _USUAL)]
-    names += [f"{top}/{path.name}" for top in opened for path in (folder / top).iterdir()]
-    return sorted(set(names) - opened - set(taken))
+def left_behind(folder: Path, side_files: list[str]) -> list[str]:
+    """Return the names in `folder`, other than `side_files`, that a user might have expected to go along."""
+    subfolders = {name.partition("/")[0] for name in side_files if "/" in name}
+    names = {path.name for path in folder.iterdir() if not matches(path.name, _NOT_REPORTED)}
+    for subfolder in subfolders:
+        names.update(f"{subfolder}/{path.name}" for path in (folder / subfolder).iterdir())
+    return sorted(names.difference(subfolders, side_files))
 
 
-def _modules(folder: Path) -> list[dict[str, Any]]:
+def _modules(folder: Path) -> list[Json]:
+    """Return the entries of sentence-transformers' `modules.json`."""
     path = folder / "modules.json"
+    if not path.is_file():
+        return []
     try:
-        return [dict(module) for module in json.loads(path.read_bytes())] if path.is_file() else []
+        return [dict(module) for module in json.loads(path.read_bytes())]
     except (ValueError, TypeError):
         raise ASPError(f"{path} is not a list of sentence-transformers modules.") from None
 
 
-def _remote_code(folder: Path, classes: list[str]) -> set[str]:
-    """Return the Python files of `classes` and of the configs' `auto_map`, with those that they import."""
+def _remote_code(folder: Path, module_classes: list[str]) -> set[str]:
+    """Return the Python files of `module_classes` and of the classes that a config names, with imports."""
+    references: list[object] = [module_classes]
     for name in ("config.json", "tokenizer_config.json"):
         config = read_optional_json(folder / name)
-        classes = [*classes, *_texts_in([config.get("auto_map"), config.get("custom_pipelines")])]
-    found: set[str] = set()
-    wanted = [name.rpartition(".")[0] for name in classes]
-    while wanted:
-        name = f"{(module := wanted.pop())}.py"
-        if module.isidentifier() and name not in found and (folder / name).is_file():
-            found.add(name)
+        references += [config.get("auto_map"), config.get("custom_pipelines")]
+    # A class is named as "module.Class", at any depth of these settings.
+    modules = re.findall(r'"(\w+)\.\w+"', json.dumps(references, ensure_ascii=False))
+    files: set[str] = set()
+    while modules:
+        name = f"{modules.pop()}.py"
+        if name not in files and (folder / name).is_file():
+            files.add(name)
             code = (folder / name).read_text(errors="replace")
-            wanted += re.findall(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", code, re.M)
-    return found
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, (list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
+            modules += re.findall(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", code, re.M)
+    return files

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
 from ..errors import ASPError, first_few, summary
-from ..files import LFS_POINTER, read_json, read_optional_json
+from ..files import LFS_POINTER, Json, read_json, read_optional_json
 from .pickles import named_bfloat16, read_pdparams, read_torch
 
 Reader = Callable[[], np.ndarray]
+"""A function that reads one tensor."""
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -27,6 +27,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
+# What to say of a folder without weights, by the files that it has.
 _HINTS = {
     "model_state.[tp]p[0-9]*": "Its weights are split by rank: save with unified_checkpoint true.",
     "lora_config.json": "It holds a LoRA adapter: merge it by `paddlenlp-asp export BASE --adapter DIR`.",
@@ -39,6 +40,8 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class SavedWeights:
+    """The tensors of a checkpoint, by name."""
+
     tensors: dict[str, Reader]
     shapes: dict[str, tuple[int, ...]]
     from_torch: bool | None
@@ -47,19 +50,23 @@ class SavedWeights:
     def usual_dtype(self) -> str:
         """Return the dtype of the commonest kind of matrix. A config's `dtype` is often wrong."""
         matrices = {name: shape for name, shape in self.shapes.items() if len(shape) == 2} or self.shapes
-        usual = mode(matrices.values())
-        return self.tensors[next(name for name, shape in matrices.items() if shape == usual)]().dtype.name
+        commonest = mode(matrices.values())
+        name = next(name for name, shape in matrices.items() if shape == commonest)
+        return self.tensors[name]().dtype.name
 
 
 def open_weights(folder: Path) -> SavedWeights:
     """Open the weights in a folder, in one weights file, or in the shards of an index."""
     path = weights_file(folder)
-    shards = [_open_file(shard) for shard in shard_files(path)]
-    tensors = {name: read for shard in shards for name, read in shard.tensors.items()}
-    if path.suffix == ".json" and (missing := read_json(path)["weight_map"].keys() - tensors.keys()):
-        raise ASPError(f"{path} is incomplete: it lists {first_few(sorted(missing))}, which no shard has.")
-    shapes = {name: shape for shard in shards for name, shape in shard.shapes.items()}
-    return SavedWeights(tensors, shapes, shards[0].from_torch)
+    weights, *other_shards = map(_open_file, shard_files(path))
+    for shard in other_shards:
+        weights.tensors.update(shard.tensors)
+        weights.shapes.update(shard.shapes)
+    if path.suffix == ".json":
+        missing = sorted(read_json(path)["weight_map"].keys() - weights.tensors)
+        if missing:
+            raise ASPError(f"{path} is incomplete: it lists {first_few(missing)}, which no shard has.")
+    return weights
 
 
 def weights_file(folder: Path) -> Path:
@@ -70,39 +77,46 @@ def weights_file(folder: Path) -> Path:
         return folder
     found = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
     if not found:
-        hint = next((f" {hint}" for glob, hint in _HINTS.items() if any(folder.glob(glob))), "")
-        raise ASPError(f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin.{hint}")
-    # Hugging Face's repositories hold a pytorch_model.bin as a copy, and an index may list a single file.
-    others = [path for path in found[1:] if "pytorch" not in path.name and path not in shard_files(found[0])]
+        message = f"{folder} has no model.safetensors, model_state.pdparams or pytorch_model.bin."
+        for glob, hint in _HINTS.items():
+            if any(folder.glob(glob)):
+                raise ASPError(f"{message} {hint}")
+        raise ASPError(message)
+    best, *others = found
+    # Hugging Face's repositories hold a pytorch_model.bin as a copy.
+    others = [path for path in others if "pytorch" not in path.name]
     # PaddleNLP's conversion leaves a .pdparams beside Hugging Face's files, but only a save marks the config.
     if (
         others
-        and "pdparams" not in found[0].name
+        and "pdparams" not in best.name
         and in_hf_layout(read_optional_json(folder / "config.json"), None)
     ):
         others = [path for path in others if "pdparams" not in path.name]
-    check_one_set([found[0], *others])
-    return found[0]
+    check_one_set([best, *others])
+    return best
 
 
 def check_one_set(paths: list[Path]) -> None:
-    """Nothing tells which of two saves is the later one: a copy of the folder changes the files' times."""
-    if len(paths) > 1:
-        raise ASPError(
-            f"{paths[0].parent} has two sets of weights, {paths[0].name} and {paths[1].name}. Move the one "
-            "that you do not want out of the folder."
-        )
+    """Raise unless the weight files are one save: the first, and the shards that it lists if it is an index.
+
+    Nothing tells which of two saves is the later one: a copy of the folder changes the files' times.
+    """
+    first, *others = paths
+    for other in others:
+        if other not in shard_files(first):
+            raise ASPError(
+                f"{first.parent} has two sets of weights, {first.name} and {other.name}. Move the one that "
+                "you do not want out of the folder."
+            )
 
 
-def in_hf_layout(config: dict[str, Any], from_torch: bool | None) -> bool:
+def in_hf_layout(config: Json, from_torch: bool | None) -> bool:
     """Return whether Linear weights are `[out, in]`: as their file says, or else as the config suggests."""
     if from_torch is not None:
         return from_torch
-    return not _is_paddles(config) and ("model_type" in config or "transformers_version" in config)
-
-
-def _is_paddles(config: dict[str, Any]) -> bool:
-    return "paddlenlp_version" in config or "init_class" in config
+    if "paddlenlp_version" in config or "init_class" in config:
+        return False
+    return "model_type" in config or "transformers_version" in config
 
 
 def shard_files(path: Path) -> list[Path]:
@@ -132,21 +146,26 @@ def _open_file(path: Path) -> SavedWeights:
         raise ASPError(f"The checkpoint is incomplete: {path} is missing.")
     with naming_read_errors(path):
         if path.suffix == ".safetensors":
-            with safe_open(path, "np") as file:
-                names, metadata = file.keys(), file.metadata() or {}
-                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-            tensors: dict[str, Reader] = {name: partial(_read_safetensor, path, name) for name in names}
-            return SavedWeights(tensors, shapes, metadata["format"] == "pt" if "format" in metadata else None)
-        arrays = read_torch(path) if path.suffix == ".bin" else read_pdparams(path)
+            return _open_safetensors(path)
+        from_torch = path.suffix == ".bin"
+        arrays = read_torch(path) if from_torch else read_pdparams(path)
         if not all(isinstance(name, str) for name in arrays):
             raise ValueError("a weight's name is not text")
-        shapes = {name: array.shape for name, array in arrays.items()}
-        return SavedWeights(
-            {name: array.view for name, array in arrays.items()}, shapes, path.suffix == ".bin"
-        )
+    tensors: dict[str, Reader] = {name: array.view for name, array in arrays.items()}
+    return SavedWeights(tensors, {name: array.shape for name, array in arrays.items()}, from_torch)
+
+
+def _open_safetensors(path: Path) -> SavedWeights:
+    with safe_open(path, "np") as file:
+        names = file.keys()
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        framework = (file.metadata() or {}).get("format")
+    from_torch = framework == "pt" if framework else None
+    return SavedWeights({name: partial(_read_safetensor, path, name) for name in names}, shapes, from_torch)
 
 
 def check_not_a_pointer(path: Path) -> None:
+    """Raise if the file is a Git LFS pointer, which a clone has in place of weights that it did not pull."""
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise ASPError(f"{path} is a Git LFS pointer, and not the weights: run git lfs pull.") from None
@@ -154,6 +173,7 @@ def check_not_a_pointer(path: Path) -> None:
 
 @contextmanager
 def naming_read_errors(path: Path) -> Iterator[None]:
+    """Turn the error of a damaged weights file into an `ASPError` that names `path`."""
     try:
         yield
     except (OSError, MemoryError):

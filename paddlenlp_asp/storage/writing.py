@@ -1,7 +1,6 @@
 """Writing a state that is on the host without another copy, and a semi-auto parallel model as a plain one."""
 
 import copy
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ..runtime.ranks import fail_together
 from ..runtime.tensors import host_copy, local
 
 
-def write_pdparams(state: dict[str, Any], path: str) -> None:
+def write_pdparams(state: dict[str, paddle.Tensor], path: str | Path) -> None:
     """Write the same file as `paddle.save` does for a state dict."""
     arrays = {key: to_host(tensor) for key, tensor in state.items()}
     names = {key: tensor.name for key, tensor in state.items()}
@@ -25,13 +24,15 @@ def write_pdparams(state: dict[str, Any], path: str) -> None:
 
 
 class _CopylessPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    """Writes an array straight from its memory. NumPy's own pickling copies it first."""
+
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(value, np.ndarray) or not value.size:
             return NotImplemented
         # NumPy's classic form, which every loader admits, with a view in place of its copy of the bytes.
-        classic = np.empty(0).__reduce__()
+        rebuild_and_arguments = np.empty(0).__reduce__()[:2]
         data = pickle.PickleBuffer(value.reshape(-1).view(np.uint8).data.toreadonly())
-        return classic[0], classic[1], (1, value.shape, value.dtype, False, data)
+        return *rebuild_and_arguments, (1, value.shape, value.dtype, False, data)
 
 
 def save_config(model: nn.Layer, folder: str | Path) -> None:
@@ -53,19 +54,25 @@ def save_unsharded_model(model: nn.Layer, folder: str) -> None:
     with fail_together():
         save_config(model, folder)
         if state:
-            write_pdparams(state, os.path.join(folder, "model_state.pdparams"))
+            write_pdparams(state, Path(folder, "model_state.pdparams"))
 
 
 def _on_rank_0(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Gather a distributed tensor. It is collective, and only rank 0 may use the result."""
     if not tensor.is_dist():
         return tensor
     mesh = tensor.process_mesh
     with paddle.no_grad():
         full = distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim)
-    full = local(full) if is_on_this_rank(tensor) else full
-    if 0 not in mesh.process_ids and distributed.get_rank() == mesh.process_ids[0]:
+    if is_on_this_rank(tensor):
+        full = local(full)
+    if 0 in mesh.process_ids:
+        return full
+    # The tensor is on a later pipeline stage.
+    sender = mesh.process_ids[0]
+    if distributed.get_rank() == sender:
         distributed.send(full, 0)
-    elif 0 not in mesh.process_ids and distributed.get_rank() == 0:
+    elif distributed.get_rank() == 0:
         full = paddle.empty(tensor.shape, tensor.dtype)
-        distributed.recv(full, mesh.process_ids[0])
+        distributed.recv(full, sender)
     return full

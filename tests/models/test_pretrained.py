@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import paddlenlp_asp
 from paddlenlp_asp import ASPError, evaluate, load_pretrained
 from paddlenlp_asp.models.tokenizer import load_tokenizer
+from paddlenlp_asp.storage.pickles import read_pdparams
 from tests.models.test_families import OWN_SETTINGS
 from tests.support import ROOT, assert_same, bert, llama, weights
 from tests.workflows import support
@@ -182,6 +183,18 @@ def test_a_pickle_cannot_run_code(tmp_path):
     with pytest.raises(ASPError, match="not part of a weight"):
         load_pretrained(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_may_hold_named_tensors_and_slices_of_a_large_one(tmp_path):
+    path = tmp_path / "model_state.pdparams"
+    paddle.save({"weight": paddle.to_tensor([1.0, 2.0]), "step": 3}, str(path))
+    assert {name: array.tolist() for name, array in read_pdparams(path).items()} == {"weight": [1, 2]}
+
+    # Paddle writes this form only for a tensor of over 1 GiB.
+    slices = {"big@@.0": np.float32([1, 2, 3]), "big@@.1": np.float32([4])}
+    layout = {"big": {"OriginShape": (2, 2), "slices": list(slices)}}
+    path.write_bytes(pickle.dumps(slices | {"UnpackBigParamInfor@@": layout}, 2))
+    assert {name: array.tolist() for name, array in read_pdparams(path).items()} == {"big": [[1, 2], [3, 4]]}
 
 
 @pytest.mark.slow
