@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
 from itertools import islice, takewhile
-from typing import Any
 
 import numpy as np
 import paddle
@@ -14,8 +12,8 @@ from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
 from ..errors import ASPError
+from ..files import Json
 from ..runtime.outputs import main_output
-from ..tasks.base import Task
 from ..tasks.batches import batch_of
 from ..tasks.generate import Generate, perplexity_of, token_losses
 from ..tasks.metrics import EncodedExample, Metric
@@ -31,59 +29,59 @@ _NEW_TOKENS = 16
 
 
 @paddle.no_grad()
-def perplexity(model: PretrainedModel, windows: Iterable[Any], count: int | None = None) -> dict[str, Any]:
+def perplexity(model: PretrainedModel, windows: Iterable[np.ndarray], count: int | None = None) -> Json:
     """Measure how well each token id of a window but the first is predicted from those before it."""
-    total, tokens, done = 0.0, 0, 0
+    total = 0.0
+    sizes = []
     for window in tqdm(islice(windows, count), desc="Evaluating", total=count, unit=" windows"):
-        batch = tokens_of({"input_ids": window[None]})
-        losses = token_losses(main_output(model(batch.ids, use_cache=False)), batch)
-        total, tokens, done = total + losses.sum(dtype=float), tokens + len(losses), done + 1
-    if not tokens:
+        tokens = tokens_of({"input_ids": window[None]})
+        losses = token_losses(main_output(model(tokens.ids, use_cache=False)), tokens)
+        total += losses.sum(dtype=float)
+        sizes.append(len(losses))
+    if not any(sizes):
         raise ASPError("The text is empty, or has only one token.")
-    if not math.isfinite(loss := float(total / tokens)):
+    loss = float(total / sum(sizes))
+    if not math.isfinite(loss):
         raise ASPError("The model's loss is NaN or infinite.")
-    return {"perplexity": perplexity_of(loss), "loss": loss, "tokens": tokens, "windows": done}
+    return {"perplexity": perplexity_of(loss), "loss": loss, "tokens": sum(sizes), "windows": len(sizes)}
 
 
-class GeneralTest:
-    """Everyday paragraphs and prompts, which no user's text holds. For other tasks, it is empty."""
+def general_metrics(task: Generate, model: Runner) -> list[Metric]:
+    """Return the perplexity on everyday paragraphs, which no user's text holds."""
+    paragraphs = files(__package__).joinpath("general_text.txt").read_text("utf-8").splitlines()
+    try:
+        maker = SampleMaker(task, None)
+        examples = [EncodedExample((text,), list(maker.of_item((text,)))) for text in paragraphs]
+    except ASPError:
+        # The model has no tokenizer, or one that does not fit it.
+        return []
+    (losses,) = answers_of(task, examples, model)
+    (metric,) = task.metrics(examples, losses, losses)
+    return [replace(metric, name=GENERAL, title="Perplexity on general text")]
 
-    def __init__(self, task: Task) -> None:
-        self._task, self._examples, self._prompts = task, list[EncodedExample](), dict[str, list[int]]()
-        # The model may have no tokenizer, or one that does not fit it.
-        with suppress(ASPError):
-            if isinstance(task, Generate):
-                self._encode(SampleMaker(task, None))
 
-    def metrics(self, model: Runner) -> list[Metric]:
-        if not self._examples:
-            return []
-        (losses,) = answers_of(self._task, self._examples, model)
-        (metric,) = self._task.metrics(self._examples, losses, losses)
-        return [replace(metric, name=GENERAL, title="Perplexity on general text")]
-
-    @paddle.no_grad()
-    def replies(self, model: Runner) -> dict[str, str]:
-        """Return the likeliest tokens after each prompt. All prompts go in one batch."""
-        if not self._prompts:
+@paddle.no_grad()
+def general_replies(task: Generate, model: Runner) -> dict[str, str]:
+    """Return the likeliest reply to each built-in prompt. The model must have a tokenizer."""
+    tokenizer = task.tokenizer
+    maker = SampleMaker(task, None)
+    new_tokens = min(_NEW_TOKENS, maker.length // 2)
+    prompts = _QUESTIONS if tokenizer.chat_template else _BEGINNINGS
+    rows = {}
+    for prompt in prompts:
+        chat = Chat([{"role": "user", "content": prompt}], "A built-in prompt", is_pair=True)
+        try:
+            rows[prompt] = maker.ids_of_chat(chat, as_prompt=True)[new_tokens - maker.length :]
+        except ASPError:
+            # The chat template does not take such a prompt.
             return {}
-        rows, tokenizer = [list(ids) for ids in self._prompts.values()], self._task.tokenizer
-        for _ in range(self._new_tokens):
-            # Under a causal mask, padding on the right changes nothing.
-            logits = model(batch_of([{"input_ids": np.array(ids)} for ids in rows]))[0]
-            for at, ids in enumerate(rows):
-                ids.append(int(logits[at, len(ids) - 1, : len(tokenizer)].argmax()))
-        replies = (
-            takewhile(lambda index: index != tokenizer.eos_token_id, ids[-self._new_tokens :]) for ids in rows
-        )
-        return {
-            prompt: tokenizer.decode(list(ids)) for prompt, ids in zip(self._prompts, replies, strict=True)
-        }
-
-    def _encode(self, maker: SampleMaker) -> None:
-        paragraphs = files(__package__).joinpath("general_text.txt").read_text("utf-8").splitlines()
-        self._examples = [EncodedExample((text,), list(maker.of_item((text,)))) for text in paragraphs]
-        self._new_tokens = min(_NEW_TOKENS, maker.length // 2)
-        for prompt in _QUESTIONS if self._task.tokenizer.chat_template else _BEGINNINGS:
-            chat = Chat([{"role": "user", "content": prompt}], "A built-in prompt", is_pair=True)
-            self._prompts[prompt] = maker.ids_of_chat(chat, as_prompt=True)[self._new_tokens - maker.length :]
+    for _ in range(new_tokens):
+        # Under a causal mask, padding on the right changes nothing.
+        logits = model(batch_of([{"input_ids": np.array(ids)} for ids in rows.values()]))[0]
+        for at, ids in enumerate(rows.values()):
+            ids.append(int(logits[at, len(ids) - 1, : len(tokenizer)].argmax()))
+    replies = {}
+    for prompt, ids in rows.items():
+        reply = takewhile(lambda index: index != tokenizer.eos_token_id, ids[-new_tokens:])
+        replies[prompt] = tokenizer.decode(list(reply))
+    return replies

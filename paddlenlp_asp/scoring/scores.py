@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,24 @@ from ..errors import ASPError
 from ..tasks.base import Outputs, Task
 from ..tasks.batches import Batch, batch_indices, batch_of, samples_in
 from ..tasks.metrics import EncodedExample, Metric
-from .comparison import Comparison, tokens_of
+from .comparison import NOT_FINITE, Comparison, tokens_of
 
 Runner = Callable[[Batch], Outputs]
-_RESAMPLES, _PERCENTILES = 400, (2.5, 97.5)
+"""A model as a function, whether it is a Paddle layer or an ONNX file."""
+_RESAMPLES = 400
 # If none of n things went wrong, up to 3 in n of others may, at 95% confidence. Resampling cannot see that.
 _UNSEEN = 3
 # The error of the estimate itself. In benchmarks/label_free.py, it is mostly below this factor.
 _RULE_ERROR = 1.5
 # A score that has not gone this share of the way from chance to perfect has learned nothing.
 _LEAST_SKILL = 0.05
-ESTIMATE, WORST_CLASS = "estimated_score", "worst_class"
+ESTIMATE = "estimated_score"
+WORST_CLASS = "worst_class"
 
 
 @dataclass(frozen=True)
 class Score:
-    """`loss` is the share of the dense score that is gone, or for a cost the share that is added."""
+    """One metric of the dense model and of the pruned one, and the loss between them."""
 
     metric: str
     title: str
@@ -37,6 +40,7 @@ class Score:
     interval: tuple[float, float]
     """The 95% interval of `pruned`."""
     loss: float
+    """The share of the dense score that is gone, or for a cost the share that is added."""
     loss_interval: tuple[float, float]
     margin: float = 0
     """How much higher the loss may well be on another text, which is about one standard error."""
@@ -45,6 +49,7 @@ class Score:
     """Whether the dense model clearly does."""
 
     def loss_in_words(self) -> str:
+        """Return the loss and its interval in percent."""
         low, high = self.loss_interval
         return f"{self.loss:.2%} ({low:.2%} to {high:.2%})"
 
@@ -63,13 +68,13 @@ def answers_of(
             comparison.add(batch, *outputs)
         for own, output in zip(found, outputs, strict=True):
             if not all(paddle.isfinite(values).all() for values in output):
-                raise ASPError("One of the models gives NaN or infinite outputs.")
+                raise ASPError(NOT_FINITE)
             own.update(zip(group, task.by_sample(output, tokens_of(batch)), strict=True))
-    ends = np.cumsum([len(example.samples) for example in examples], dtype=int)
-    spans = [
-        (example, range(end - len(example.samples), end)) for example, end in zip(examples, ends, strict=True)
-    ]
-    return [[task.answer(example, [own[at] for at in span]) for example, span in spans] for own in found]
+    answers = []
+    for own in found:
+        in_order = (own[at] for at in sorted(own))
+        answers.append([task.answer(one, list(islice(in_order, len(one.samples)))) for one in examples])
+    return answers
 
 
 def scores_between(dense: list[Metric], own: list[Metric]) -> list[Score]:
@@ -78,7 +83,8 @@ def scores_between(dense: list[Metric], own: list[Metric]) -> list[Score]:
     Of the classes, only the one that has lost most gets a score. A share of answers that stay comes after
     the estimate that is made from it.
     """
-    scores, classes = [], []
+    scores = []
+    classes = []
     for before, after in zip(dense, own, strict=True):
         score = _score(before, after)
         if after.is_of_class:
@@ -93,36 +99,57 @@ def scores_between(dense: list[Metric], own: list[Metric]) -> list[Score]:
 
 
 def _score(dense: Metric, own: Metric) -> Score:
-    """Resample the same texts for both models, since their difference varies far less than either does."""
+    """Compare one metric of two models by a bootstrap.
+
+    Both get the same resampled texts, since their difference varies far less than either does.
+    """
     size = len(own.rows)
     draws = [np.arange(size), *np.random.default_rng(0).integers(size, size=(_RESAMPLES, size))]
-    before, after = (np.array([one.of_rows(one.rows[draw]) for draw in draws], float) for one in (dense, own))
-    losses = (after - before if own.is_cost else before - after) / np.maximum(abs(before), 1e-9)
+    before = np.array([dense.of_rows(dense.rows[draw]) for draw in draws], float)
+    after = np.array([own.of_rows(own.rows[draw]) for draw in draws], float)
+    worse_by = after - before if own.is_cost else before - after
     # A dense score near 0 would make any gain look huge.
-    losses = losses.clip(min=-1)
-    (least, _), interval, (low, high) = (
-        tuple(np.percentile(values[1:], _PERCENTILES).tolist()) for values in (before, after, losses)
-    )
-    loss, unseen = float(losses[0]), _unseen(own)
+    losses = (worse_by / np.maximum(abs(before), 1e-9)).clip(min=-1)
+
+    loss = float(losses[0])
+    low, high = _interval(losses)
+    unseen = _unseen(own)
     if own.is_of_class:
         low = min(low, 1 - unseen)
-    low, high = min(low, loss), max(high, loss, min(loss, 0) + unseen)
-    is_skilled = own.doubt is not None or least > dense.chance + _LEAST_SKILL * (1 - dense.chance)
-    values = float(before[0]), float(after[0]), interval, loss, (low, high), (high - loss) / 2
-    return Score(own.name, own.title, *values, own.is_cost, own.is_cost or bool(is_skilled))
+    high = max(high, loss, min(loss, 0) + unseen)
+    is_skilled = _interval(before)[0] > dense.chance + _LEAST_SKILL * (1 - dense.chance)
+    return Score(
+        own.name,
+        own.title,
+        dense=float(before[0]),
+        pruned=float(after[0]),
+        interval=_interval(after),
+        loss=loss,
+        loss_interval=(min(low, loss), high),
+        margin=(high - loss) / 2,
+        is_cost=own.is_cost,
+        beats_chance=own.is_cost or own.doubt is not None or bool(is_skilled),
+    )
+
+
+def _interval(values: np.ndarray) -> tuple[float, float]:
+    """Return the 95% interval of a score's resampled values. The first value is that of all rows."""
+    return tuple(np.percentile(values[1:], (2.5, 97.5)).tolist())
 
 
 def _unseen(metric: Metric) -> float:
-    return _UNSEEN / max(len(metric.rows) if metric.count is None else metric.count, _UNSEEN)
+    """Return the share of mistakes that so few examples may well have missed."""
+    count = len(metric.rows) if metric.count is None else metric.count
+    return _UNSEEN / max(count, _UNSEEN)
 
 
-def _estimate(kept: Score, doubt: float, unseen: float) -> Score:
+def _estimate(agreement: Score, doubt: float, unseen: float) -> Score:
     """Estimate the loss that labels would show, from the share of answers that have changed.
 
     Small noise turns only near-ties, of which about half were wrong before. So the loss goes with the square
     of that share. It is never more than the share itself.
     """
-    changed = np.array([kept.loss, *kept.loss_interval])
+    changed = np.array([agreement.loss, *agreement.loss_interval])
     loss, low, high = (changed**2 / np.maximum(changed, doubt + 1e-9)).tolist()
     high = max(high, unseen)
     margin = (high - loss) / 2
@@ -134,4 +161,5 @@ def _estimate(kept: Score, doubt: float, unseen: float) -> Score:
 
 
 def figure(value: float) -> str:
+    """Return a share with four decimals, or a larger number such as a perplexity with two."""
     return f"{value:.4f}" if abs(value) <= 1 else f"{value:,.2f}"

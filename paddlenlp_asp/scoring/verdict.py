@@ -7,22 +7,26 @@ from typing import Any
 from paddle import nn
 
 from ..errors import printable
-from ..files import write_json
+from ..files import Json, write_json
 from ..pruning.report import table
 from ..pruning.sparse_model import is_pruned
 from ..tasks.base import Task
+from ..tasks.generate import Generate
 from ..tasks.metrics import EncodedExample, Metric
-from .language_model import GENERAL, GeneralTest
+from .language_model import GENERAL, general_metrics, general_replies
 from .scores import ESTIMATE, WORST_CLASS, Runner, Score, answers_of, figure, scores_between
 
-DENSE, GIVEN = "dense", "given"
-"""What a model is compared with: its dense original, or a model that was pruned already."""
+# What a model is compared with: its dense original, or a model that was pruned already.
+DENSE = "dense"
+GIVEN = "given"
 SCORED_ROWS = 2000
 """The most examples that the verdict at the end of a run reads."""
 AT_CHANCE = "not clearly better than chance on these labels."
-_FILE, _FORMAT_VERSION = "asp_results.json", 1
+_FILE = "asp_results.json"
+_FORMAT_VERSION = 1
 # Without a budget, a model is clearly worse if it has clearly lost this much, or added the second to a cost.
-_CLEAR_LOSS, _CLEAR_RISE = 0.02, 0.1
+_CLEAR_LOSS = 0.02
+_CLEAR_RISE = 0.1
 # What one class, or a language model's general text, may lose where the budget is no wider.
 _MOST_OF_A_PART = 0.2
 
@@ -36,8 +40,12 @@ class Results:
 
     @classmethod
     def with_general_test(cls, task: Task, model: Runner, metrics: list[Metric]) -> "Results":
-        test = GeneralTest(task)
-        return cls(metrics + test.metrics(model), test.replies(model))
+        """Return `metrics`, and for a language model its test on built-in text, if it can read that."""
+        if isinstance(task, Generate):
+            general = general_metrics(task, model)
+            if general:
+                return cls(metrics + general, general_replies(task, model))
+        return cls(metrics)
 
 
 @dataclass(frozen=True)
@@ -48,13 +56,16 @@ class Verdict:
     """What was scored, such as "500 held-out examples"."""
     scores: list[Score] = field(default_factory=list)
     continuations: list[dict[str, str]] = field(default_factory=list)
+    """For a language model, both models' replies to each built-in prompt."""
     reference: str = DENSE
     change_tolerance: float = 1
+    """As in `Task`."""
 
     @classmethod
     def between(
         cls, task: Task, dense: Results, own: Results, basis: str, reference: str = DENSE
     ) -> "Verdict":
+        """Compare a model's `own` results with those of the reference on the same examples."""
         if not own.metrics:
             return cls("no text was held out. To measure the loss, run compare.")
         continuations = [
@@ -67,35 +78,48 @@ class Verdict:
     @property
     def changed(self) -> Score | None:
         """If the main score is an estimate, the score whose loss is the plain share of changed answers."""
-        return self.scores[1] if self.scores[0].metric == ESTIMATE else None
+        if self.scores[0].metric == ESTIMATE:
+            return self.scores[1]
+        return None
 
     def limits(self, budget: float) -> list[tuple[Score, float]]:
         """Return the scores that `budget` is for, each with the most that it may lose."""
-        of_changes = [(self.changed, self.change_tolerance * budget)] if self.changed else []
-        return [(self.scores[0], budget), *of_changes]
+        limits = [(self.scores[0], budget)]
+        if self.changed:
+            limits.append((self.changed, self.change_tolerance * budget))
+        return limits
 
     def lost_part(self, budget: float) -> Score | None:
         """Return the score of the class, or of the general text, that is clearly lost."""
-        parts = (score for score in self.scores if score.metric in (WORST_CLASS, GENERAL))
-        return next((part for part in parts if part.loss_interval[0] > max(budget, _MOST_OF_A_PART)), None)
+        limit = max(budget, _MOST_OF_A_PART)
+        for score in self.scores:
+            if score.metric in (WORST_CLASS, GENERAL) and score.loss_interval[0] > limit:
+                return score
+        return None
 
     @property
     def is_clearly_worse(self) -> bool:
+        """Whether even the low end of a loss's interval is more than a user would accept."""
         if not (self.scores and self.scores[0].beats_chance):
             return False
-        limits = self.limits(_CLEAR_RISE if self.scores[0].is_cost else _CLEAR_LOSS)
-        return bool(self.lost_part(0)) or any(score.loss_interval[0] > limit for score, limit in limits)
+        if self.lost_part(0):
+            return True
+        budget = _CLEAR_RISE if self.scores[0].is_cost else _CLEAR_LOSS
+        return any(score.loss_interval[0] > limit for score, limit in self.limits(budget))
 
     def claim(self) -> str:
         """Return the main score's loss in a sentence, after that of a part which is clearly lost."""
-        main, part = self.scores[0], self.lost_part(0)
-        sentences = [_in_words(part)] if part and part is not main else []
+        main = self.scores[0]
+        sentence = _in_words(main)
         if self.changed:
-            changed = f"{self.changed.loss:.1%} of the answers have changed"
-            sentences.append(f"The estimated loss is {main.loss_in_words()}, and {changed}.")
-        else:
-            sentences.append(_in_words(main))
-        return " ".join(sentences)
+            sentence = (
+                f"The estimated loss is {main.loss_in_words()}, "
+                f"and {self.changed.loss:.1%} of the answers have changed."
+            )
+        part = self.lost_part(0)
+        if part and part is not main:
+            return f"{_in_words(part)} {sentence}"
+        return sentence
 
     def sentence(self, next_step: str = "") -> str:
         """Return the line that a run ends with. `next_step` is for a model that is clearly worse."""
@@ -112,14 +136,11 @@ class Verdict:
 
     def rows(self) -> list[tuple[str, ...]]:
         """Return the scores as a table, with its headings first."""
-        rows: list[tuple[str, ...]] = [
-            (f"On {self.basis}", self.reference.title(), "Sparse", "Loss (95% interval)")
+        rows = [
+            (printable(score.title), figure(score.dense), figure(score.pruned), score.loss_in_words())
+            for score in self.scores
         ]
-        for score in self.scores:
-            rows.append(
-                (printable(score.title), figure(score.dense), figure(score.pruned), score.loss_in_words())
-            )
-        return rows
+        return [(f"On {self.basis}", self.reference.title(), "Sparse", "Loss (95% interval)"), *rows]
 
     def details(self) -> list[str]:
         """Return the lines that put the two models side by side."""
@@ -128,10 +149,8 @@ class Verdict:
         lines = [table(self.rows())]
         if self.reference == GIVEN:
             lines.append("The given model was pruned already, so what that has cost is not measured.")
-        for one in self.continuations:
-            lines.append(
-                f"{one['prompt']}\n  {self.reference:8}{one['dense']!r}\n  sparse  {one['pruned']!r}"
-            )
+        for replies in self.continuations:
+            lines.append("{prompt}\n  {:8}{dense!r}\n  sparse  {pruned!r}".format(self.reference, **replies))
         return lines
 
     def describe(self, next_step: str = "") -> str:
@@ -140,23 +159,27 @@ class Verdict:
 
     def ending(self, lines: list[str], next_step: str) -> str:
         """Return a command's `lines` and this verdict. It ends with `next_step`, whatever the verdict is."""
-        rest = [] if self.is_clearly_worse else [next_step]
-        return "\n".join([*lines, self.describe(next_step), *rest])
+        text = "\n".join([*lines, self.describe(next_step)])
+        if not self.is_clearly_worse:
+            text += f"\n{next_step}"
+        return text
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """Return the keys of a result. They hold none of the user's text."""
-        values: dict[str, Any] = {"verdict": self.sentence(), "clearly_worse": self.is_clearly_worse}
+        values = {"verdict": self.sentence(), "clearly_worse": self.is_clearly_worse}
         if not self.scores:
             return values
         values |= asdict(self.scores[0])
+        changed = self.changed.loss if self.changed else None
         return values | {
-            "changed": self.changed and self.changed.loss,
+            "changed": changed,
             "compared_with": self.reference,
             "scores": {score.metric: asdict(score) for score in self.scores[::-1]},
             "continuations": self.continuations,
         }
 
     def save(self, folder: str | Path) -> None:
+        """Write `asp_results.json` into `folder`."""
         write_json(Path(folder, _FILE), {"format_version": _FORMAT_VERSION} | self.to_dict())
 
 
@@ -167,22 +190,23 @@ class Reference:
     """
 
     def __init__(self, task: Task, examples: list[EncodedExample], model: Runner, name: str = DENSE) -> None:
-        self.task, self.examples, self.name = task, [] if task.obstacle() else examples, name
+        self.task = task
+        self.name = name
+        self.examples = [] if task.obstacle() else examples
         (self.answers,) = answers_of(task, self.examples, model)
         self.results = self._results(model, self.answers)
 
     def verdict(self, model: Runner | None) -> tuple[Verdict, list[Any]]:
         """Return the verdict on `model`, or for None on the reference itself, and its answers."""
-        if model is None:
-            return self._verdict_on(self.results), self.answers
-        (answers,) = answers_of(self.task, self.examples, model)
-        return self._verdict_on(self._results(model, answers)), answers
-
-    def _verdict_on(self, results: Results) -> Verdict:
+        answers = self.answers
+        results = self.results
+        if model is not None:
+            (answers,) = answers_of(self.task, self.examples, model)
+            results = self._results(model, answers)
         if self.task.obstacle():
-            return Verdict(self.task.obstacle())
+            return Verdict(self.task.obstacle()), answers
         basis = f"{len(self.examples):,} held-out examples" if self.examples else "built-in text"
-        return Verdict.between(self.task, self.results, results, basis, self.name)
+        return Verdict.between(self.task, self.results, results, basis, self.name), answers
 
     def _results(self, model: Runner, answers: list[Any]) -> Results:
         metrics = self.task.metrics(self.examples, self.answers, answers) if answers else []
@@ -195,5 +219,7 @@ def reference_name(model: nn.Layer) -> str:
 
 
 def _in_words(score: Score) -> str:
-    values = f"{figure(score.dense)} to {figure(score.pruned)}"
-    return f"{score.title} goes from {values}, a loss of {score.loss_in_words()}."
+    return (
+        f"{score.title} goes from {figure(score.dense)} to {figure(score.pruned)}, "
+        f"a loss of {score.loss_in_words()}."
+    )
