@@ -26,6 +26,11 @@ class TokenFile:
     length: int
     offset: int = 0
 
+    @property
+    def name(self) -> str:
+        """Its path, for errors."""
+        return str(self.path)
+
     def read(self, start: int, count: int) -> np.ndarray:
         """Return `count` ids from position `start`, or as many as there are."""
         position = self.offset + start * self.dtype.itemsize
@@ -66,7 +71,8 @@ def _open(prefix: str) -> TokenFile:
         elif index.is_file():
             tokens = _open_bin(index, data)
         else:
-            raise ASPError(f"{index if data.is_file() else array} is missing.")
+            missing = index if data.is_file() else array
+            raise ASPError(f"{missing} is missing.")
     except Exception as error:  # NumPy's and PaddleNLP's readers fail in a dozen ways
         raise ASPError(f"Cannot read the token ids at {prefix}: {error}") from None
     if tokens.dtype.kind not in "iu":
@@ -83,9 +89,11 @@ def _open_bin(index_path: Path, data: Path) -> TokenFile:
     with index_path.open("rb") as file, redirect_stdout(io.StringIO()):
         if file.read(7) == b"MMIDIDX":
             index = MMapIndexedDataset.Index(str(index_path), skip_warmup=True)
-            # The last document starts at this byte, and has this many ids.
-            start, size = index[-1] if len(index) else (0, 0)
-            length = int(start) // np.dtype(index.dtype).itemsize + int(size)
+            length = 0
+            if len(index):
+                # The last document starts at this byte, and has this many ids.
+                start, size = index[-1]
+                length = int(start) // np.dtype(index.dtype).itemsize + int(size)
         else:
             index = IndexedDataset(str(data).removesuffix(".bin"))
             length = int(index.data_offsets[-1])

@@ -5,17 +5,17 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from tqdm import tqdm
 
 from ..data.text import Text
 from ..data.tokens import TokenFile
-from ..errors import ASPError, naming_write_errors
+from ..errors import ASPError, naming_write_errors, parse_count, parse_number
 from ..storage.digest import digest_of, digest_of_files
 from ..storage.output_folder import atomic_folder
-from ..tasks.encoding import encode
+from ..tasks.encoding import encode, end_of_text
 from .vocabulary import build_tokenizer
 from .windows import Span, Windows
 
@@ -25,49 +25,96 @@ _CACHE_VERSION = 3
 
 
 class Corpus:
-    """`input_dir` is a file, a folder, a preprocessed data set's prefix, or `weight path weight path ...`."""
+    """The text or the token ids to pretrain on.
+
+    Args:
+        input_dir: A file, a folder, a preprocessed data set's prefix, or `weight path weight path ...`.
+        encoding: The encoding of the text files. By default, it is detected.
+
+    Attributes:
+        raw_texts: The sources that are text, and so need a tokenizer.
+    """
 
     def __init__(self, input_dir: str, encoding: str | None = None) -> None:
-        self._sources: list[tuple[float | None, Text | TokenFile]] = []
-        self._token_files: list[Path] = []
-        self._training_share = 1.0
+        self.raw_texts: list[Text] = []
+        self._sources: list[Text | TokenFile] = []
+        self._weights: list[float | None] = []
+        """Each source's weight, or None if `input_dir` gives none."""
         for weight, name in _weighted_names(input_dir):
             text = Text(name, encoding)
-            found: Sequence[Text | TokenFile] = text.token_files or [text]
-            self._sources += [(weight and weight / len(found), source) for source in found]
+            if not text.token_files:
+                self.raw_texts.append(text)
+            sources: Sequence[Text | TokenFile] = text.token_files or [text]
+            if weight:
+                weight /= len(sources)
+            self._sources += sources
+            self._weights += [weight] * len(sources)
 
-    @property
-    def raw_texts(self) -> list[Text]:
-        return [source for _, source in self._sources if isinstance(source, Text)]
+    def build_tokenizer(self, vocab_size: int, folder: Path) -> PretrainedTokenizerBase:
+        """Learn a lossless BPE vocabulary from the text.
 
-    def build_tokenizer(self, vocab_size: int, folder: Path) -> Any:
+        Args:
+            vocab_size: The most tokens that it may have.
+            folder: Where to save the tokenizer.
+
+        Returns:
+            The tokenizer, loaded from `folder`.
+        """
         if len(self.raw_texts) < len(self._sources):
             raise ASPError("The corpus mixes text and token ids: name the tokenizer that made the ids.")
         return build_tokenizer(self.raw_texts, vocab_size, folder)
 
     def split(
-        self, shares: str, length: int, tokenizer: Any, vocab_size: int, cache: Path
-    ) -> tuple[Windows, Windows, Windows]:
-        """Cut each source into training, validation and test windows of `length` tokens, in that order."""
-        if length < 1:
-            raise ASPError(f"max_seq_length must be at least 1, not {length}.")
-        fractions = _split_fractions(shares)
-        cuts = []
-        for _, source in self._sources:
+        self,
+        shares: str,
+        length: int,
+        tokenizer: PretrainedTokenizerBase | None,
+        vocab_size: int,
+        cache: Path,
+    ) -> tuple[Windows, ...]:
+        """Cut each source into windows: the first for training, the next for validation, the last for test.
+
+        Args:
+            shares: The three parts' shares, such as `949,50,1`.
+            length: The number of tokens in a window.
+            tokenizer: The tokenizer for the sources that are text.
+            vocab_size: The model's number of tokens, which the ids are checked against.
+            cache: The folder that keeps the ids of the tokenized text.
+
+        Returns:
+            The data sets for training, validation and test.
+        """
+        parse_count("max_seq_length", length)
+        self._fractions = _split_fractions(shares)
+        self._token_files: list[TokenFile] = []
+        counts = []
+        for source in self._sources:
             tokens = _tokenized(source, tokenizer, cache) if isinstance(source, Text) else source
-            name = source.name if isinstance(source, Text) else str(source.path)
-            _check_ids(tokens, name, vocab_size)
-            cuts.append((tokens, _counts(tokens.length, length, fractions, name)))
-        weights = [weight for weight, _ in self._sources]
-        self._token_files = [tokens.path for tokens, _ in cuts]
-        self._training_share = fractions[0]
-        train, validation, test = (Windows(_spans(cuts, weights, split), length) for split in range(3))
-        return train, validation, test
+            _check_ids(tokens, source.name, vocab_size)
+            self._token_files.append(tokens)
+            counts.append(_counts(tokens.length, length, self._fractions, source.name))
+        return tuple(Windows(self._spans(counts, part), length) for part in range(3))
 
     def digest(self) -> str:
-        """Return a value that changes when the training tokens or their weights do. Call it after `split`."""
-        weights = [weight for weight, _ in self._sources]
-        return digest_of([digest_of_files(self._token_files), weights, self._training_share])
+        """Digest the training data, for `check_same_inputs`. Call it after `split`.
+
+        Returns:
+            A value that changes when the training tokens or their weights do.
+        """
+        files = digest_of_files(tokens.path for tokens in self._token_files)
+        return digest_of([files, self._weights, self._fractions[0]])
+
+    def _spans(self, counts: list[list[int]], part: int) -> list[Span]:
+        """Return each source's windows in one part. `counts` has each source's number in each part."""
+        per_weight = sum(own[0] for own in counts) / sum(weight or 1 for weight in self._weights)
+        spans = []
+        for tokens, own, weight in zip(self._token_files, counts, self._weights, strict=True):
+            drawn = own[part]
+            # Weights mix the training data. Evaluation reads each window once.
+            if drawn and weight and part == 0:
+                drawn = max(round(weight * per_weight), 1)
+            spans.append(Span(tokens, sum(own[:part]), own[part], drawn))
+        return spans
 
 
 def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
@@ -79,29 +126,18 @@ def _check_ids(tokens: TokenFile, name: str, vocab_size: int) -> None:
 
 
 def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list[int]:
-    """Return the number of windows in each split. A split with any fraction gets at least one."""
+    """Return the number of windows in each part. A part with any fraction gets at least one."""
     windows = (tokens - 1) // length
-    counts = [max(round(windows * fraction), 1) if fraction else 0 for fraction in fractions]
-    counts[fractions.index(max(fractions))] -= sum(counts) - windows
-    if any(count < 1 for count, fraction in zip(counts, fractions, strict=True) if fraction):
+    counts = [max(round(windows * fraction), math.ceil(fraction)) for fraction in fractions]
+    # The largest part makes up for the rounding.
+    largest = np.argmax(fractions)
+    counts[largest] += windows - sum(counts)
+    if counts[largest] < 1:
         raise ASPError(
             f"{name} is too small for its split: {tokens} tokens make {windows} windows of {length}. "
             "Add text, or lower max_seq_length."
         )
     return counts
-
-
-def _spans(
-    cuts: Sequence[tuple[TokenFile, list[int]]], weights: list[float | None], split: int
-) -> list[Span]:
-    # Weights mix the training data. Evaluation reads each window once.
-    per_weight = sum(counts[split] for _, counts in cuts) / sum(weight or 1 for weight in weights)
-    spans = []
-    for (tokens, counts), weight in zip(cuts, weights, strict=True):
-        if count := counts[split]:
-            drawn = max(round(weight * per_weight), 1) if weight and not split else count
-            spans.append(Span(tokens, sum(counts[:split]), count, drawn))
-    return spans
 
 
 def _weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
@@ -113,14 +149,14 @@ def _weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
         weights = [float(word) for word in words[::2]]
     except ValueError:
         return [(None, input_dir)]
-    if not all(0 < weight < math.inf for weight in weights):
-        raise ASPError(f"The weights in input_dir must be positive: {input_dir!r}")
+    largest = max(parse_number("Each weight in input_dir", weight) for weight in weights)
     # Scale them so that no sum overflows and no weight rounds to zero.
-    scaled = [max(weight / max(weights), 1e-12) for weight in weights]
+    scaled = [max(weight / largest, 1e-12) for weight in weights]
     return list(zip(scaled, words[1::2], strict=True))
 
 
 def _split_fractions(shares: str) -> list[float]:
+    """Return the fractions for training, validation and test, which add up to 1."""
     try:
         numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
     except ValueError:
@@ -130,14 +166,18 @@ def _split_fractions(shares: str) -> list[float]:
     return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
 
 
-def _tokenized(text: Text, tokenizer: Any, cache: Path) -> TokenFile:
+def _tokenized(text: Text, tokenizer: PretrainedTokenizerBase, cache: Path) -> TokenFile:
     """Write the ids to `cache`, with the end-of-text token after each document, unless they are there."""
+    content: object
+    if text.files:
+        # The digest of a huge file reads only parts of it, so its time counts too.
+        content = digest_of_files(text.files), [(file.name, file.stat().st_mtime_ns) for file in text.files]
+    else:
+        content = text.digest()
     probe = encode(tokenizer, " Casing, spaces  and 123 é 字\n")
-    # The digest of a huge file reads only parts of it, so its time counts too.
-    files = digest_of_files(text.files), [(file.name, file.stat().st_mtime_ns) for file in text.files]
-    key = files if text.files else text.digest(), text.encoding, sorted(tokenizer.get_vocab().items()), probe
-    path = cache / f"tokens-v{_CACHE_VERSION}-{digest_of([*key, tokenizer.eos_token_id])}" / "ids.uint32"
-    end, dtype = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], np.dtype("<u4")
+    key = [content, text.encoding, sorted(tokenizer.get_vocab().items()), probe, tokenizer.eos_token_id]
+    path = cache / f"tokens-v{_CACHE_VERSION}-{digest_of(key)}" / "ids.uint32"
+    dtype = np.dtype("<u4")
     if not path.is_file():
         with (
             atomic_folder(path.parent, exist_ok=True) as folder,
@@ -145,6 +185,8 @@ def _tokenized(text: Text, tokenizer: Any, cache: Path) -> TokenFile:
             open(folder / path.name, "wb") as file,
         ):
             for chunk in tqdm(text.chunks(), desc="Tokenizing", unit=" chunks"):
-                ids = encode(tokenizer, chunk.text) + (end if chunk.ends_document else [])
+                ids = encode(tokenizer, chunk.text)
+                if chunk.ends_document:
+                    ids += end_of_text(tokenizer)
                 file.write(np.array(ids, dtype).tobytes())
     return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize)

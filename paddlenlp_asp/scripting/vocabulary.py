@@ -54,13 +54,15 @@ def build_tokenizer(texts: Sequence[Text], vocab_size: int, folder: Path) -> Lla
 
 def _sample(text: Text, budget: int) -> Iterator[str]:
     """Yield lines from the start of each file, with an equal amount of `budget` from each."""
-    files = text.files[:: max(len(text.files) * _SENTENCE_CHARACTERS // budget, 1)]
-    singles = [Text(file, text.encoding) for file in files] or [text]
+    # Of very many files, so few are read that each can give a whole sentence.
+    step = max(len(text.files) * _SENTENCE_CHARACTERS // budget, 1)
+    singles = [Text(file, text.encoding) for file in text.files[::step]] or [text]
     for single in singles:
         left = budget // len(singles)
         for chunk in single.chunks():
             for line in filter(str.strip, chunk.text[:left].splitlines()):
-                starts = range(0, len(line), _SENTENCE_CHARACTERS)
-                yield from (line[start : start + _SENTENCE_CHARACTERS] for start in starts)
-            if (left := left - len(chunk.text)) <= 0:
+                for start in range(0, len(line), _SENTENCE_CHARACTERS):
+                    yield line[start : start + _SENTENCE_CHARACTERS]
+            left -= len(chunk.text)
+            if left <= 0:
                 break

@@ -27,20 +27,22 @@ class Windows(paddle.io.Dataset):
 
     def __init__(self, spans: Sequence[Span], length: int) -> None:
         self._spans = spans
-        self._ends = list(accumulate(span.drawn for span in spans))
+        self._starts = list(accumulate((span.drawn for span in spans), initial=0))
+        """The index of each span's first window, and last the number of all windows."""
         self._length = length
 
     def __len__(self) -> int:
-        return self._ends[-1] if self._ends else 0
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         return self.window(index, epoch=0)
 
     def window(self, index: int, epoch: int) -> dict[str, np.ndarray]:
-        which = bisect_right(self._ends, index)
+        """Return the inputs and the labels of one window of an epoch."""
+        which = bisect_right(self._starts, index) - 1
         span = self._spans[which]
         # A source with a small weight carries on where the last epoch left it.
-        position = epoch * span.drawn + index - (self._ends[which] - span.drawn)
+        position = epoch * span.drawn + index - self._starts[which]
         ids = span.tokens.read((span.first + position % span.count) * self._length, self._length + 1)
         return {"input_ids": ids[:-1], "labels": ids[1:]}
 
@@ -50,7 +52,10 @@ class Windows(paddle.io.Dataset):
 
 
 class Shuffled(paddle.io.Dataset):
-    """Sample i depends on i and the seed alone, so a resume or another parallel layout sees the same data."""
+    """The windows of a whole run, in a random order.
+
+    Sample i depends on i and the seed alone, so a resume or another parallel layout sees the same data.
+    """
 
     def __init__(self, windows: Windows, samples: int, seed: int) -> None:
         self.one_epoch = windows
@@ -63,8 +68,9 @@ class Shuffled(paddle.io.Dataset):
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         if index >= self._samples:
             raise IndexError(index)
-        epoch, position = divmod(int(index), len(self.one_epoch))
-        return self.one_epoch.window(_permuted(position, len(self.one_epoch), f"{self._seed} {epoch}"), epoch)
+        size = len(self.one_epoch)
+        epoch, position = divmod(int(index), size)
+        return self.one_epoch.window(_permuted(position, size, f"{self._seed} {epoch}"), epoch)
 
 
 def _permuted(index: int, size: int, key: str) -> int:
@@ -74,7 +80,9 @@ def _permuted(index: int, size: int, key: str) -> int:
         left, right = divmod(index, 1 << bits)
         for turn in range(4):
             noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(noise, "little") % (1 << bits)
+            mixed = left ^ int.from_bytes(noise, "little") % (1 << bits)
+            left = right
+            right = mixed
         index = left << bits | right
         if index < size:
             return index
