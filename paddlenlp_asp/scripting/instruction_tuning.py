@@ -143,12 +143,17 @@ class ChatModel:
         self.data = {part: encode_chats(text, maker, task.src_length) for part, text in texts.items()}
         if "dev" not in self.data and (args.do_eval or args.evaluation_strategy != IntervalStrategy.NO):
             self._hold_out(checkpoint or trained)
+        self.data = {part: self._in_whole_steps(samples) for part, samples in self.data.items()}
         has_pipeline = args.pipeline_parallel_degree > 1
         if has_pipeline:
-            self._fill_last_steps()
+            args.per_device_eval_batch_size = (
+                args.per_device_train_batch_size * args.gradient_accumulation_steps
+            )
+        multiple = task.pad_to_multiple_of
         # The stages of a pipeline, and the ranks of sequence parallel, agree on one shape.
-        has_one_length = task.pad_to_max_length or has_pipeline or args.sequence_parallel
-        self.collate = partial(collate_chats, multiple=length if has_one_length else task.pad_to_multiple_of)
+        if task.pad_to_max_length or has_pipeline or args.sequence_parallel:
+            multiple = length
+        self.collate = partial(collate_chats, multiple=multiple)
         if args.do_train:
             digest = _digest(self.data["train"])
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
@@ -163,7 +168,8 @@ class ChatModel:
         words = ["--adapter", output, "--format", "hf", "--output_dir", f"{Path(output)}-merged"]
         if not self._args.asp:
             words.append("--allow_dense")
-        return command_line("export", self._pruned_base if self._prunes else self.base, *words)
+        base = self._pruned_base if self._prunes else self.base
+        return command_line("export", base, *words)
 
     def prune_base(self) -> None:
         """Prune a dense `model` in place, on training chats from all through the data. It is collective."""
@@ -198,10 +204,11 @@ class ChatModel:
         if self.adapter:
             model = LoRAModel.from_pretrained(self.model, self.adapter)
         else:
+            alpha = 4 if task.rslora else 2 * task.lora_rank
             settings = LoRAConfig(
                 target_modules=[r".*_proj", r".*linear[12]"],
                 r=task.lora_rank,
-                lora_alpha=4 if task.rslora else 2 * task.lora_rank,
+                lora_alpha=alpha,
                 rslora=task.rslora,
                 lora_plus_scale=task.lora_plus_scale,
                 tensor_parallel_degree=self.model.config.tensor_parallel_degree,
@@ -240,7 +247,11 @@ class ChatModel:
         if task.chat_template:
             path = user_path(task.chat_template)
             with open_text(path) as file:
-                self.tokenizer.init_chat_template(str(path) if path.suffix == ".json" else file.read())
+                template = file.read()
+            if path.suffix == ".json":
+                # PaddleNLP takes its own format by the file's name.
+                template = str(path)
+            self.tokenizer.init_chat_template(template)
 
     def _hold_out(self, earlier_run: str | None) -> None:
         """Move some samples from `train` to `dev`. `earlier_run` is a folder that training has written."""
@@ -250,7 +261,8 @@ class ChatModel:
         # Release d7ac3d3 held samples out by their position. Its runs have learned from all the others.
         by_position = [sample for at, sample in enumerate(samples) if at % every]
         saved = saved_run(earlier_run)
-        if any(all_gather_objects(saved and saved.inputs.get("data") == _digest(by_position))):
+        is_by_position = saved and saved.inputs.get("data") == _digest(self._in_whole_steps(by_position))
+        if any(all_gather_objects(is_by_position)):
             train = by_position
             dev = samples[::every]
         if not dev:
@@ -260,12 +272,11 @@ class ChatModel:
         self.data |= {"train": train, "dev": dev}
         tell_once(f"There is no dev.json, so {len(dev)} of the chats are held out to evaluate on.")
 
-    def _fill_last_steps(self) -> None:
-        """Repeat the first samples at the end, because a pipeline takes whole steps, even to evaluate."""
-        args = self._args
-        args.per_device_eval_batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        for samples in self.data.values():
-            samples += list(islice(cycle(samples), -len(samples) % args.samples_per_step))
+    def _in_whole_steps(self, samples: list[Sample]) -> list[Sample]:
+        """Fill the last step with the first samples for a pipeline, which needs that even to evaluate."""
+        if self._args.pipeline_parallel_degree <= 1:
+            return samples
+        return [*samples, *islice(cycle(samples), -len(samples) % self._args.samples_per_step)]
 
 
 def _digest(samples: list[Sample]) -> str:

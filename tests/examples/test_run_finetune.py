@@ -184,15 +184,23 @@ def test_one_file_of_chats_gives_some_up_for_evaluation(tmp_path, capsys):
     assert "4 of the chats are held out" in capsys.readouterr().err
 
 
-def test_a_run_that_held_chats_out_by_position_resumes_with_the_same_ones(tmp_path):
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_that_held_chats_out_by_position_resumes_with_the_same_ones(stages, tmp_path):
     """Release d7ac3d3 held out every twentieth chat. Here that split is given as two files."""
     flags = prepared(tmp_path) | {"do_train": True, "do_eval": True, "asp_method": "magnitude"}
     chats = [{"src": "A model", "tgt": "keeps" + " two" * count} for count in range(1, 9)]
     for name, rows in {"data/train": chats[1:], "data/dev": chats[:1], "all": chats}.items():
         write_lines(tmp_path / f"{name}.json", rows)
-    first = run_example("run_finetune", **flags, save_steps=3)
+
+    def tune(**more):
+        if stages == 1:
+            return run_example("run_finetune", **flags, **more)
+        more |= {"pipeline_parallel_degree": stages, "gradient_accumulation_steps": 2}
+        return on_ranks(stages, run_example, "run_finetune", **flags, **more)[0]
+
+    first = tune(save_steps=3)
     flags["dataset_name_or_path"] = tmp_path / "all.json"
-    resumed = run_example("run_finetune", **flags, resume_from_checkpoint=tmp_path / "out/checkpoint-3")
+    resumed = tune(resume_from_checkpoint=tmp_path / "out/checkpoint-3")
     assert resumed["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-6)
 
 
