@@ -18,10 +18,12 @@ def main() -> None:
 
         # The sparse part. The Trainer prunes a dense model by itself, but cannot calibrate under an adapter.
         # So a dense base is pruned first, and the Trainer saves it in output_dir/pruned_base.
+        model = chats.model
         if task.lora:
             chats.prune_base()
+            model = chats.with_adapter()
         trainer = scripting.LanguageModelTrainer(
-            model=chats.with_adapter() if task.lora else chats.model,
+            model=model,
             args=args,
             data_collator=chats.collate,
             train_dataset=chats.data.get("train"),
@@ -32,7 +34,9 @@ def main() -> None:
         if args.do_train:
             trainer.save_metrics("train", trainer.train(resume_from_checkpoint=checkpoint).metrics)
             trainer.save_model(merge_tensor_parallel=args.tensor_parallel_degree > 1)
-        metrics = trainer.perplexity(chats.data["dev"], "eval") if "dev" in chats.data else {}
+        metrics: dict[str, float] = {}
+        if "dev" in chats.data:
+            metrics |= trainer.perplexity(chats.data["dev"], "eval")
         if args.do_predict:
             metrics |= trainer.perplexity(chats.data["test"], "test")
         if task.lora and args.do_train:

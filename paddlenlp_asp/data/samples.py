@@ -67,7 +67,9 @@ class Samples:
         if not (samples and held_out):
             # The text is too short to have both kinds, so its last sample is held out.
             samples = self.take(_ROWS_AT_FIRST)
-            held_out = [samples.pop()] if len(samples) > 1 else []
+            held_out = []
+            if len(samples) > 1:
+                held_out.append(samples.pop())
         if count and len(samples) < count:
             logger.warning(f"{self.text.name} gives only {len(samples)} of the {count} samples.")
         return first_tokens(samples[:count], tokens), held_out

@@ -115,8 +115,10 @@ class Text:
             return
         path = user_path(self.name)
         if not (self.name and os.path.exists(path)):
-            hint = f". The built-in text is {BUILT_IN}." if self.name.startswith("builtin:") else ""
-            raise ASPError(f"No such file or folder: {self.name!r}{hint}")
+            message = f"No such file or folder: {self.name!r}"
+            if self.name.startswith("builtin:"):
+                message += f". The built-in text is {BUILT_IN}."
+            raise ASPError(message)
         self.files = corpus_files(path, self.encoding) if path.is_dir() else [path]
         for file in self.files:
             if format_of(file, self.encoding) not in (Format.TEXT, None):
@@ -160,7 +162,9 @@ def _chunks_of(file: TextIO) -> Iterator[Chunk]:
     while more := file.read(_CHUNK_CHARACTERS):
         has_text |= not more.isspace()
         # A document of blank space alone gives nothing, so no more than one chunk of that is kept.
-        pending = pending + more if has_text else more
+        if not has_text:
+            pending = ""
+        pending += more
         if len(pending) > _CHUNK_CHARACTERS:
             cut = _boundary(pending)
             yield Chunk(pending[:cut], False)

@@ -104,7 +104,12 @@ def _texts_in(label: str) -> list[str]:
         answers = json.loads(label)
         if isinstance(answers, dict):
             answers = np.atleast_1d(answers["text"])
-        return [str(answer["text"] if isinstance(answer, dict) else answer) for answer in answers]
+        texts = []
+        for answer in answers:
+            if isinstance(answer, dict):
+                answer = answer["text"]
+            texts.append(str(answer))
+        return texts
     except (ValueError, KeyError, TypeError):
         raise RowError(
             f'has the answers {label[:80]!r}, which are not JSON such as {{"text": ["An answer"]}}.'

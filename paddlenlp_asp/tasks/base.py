@@ -167,7 +167,9 @@ class Task:
 
     def example(self, texts: tuple[str, ...], label: str | None, encode: Encode) -> EncodedExample:
         """Make a row ready for scoring. `label` is None if the text has no labels."""
-        return EncodedExample(texts, encode(texts), None if label is None else self.read_label(label))
+        if label is not None:
+            label = self.read_label(label)
+        return EncodedExample(texts, encode(texts), label)
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray

@@ -27,7 +27,9 @@ def divergence(
         terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
     else:
         terms = _KLDivergence.apply(logits, wanted.detach(), split)
-    return terms.mean() if counted is None else weighted_mean(terms, counted.astype("float32"))
+    if counted is None:
+        return terms.mean()
+    return weighted_mean(terms, counted.astype("float32"))
 
 
 def weighted_mean(values: paddle.Tensor, weights: paddle.Tensor) -> paddle.Tensor:

@@ -40,7 +40,9 @@ def shortened_chat(chat: Chat, tokens: int) -> Chat:
 def encode(tokenizer: PretrainedTokenizerBase, text: str) -> list[int]:
     """Return the ids of `text`, without special tokens."""
     # Unlike a call, `encode` takes the same arguments in all of PaddleNLP's classes.
-    run = tokenizer.encode if type(tokenizer).__module__.startswith("paddlenlp.") else tokenizer
+    run = tokenizer
+    if type(tokenizer).__module__.startswith("paddlenlp."):
+        run = tokenizer.encode
     return run(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
