@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
+from paddle.optimizer import Optimizer
 
 from ..runtime import optimizers
-from ..runtime.tensors import flat_view, local, moved_for_now, size_of
+from ..runtime.tensors import flat_view, local, size_of, temporarily_on
 from .mesh import Bounds, is_on_this_rank, shard_bounds, slice_mask
 
-Copies = list[tuple[paddle.Tensor, Any]]
+Copies = list[tuple[paddle.Tensor, paddle.Tensor | None]]
+"""A flat view of each copy of a shard, with the part of the mask that fits it."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class ParamShard:
 class Layout:
     """The layout without sharding, in which this rank updates all that it holds of every weight."""
 
-    def __init__(self, optimizer: Any = None) -> None:
+    def __init__(self, optimizer: Optimizer | None = None) -> None:
         self._updaters = optimizers.updaters(optimizer)
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
+        """Return the part of `weight` that this rank updates, which may be empty."""
         if not is_on_this_rank(weight):
             return EMPTY_SHARD
         return ParamShard(0, size_of(local(weight)), weight.name, bounds=shard_bounds(weight))
@@ -55,7 +57,9 @@ class Layout:
         return flat_view(local(weight), shard.begin, shard.size)
 
     @contextmanager
-    def writing(self, weight: paddle.Tensor, shard: ParamShard, keep: Any) -> Iterator[Copies]:
+    def writing(
+        self, weight: paddle.Tensor, shard: ParamShard, keep: paddle.Tensor | None
+    ) -> Iterator[Copies]:
         """Yield flat views of `shard` in the weight and then in its fp32 masters, each with its mask.
 
         `offload_optim` keeps masters in pinned memory between steps, where a write through a view is lost.
@@ -67,22 +71,26 @@ class Layout:
             yield []
         elif shard.bounds:
             # Sharding places a master weight, and during an update the weight too, more finely than the mask.
-            copies = (weight, *masters)
-            yield [(flat_view(local(t)), slice_mask(keep, shard.bounds, shard_bounds(t))) for t in copies]
+            yield [
+                (flat_view(local(copy)), slice_mask(keep, shard.bounds, shard_bounds(copy)))
+                for copy in (weight, *masters)
+            ]
         else:
             values = self.values(weight, shard)
-            with moved_for_now(masters, values.place):
+            with temporarily_on(masters, values.place):
                 views = [flat_view(master, shard.offset, shard.size) for master in masters]
                 yield [(view, keep) for view in (values, *views)]
 
-    def update(self, weight: paddle.Tensor, shard: ParamShard, keep: Any, edit: Callable[..., None]) -> None:
+    def update(
+        self, weight: paddle.Tensor, shard: ParamShard, keep: paddle.Tensor, edit: Callable[..., None]
+    ) -> None:
         """Call `edit(view, mask)` on `shard` in the weight and in its fp32 masters."""
         with self.writing(weight, shard, keep) as copies:
             for view, mask in copies:
                 edit(view, mask)
 
     def finish_gathers(self) -> None:
-        """Wait until every weight on this rank holds the last update."""
+        """Wait until every weight on this rank holds the last update. `overlap.py` tells why."""
 
     def broadcast_shards(self, weights: list[paddle.Tensor]) -> None:
         """Send this rank's shards of `weights` to the ranks that hold copies. It is collective."""

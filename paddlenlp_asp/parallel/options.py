@@ -2,16 +2,15 @@
 
 import json
 import math
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from ..errors import ASPError, nearest, parse_choice
 
 _STAGES = ("stage1", "stage2", "stage3", "offload")
 
 
-def option_words(flag: str, value: Any) -> list[str]:
+def option_words(flag: str, value: object) -> list[str]:
     """Return the words of a `*_config` flag. Spaces, commas, a list and a JSON list all mean the same."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
@@ -19,12 +18,15 @@ def option_words(flag: str, value: Any) -> list[str]:
         except (ValueError, RecursionError):
             raise ASPError(f"{flag} starts as a JSON list, but is not one: {value[:80]!r}") from None
     entries = value if isinstance(value, (list, tuple, set)) else [value or ""]
-    if not all(isinstance(entry, str) for entry in entries):
-        raise ASPError(f"{flag} takes option names, not {value!r}.")
-    return list(dict.fromkeys(word for entry in entries for word in re.findall(r"[^,\s]+", entry)))
+    words = []
+    for entry in entries:
+        if not isinstance(entry, str):
+            raise ASPError(f"{flag} takes option names, not {value!r}.")
+        words += entry.replace(",", " ").split()
+    return list(dict.fromkeys(words))
 
 
-def parse_stages(value: Any) -> list[str]:
+def parse_stages(value: object) -> list[str]:
     """Return the words of `sharding`, which PaddleNLP also takes as a boolean or a list of constants."""
     if isinstance(value, bool):
         return ["stage1"] if value else []
@@ -33,13 +35,14 @@ def parse_stages(value: Any) -> list[str]:
     return [parse_choice(_STAGES, "sharding", word) for word in option_words("sharding", value)]
 
 
-def check_degrees(flags: dict[str, Any], processes: int) -> None:
+def check_degrees(flags: Mapping[str, int], processes: int) -> None:
     """Reject degrees that the processes cannot give. PaddleNLP would drop some of them in silence."""
     names = [f"{kind}_parallel_degree" for kind in ("tensor", "pipeline", "sharding", "sep", "context")]
     degrees = {name: flags[name] for name in names if flags[name] > 1}
     if flags["sharding_degree"] > degrees.get("sharding_parallel_degree", 1):
         degrees["sharding_parallel_degree"] = flags["sharding_degree"]
-    if processes % (needed := math.prod(degrees.values())):
+    needed = math.prod(degrees.values())
+    if processes % needed:
         asked = " with ".join(f"{name} {degree}" for name, degree in degrees.items())
         raise ASPError(
             f"{asked} needs a multiple of {needed} processes, and this run has {processes}. Start it with "
@@ -49,6 +52,8 @@ def check_degrees(flags: dict[str, Any], processes: int) -> None:
 
 @dataclass(frozen=True)
 class ShardingOptions:
+    """The options of `sharding_parallel_config`. Stored `training_args.bin` files name this class."""
+
     split_param: bool = False
     enable_stage1_allgather_overlap: bool = False
     enable_stage1_broadcast_overlap: bool = False
@@ -60,7 +65,8 @@ class ShardingOptions:
     enable_fuse_optimizer_states: bool = False
 
     @classmethod
-    def parse(cls, value: Any) -> "ShardingOptions":
+    def parse(cls, value: object) -> "ShardingOptions":
+        """Return the options that `value` names, in any spelling that `option_words` takes."""
         known = [field.name for field in fields(cls)]
         words = option_words("sharding_parallel_config", value)
         for word in words:
@@ -78,23 +84,23 @@ class ShardingOptions:
         stage1 = self.enable_stage1_allgather_overlap or self.enable_stage1_broadcast_overlap
         return stage1 or self.enable_stage2_overlap
 
-    def check(self, stages: list[str], logging_steps: float, master_grad: bool) -> None:
-        """Reject options that cannot run or would be ignored. `master_grad` is false in full precision."""
-        chosen = str(self).split()
-        for option in chosen:
+    def check(self, stages: list[str], master_grad: bool) -> None:
+        """Reject options that cannot run or would be ignored. `check_overlap` has the rules of overlap.
+
+        `master_grad` is false in full precision.
+        """
+        for option in str(self).split():
             stage = "stage2" if "stage2" in option else "stage1"
             if stage not in stages and option != "enable_release_grads":
                 raise ASPError(f"{option} needs --sharding {stage}, not {' '.join(stages) or 'no sharding'}.")
-        for option in ("enable_stage1_allgather_overlap", "enable_fuse_optimizer_states"):
-            if option in chosen and not self.split_param:
-                raise ASPError(f"{option} needs split_param: add it to --sharding_parallel_config.")
-        for option, remedy in {
-            "enable_stage1_broadcast_overlap": "use enable_stage1_allgather_overlap in",
-            "enable_stage1_tensor_fusion": "it fuses by itself, so remove that from",
-        }.items():
-            if option in chosen and self.split_param:
-                raise ASPError(f"split_param cannot go with {option}: {remedy} --sharding_parallel_config.")
+        if self.enable_fuse_optimizer_states and not self.split_param:
+            raise ASPError(
+                "enable_fuse_optimizer_states needs split_param: add it to --sharding_parallel_config."
+            )
+        if self.split_param and self.enable_stage1_tensor_fusion:
+            raise ASPError(
+                "split_param cannot go with enable_stage1_tensor_fusion: "
+                "it fuses by itself, so remove that from --sharding_parallel_config."
+            )
         if self.split_param and not master_grad:
             raise ASPError("split_param needs --amp_master_grad true, with --bf16 true or --fp16 true.")
-        if self.overlaps_forward and logging_steps <= 1:
-            raise ASPError("Overlap needs --logging_steps 2 or more, since a log line waits for the device.")

@@ -1,29 +1,31 @@
 """The layouts of Paddle's sharding stages."""
 
-from collections import defaultdict
-from typing import Any
-
 import paddle
 from paddle import distributed, nn
+from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
-    DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.optimizer import Optimizer
 
 from ..errors import ASPError
 from ..patches import sharding
 from ..patches.loss_scaling import clear_padding_too
 from ..runtime import optimizers
+from ..runtime.optimizers import SplitParamOptimizer, WholeWeightOptimizer
 from ..runtime.tensors import flat_view, size_of
+from . import overlap
 from .layout import EMPTY_SHARD, Layout, ParamShard
 
 
-def layout_of(optimizer: Any) -> Layout:
+def layout_of(optimizer: Optimizer | None) -> Layout:
+    """Return the layout that the wrappers of `optimizer` give the weights."""
     for link in optimizers.chain(optimizer):
-        if isinstance(link, DygraphShardingOptimizerV2):
+        if isinstance(link, SplitParamOptimizer):
             return SplitParam(optimizer, link)
         if isinstance(link, DygraphShardingOptimizer):
             return Stage1(optimizer, link, link._hcg.get_sharding_parallel_group())
@@ -33,20 +35,22 @@ def layout_of(optimizer: Any) -> Layout:
     return Stage3(optimizer, wrapper) if wrapper else Layout(optimizer)
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if any(vars(link).get("offload") for link in optimizers.chain(optimizer)):
-        raise ASPError("Sparse training does not support offload: remove it from --sharding.")
-    if any(vars(link).get("enable_tensor_fusion") for link in optimizers.chain(optimizer)):
-        raise ASPError("Sparse training does not support the tensor fusion of shard_optimizer.")
-
-
-def fix_sharded_optimizer(optimizer: Any) -> None:
-    sharding.restore_weight_decay(optimizer)
-    clear_padding_too(optimizer)
+def check_optimizer(optimizer: Optimizer) -> None:
+    """Reject the wrappers whose updates the masks cannot reach."""
     for link in optimizers.chain(optimizer):
-        if isinstance(link, DygraphShardingOptimizerV2):
-            # Its overlap looks up every parameter of a layer, and a frozen one has no bucket.
-            link.param2bucket = defaultdict(list, link.param2bucket)
+        if vars(link).get("offload"):
+            raise ASPError("Sparse training does not support offload: remove it from --sharding.")
+        if vars(link).get("enable_tensor_fusion"):
+            raise ASPError("Sparse training does not support the tensor fusion of shard_optimizer.")
+
+
+def fix_sharded_optimizer(optimizer: Optimizer) -> None:
+    """Apply the fixes for stage 3 and for `split_param`. A second call changes nothing."""
+    sharding.restore_weight_decay(optimizer)
+    for link in optimizers.chain(optimizer):
+        if isinstance(link, SplitParamOptimizer):
+            clear_padding_too(link)
+            overlap.skip_frozen_weights(link)
 
 
 def layout_in(model: nn.Layer) -> Layout:
@@ -64,27 +68,24 @@ def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamS
 class WholeWeights(Layout):
     """In stages 1 and 2, one rank updates a full weight and broadcasts it."""
 
-    def __init__(self, optimizer: Any, sharder: Any, group: Any) -> None:
+    def __init__(self, optimizer: Optimizer, sharder: WholeWeightOptimizer, group: Group) -> None:
         super().__init__(optimizer)
         self._sharder = sharder
         self._group = group
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
         owner = self._sharder._param2rank.get(weight.name, self._group.rank)
-        return super().shard(weight) if owner == self._group.rank else EMPTY_SHARD
+        if owner != self._group.rank:
+            return EMPTY_SHARD
+        return super().shard(weight)
 
     def finish_gathers(self) -> None:
-        # The broadcasts' tasks are known only to the forward hooks that wait for them.
-        for handle in self._sharder._forward_pre_hook_remove_helper:
-            if hook := (handle._hooks_ref() or {}).get(handle._hook_id):
-                hook(None, None)
-        if self._sharder._broadcast_overlap and paddle.get_device() != "cpu":
-            # No hook waits for the weights of a layer that has sublayers.
-            paddle.device.synchronize()
+        overlap.finish_broadcasts(self._sharder)
 
     def broadcast_shards(self, weights: list[paddle.Tensor]) -> None:
         for weight in weights:
-            if (owner := self._sharder._param2rank.get(weight.name)) is not None:
+            owner = self._sharder._param2rank.get(weight.name)
+            if owner is not None:
                 distributed.broadcast(flat_view(weight), self._group.ranks[owner], self._group)
 
 
@@ -104,7 +105,7 @@ class Stage1(WholeWeights):
 class SplitParam(Layout):
     """Each rank updates a flat slice of a bucket of weights. A slice may start inside a group."""
 
-    def __init__(self, optimizer: Any, sharder: Any) -> None:
+    def __init__(self, optimizer: Optimizer, sharder: SplitParamOptimizer) -> None:
         super().__init__(optimizer)
         self._sharder = sharder
 
@@ -117,12 +118,7 @@ class SplitParam(Layout):
         return _clipped(weight, view._param_begin - view._index, view._param_end - view._index, weight.name)
 
     def finish_gathers(self) -> None:
-        for bucket in self._sharder._comm_buffer_list:
-            if bucket.status == bucket.Status.SHARDED:
-                bucket.sync_params()
-            elif bucket.status == bucket.Status.SYNCING and bucket.sync_param_task is not None:
-                bucket.sync_param_task.wait()
-            bucket.status = bucket.Status.READY
+        overlap.finish_all_gathers(self._sharder)
 
     def broadcast_shards(self, weights: list[paddle.Tensor]) -> None:
         for bucket in self._sharder._comm_buffer_list:
@@ -132,7 +128,7 @@ class SplitParam(Layout):
 class Stage3(Layout):
     """Between uses, a rank holds only its flat slice of a large weight. Small weights stay unsharded."""
 
-    def __init__(self, optimizer: Any, wrapper: Any) -> None:
+    def __init__(self, optimizer: Optimizer, wrapper: GroupShardedStage3) -> None:
         super().__init__(optimizer)
         self._wrapper = wrapper
 
@@ -144,18 +140,19 @@ class Stage3(Layout):
         return _clipped(weight, begin, end, sharding.SLICE_PREFIX + weight.name)
 
     def full(self, weight: paddle.Tensor) -> paddle.Tensor:
-        return sharding.gathered(self._wrapper, weight) if self._is_sliced(weight) else weight
+        if sharding.is_sliced(weight):
+            return sharding.gathered(self._wrapper, weight)
+        return weight
 
     def stored(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, int]:
-        if not self._is_sliced(weight):
+        if not sharding.is_sliced(weight):
             return super().stored(weight)
         shard = self.shard(weight)
-        return (self.values(weight, shard) if shard.size else paddle.empty([0], weight.dtype)), shard.begin
+        if not shard.size:
+            return paddle.empty([0], weight.dtype), 0
+        return self.values(weight, shard), shard.begin
 
     def values(self, weight: paddle.Tensor, shard: ParamShard) -> paddle.Tensor:
-        if self._is_sliced(weight):
+        if sharding.is_sliced(weight):
             return flat_view(weight.fw_storage, 0, shard.size)
         return super().values(weight, shard)
-
-    def _is_sliced(self, weight: paddle.Tensor) -> bool:
-        return getattr(weight, "status", None) == "part"

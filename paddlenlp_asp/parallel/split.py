@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 from paddle import distributed, nn
 from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenceParallelLinear
 
@@ -22,8 +23,8 @@ Value = TypeVar("Value")
 class ModelSplit:
     """The groups whose ranks hold different shards of one model. A group that splits nothing is None."""
 
-    tensor: Any = None
-    pipeline: Any = None
+    tensor: Group = None
+    pipeline: Group = None
     tied: frozenset[int] = frozenset()
     """The ids of the weights that several stages hold."""
     meshes: bool = False
@@ -31,28 +32,36 @@ class ModelSplit:
 
     @classmethod
     def of(cls, model: nn.Layer) -> "ModelSplit":
+        """Return how `model` is split over the ranks."""
         if any(weight.is_dist() for weight in model.parameters()):
             return cls(meshes=True)
         topology = getattr(fleet.fleet, "_hcg", None)
         if topology is None or distributed.get_world_size() == 1:
             return cls()
-        piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
+        is_piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
+        is_split = any(getattr(weight, "is_distributed", False) for weight in model.parameters())
+        tensor = topology.get_model_parallel_group()
+        pipeline = topology.get_pipe_parallel_group()
         # A pipeline stage may have no split weight, and must join in all the same.
-        cut = piped or any(getattr(weight, "is_distributed", False) for weight in model.parameters())
-        tensor, pipeline = topology.get_model_parallel_group(), topology.get_pipe_parallel_group()
-        return cls(
-            tensor if cut and tensor.nranks > 1 else None,
-            pipeline if piped and pipeline.nranks > 1 else None,
-            frozenset(id(weight) for weight, _ in shared_weights(model)),
-        )
+        if tensor.nranks < 2 or not (is_split or is_piped):
+            tensor = None
+        if pipeline.nranks < 2 or not is_piped:
+            pipeline = None
+        return cls(tensor, pipeline, frozenset(id(weight) for weight, _ in shared_weights(model)))
 
     def full_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
+        """Return the shape that `weight` has on one process."""
+        shape = list(weight.shape)
         axis = self.split_axis(weight)
-        return tuple(size * self.tensor.nranks if i == axis else size for i, size in enumerate(weight.shape))
+        if axis is not None:
+            shape[axis] *= self.tensor.nranks
+        return tuple(shape)
 
     def split_axis(self, weight: paddle.Tensor) -> int | None:
-        split = self.tensor is not None and getattr(weight, "is_distributed", False)
-        return getattr(weight, "split_axis", None) if split else None
+        """Return the axis along which tensor parallel cuts `weight`, or None if it does not."""
+        if self.tensor and getattr(weight, "is_distributed", False):
+            return getattr(weight, "split_axis", None)
+        return None
 
     def conflict(self, name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
         """Return why the ranks could not give this weight the mask that one process would, or None."""
@@ -63,15 +72,18 @@ class ModelSplit:
         cut = self.split_axis(weight)
         if cut is None or (cut != axis and not pattern.transposable):
             return None
-        # A fused MLP weight holds this rank's shards of the gate and of the up projection side by side.
-        shards = 2 if cut != axis and "gate_up_fused_proj" in name else 1
-        size, degree = weight.shape[cut] // shards, self.tensor.nranks
+        size = weight.shape[cut]
+        if cut != axis and "gate_up_fused_proj" in name:
+            # It holds this rank's shards of the gate and of the up projection side by side.
+            size //= 2
         if not size % pattern.m:
             return None
+        degree = self.tensor.nranks
+        side = "inputs" if cut == axis else "outputs"
         return (
             f"Tensor parallel degree {degree} would cut a {pattern} group of {name}: its {size * degree} "
-            f"{'inputs' if cut == axis else 'outputs'} make {size} a rank, which is not a multiple of "
-            f"{pattern.m}. Use another degree, or exclude the weight."
+            f"{side} make {size} a rank, which is not a multiple of {pattern.m}. Use another degree, or "
+            "exclude the weight."
         )
 
     def gathered(self, shard: paddle.Tensor, axis: int | None) -> paddle.Tensor:
@@ -83,6 +95,7 @@ class ModelSplit:
         return paddle.concat(shards, axis)
 
     def local_shard(self, full: paddle.Tensor, axis: int | None) -> paddle.Tensor:
+        """Return this rank's shard of `full`. It undoes `gathered`."""
         if axis is None or self.tensor is None:
             return full
         return paddle.split(full, self.tensor.nranks, axis)[self.tensor.rank]
@@ -92,14 +105,16 @@ class ModelSplit:
         if isinstance(linear, ColumnSequenceParallelLinear):
             return self.gathered(values, 0)
         weight = next(param for param in linear.parameters(include_sublayers=False) if param.ndim == 2)
-        cut = self.split_axis(weight) == 0 and values.shape[-1] == weight.shape[0]
-        return self.gathered(values, -1 if cut else None)
+        if self.split_axis(weight) == 0 and values.shape[-1] == weight.shape[0]:
+            return self.gathered(values, -1)
+        return values
 
     def of_logits(self, model: nn.Layer, logits: paddle.Tensor) -> "ModelSplit":
         """Return how the last axis of `logits` is split: like the model, or not at all."""
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
-        cut = self.tensor and logits.ndim > 1 and logits.shape[-1] * self.tensor.nranks == vocabulary
-        return self if cut else ModelSplit()
+        if self.tensor and logits.ndim > 1 and logits.shape[-1] * self.tensor.nranks == vocabulary:
+            return self
+        return ModelSplit()
 
     def gather_from_stages(self, values: list[Value]) -> list[Value]:
         """Join the lists of all pipeline stages. It is collective."""
@@ -113,8 +128,10 @@ class ModelSplit:
 
 
 def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:
+    """Return why the placements of a distributed weight would cut a group, or None."""
+    grouped_axes = (0, 1) if pattern.transposable else (axis,)
     for rank in weight.process_mesh.process_ids:
-        for at in (0, 1) if pattern.transposable else (axis,):
+        for at in grouped_axes:
             start, stop = shard_bounds(weight, rank)[at]
             if (stop - start) % pattern.m:
                 return (
@@ -124,5 +141,7 @@ def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pat
     return None
 
 
-def _gather_lists(values: list[Value], group: Any) -> list[Value]:
-    return values if group is None else list(chain(*all_gather_objects(values, group)))
+def _gather_lists(values: list[Value], group: Group | None) -> list[Value]:
+    if group is None:
+        return values
+    return list(chain(*all_gather_objects(values, group)))

@@ -11,7 +11,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import paddle
 from paddle import distributed, nn
@@ -20,6 +19,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
 )
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.optimizer import Optimizer
 from paddlenlp.trainer import Trainer
 
 from ..runtime import optimizers
@@ -40,11 +40,19 @@ def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
     return None
 
 
-def restore_weight_decay(optimizer: Any) -> None:
+def is_sliced(weight: paddle.Tensor) -> bool:
+    """Return whether stage 3 holds only this rank's slice of `weight` at the moment."""
+    return getattr(weight, "status", None) == "part"
+
+
+def restore_weight_decay(optimizer: Optimizer) -> None:
+    """Under stage 3, make the rule of weight decay see each weight's own name."""
+    if not optimizers.stage3_wrapper(optimizer):
+        return
     for updater in optimizers.updaters(optimizer):
-        decays = getattr(updater, "_apply_decay_param_fun", None)
-        if decays and optimizers.stage3_wrapper(optimizer) and getattr(decays, "func", None) is not _decays:
-            updater._apply_decay_param_fun = partial(_decays, decays)
+        rule = getattr(updater, "_apply_decay_param_fun", None)
+        if rule and getattr(rule, "func", None) is not _decays:
+            updater._apply_decay_param_fun = partial(_decays, rule)
 
 
 def _decays(rule: Callable[[str], bool], name: str) -> bool:
@@ -59,7 +67,7 @@ def copying_only_what_is_saved(trainer: Trainer) -> AbstractContextManager[None]
 
     def gather_and_drop(**_: bool) -> None:
         for weight in wrapper._layer.parameters():
-            if weight.trainable and getattr(weight, "status", None) == "part":
+            if weight.trainable and is_sliced(weight):
                 gathered(wrapper, weight)
 
     return replaced(wrapper, "get_all_parameters", gather_and_drop)
@@ -73,7 +81,7 @@ def gathered(wrapper: GroupShardedStage3, weight: paddle.Tensor) -> paddle.Tenso
 
 
 @contextmanager
-def loading_into_slices(optimizer: Any) -> Iterator[None]:
+def loading_into_slices(optimizer: Optimizer | None) -> Iterator[None]:
     """Give the sliced weights memory inside, and copy what was loaded into their slices afterwards."""
     wrapper = optimizers.stage3_wrapper(optimizer)
     if wrapper:
@@ -83,7 +91,7 @@ def loading_into_slices(optimizer: Any) -> Iterator[None]:
         wrapper.align_param_to_buffer_and_clear_slice_param()
 
 
-def update_weight_by_weight(optimizer: Any) -> None:
+def update_weight_by_weight(optimizer: Optimizer) -> None:
     """Update each weight by itself, while communication stays fused. Call it before the first step."""
     for link in optimizers.chain(optimizer):
         if isinstance(link, DygraphShardingOptimizer) and (link.tensor_fusion or link.comm_overlap):
@@ -95,11 +103,14 @@ def update_weight_by_weight(optimizer: Any) -> None:
 def shared_weights(model: nn.Layer) -> Iterator[tuple[paddle.Tensor, list[int]]]:
     """Yield each weight that stages share, with the ranks that hold it."""
     for layer in model.sublayers(include_self=True):
-        for sharing in layer.shared_comm.values() if isinstance(layer, PipelineLayer) else ():
+        if not isinstance(layer, PipelineLayer):
+            continue
+        for sharing in layer.shared_comm.values():
             for name in sharing["weight_attr"]:
                 yield getattr(sharing["layer"], name), sharing["ranks"]
 
 
 def count_shared_weights_once(model: nn.Layer) -> None:
+    """Leave a weight that stages share to the first of them, in the gradient norm."""
     for weight, ranks in shared_weights(model):
         weight.is_firstly_shared = distributed.get_rank() == min(ranks)

@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
-_PROCESSOR = path.read_text() if (path := Path("/proc/cpuinfo")).is_file() else ""
+_CPU_INFO = Path("/proc/cpuinfo")
+_PROCESSOR = _CPU_INFO.read_text() if _CPU_INFO.is_file() else ""
 
 if "AuthenticAMD" in _PROCESSOR and " avx2 " in _PROCESSOR:
     # MKL ignores an AMD processor's vector units. Its matmul is four times as fast with AVX2 (5), and up to
     # eight times with AVX-512 (7).
-    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if " avx512bw " in _PROCESSOR else "5")
+    _MKL_TYPE = "7" if " avx512bw " in _PROCESSOR else "5"
+    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _MKL_TYPE)
 if "GenuineIntel" in _PROCESSOR and " avx512bw " in _PROCESSOR:
     # On a Xeon that NumPy's OpenBLAS does not know, such as Emerald Rapids, it is three times as slow.
     os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")

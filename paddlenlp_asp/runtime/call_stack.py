@@ -3,18 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from traceback import walk_stack
 
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer.trainer_callback import CallbackHandler
 
-from .patching import wrap
+from .patching import run_after
 
 
-def calling_objects(method: Callable[..., Any] | None = None) -> Iterator[Any]:
+def calling_objects(method: Callable[..., object] | None = None) -> Iterator[object]:
     """Yield the `self` of each running method, innermost first, or only of the calls of `method`."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in walk_stack(inspect.currentframe()):
         if method is None or frame.f_code is method.__code__:
             yield frame.f_locals.get("self")
 
@@ -28,6 +27,7 @@ def calling_trainer(args: TrainingArguments) -> Trainer:
 
 
 def trainer_in_train() -> Trainer | None:
+    """Return the Trainer whose `train()` is running, if any."""
     return next(calling_objects(Trainer.train), None)
 
 
@@ -44,9 +44,9 @@ def notice_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
 
 @functools.cache
 def _watch_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
-    def add_callback(original: Callable[..., None], handler: CallbackHandler, callback: Any) -> None:
-        original(handler, callback)
-        if isinstance(callback, cls) and (trainer := next(calling_objects(Trainer.add_callback), None)):
+    def notice_trainer(handler: CallbackHandler, callback: object) -> None:
+        trainer = next(calling_objects(Trainer.add_callback), None)
+        if trainer and isinstance(callback, cls):
             notice(trainer)
 
-    wrap(CallbackHandler, "add_callback", add_callback)
+    run_after(CallbackHandler, "add_callback", notice_trainer)

@@ -7,21 +7,21 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.nn.layer.rnn import RNNBase
 
 from .patching import replaced
 
 _Provide = Callable[[paddle.Tensor], paddle.Tensor]
 
 
-class _Lookup(OrderedDict[str, Any]):
+class _Lookup(OrderedDict[str, paddle.Tensor]):
     """A layer's parameters, where `layer.weight` gives a substitute and `layer.parameters()` the original."""
 
-    def __init__(self, parameters: dict[str, Any], provide: _Provide) -> None:
+    def __init__(self, parameters: dict[str, paddle.Tensor], provide: _Provide) -> None:
         super().__init__(dict.items(parameters))
-        self._base, self._provide = parameters, provide
+        self._base = parameters
+        self._provide = provide
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> paddle.Tensor | None:
         parameter = self._base[name]
         if parameter is None:
             return None
@@ -56,23 +56,27 @@ def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
     layers = model.sublayers(include_self=True)
     with substituted(layers, provide), ExitStack() as stack:
         for layer in layers:
-            attributes = vars(layer)
             # A cache would differ from block to block, and a recompute would run each hook twice.
-            config = attributes.get("config")
+            config = vars(layer).get("config")
             for owner, name in (layer, "training"), (layer, "enable_recompute"), (config, "use_cache"):
                 if getattr(owner, "__dict__", {}).get(name):
                     stack.enter_context(replaced(owner, name, False))
             # Stage 3 prefetches in the order of a complete training pass, which must not learn of this one.
             for name in ("_forward_pre_hooks", "_forward_post_hooks"):
-                if any(map(is_gathering_hook, attributes[name].values())):
-                    others = (item for item in attributes[name].items() if not is_gathering_hook(item[1]))
-                    stack.enter_context(replaced(layer, name, OrderedDict(others)))
+                hooks = vars(layer)[name]
+                if any(map(is_gathering_hook, hooks.values())):
+                    others = OrderedDict(item for item in hooks.items() if not is_gathering_hook(item[1]))
+                    stack.enter_context(replaced(layer, name, others))
         yield
 
 
 @contextmanager
-def hooked(layers: list[nn.Layer], hook: Callable[..., Any], before: bool = False) -> Iterator[None]:
-    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`, or before, without it."""
+def hooked(layers: list[nn.Layer], hook: Callable[..., object], before: bool = False) -> Iterator[None]:
+    """Call `hook(layer, args, kwargs, output)` after each call of one of `layers`.
+
+    With `before`, call `hook(layer, args, kwargs)` before it. A result other than None replaces the output
+    or the arguments.
+    """
     register = nn.Layer.register_forward_pre_hook if before else nn.Layer.register_forward_post_hook
     handles = [register(layer, hook, with_kwargs=True) for layer in layers]
     try:
@@ -87,10 +91,6 @@ def blocks_of(model: nn.Layer) -> list[nn.Layer]:
     return next((list(layer) for layer in model.sublayers() if isinstance(layer, nn.LayerList)), [])
 
 
-def has_gradient_when_evaluating(model: nn.Layer) -> bool:
-    """Return False for recurrent layers, which keep nothing for a backward pass in evaluation mode."""
-    return not any(isinstance(layer, RNNBase) for layer in model.sublayers(include_self=True))
-
-
-def is_gathering_hook(hook: Any) -> bool:
+def is_gathering_hook(hook: Callable[..., object]) -> bool:
+    """Return whether `hook` is one by which sharding stage 3 gathers or releases a layer's weights."""
     return getattr(hook, "__qualname__", "").startswith("GroupShardedStage3")

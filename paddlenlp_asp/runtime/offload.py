@@ -2,14 +2,13 @@
 
 import ctypes
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
+from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.model_utils import PretrainedModel, no_init_weights
 
 from ..masks.arrays import to_host
@@ -27,7 +26,7 @@ def on_host() -> Iterator[None]:
         paddle.set_device(device)
 
 
-def build_without_weights(model_class: Any, config: Any) -> nn.Layer:
+def build_without_weights(model_class: type[PretrainedModel], config: PretrainedConfig) -> PretrainedModel:
     """Return a model whose parameters have shapes, but no memory."""
     with paddle.LazyGuard(), no_init_weights():
         model = model_class.from_config(config)
@@ -36,22 +35,27 @@ def build_without_weights(model_class: Any, config: Any) -> nn.Layer:
 
 
 def _set_norm_epsilons(layer: nn.Layer, owner: PretrainedModel) -> None:
-    """Most encoders set these only while they initialise their weights, so run that on a stand-in."""
+    """Give each norm its epsilon. Most encoders set that only while they initialise their weights."""
     if isinstance(layer, nn.LayerNorm):
-        owner._init_weights(stand_in := nn.LayerNorm(1, layer._epsilon))
+        stand_in = nn.LayerNorm(1, layer._epsilon)
+        owner._init_weights(stand_in)
         layer._epsilon = stand_in._epsilon
+    if isinstance(layer, PretrainedModel):
+        owner = layer
     for child in layer.children():
-        _set_norm_epsilons(child, layer if isinstance(layer, PretrainedModel) else owner)
+        _set_norm_epsilons(child, owner)
 
 
 def is_empty(weight: paddle.Tensor) -> bool:
+    """Return whether `weight` has no memory yet, as after `build_without_weights`."""
     return not weight._is_initialized()
 
 
 def use_array_as_memory(weight: paddle.Tensor, array: np.ndarray) -> None:
     """Make `array` the memory of `weight`, which takes its dtype too."""
-    bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-    share_memory(weight, paddle.Tensor(bits, place=paddle.CPUPlace(), zero_copy=True))
+    if array.dtype.name == "bfloat16":
+        array = array.view(np.uint16)
+    share_memory(weight, paddle.Tensor(array, place=paddle.CPUPlace(), zero_copy=True))
 
 
 def fetched(weight: paddle.Tensor) -> paddle.Tensor:
@@ -64,17 +68,13 @@ def share_buffers(model: nn.Layer) -> None:
 
     Each block of a Llama has its own table of rotary angles, which can be as large as its weights.
     """
-    by_name: dict[str, list[list[paddle.Tensor]]] = defaultdict(list)
+    shared = {}
     for name, buffer in model.named_buffers():
-        groups = by_name[name.rpartition(".")[2]]
-        if same := next((same for same in groups if np.array_equal(to_host(same[0]), to_host(buffer))), None):
-            same.append(buffer)
-        else:
-            groups.append([buffer])
-    for same in (same for groups in by_name.values() for same in groups):
-        moved = on_current_device(same[0])
-        for buffer in (buffer for buffer in same if buffer is not moved):
-            share_memory(buffer, moved)
+        values = to_host(buffer)
+        key = name.rpartition(".")[2], values.shape, values.dtype, values.tobytes()
+        if key not in shared:
+            shared[key] = on_current_device(buffer)
+        share_memory(buffer, shared[key])
 
 
 def release_freed_memory() -> None:
@@ -84,4 +84,5 @@ def release_freed_memory() -> None:
 
 
 def share_memory(target: paddle.Tensor, source: paddle.Tensor) -> None:
+    """Make `target` use the memory of `source`, with its shape, dtype and device."""
     target.get_tensor()._share_data_with(source.get_tensor())

@@ -1,7 +1,7 @@
 """Finding tensors in what a layer gets or returns, which may be a tuple or a dict, and may hold a loss."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -10,64 +10,90 @@ from paddle import nn
 IGNORED_LABEL = -100
 
 
-def main_output(output: Any) -> paddle.Tensor | None:
+def main_output(output: object) -> paddle.Tensor | None:
     """Return the logits or the hidden states, or the loss if there are neither."""
     tensors = list(_float_tensors(output))
-    return next((tensor for tensor in tensors if tensor.ndim > 1), next(iter(tensors), None))
+    for tensor in tensors:
+        if tensor.ndim > 1:
+            return tensor
+    return next(iter(tensors), None)
 
 
-def predictions(output: Any) -> list[paddle.Tensor]:
+def predictions(output: object) -> list[paddle.Tensor]:
     """Return `main_output` and others of its shape, such as the start and end logits of an answer."""
     main = main_output(output)
-    if main is None or main.ndim != 2:
-        return [] if main is None else [main]
+    if main is None:
+        return []
+    if main.ndim != 2:
+        return [main]
     return [tensor for tensor in _float_tensors(output) if tensor.shape == main.shape]
 
 
-def _float_tensors(value: Any) -> Iterator[paddle.Tensor]:
-    if isinstance(value, paddle.Tensor):
-        if value.is_floating_point():
-            yield value
-    elif isinstance(value, (Mapping, tuple, list)):
-        for item in value.values() if isinstance(value, Mapping) else value:
+def _float_tensors(value: object) -> Iterator[paddle.Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        for item in value:
             yield from _float_tensors(item)
+    elif isinstance(value, paddle.Tensor) and value.is_floating_point():
+        yield value
 
 
 def forward_parameters(layer: nn.Layer) -> list[inspect.Parameter]:
+    """Return the parameters of the layer's `forward`, without `self`."""
     return [param for param in inspect.signature(layer.forward).parameters.values() if param.name != "self"]
 
 
-def inputs_by_name(layer: nn.Layer, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((param.name for param in forward_parameters(layer)), args, strict=False)) | kwargs
+def inputs_by_name(layer: nn.Layer, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, Any]:
+    """Return the arguments of a call of `layer` as keywords."""
+    names = [param.name for param in forward_parameters(layer)]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
-def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return args[0] if args else next(iter(kwargs.values()), None)
+def first_input(args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """Return the first argument of a call, or None if it has none."""
+    return next(iter([*args, *kwargs.values()]), None)
 
 
-def first_output(output: Any) -> Any:
-    return output[0] if isinstance(output, (tuple, list)) and output else output
+def first_output(output: object) -> Any:
+    """Return the first item of a layer's output, or the output itself if it is no tuple or list."""
+    if isinstance(output, (tuple, list)) and output:
+        return output[0]
+    return output
 
 
-def real_tokens(inputs: Mapping[str, Any], pad_id: int | None, prefix: str = "") -> Any:
-    """Return a tensor with True for each token that is not padding, or None if the inputs have no tokens."""
-    mask, ids = (_matrix(inputs.get(prefix + name)) for name in ("attention_mask", "input_ids"))
-    if mask is not None and (mask.ndim == 2 or (ids is not None and ids.shape == mask.shape)):
-        return mask.astype("float32") > 0
+def real_tokens(inputs: Mapping[str, object], pad_id: int | None, prefix: str = "") -> paddle.Tensor | None:
+    """Return a tensor with True for each token that is not padding, or None if the inputs have no tokens.
+
+    The `prefix` "decoder_" asks for the decoder's tokens of an encoder-decoder model.
+    """
+    mask = _matrix(inputs, prefix + "attention_mask")
+    ids = _matrix(inputs, prefix + "input_ids")
+    labels = _matrix(inputs, "labels")
     if mask is not None:
+        values = mask.astype("float32")
+        if mask.ndim == 2 or (ids is not None and ids.shape == mask.shape):
+            return values > 0
+        values = values.reshape([mask.shape[0], -1, mask.shape[-1]]).max(1)
         # A float mask of more dimensions may be added to the scores. Then 0 means "attend".
-        values = mask.astype("float32").reshape([mask.shape[0], -1, mask.shape[-1]]).max(1)
-        return values >= (values.max() if mask.is_floating_point() else 1)
-    if prefix and (labels := _matrix(inputs.get("labels"))) is not None:
-        flags = (labels != IGNORED_LABEL) & (labels != (IGNORED_LABEL if pad_id is None else pad_id))
-    elif ids is None:
-        return None
+        attend = values.max() if mask.is_floating_point() else 1
+        return values >= attend
+    if not isinstance(pad_id, int):
+        pad_id = IGNORED_LABEL
+    if prefix and labels is not None:
+        is_real = (labels != IGNORED_LABEL) & (labels != pad_id)
+    elif ids is not None:
+        is_real = ids != pad_id
     else:
-        flags = ids != (pad_id if isinstance(pad_id, int) else -1)
+        return None
     # Without a mask, only the end of a row is padding. The same id may also start or separate texts.
-    positions = paddle.arange(1, flags.shape[-1] + 1)
-    return positions <= (flags.astype("int64") * positions).max(-1, keepdim=True)
+    positions = paddle.arange(1, is_real.shape[-1] + 1)
+    return positions <= (is_real.astype("int64") * positions).max(-1, keepdim=True)
 
 
-def _matrix(value: Any) -> Any:
-    return value if isinstance(value, paddle.Tensor) and value.ndim >= 2 else None
+def _matrix(inputs: Mapping[str, object], name: str) -> paddle.Tensor | None:
+    """Return the input `name` if it is a tensor of two or more dimensions."""
+    value = inputs.get(name)
+    if isinstance(value, paddle.Tensor) and value.ndim >= 2:
+        return value
+    return None

@@ -119,7 +119,7 @@ def add_mixin(instance: object, mixin: type) -> None:
     gives the live Trainer a new class, in which `ASPTrainerMixin` overrides those methods. The mixin's
     `super()` calls then lead to the Trainer's former class.
     """
-    cls = type(instance)
+    cls: type = type(instance)
     methods = [name for name in vars(mixin) if not name.startswith("__")]
     if not issubclass(cls, mixin):
         # A function that the user has set on the instance would hide the mixin's, so it moves to a class.

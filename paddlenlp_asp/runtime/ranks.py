@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 from paddle import distributed
+from paddle.distributed.communication.group import Group
 
 from ..errors import ASPError
 from ..masks.arrays import is_tensor, to_host
 
 Value = TypeVar("Value")
+Number = TypeVar("Number", int, float)
 _PASSED_ON = (ASPError, OSError, MemoryError)
 
 
-def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
+def all_gather_objects(value: Value, group: Group | None = None) -> list[Value]:
     """Return each rank's `value`, in the order of `group` or of all ranks. It is collective."""
     if distributed.get_world_size() == 1:
         return [value]
@@ -23,46 +25,46 @@ def all_gather_objects(value: Value, group: Any = None) -> list[Value]:
     return gathered
 
 
-def count_over_ranks(*counts: Any) -> list[int]:
+def count_over_ranks(*counts: int | paddle.Tensor) -> list[int]:
     """Add up integers or integer tensors over all ranks, with one collective and one copy to the host."""
     if distributed.get_world_size() == 1:
         return list(map(int, counts))
-    totals = paddle.stack(
-        [
-            count.astype("int64") if is_tensor(count) else paddle.full([], int(count), "int64")
-            for count in counts
-        ]
-    )
+    tensors = [count if is_tensor(count) else paddle.full([], int(count), "int64") for count in counts]
+    totals = paddle.stack([tensor.astype("int64") for tensor in tensors])
     distributed.all_reduce(totals)
     return to_host(totals).tolist()
 
 
-def sum_over_ranks(*values: float) -> list[Any]:
+def sum_over_ranks(*values: Number) -> list[Number]:
     """Return the sum of each value over all ranks. It is collective."""
     return [sum(of_ranks) for of_ranks in zip(*all_gather_objects(values), strict=True)]
 
 
 @contextmanager
-def fail_together(group: Any = None, *others: Any) -> Iterator[None]:
+def fail_together(group: Group | None = None, *others: Group | None) -> Iterator[None]:
     """Raise on all ranks if the block raises on one, so that none is left waiting. It ends in a barrier.
 
     With several groups, the error spreads along the last one, and from each of its ranks along the others.
     """
+    inner = fail_together(*others) if others else nullcontext()
     try:
-        with fail_together(*others) if others else nullcontext():
+        with inner:
             yield
     except Exception as error:
         kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError)
-        _failures((kind, f"On rank {distributed.get_rank()}: {error}"), group)
+        _first_failure(kind(f"On rank {distributed.get_rank()}: {error}"), group)
         raise
-    if failures := _failures(None, group):
-        their_kind, message = failures[0]
-        raise their_kind(message)
+    failure = _first_failure(None, group)
+    if failure:
+        raise failure
 
 
-def _failures(own: tuple[type[Exception], str] | None, group: Any) -> list[tuple[type[Exception], str]]:
+def _first_failure(own: Exception | None, group: Group | None) -> Exception | None:
+    """Return the error of the first rank that has one. Where none has, it costs one all-reduce."""
     if distributed.get_world_size(group) < 2:  # Paddle gives a group of one rank the size -1.
-        return []
+        return None
     count = paddle.full([1], own is not None, "int32")
     distributed.all_reduce(count, group=group)
-    return list(filter(None, all_gather_objects(own, group))) if count.item() else []
+    if not count.item():
+        return None
+    return next(filter(None, all_gather_objects(own, group)))

@@ -4,18 +4,19 @@ import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base.core import Place
 
 from ..masks import arrays
-from ..masks.arrays import to_host
+from ..masks.arrays import Array, to_host
 
 HALF = (paddle.float16, paddle.bfloat16)
 _CHUNKS = 16
 # Smaller chunks would save nothing worth the calls, and larger ones are no faster.
-_FEWEST_VALUES, _MOST_VALUES = 1 << 16, 1 << 24
+_FEWEST_VALUES = 1 << 16
+_MOST_VALUES = 1 << 24
 
 
 def size_of(tensor: paddle.Tensor) -> int:
@@ -46,13 +47,13 @@ def shaped_view(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
     return view
 
 
-def moved_to(tensor: paddle.Tensor, place: Any) -> paddle.Tensor:
+def moved_to(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
     """Return `tensor` itself if it is on `place`, and otherwise a copy there."""
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
 
 
 @contextmanager
-def moved_for_now(tensors: list[paddle.Tensor], place: Any) -> Iterator[None]:
+def temporarily_on(tensors: list[paddle.Tensor], place: Place) -> Iterator[None]:
     """Keep the memory of `tensors` on `place` inside. They stay the same objects, under the same names."""
     elsewhere = [(tensor, tensor.place) for tensor in tensors if not tensor.place._equals(place)]
     for tensor, _ in elsewhere:
@@ -65,6 +66,7 @@ def moved_for_now(tensors: list[paddle.Tensor], place: Any) -> Iterator[None]:
 
 
 def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return `tensor` itself if it is on the current device, and otherwise a copy there."""
     return moved_to(tensor, paddle.framework._current_expected_place())
 
 
@@ -88,18 +90,21 @@ def host_copy(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if is_snapshot(tensor) else snapshot(to_host(tensor, copy=True))
 
 
-def is_snapshot(value: Any) -> bool:
+def is_snapshot(value: object) -> bool:
+    """Return whether `value` is a tensor that `snapshot` has made, which needs no further copy."""
     return hasattr(value, "asp_snapshot")
 
 
-def as_inputs(batch: dict[str, Any]) -> dict[str, paddle.Tensor]:
+def as_inputs(batch: dict[str, np.ndarray]) -> dict[str, paddle.Tensor]:
     """Return a batch of host arrays as the model's inputs, on the current device."""
     return {name: paddle.to_tensor(values) for name, values in batch.items()}
 
 
-def as_tensor(array: Any) -> paddle.Tensor:
+def as_tensor(array: Array) -> paddle.Tensor:
     """Return a tensor for a result that was computed in NumPy on the host, or in Paddle on a device."""
-    return array if isinstance(array, paddle.Tensor) else paddle.to_tensor(np.ascontiguousarray(array))
+    if isinstance(array, paddle.Tensor):
+        return array
+    return paddle.to_tensor(np.ascontiguousarray(array))
 
 
 def row_chunks(rows: int, width: int) -> Iterator[slice]:
@@ -120,7 +125,9 @@ def pack(flags: paddle.Tensor) -> paddle.Tensor:
 
 
 def unpack(packed: paddle.Tensor, size: int) -> paddle.Tensor:
-    if (host := arrays.host_view(packed)) is not None:
+    """Return the first `size` flags that `pack` has stored."""
+    host = arrays.host_view(packed)
+    if host is not None:
         return paddle.to_tensor(np.unpackbits(host, count=size, bitorder="little").view(bool), place="cpu")
     flags = paddle.bitwise_and(packed.unsqueeze(1), _bit_values().astype("uint8"))
     return flat_view(flags.astype("bool"), 0, size)

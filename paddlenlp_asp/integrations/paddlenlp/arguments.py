@@ -14,6 +14,7 @@ from ...cpu_backend import enable_cpu_parallel
 from ...errors import ASPError
 from ...masks import Pattern
 from ...parallel.options import ShardingOptions, check_degrees, option_words, parse_stages
+from ...parallel.overlap import check_overlap
 from ...runtime.call_stack import trainer_in_train
 from .callback import settings_from
 from .checkpointing import DEFAULT_MERGE_CHUNK_MB
@@ -64,7 +65,8 @@ class ASPTrainingArguments(_SparsityFlags):
         stages = parse_stages(flags["sharding"])
         flags.update(sharding_parallel_config=" ".join(words), sharding=" ".join(stages))
         master_grad = self.amp_master_grad and (self.fp16 or self.bf16)
-        self.sharding_options.check(stages, self.logging_steps, master_grad)
+        self.sharding_options.check(stages, master_grad)
+        check_overlap(self.sharding_options, self.logging_steps)
 
     @property
     def asp_max_steps(self) -> int:
