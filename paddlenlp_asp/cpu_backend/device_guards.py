@@ -1,10 +1,10 @@
 """Fixes for the places where Fleet assumes that it runs on a numbered accelerator."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any
 
 import paddle
+from paddle.distributed.fleet import HybridCommunicateGroup
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
 from paddle.distributed.fleet.meta_parallel.sharding import (
     group_sharded_optimizer_stage2,
@@ -15,10 +15,11 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 from paddle.distributed.sharding import group_sharded
 
-from ..runtime.patching import Overlay, patch, replaced, wrap
+from ..runtime.patching import Overlay, patch, replaced, run_inside
 
 
 def install() -> None:
+    """Let Fleet take the CPU for device 0."""
     paddle.distributed.ParallelEnv._device_id = 0
     for module in (paddle.device, paddle.device.cuda):
         patch(module, "synchronize", lambda *_, **__: None)
@@ -28,10 +29,13 @@ def install() -> None:
     tensor_fusion_helper.alignment["cpu"] = tensor_fusion_helper.alignment["gpu"]
     patch(tensor_fusion_helper, "get_current_device_type", lambda: "cpu")
     _admit_group_sharding()
-    _admit_pipeline_recompute()
+    recompute = import_module("paddle.distributed.fleet.recompute.recompute_hybrid")
+    patch(recompute, "paddle", Overlay(paddle, get_device=lambda: "gpu:0"))
 
 
-def _broadcast_input_data(topology: Any, *inputs: Any, **named: Any) -> tuple[Any, Any]:
+def _broadcast_input_data(
+    topology: HybridCommunicateGroup, *inputs: object, **named: object
+) -> tuple[object, object]:
     broadcast = hybrid_parallel_util._broadcast_nested_data
     return broadcast(topology, "cpu", paddle.CPUPlace(), inputs), broadcast(topology, "cpu", None, named)
 
@@ -48,16 +52,10 @@ def _admit_group_sharding() -> None:
     on_a_device = Overlay(paddle.device, get_device=lambda: "cpu:0")
     patch(group_sharded_utils, "paddle", Overlay(paddle, device=on_a_device, set_device=lambda _: None))
     patch(group_sharded_storage, "cvt_to_device", lambda tensor, *_: tensor)
-    wrap(group_sharded_storage.ParamStorage, "_add_param_as_view", _with_copying_cpu)
-    wrap(group_sharded_stage3, "_device2cpu", _with_copying_cpu)
+    run_inside(group_sharded_storage.ParamStorage, "_add_param_as_view", _copying_cpu)
+    run_inside(group_sharded_stage3, "_device2cpu", _copying_cpu)
 
 
-def _with_copying_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Make `.cpu()` copy. `original` frees a tensor after that call, which on a CPU returns the same one."""
-    with replaced(paddle.Tensor, "cpu", lambda tensor: tensor._copy_to(paddle.CPUPlace(), True)):
-        return original(*args, **kwargs)
-
-
-def _admit_pipeline_recompute() -> None:
-    module = import_module("paddle.distributed.fleet.recompute.recompute_hybrid")
-    patch(module, "paddle", Overlay(paddle, get_device=lambda: "gpu:0"))
+def _copying_cpu(*_: object, **__: object) -> AbstractContextManager[None]:
+    """Make `.cpu()` copy. Paddle frees a tensor after that call, which on a CPU returns the same one."""
+    return replaced(paddle.Tensor, "cpu", lambda tensor: tensor._copy_to(paddle.CPUPlace(), True))

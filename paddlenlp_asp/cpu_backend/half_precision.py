@@ -7,24 +7,31 @@ gradients and the scaler are Paddle's own.
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 import paddle
-from paddle import _C_ops, _legacy_C_ops
+from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import (
     HybridParallelClipGrad,
 )
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
 
+from ..runtime.optimizers import ParamsGrads
 from ..runtime.patching import Overlay, patch, wrap
 from ..runtime.tensors import HALF, local, overwrite
 
 # Positions in the arguments of _C_ops.adamw_.
-_MASTER, _MULTI_PRECISION = 8, 18
+_WEIGHT = 0
+_GRADIENT = 1
+_MASTER = 8
+_MULTI_PRECISION = 18
+
+_Unscaled = tuple[list[Tensor], Tensor]
+"""The gradients, and whether one of them has overflowed."""
 
 
 def install() -> None:
+    """Keep mixed precision switched on, and run its kernels in fp32."""
     auto_cast = import_module("paddle.amp.auto_cast")
     for module in (auto_cast, import_module("paddle.amp.grad_scaler")):
         patch(module, "_dygraph_tracer", _tracer_of_a_custom_device)
@@ -39,19 +46,31 @@ def install() -> None:
         wrap(clip, "_dygraph_clip", _clip)
 
 
-def _tracer_of_a_custom_device() -> Any:
+def in_fp32(tensor: Tensor | None) -> Tensor:
+    """Return an fp32 copy of a tensor in half precision, and anything else as it is."""
+    if tensor is not None and tensor.dtype in HALF:
+        return tensor.astype("float32")
+    return tensor
+
+
+def _tracer_of_a_custom_device() -> Overlay | None:
     tracer = framework._dygraph_tracer()
-    place = tracer and Overlay(tracer._expected_place, is_custom_place=lambda: True)
-    return tracer and Overlay(tracer, _expected_place=place)
+    if tracer is None:
+        return None
+    return Overlay(tracer, _expected_place=Overlay(tracer._expected_place, is_custom_place=lambda: True))
 
 
-def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
+def _adamw(adamw: Callable[..., object], *args: Tensor) -> object:
     """Run the fp32 kernel on the master weight, then cast the result back."""
-    weight, gradient, master = args[0], args[1], args[_MASTER]
+    weight = args[_WEIGHT]
+    master = args[_MASTER]
     if weight.dtype not in HALF or master is None:
         return adamw(*args)
     wide = list(args)
-    wide[0], wide[1], wide[_MASTER], wide[_MULTI_PRECISION] = master, gradient.astype("float32"), None, False
+    wide[_WEIGHT] = master
+    wide[_GRADIENT] = args[_GRADIENT].astype("float32")
+    wide[_MASTER] = None
+    wide[_MULTI_PRECISION] = False
     result = adamw(*wide)
     if weight.is_dist():
         master = paddle.distributed.reshard(master, weight.process_mesh, weight.placements)
@@ -59,16 +78,12 @@ def _adamw(adamw: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
-def _widened(tensor: Any) -> Any:
-    return tensor.astype("float32") if tensor is not None and tensor.dtype in HALF else tensor
+def _clip(clip: Callable[..., ParamsGrads], rule: object, params_grads: ParamsGrads) -> ParamsGrads:
+    return clip(rule, [(weight, in_fp32(gradient)) for weight, gradient in params_grads])
 
 
-def _clip(clip: Callable[..., Any], rule: Any, params_grads: list[tuple[Any, Any]]) -> Any:
-    return clip(rule, [(weight, _widened(gradient)) for weight, gradient in params_grads])
-
-
-def _unscale(unscale: Callable[..., Any], gradients: list[Any], scale: Any) -> tuple[list[Any], Any]:
-    wide = list(map(_widened, gradients))
+def _unscale(unscale: Callable[..., _Unscaled], gradients: list[Tensor], scale: Tensor) -> _Unscaled:
+    wide = list(map(in_fp32, gradients))
     overflow = unscale(wide, scale)[1]
     for gradient, unscaled in zip(gradients, wide, strict=True):
         if gradient is not unscaled:
@@ -76,14 +91,18 @@ def _unscale(unscale: Callable[..., Any], gradients: list[Any], scale: Any) -> t
     return gradients, overflow
 
 
-def _legacy_unscale(unscale: Any, gradients: list[Any], scale: Any, out: Any, flag: Any) -> Any:
+def _legacy_unscale(
+    unscale: Callable[..., _Unscaled], gradients: list[Tensor], scale: Tensor, out: list[Tensor], flag: Tensor
+) -> _Unscaled:
     if not any(gradient.dtype in HALF for gradient in gradients):
         return unscale(gradients, scale, out, flag)
     overwrite(flag, _C_ops.check_finite_and_unscale_(gradients, scale)[1])
     return out, flag
 
 
-def _data_parallel_forward(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _data_parallel_forward(
+    forward: Callable[..., object], model: paddle.DataParallel, *args: object, **kwargs: object
+) -> object:
     """Average fp16 gradients in Python, because the reducer calls gloo from C++, where they sum to inf."""
     weights = model.parameters()
     syncing = getattr(model, "grad_need_sync", False) and paddle.is_grad_enabled()

@@ -1,44 +1,50 @@
 """The operations of tensor parallel and of semi-auto resharding that have no kernel on a CPU."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
 
 import paddle
 from paddle import _C_ops, distributed
+from paddle.autograd import PyLayerContext
 from paddle.base import core
+from paddle.distributed.communication.group import Group
 
-from ..runtime.patching import patch, replaced, wrap
+from ..runtime.patching import patch, replaced, run_inside, wrap
 from ..runtime.tensors import HALF
+from .half_precision import in_fp32
 
 
 def install() -> None:
+    """Replace those operations by ones that a CPU has."""
     patch(_C_ops, "c_identity", lambda tensor, *_: tensor.clone())
-    patch(_C_ops, "c_split", lambda tensor, rank, count, *_: _columns(tensor, rank, count))
+    patch(_C_ops, "c_split", _columns)
     patch(_C_ops, "c_concat", _concat)
     patch(_C_ops, "c_softmax_with_cross_entropy", _cross_entropy)
     wrap(core, "reshard", _reshard)
     wrap(_C_ops, "embedding", _embedding)
-    wrap(distributed, "load_state_dict", _without_a_gpu)
+    run_inside(distributed, "load_state_dict", _without_a_gpu)
 
 
-def _columns(tensor: paddle.Tensor, rank: int, count: int) -> paddle.Tensor:
+def _columns(tensor: paddle.Tensor, rank: int, count: int, *_: object) -> paddle.Tensor:
     return paddle.split(tensor, count, axis=-1)[rank].contiguous()
 
 
 class _Concat(paddle.autograd.PyLayer):
+    """Joins the ranks' columns. Backwards, each rank takes its own columns of the gradient."""
+
     @staticmethod
-    def forward(context: Any, tensor: paddle.Tensor, group: Any) -> paddle.Tensor:
+    def forward(context: PyLayerContext, tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
         context.group = group
         shards: list[paddle.Tensor] = []
         distributed.all_gather(shards, tensor.contiguous(), group)
         return paddle.concat(shards, axis=-1)
 
     @staticmethod
-    def backward(context: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+    def backward(context: PyLayerContext, gradient: paddle.Tensor) -> paddle.Tensor:
         return _columns(gradient, context.group.rank, context.group.nranks)
 
 
-def _concat(tensor: paddle.Tensor, rank: int, count: int, group_id: int, *_: Any) -> paddle.Tensor:
+def _concat(tensor: paddle.Tensor, rank: int, count: int, group_id: int, *_: object) -> paddle.Tensor:
     return _Concat.apply(tensor, distributed.get_group(group_id))
 
 
@@ -50,7 +56,10 @@ def _cross_entropy(
     return _columns(paddle.nn.functional.softmax(full.detach()), rank, count), loss
 
 
-def _reshard(reshard: Callable[..., Any], tensor: paddle.Tensor, target: Any) -> paddle.Tensor:
+def _reshard(
+    reshard: Callable[..., paddle.Tensor], tensor: paddle.Tensor, target: core.TensorDistAttr
+) -> paddle.Tensor:
+    """Reshard in fp32, and add up a partial tensor before it is cut."""
     placements = tensor.placements or []
     if any(place.is_partial() and axis in target.dims_mapping for axis, place in enumerate(placements)):
         summed = [distributed.Replicate() if place.is_partial() else place for place in placements]
@@ -60,13 +69,15 @@ def _reshard(reshard: Callable[..., Any], tensor: paddle.Tensor, target: Any) ->
     return reshard(tensor, target)
 
 
-def _embedding(embed: Callable[..., Any], ids: Any, weight: Any, *args: Any) -> Any:
+def _embedding(
+    embed: Callable[..., paddle.Tensor], ids: paddle.Tensor, weight: paddle.Tensor, *args: object
+) -> paddle.Tensor:
     """Embed in fp32, so that no activation of a distributed model is in half precision."""
-    distributed_half = isinstance(weight, paddle.Tensor) and weight.is_dist() and weight.dtype in HALF
-    return embed(ids, weight.astype("float32") if distributed_half else weight, *args)
+    if isinstance(weight, paddle.Tensor) and weight.is_dist():
+        weight = in_fp32(weight)
+    return embed(ids, weight, *args)
 
 
-def _without_a_gpu(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Keep the tensors on the CPU, because `load` moves whatever it passes between ranks to a GPU."""
-    with replaced(paddle.Tensor, "cuda", lambda tensor, *_: tensor):
-        load(*args, **kwargs)
+def _without_a_gpu(*_: object, **__: object) -> AbstractContextManager[None]:
+    """Keep the tensors on the CPU, because a load moves whatever it passes between ranks to a GPU."""
+    return replaced(paddle.Tensor, "cuda", lambda tensor, *_: tensor)

@@ -5,50 +5,60 @@ pair of ranks talks in a group of its own. Its sends block, so a batch runs in a
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from operator import itemgetter
 
 import paddle
+from paddle.base.core import ProcessGroupGloo as Gloo
 
 from ..runtime.patching import patch
-from .collectives import Done, Gloo, chunk_of
+from .collectives import Done, chunk_of
 from .subgroups import pair_with
 
-_batches: dict[Any, list[tuple[tuple[int, int], Callable[[], None]]]] = {}
+_batches: dict[Gloo, list[tuple[tuple[int, int], Callable[[], None]]]] = {}
+"""The transfers that wait in each group's open batch, each with its sender and receiver."""
 
 
 def install() -> None:
-    for name in ("send", "recv"):
-        full, chunked = _operations(getattr(Gloo, name), sending=name == "send")
-        for suffix in ("", "_on_calc_stream"):
-            patch(Gloo, f"{name}{suffix}", full)
-            patch(Gloo, f"{name}_partial{suffix}", chunked)
+    """Add the sends, the receives and their batches to gloo's process groups."""
+    _install_transfer("send")
+    _install_transfer("recv")
     patch(Gloo, "_start_coalescing", _start_batch)
     patch(Gloo, "_end_coalescing", _run_batch)
 
 
-def _operations(original: Callable[..., Any], sending: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def transfer(group: Any, tensor: paddle.Tensor, peer: int) -> None:
-        original(pair_with(group, peer), tensor, int(peer > group.rank()), True)
+def _install_transfer(name: str) -> None:
+    original = getattr(Gloo, name)
 
-    def full(group: Any, tensor: paddle.Tensor, peer: int, sync_op: bool = True) -> Done:
-        work = partial(transfer, group, tensor.contiguous() if sending else tensor, peer)
-        if group in _batches:
-            _batches[group].append(((group.rank(), peer) if sending else (peer, group.rank()), work))
+    def full(group: Gloo, tensor: paddle.Tensor, peer: int, sync_op: bool = True) -> Done:
+        if name == "send":
+            tensor = tensor.contiguous()
+            route = group.rank(), peer
         else:
-            work()
+            route = peer, group.rank()
+
+        def transfer() -> None:
+            original(pair_with(group, peer), tensor, int(peer > group.rank()), True)
+
+        if group in _batches:
+            _batches[group].append((route, transfer))
+        else:
+            transfer()
         return Done()
 
-    def chunked(group: Any, tensor: Any, peer: int, count: int, index: int, sync_op: bool = True) -> Done:
+    def chunked(
+        group: Gloo, tensor: paddle.Tensor, peer: int, count: int, index: int, sync_op: bool = True
+    ) -> Done:
         return full(group, chunk_of(tensor.contiguous(), count, index), peer)
 
-    return full, chunked
+    for suffix in ("", "_on_calc_stream"):
+        patch(Gloo, f"{name}{suffix}", full)
+        patch(Gloo, f"{name}_partial{suffix}", chunked)
 
 
-def _start_batch(group: Any) -> None:
+def _start_batch(group: Gloo) -> None:
     _batches[group] = []
 
 
-def _run_batch(group: Any, tasks: Any = None) -> None:
-    for _, work in sorted(_batches.pop(group), key=lambda entry: entry[0]):
-        work()
+def _run_batch(group: Gloo, tasks: object = None) -> None:
+    for _, transfer in sorted(_batches.pop(group), key=itemgetter(0)):
+        transfer()

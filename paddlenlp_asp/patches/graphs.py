@@ -1,9 +1,9 @@
 """Fixes the encoders that Paddle turns into a wrong graph, or into none."""
 
+import ast
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -16,6 +16,7 @@ from ..runtime.patching import patch, wrap
 
 
 def fix_for_graph(model: nn.Layer) -> None:
+    """Rewrite, in place, the layers of `model` that `to_static` or a later step gets wrong."""
     _convert_chained_calls()
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, MPNetEncoder):
@@ -30,9 +31,9 @@ def fix_for_graph(model: nn.Layer) -> None:
 
 @functools.cache
 def _convert_chained_calls() -> None:
-    """To classify `paddle.f(...).g(...)`, `to_static` evaluates the inner call, and deadlocks."""
+    """Let `to_static` convert `paddle.f(...).g(...)`. To classify it, it evaluates `f`, and deadlocks."""
 
-    def is_paddle_api(original: Callable[[Any], bool], node: Any) -> bool:
+    def is_paddle_api(original: Callable[[ast.Call], bool], node: ast.Call) -> bool:
         return "_jst.Call(" not in ast_to_source_code(node.func) and original(node)
 
     wrap(call_transformer, "is_paddle_api", is_paddle_api)
@@ -50,11 +51,11 @@ def _mask_padding_rows(embedding: nn.Embedding) -> None:
 
 
 def _tag_without_early_return(model: RobertaForTokenClassification) -> None:
-    """`to_static` loses a variable between the nested returns of this head."""
+    """Give the head a plain `forward`. `to_static` loses a variable between the nested returns of its own."""
 
     # Without these three arguments, PaddleNLP would wrap the function, and hide it from `to_static`.
     def forward(
-        self: Any,
+        self: RobertaForTokenClassification,
         output_hidden_states: None = None,
         output_attentions: None = None,
         return_dict: None = None,
@@ -68,7 +69,7 @@ def _tag_without_early_return(model: RobertaForTokenClassification) -> None:
 def _limit_mask(model: XLMRobertaModel) -> None:
     """Mask with -10,000 as the other encoders do. Its own value would keep attention out of float16."""
 
-    def extended(attention_mask: paddle.Tensor, *_: Any, **__: Any) -> paddle.Tensor:
+    def extended(attention_mask: paddle.Tensor, *_: object, **__: object) -> paddle.Tensor:
         return (1.0 - paddle.cast(paddle.unsqueeze(attention_mask, [1, 2]), "float32")) * -1e4
 
     patch(model, "get_extended_attention_mask", extended)

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.io import DistributedBatchSampler
+from paddle.base.core import GeneratorState
+from paddle.io import Dataset, DistributedBatchSampler, RandomSampler
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer import trainer as trainer_module
 from paddlenlp.trainer.trainer import TRAINER_STATE_NAME
@@ -30,7 +31,7 @@ from paddlenlp.trainer.unified_checkpoint import sharding_split_param_utils as s
 from paddlenlp.trainer.unified_checkpoint import unified_checkpoint
 from safetensors import safe_open
 
-from ..files import read_json
+from ..files import Json, read_json
 from ..runtime.patching import Overlay, replaced, wrapped
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import on_current_device
@@ -39,67 +40,57 @@ _State = dict[str, paddle.Tensor]
 _STATES_OF_RANKS = "rng_state_[0-9]*.pth"
 
 
-def loop_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def loop_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
     """Return the arguments of a call of `_inner_training_loop` by name, in their order."""
     call = inspect.signature(Trainer._inner_training_loop).bind(None, *args, **kwargs).arguments
-    return {name: value for name, value in call.items() if name != "self"}
+    del call["self"]
+    return call
 
 
-def saved_state(args: TrainingArguments, checkpoint: str | None) -> dict[str, Any]:
+def saved_state(args: TrainingArguments, checkpoint: str | None) -> Json:
     """Return the `TrainerState` with which a run from `checkpoint` goes on, as a dict. It is collective."""
     path = Path(checkpoint or "", TRAINER_STATE_NAME)
-    resumes = checkpoint and not args.ignore_load_lr_and_optim and path.is_file()
+    state = {}
+    if checkpoint and not args.ignore_load_lr_and_optim and path.is_file():
+        state = read_json(path)
     # On machines with disks of their own, only some ranks see the file.
-    states = all_gather_objects(read_json(path) if resumes else {})
-    return {"global_step": 0, "log_history": []} | max(states, key=len)
+    return {"global_step": 0, "log_history": []} | max(all_gather_objects(state), key=len)
 
 
 def restore_data_order(trainer: Trainer, checkpoint: str) -> None:
     """Replay the shuffles of the finished epochs. Call it before a resumed run reads a batch."""
-    loader = trainer.callback_handler.train_dataloader
-    steps = _steps_per_epoch(trainer, loader)
-    if not steps or not trainer.state.global_step or trainer.args.ignore_data_skip:
+    steps_per_epoch, _ = _steps_and_spare_batches(trainer)
+    if not steps_per_epoch or not trainer.state.global_step:
         return
-    epochs, steps_into_epoch = divmod(trainer.state.global_step, steps)
+    epochs, steps_into_epoch = divmod(trainer.state.global_step, steps_per_epoch)
     if not steps_into_epoch:
         trainer._load_rng_state(checkpoint)
-    elif isinstance(sampler := getattr(loader.batch_sampler, "sampler", None), paddle.io.RandomSampler):
+        return
+    sampler = getattr(trainer.callback_handler.train_dataloader.batch_sampler, "sampler", None)
+    if isinstance(sampler, RandomSampler):
         for _ in range(epochs):
             next(iter(sampler))
 
 
 def only_spare_batches_remain(trainer: Trainer) -> bool:
     """Return whether the last step was the epoch's last, with batches left that make no further step."""
+    steps_per_epoch, spare = _steps_and_spare_batches(trainer)
+    return steps_per_epoch > 0 and spare > 0 and trainer.state.global_step % steps_per_epoch == 0
+
+
+def _steps_and_spare_batches(trainer: Trainer) -> tuple[int, int]:
+    """Return an epoch's steps, and the batches left after them. Both are 0 if a resume skips no data."""
     loader = trainer.callback_handler.train_dataloader
-    steps = _steps_per_epoch(trainer, loader)
-    spare = steps and len(loader) % _batches_per_step(trainer)
-    return bool(spare) and trainer.state.global_step % steps == 0 and not trainer.args.ignore_data_skip
-
-
-def _steps_per_epoch(trainer: Trainer, loader: Any) -> int:
-    return len(loader) // _batches_per_step(trainer) if has_length(loader) else 0
-
-
-def _batches_per_step(trainer: Trainer) -> int:
-    return 1 if trainer.args.enable_auto_parallel else trainer.args.gradient_accumulation_steps
-
-
-def loading_all_shards(args: TrainingArguments, checkpoint: str | None) -> ExitStack:
-    """Return a context for `train()` in which one process reads every shard of `checkpoint`."""
-    stack = ExitStack()
-    if args.world_size > 1 or not checkpoint:
-        return stack
-    folder = Path(checkpoint)
-    load = partial(_load_all_shards, single_card.load_state_dict)
-    stack.enter_context(replaced(single_card, "load_state_dict", load))
-    if not (folder / single_card.SAFE_MASTER_WEIGHTS_INDEX_NAME).is_file():
-        # With skip_save_model_weight, the master weights are saved as the model's.
-        load = partial(_with_the_models_index, unified_checkpoint.load_single_card_optimizer)
-        stack.enter_context(replaced(unified_checkpoint, "load_single_card_optimizer", load))
-    return stack
+    if trainer.args.ignore_data_skip or not has_length(loader):
+        return 0, 0
+    if trainer.args.enable_auto_parallel:
+        # One batch of its loader is a complete step.
+        return len(loader), 0
+    return divmod(len(loader), trainer.args.gradient_accumulation_steps)
 
 
 def was_shuffled_by_ranks(args: TrainingArguments, checkpoint: str | None) -> bool:
+    """Return whether one process resumes a run of several ranks, and must shuffle as they did."""
     return args.world_size == 1 and checkpoint is not None and any(Path(checkpoint).glob(_STATES_OF_RANKS))
 
 
@@ -108,24 +99,45 @@ def mark_shuffled_by_ranks(folder: Path) -> None:
     shutil.copy(folder / "rng_state.pth", folder / "rng_state_1.pth")
 
 
-def sampler_of_ranks(args: TrainingArguments, data: Any) -> DistributedBatchSampler:
-    size, drop_last = args.per_device_train_batch_size, args.dataloader_drop_last
-    return DistributedBatchSampler(data, size, num_replicas=1, rank=0, shuffle=True, drop_last=drop_last)
+def sampler_of_ranks(args: TrainingArguments, data: Dataset) -> DistributedBatchSampler:
+    """Return a sampler for one process that shuffles as the sampler of several ranks does."""
+    return DistributedBatchSampler(
+        data,
+        args.per_device_train_batch_size,
+        num_replicas=1,
+        rank=0,
+        shuffle=True,
+        drop_last=args.dataloader_drop_last,
+    )
 
 
-def _with_the_models_index(load: Callable[..., Any], *args: Any) -> Any:
+def loading_all_shards(args: TrainingArguments, checkpoint: str | None) -> ExitStack:
+    """Return a context for `train()` in which one process reads every shard of `checkpoint`."""
+    stack = ExitStack()
+    if args.world_size == 1 and checkpoint:
+        stack.enter_context(wrapped(single_card, "load_state_dict", _load_all_shards))
+        if not Path(checkpoint, single_card.SAFE_MASTER_WEIGHTS_INDEX_NAME).is_file():
+            stack.enter_context(
+                wrapped(unified_checkpoint, "load_single_card_optimizer", _masters_from_model)
+            )
+    return stack
+
+
+def _masters_from_model(load: Callable[..., _State], *args: object) -> _State:
+    """Read the master weights from the model's files, where `skip_save_model_weight` saves them."""
     # Change it only during the load, because saving uses the same constant.
     with replaced(single_card, "SAFE_MASTER_WEIGHTS_INDEX_NAME", single_card.SAFE_WEIGHTS_INDEX_NAME):
         return load(*args)
 
 
-def _load_all_shards(load: Callable[..., dict[str, Any]], first: str, *args: Any) -> dict[str, Any]:
-    folder, name = Path(first).parent, Path(first).name
-    indexes = (read_json(path) for path in folder.glob("*.safetensors.index.json"))
-    index = next(index for index in indexes if name in index.get("weight_map", {}).values())
-    state = {}
+def _load_all_shards(load: Callable[..., _State], first: str, *args: object) -> _State:
+    """Load every file of the index that names the file `first`."""
+    path = Path(first)
+    indexes = map(read_json, path.parent.glob("*.safetensors.index.json"))
+    index = next(index for index in indexes if path.name in index.get("weight_map", {}).values())
+    state: _State = {}
     for shard in sorted(set(index["weight_map"].values())):
-        state.update(load(str(folder / shard), *args, ckpt_quant_stage=index.get("ckpt_quant_stage", "O0")))
+        state |= load(str(path.parent / shard), *args, ckpt_quant_stage=index.get("ckpt_quant_stage", "O0"))
     return state
 
 
@@ -199,23 +211,26 @@ def restoring_on_any_devices(args: TrainingArguments, checkpoint: str | None) ->
         restore(_saved_device_states(args, checkpoint))
 
 
-def _saved_device_states(args: TrainingArguments, checkpoint: str) -> list[Any]:
+def _saved_device_states(args: TrainingArguments, checkpoint: str) -> list[GeneratorState]:
     """Return this rank's state for each device that it saw, or none if the number of ranks has changed."""
-    path = Path(checkpoint, f"rng_state_{args.world_size}.pth" if args.world_size > 1 else "rng_state.pth")
-    by_rank: list[list[Any]] = [[]] * args.world_size
+    if args.world_size == 1:
+        path = Path(checkpoint, "rng_state.pth")
+        return paddle.load(str(path), return_numpy=True)["cuda"] if path.is_file() else []
+    path = Path(checkpoint, f"rng_state_{args.world_size}.pth")
+    by_rank: list[list[GeneratorState]] = [[]] * args.world_size
     if args.process_index == 0 and path.is_file():
-        saved = paddle.load(str(path), return_numpy=True)
-        by_rank = [states["cuda"] for states in (saved if args.world_size > 1 else [saved])]
-    if args.world_size > 1:
-        paddle.distributed.broadcast_object_list(by_rank, 0)
+        by_rank = [states["cuda"] for states in paddle.load(str(path), return_numpy=True)]
+    paddle.distributed.broadcast_object_list(by_rank, 0)
     return by_rank[args.process_index]
 
 
-def _restore_devices(set_states: Callable[..., None], rank: int, saved: list[Any]) -> None:
+def _restore_devices(set_states: Callable[..., None], rank: int, saved: list[GeneratorState]) -> None:
+    """Restore the state of every device, or only this rank's if the number of devices has changed."""
     states = paddle.get_rng_state()
     if len(saved) == len(states):
         states = saved
     elif saved:
         # The launcher deals out a machine's devices in the order of its ranks.
-        states[int(paddle.get_device().partition(":")[2] or 0)] = saved[rank % len(saved)]
+        device = int(paddle.get_device().partition(":")[2] or 0)
+        states[device] = saved[rank % len(saved)]
     set_states(states)

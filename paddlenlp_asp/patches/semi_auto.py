@@ -13,11 +13,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
-from typing import Any
 
 import paddle
 from paddle import distributed, nn
 from paddle.distributed.flex_checkpoint.dcp.utils import flatten_state_dict
+from paddle.io import DataLoader
 from paddlenlp.trainer import Trainer, TrainerState, TrainingArguments
 from paddlenlp.transformers import PretrainedModel
 
@@ -28,32 +28,39 @@ from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import local
 from .kernels import keep_attention_masks
 
+_BACKBONES = ("ModelAuto", "ModelNet")
 
-def auto_trainer_class() -> Any:
-    old, new = "paddle.distributed.checkpoint", "paddle.distributed.flex_checkpoint.dcp"
-    moved = {old + sub: import_module(new + sub) for sub in ("", ".load_state_dict", ".metadata", ".utils")}
-    missing = moved.keys() - sys.modules.keys()
-    sys.modules.update({name: moved[name] for name in missing})
+
+def auto_trainer_class() -> type[Trainer]:
+    """Import `AutoTrainer`, while the modules that have moved also answer to their old names."""
+    aliases = []
+    for module in ("", ".load_state_dict", ".metadata", ".utils"):
+        old_name = f"paddle.distributed.checkpoint{module}"
+        if old_name not in sys.modules:
+            sys.modules[old_name] = import_module(f"paddle.distributed.flex_checkpoint.dcp{module}")
+            aliases.append(old_name)
     try:
         return import_module("paddlenlp.trainer.auto_trainer").AutoTrainer
     finally:
-        for name in missing:
+        for name in aliases:
             del sys.modules[name]
 
 
-def load_nested(load: Callable[..., None], state: dict[str, Any], path: str) -> None:
+def load_nested(load: Callable[..., None], state: dict[str, object], path: str) -> None:
+    """Load a nested `state` in place, with a `load` that takes a flat one."""
     load(flatten_state_dict(state)[0], path)
 
 
-def at_resumed_epoch(loader: Any, state: TrainerState) -> Any:
+def at_resumed_epoch(loader: DataLoader, state: TrainerState) -> DataLoader:
     """Set the loader's shuffle to that of the epoch in which a resumed run goes on, and return the loader."""
-    sampler: Any = getattr(loader, "batch_sampler", None)
+    sampler: paddle.io.BatchSampler = getattr(loader, "batch_sampler", None)
     if state.global_step and getattr(sampler, "shuffle", False):
         sampler.set_epoch(state.global_step // len(sampler))
     return loader
 
 
 def load_best_model(trainer: Trainer) -> None:
+    """Do what `load_best_model_at_end` asks for, if this is a semi-auto Trainer."""
     best = trainer.state.best_model_checkpoint
     if trainer.args.enable_auto_parallel and trainer.args.load_best_model_at_end and best:
         trainer._load_ckpt_func({"model": trainer.model.state_dict()}, os.path.join(best, "dist_ckpt"))
@@ -74,7 +81,7 @@ def one_writer(trainer: Trainer, is_writer: bool) -> Iterator[None]:
         yield
         return
 
-    def skip(*_: Any, **__: Any) -> None:
+    def skip(*_: object, **__: object) -> None:
         pass
 
     with (
@@ -85,68 +92,73 @@ def one_writer(trainer: Trainer, is_writer: bool) -> Iterator[None]:
         yield
 
 
-def on_meshes(trainer: Trainer, inputs: dict[str, Any]) -> dict[str, Any]:
+def on_meshes(trainer: Trainer, inputs: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
     """Distribute a batch as the loader does: over the data ranks, with the labels on the last mesh."""
     meshes = trainer._get_meshes_for_loader()
-
-    def placed(name: str, tensor: paddle.Tensor) -> paddle.Tensor:
-        mesh = meshes[-1 if name in trainer.label_names else 0]
-        placements = [
-            distributed.Shard(0) if axis == "dp" else distributed.Replicate() for axis in mesh.dim_names
-        ]
-        return distributed.shard_tensor(tensor, mesh, placements)
-
-    return {
-        name: placed(name, value) if isinstance(value, paddle.Tensor) else value
-        for name, value in inputs.items()
-    }
+    placed = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, paddle.Tensor):
+            mesh = meshes[-1] if name in trainer.label_names else meshes[0]
+            placements = [distributed.Replicate()] * mesh.ndim
+            if "dp" in mesh.dim_names:
+                placements[mesh.dim_names.index("dp")] = distributed.Shard(0)
+            placed[name] = distributed.shard_tensor(value, mesh, placements)
+    return placed
 
 
 def loss_on_all_ranks(loss: paddle.Tensor) -> float:
     """Return the mean of a loss. If it is a distributed tensor, only one mesh may hold it."""
     if not loss.is_dist():
         return float(loss.astype("float32").mean())
-    own = float(_replicated(loss).astype("float32").mean()) if loss._is_initialized() else None
+    own = None
+    if loss._is_initialized():
+        own = loss_on_all_ranks(_replicated(loss))
     return next(found for found in all_gather_objects(own) if found is not None)
 
 
 def honour_attention_mask(model: nn.Layer) -> None:
+    """Make the backbone of a semi-auto model use the attention mask of a batch."""
     for layer in model.sublayers(include_self=True):
-        is_backbone = isinstance(layer, PretrainedModel) and type(layer).__name__.endswith(
-            ("ModelAuto", "ModelNet")
-        )
+        is_backbone = isinstance(layer, PretrainedModel) and type(layer).__name__.endswith(_BACKBONES)
         if is_backbone and _pass_mask_on not in layer._forward_pre_hooks.values():
             keep_attention_masks(sys.modules[type(layer).__module__])
             layer.register_forward_pre_hook(_pass_mask_on, with_kwargs=True)
             layer.register_forward_post_hook(_restore_config, always_call=True)
 
 
-def _pass_mask_on(backbone: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The backbone distributes the mask and the positions by itself, so it needs them as plain tensors."""
+def _pass_mask_on(
+    backbone: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[()], dict[str, object]]:
+    """Give the backbone the mask and the positions as plain tensors. It distributes them by itself."""
     inputs = inputs_by_name(backbone, args, kwargs)
     for name in ("attention_mask", "position_ids"):
         if inputs.get(name) is not None and inputs[name].is_dist():
             inputs[name] = _replicated(inputs[name])
-    mask = inputs.get("attention_mask")
-    # Causal attention alone hides padding on the right from every real token.
-    if mask is None or (
-        mask.ndim == 2 and (mask[:, 1:].astype("int32") <= mask[:, :-1].astype("int32")).all()
-    ):
-        return (), inputs
-    if getattr(backbone.config, "use_flash_attention", False):
-        if not type(backbone).__name__.startswith("Llama"):
-            kind = type(backbone).__name__
+    if _needs_mask(inputs.get("attention_mask")) and getattr(backbone.config, "use_flash_attention", False):
+        kind = type(backbone).__name__
+        if not kind.startswith("Llama"):
             raise ASPError(f"{kind} ignores attention_mask under use_flash_attention: turn that off.")
         # Only the backbone sees this config. Its layers keep their flash kernel, which takes a mask.
         backbone.config = Overlay(backbone.config, use_flash_attention=False)
     return (), inputs
 
 
-def _restore_config(backbone: nn.Layer, *_: Any) -> None:
+def _needs_mask(mask: paddle.Tensor | None) -> bool:
+    """Return False if causal attention is enough. It hides padding on the right from every real token."""
+    if mask is None:
+        return False
+    if mask.ndim != 2:
+        return True
+    mask = mask.astype("int32")
+    return bool((mask[:, 1:] > mask[:, :-1]).any())
+
+
+def _restore_config(backbone: nn.Layer, *_: object) -> None:
     if isinstance(backbone.config, Overlay):
         backbone.config = backbone.config._base
 
 
 def _replicated(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return the whole of a distributed tensor as a plain one. It is collective."""
     mesh = tensor.process_mesh
     return local(distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim))

@@ -5,76 +5,89 @@ is set for one forward pass at a time, and only when the batch needs no more tha
 """
 
 import os
-from typing import Any
 
+import paddle
 from paddle import nn
 from paddlenlp.transformers import LlamaModel, Qwen2Model
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...runtime.outputs import inputs_by_name
+from ...runtime.outputs import IGNORED_LABEL, inputs_by_name
 
 _SWITCH = "USE_CASUAL_MASK"
-_SUPPORTED = (LlamaModel, Qwen2Model)
 
 
 def skip_causal_masks(model: nn.Layer, traced: bool = False) -> None:
+    """Make `model` skip the mask for each batch that needs none, or warn that it cannot.
+
+    `traced` says that the model goes through `to_static`.
+    """
     layers = model.sublayers(include_self=True)
-    backbone = next((layer for layer in layers if isinstance(layer, _SUPPORTED)), None)
+    backbone = next((layer for layer in layers if isinstance(layer, (LlamaModel, Qwen2Model))), None)
     if backbone is None:
-        obstacle = f"{type(model).__name__} does not support it; Llama and Qwen2 do, outside a pipeline"
+        _warn(f"{type(model).__name__} does not support it; Llama and Qwen2 do, outside a pipeline")
     elif getattr(backbone.config, "alibi", False):
-        obstacle = "ALiBi needs the attention mask"
+        _warn("ALiBi needs the attention mask")
     elif traced:
-        obstacle = "a to_static graph cannot choose batch by batch"
-    else:
-        if not getattr(model, "asp_causal_mask", False):
-            model.asp_causal_mask = True
-            _Switch(model, backbone)
-        return
+        _warn("a to_static graph cannot choose batch by batch")
+    elif not getattr(model, "asp_causal_mask", False):
+        model.asp_causal_mask = True
+        _Switch(model, backbone)
+
+
+def _warn(obstacle: str) -> None:
     logger.warning(f"use_casual_mask is ignored: {obstacle}.")
 
 
 class _Switch:
-    """Forward hooks, which unlike a wrapped `forward` follow a deep copy of the model."""
+    """Sets the variable before each forward pass of the backbone, and restores it afterwards.
+
+    It uses forward hooks, which follow a deep copy of the model. A wrapped `forward` would not.
+    """
 
     def __init__(self, model: nn.Layer, backbone: nn.Layer) -> None:
         self._config = backbone.config
-        self._labels: Any = None
-        self._outside = os.environ.get(_SWITCH)
+        self._labels: paddle.Tensor | None = None
+        self._users_value = os.environ.get(_SWITCH)
         if model is not backbone:
             model.register_forward_pre_hook(self._note_labels, with_kwargs=True)
         backbone.register_forward_pre_hook(self._set, with_kwargs=True)
         backbone.register_forward_post_hook(self._restore, always_call=True)
 
-    def _note_labels(self, model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_labels(self, model: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self._labels = inputs_by_name(model, args, kwargs).get("labels")
 
-    def _set(self, backbone: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._outside = os.environ.get(_SWITCH)
+    def _set(self, backbone: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self._users_value = os.environ.get(_SWITCH)
         inputs = inputs_by_name(backbone, args, kwargs)
         packed = inputs.get("attn_mask_startend_row_indices") is not None
         if packed and not self._config.use_flash_attention:
             raise ASPError("attn_mask_startend_row_indices needs use_flash_attention. Else pass a mask.")
         os.environ[_SWITCH] = str(not packed and self._causal_is_enough(inputs))
 
-    def _restore(self, *_: Any) -> None:
+    def _restore(self, *_: object) -> None:
         self._labels = None
         os.environ.pop(_SWITCH, None)
-        if self._outside is not None:
-            os.environ[_SWITCH] = self._outside
+        if self._users_value is not None:
+            os.environ[_SWITCH] = self._users_value
 
-    def _causal_is_enough(self, inputs: dict[str, Any]) -> bool:
-        cache, mask = inputs.get("past_key_values"), inputs.get("attention_mask")
+    def _causal_is_enough(self, inputs: dict[str, paddle.Tensor]) -> bool:
+        """Return whether the batch has no cache, and has padding only on the right and without labels."""
+        cache = inputs.get("past_key_values")
         if cache and cache[0] is not None:
             return False
+        mask = inputs.get("attention_mask")
         if mask is None:
             return True
         if mask.ndim != 2:
             return False
         real = mask.astype("bool")
+        if mask.shape[1] == 1:
+            return bool(real.all())
+        needs_mask = (real[:, 1:] & ~real[:, :-1]).any()
         # No real token sees padding that follows it. The padded positions' own outputs do change.
-        wrong = (real[:, 1:] & ~real[:, :-1]).any() if mask.shape[1] > 1 else ~real.all()
         if self._labels is not None and self._labels.shape == mask.shape:
-            wrong = wrong | (~real & (self._labels != getattr(self._config, "ignore_index", -100))).any()
-        return not wrong
+            has_label = self._labels != getattr(self._config, "ignore_index", IGNORED_LABEL)
+            needs_mask = needs_mask | (has_label & ~real).any()
+        # This is the only value that the host waits for.
+        return not needs_mask

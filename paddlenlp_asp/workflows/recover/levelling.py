@@ -20,7 +20,7 @@ from ...tasks.sample_maker import Sample
 def level_gradients(sparse: SparseModel, batch: Sample) -> None:
     """Find the directions on one batch, and level the gradients of the pruned Linear weights from now on."""
     inputs = as_inputs(batch)
-    real = real_tokens(inputs, None)
+    real: paddle.Tensor = real_tokens(inputs, None)
     unmeasured = {chosen.layer: chosen for chosen in sparse.chosen if chosen.is_linear}
 
     def measure(layer: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object], _: object) -> None:
