@@ -82,7 +82,7 @@ def _set_merged(original: Callable[[nn.Layer], None], layer: nn.Layer, merged: b
         original(layer)
         return
     with paddle.no_grad():
-        keep = as_tensor(mask_state.present(layer.weight))
+        keep = as_tensor(mask_state.kept_elements(layer.weight))
         update = _masked_update(layer).astype("float32")
         if not merged:
             update = -update
@@ -102,7 +102,7 @@ def _masked_update(layer: nn.Layer) -> paddle.Tensor:
             _with_summed_grad(layer.lora_A, layer) @ _with_summed_grad(layer.lora_B, layer) * layer.scaling
         )
     # Read the mask from the weight, which is frozen and unsharded even if the attached mask is a shard.
-    keep = as_tensor(mask_state.present(layer.weight)).reshape(update.shape)
+    keep = as_tensor(mask_state.kept_elements(layer.weight)).reshape(update.shape)
     return (update * keep.astype(update.dtype)).astype(layer.weight.dtype)
 
 

@@ -10,7 +10,7 @@ _PROJECTIONS = ("v_proj", "o_proj"), ("v_proj", "out_proj"), ("v", "o")
 
 @dataclass(frozen=True)
 class Attention:
-    """After pruning, each of the two layers may be right only beside the other."""
+    """An attention's value and output projections. Once they are rotated, each needs the other."""
 
     value: nn.Layer
     output: nn.Layer
@@ -18,6 +18,7 @@ class Attention:
 
 
 def attentions_in(model: nn.Layer) -> Iterator[Attention]:
+    """Yield each attention in `model` whose head size and projections have a known name."""
     for layer in model.sublayers(include_self=True):
         head_size = getattr(layer, "head_dim", None) or getattr(layer, "attention_head_size", None)
         children = {name: child for name, child in layer.named_children() if hasattr(child, "weight")}

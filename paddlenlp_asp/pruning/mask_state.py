@@ -1,6 +1,7 @@
 """The mask that a pruned weight carries with it, so that no registry is needed."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +11,13 @@ import paddle
 from paddlenlp.utils.log import logger
 
 from ..masks import Pattern
-from ..masks.arrays import operands
+from ..masks.arrays import Array, operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
 from ..runtime.tensors import as_tensor, flat_view, moved_to, pack, size_of, unpack
+
+_WeightReference = Callable[[], paddle.Tensor]
+"""A weak reference to a weight."""
 
 
 @dataclass
@@ -31,26 +35,34 @@ class MaskState:
 
     @property
     def keep(self) -> paddle.Tensor | None:
-        return unpack(self.stored, self.shard.size) if self.shard.repeated else self.stored
+        """The mask as booleans, or None if this rank updates no part of the weight."""
+        if self.shard.repeated:
+            return unpack(self.stored, self.shard.size)
+        return self.stored
 
     @property
     def nbytes(self) -> int:
+        """The memory that the mask takes on this rank."""
         return 0 if self.stored is None else size_of(self.stored)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "MaskState":
+    def __deepcopy__(self, memo: dict[int, object]) -> "MaskState":
         # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
         return MaskState(self.pattern, self.axis, self.shard, self.stored, adopted=self.adopted)
 
 
 def mask_of(weight: paddle.Tensor) -> MaskState | None:
+    """Return the mask of a pruned weight, or None for a dense one."""
     return getattr(weight, "asp_mask", None)
 
 
 def attach_mask(weight: paddle.Tensor, mask: MaskState | None) -> None:
+    """Have `weight` carry `mask`, also through `set_value` and `deepcopy`. None takes its mask off."""
     if mask or mask_of(weight):
         weight.asp_mask = mask
-        weight.set_value = _InvalidatingSetValue(weight)
-        weight.__deepcopy__ = _MaskedDeepcopy(weight)
+        # A strong reference would make a cycle, which would keep the weight's memory for longer.
+        reference = weakref.ref(weight)
+        weight.set_value = partial(_set_value, reference)
+        weight.__deepcopy__ = partial(_deepcopy, reference)
 
 
 def adopt_mask(weight: paddle.Tensor, pattern: Pattern, axis: int) -> None:
@@ -58,59 +70,58 @@ def adopt_mask(weight: paddle.Tensor, pattern: Pattern, axis: int) -> None:
     attach_mask(weight, MaskState(pattern, axis, EMPTY_SHARD, None, adopted=True))
 
 
-class _MaskedDeepcopy:
-    """A weight's `__deepcopy__`. Paddle's own leaves out every attribute, and so the mask."""
-
-    def __init__(self, weight: paddle.Tensor) -> None:
-        self._weight = weakref.ref(weight)
-
-    def __call__(self, memo: dict[Any, Any]) -> paddle.Tensor:
-        weight: Any = self._weight()
-        copy = type(weight).__deepcopy__(weight, memo)
-        if mask := mask_of(weight):
-            adopt_mask(copy, mask.pattern, mask.axis)
-            memo.setdefault(UndecoratedGuard, UndecoratedGuard()).watch(copy.name, copy)
-        return copy
-
-
-class _InvalidatingSetValue:
-    """A weight's `set_value`, which invalidates its mask because loaded values may have another."""
-
-    def __init__(self, weight: paddle.Tensor) -> None:
-        self._weight = weakref.ref(weight)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        weight = self._weight()
-        paddle.Tensor.set_value(weight, *args, **kwargs)
-        invalidate_mask(weight)
-
-
 def invalidate_mask(weight: paddle.Tensor) -> None:
     """Have the mask read from the weight again before the next update."""
-    if mask := mask_of(weight):
+    mask = mask_of(weight)
+    if mask:
         mask.in_use = False
+
+
+def _set_value(reference: _WeightReference, *args: object, **kwargs: object) -> None:
+    """Set a pruned weight's values, and invalidate its mask because the new values may have another."""
+    paddle.Tensor.set_value(reference(), *args, **kwargs)
+    invalidate_mask(reference())
+
+
+def _deepcopy(reference: _WeightReference, memo: dict[object, Any]) -> paddle.Tensor:
+    """Copy a pruned weight. Paddle's own `__deepcopy__` leaves out every attribute, and so the mask."""
+    weight = reference()
+    copy = type(weight).__deepcopy__(weight, memo)
+    mask = mask_of(weight)
+    if mask:
+        adopt_mask(copy, mask.pattern, mask.axis)
+        # All weights of one copied model share a guard, so that it warns once.
+        guard = memo.setdefault(UndecoratedGuard, UndecoratedGuard())
+        guard.watch(copy.name, copy)
+    return copy
 
 
 def layout_for(weight: paddle.Tensor) -> Layout | None:
     """Return the layout of the decorated optimizer that trains `weight`, if one is alive."""
-    reference = getattr(weight, "asp_layout", None)
-    return reference and reference()
+    if hasattr(weight, "asp_layout"):
+        return weight.asp_layout()
+    return None
 
 
 def attach_layout(weight: paddle.Tensor, layout: Layout) -> None:
+    """Note that a decorated optimizer with this layout trains `weight`."""
     weight.asp_layout = weakref.ref(layout)
 
 
 def prune_weight(weight: paddle.Tensor, pattern: Pattern, axis: int, layout: Layout) -> MaskState:
     """Give one weight the pattern, and attach the shard of its mask that this rank needs."""
     full = layout.full(weight)
-    keep = flat_view(pruning_mask(full, pattern, axis))
+    full_keep = flat_view(pruning_mask(full, pattern, axis))
     shard = layout.shard(weight)
-    own = flat_view(keep, shard.begin, shard.size).clone() if shard.size else None
-    with layout.writing(weight, shard, own) as copies:
-        for copy, kept in [(full, keep), *copies]:
-            apply_mask(copy, kept)
-    attach_mask(weight, mask := MaskState(pattern, axis, shard, pack(own) if shard.repeated else own))
+    keep = None
+    if shard.size:
+        keep = flat_view(full_keep, shard.begin, shard.size).clone()
+    apply_mask(full, full_keep)
+    layout.update(weight, shard, keep, apply_mask)
+    if shard.repeated:
+        keep = pack(keep)
+    mask = MaskState(pattern, axis, shard, keep)
+    attach_mask(weight, mask)
     return mask
 
 
@@ -120,17 +131,19 @@ def restore_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
     for weight in half:
         with layout.writing(weight, layout.shard(weight), None) as copies:
             for master, _ in copies[1:]:
-                mark_kept_zeros(copies[0][0], present(master))
+                mark_kept_zeros(copies[0][0], kept_elements(master))
     if half:
         layout.broadcast_shards(half)
 
 
 def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -> None:
     """Put `values` in the weight, or in this rank's slice of it, and in its master copy."""
-    shard, flat = layout.shard(weight), values.flatten()
+    flat = values.flatten()
     stored, begin = layout.stored(weight)
-    if size := size_of(stored):
+    size = size_of(stored)
+    if size:
         write(stored, moved_to(flat[begin : begin + size], stored.place))
+    shard = layout.shard(weight)
     with layout.writing(weight, shard, None) as copies:
         for master, _ in copies[1:]:
             write(master, flat[shard.begin : shard.begin + shard.size])
@@ -138,7 +151,9 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
 
 def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
     """Write `values` into `target` in place, so that a view of a fused buffer stays a view."""
-    operands(flat_view(target))[0][:] = operands(values.astype(target.dtype).flatten().contiguous())[0]
+    source, _ = operands(values.astype(target.dtype).flatten().contiguous())
+    destination, _ = operands(flat_view(target))
+    destination[:] = source
 
 
 def apply_mask(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
@@ -161,9 +176,9 @@ def zero_pruned(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
 def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> None:
     """Multiply the pruned elements by `factor`, in place."""
     with paddle.amp.auto_cast(False):
-        values, kept = operands(flat_view(tensor).astype("float32"))[0], operands(keep)[0]
-        shrunk = values * (kept.astype("float32") * (1 - factor) + factor)
-        write(tensor, as_tensor(shrunk))
+        values, _ = operands(flat_view(tensor).astype("float32"))
+        flags, _ = operands(keep)
+        write(tensor, as_tensor(values * (flags.astype("float32") * (1 - factor) + factor)))
 
 
 def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
@@ -171,13 +186,14 @@ def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
     values, ops = operands(flat_view(tensor))
     if isinstance(values, np.ndarray):
         bits = values.view(f"i{values.itemsize}")
+        # The smallest integer has the sign bit alone, as -0.0 does.
         bits[operands(keep)[0] & ~ops.nonzero(ops.widen(values))] = np.iinfo(bits.dtype).min
     else:
         values.masked_fill_(keep & ~ops.nonzero(values), -0.0)
 
 
-def present(tensor: paddle.Tensor) -> Any:
-    """Return flat flags for the elements that are not 0.0, which is the value of a pruned weight."""
+def kept_elements(tensor: paddle.Tensor) -> Array:
+    """Read the flat mask from a pruned tensor: True for each element but 0.0, and so also for -0.0."""
     values, ops = operands(flat_view(tensor))
     return ops.nonzero(values) | ops.negative(values)
 
@@ -193,13 +209,15 @@ class UndecoratedGuard:
         self._has_warned = False
 
     def watch(self, name: str, weight: paddle.Tensor) -> None:
+        """Look at each gradient of `weight` from now on."""
         if not (weight.stop_gradient or hasattr(weight, "asp_watched")):
             weight.asp_watched = True
             # Paddle's hooks are hidden from the garbage collector, so a strong reference would leak.
             weight.register_hook(partial(self._check, name, weakref.ref(weight)))
 
-    def _check(self, name: str, reference: "weakref.ref[Any]", gradient: paddle.Tensor) -> Any:
-        weight: Any = reference()
+    def _check(self, name: str, reference: _WeightReference, gradient: paddle.Tensor) -> paddle.Tensor | None:
+        """Return the gradient to use in the place of `gradient`, or None to leave it."""
+        weight = reference()
         mask = mask_of(weight)
         if not mask or layout_for(weight):
             return None

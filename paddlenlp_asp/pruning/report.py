@@ -1,6 +1,6 @@
 """What was pruned, what was not, and why."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from ..metadata import without_indices
 
 @dataclass(frozen=True)
 class WeightReport:
+    """The decision for one weight, with its `state_dict` name and its shape in the full model."""
+
     name: str
     shape: tuple[int, ...]
     reason: str | None = None
@@ -42,20 +44,20 @@ class PruneReport:
         return iter(self.weights)
 
     def __str__(self) -> str:
-        def kind(weight: WeightReport) -> tuple[str, tuple[int, ...], str | None]:
-            return without_indices(weight.name), weight.shape, weight.reason
-
         # Repeated blocks share a row, so that the table stays short for any depth.
-        counts = Counter(kind(weight) for weight in self.weights)
+        alike = defaultdict(list)
+        for weight in self.weights:
+            alike[without_indices(weight.name), weight.shape, weight.reason].append(weight.name)
         rows = [("weight", "count", "shape", "status")]
-        for key, weight in {kind(weight): weight for weight in self.weights}.items():
-            status = "pruned" if weight.pruned else f"skipped: {weight.reason}"
-            name = key[0] if counts[key] > 1 else weight.name
-            rows.append((name, str(counts[key]), "x".join(map(str, weight.shape)), status))
+        for (shared_name, shape, reason), names in alike.items():
+            name = shared_name if len(names) > 1 else names[0]
+            status = f"skipped: {reason}" if reason else "pruned"
+            rows.append((name, str(len(names)), "x".join(map(str, shape)), status))
         title = f"{self.pattern} sparsity: {len(self.pruned)} weights pruned, {len(self.skipped)} skipped"
         return f"{title}\n{table(rows)}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Return `rows` as lines of text, with the columns aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -32,7 +32,7 @@ _TRANSPOSED_CONVOLUTION = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTran
 _EMBEDDING = (nn.Embedding, meta_parallel.VocabParallelEmbedding)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """A parameter of two or more dimensions, and the decision whether to prune it."""
 

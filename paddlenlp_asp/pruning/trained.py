@@ -20,30 +20,31 @@ def why_trained(sparse: SparseModel) -> str | None:
     if any(hasattr(layer, "asp_extras") for layer in sparse.model.sublayers(include_self=True)):
         return "its weights were loaded"
     layout = sparse.layout()
-    vectors = [weight for weight in sparse.model.parameters() if weight.ndim == 1 and is_on_this_rank(weight)]
+    # One finding for each weight that shows anything.
     is_initial = []
-    for weight in vectors:
-        constant = _is_constant(values := layout.full(weight))
-        # Training could not have changed a frozen vector, so its being constant shows nothing.
-        if not constant or (size_of(values) > 1 and not weight.stop_gradient):
-            is_initial.append(constant)
+    for weight in sparse.model.parameters():
+        if weight.ndim == 1 and is_on_this_rank(weight):
+            values = layout.full(weight).detach().astype("float32")
+            if values.min() != values.max():
+                is_initial.append(False)
+            # Training could not have changed a frozen vector, so its being constant shows nothing.
+            elif size_of(values) > 1 and not weight.stop_gradient:
+                is_initial.append(True)
     linears = [chosen.weight for chosen in sparse.chosen if chosen.is_linear]
     if linears and _is_too_large(layout.full(linears[0]), config_of(sparse.model)):
         is_initial.append(False)
     is_initial = sparse.split.gather_from_all(is_initial)
     if not is_initial:
         return "nothing shows that its weights are new"
-    return None if all(is_initial) else "its weights do not have their initial values"
-
-
-def _is_constant(vector: paddle.Tensor) -> bool:
-    values = vector.detach().astype("float32")
-    return bool(values.min() == values.max())
+    if not all(is_initial):
+        return "its weights do not have their initial values"
+    return None
 
 
 def _is_too_large(matrix: paddle.Tensor, config: object) -> bool:
-    if not (spread := getattr(config, "initializer_range", None)):
+    initial_std = getattr(config, "initializer_range", None)
+    if not initial_std:
         return False
     # Some layers ignore the config, and keep Paddle's Xavier initialiser.
-    spread = max(spread, (2 / sum(matrix.shape)) ** 0.5)
-    return float(matrix.detach().astype("float32").std()) > _LARGER_THAN_INITIAL * spread
+    initial_std = max(initial_std, (2 / sum(matrix.shape)) ** 0.5)
+    return float(matrix.detach().astype("float32").std()) > _LARGER_THAN_INITIAL * initial_std

@@ -1,6 +1,6 @@
 """Matrix operations that run in NumPy on the host and in Paddle on a device, whichever is faster there."""
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import paddle
@@ -13,17 +13,19 @@ def as_array(tensor: paddle.Tensor) -> Array:
     return operands(tensor.detach().astype("float32").contiguous())[0]
 
 
-def library(array: Array) -> Any:
+def library(array: Array) -> ModuleType:
     """Return the module whose functions take `array`. Both spell alike all that the solvers use."""
     return paddle if is_tensor(array) else np
 
 
 def copy_of(array: Array) -> Array:
+    """Return a copy that shares no memory with `array`."""
     return array.clone() if is_tensor(array) else array.copy()
 
 
 def identity_like(matrix: Array) -> Array:
-    return library(matrix).eye(matrix.shape[0], dtype=matrix.dtype)
+    """Return the identity matrix of the same size, dtype and library."""
+    return library(matrix).eye(len(matrix), dtype=matrix.dtype)
 
 
 def inverse_of_upper(matrix: Array) -> Array:
@@ -36,23 +38,25 @@ def inverse_of_upper(matrix: Array) -> Array:
     return np.linalg.inv(matrix)
 
 
-def typical(energies: Array) -> float:
-    """Return the mean of a diagonal, or 1 if every input was always zero."""
-    return float(energies.mean()) or 1.0
+def mean_or_one(squares: Array) -> float:
+    """Return the mean of `squares` as a divisor: it is 1 if they are all zero."""
+    return float(squares.mean()) or 1.0
 
 
 def row_weights(rows: Array, limit: float = 1, real: Array | None = None) -> Array:
-    """Return a column of 1 for each row, or less for one whose squared length is over `limit` medians.
+    """Return a column with a weight for each row: 1, or less if its squared length is over `limit` medians.
 
     The first token of a Llama is a hundred times as long as the others, and would be all that counts. A row
     for which the column `real` is 0 gets 0.
     """
-    lengths, xp = (rows * rows).sum(1)[:, None], library(rows)
-    usual = limit * xp.median(lengths if real is None else lengths[real > 0]) + 1e-30
-    weights = (usual / xp.maximum(lengths, usual)).astype(rows.dtype)
+    xp = library(rows)
+    lengths = (rows * rows).sum(1)[:, None]
+    real_lengths = lengths if real is None else lengths[real > 0]
+    longest = limit * xp.median(real_lengths) + 1e-30
+    weights = (longest / xp.maximum(lengths, longest)).astype(rows.dtype)
     return weights if real is None else weights * real
 
 
-def kept(values: Array, keep: Array) -> Array:
-    """Set the pruned values to 0.0. A plain product would leave -0.0, which stands for a kept zero."""
+def masked(values: Array, keep: Array) -> Array:
+    """Return `values` with 0.0 where pruned. A plain product would leave -0.0, which means a kept zero."""
     return values * keep.astype(values.dtype) + 0.0

@@ -1,8 +1,7 @@
 """A model set up for calibration, on any layout, and the way from a pruned matrix back into its weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import paddle
 from paddle import distributed, nn
@@ -20,13 +19,17 @@ from ..mask_state import write_weight
 from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .algebra import as_array
-from .batches import CalibrationBatch
+from .batches import CalibrationBatch, Inputs
 
-Precision = Callable[[], AbstractContextManager[Any]]
+Precision = Callable[[], AbstractContextManager[object]]
+"""Returns the `auto_cast` in which the model runs, or a context that does nothing."""
 
 
 def of_first_rank(values: paddle.Tensor) -> paddle.Tensor:
-    """Ranks may have seen other data, and a GPU does not round the same way twice."""
+    """Overwrite `values` with those of the first rank, and return them.
+
+    Ranks may have seen other data, and a GPU does not round the same way twice.
+    """
     if distributed.is_initialized() and distributed.get_world_size() > 1:
         distributed.broadcast(values, 0)
     return values
@@ -47,20 +50,20 @@ class CalibrationContext:
     The weights of an `offloaded` model come to the device only for as long as they are used.
     """
 
-    def __init__(
-        self, sparse: SparseModel, precision: Precision = nullcontext, offloaded: bool = False
-    ) -> None:
-        self._fetch = fetched if offloaded else paddle.Tensor.detach
-        self.model, self.split = sparse.model, sparse.split
-        self.in_use: dict[int, paddle.Tensor] = {}
-        """The tensor that stands in for a parameter at present, by the parameter's id."""
-        self.has_rotated = False
+    def __init__(self, sparse: SparseModel, precision: Precision, offloaded: bool = False) -> None:
+        self.sparse = sparse
+        self.model = sparse.model
+        self.split = sparse.split
+        self.in_use: dict[paddle.Tensor, paddle.Tensor] = {}
+        """For each parameter of the block that is held, the tensor with which the block computes."""
         fix_kernel_switches(config_of(self.model))
+        self._fetch = fetched if offloaded else paddle.Tensor.detach
         self._layout = sparse.layout()
         self._precision = precision
 
     @contextmanager
     def open(self) -> Iterator[None]:
+        """Put the model in evaluation mode, on detached weights. All other methods are called inside."""
         with evaluating_with(self.model, self._value), paddle.no_grad(), ExitStack() as stack:
             # A layer may reach a parameter by a reference of its own, and must leave no gradient on it.
             for weight in self.model.parameters():
@@ -70,19 +73,25 @@ class CalibrationContext:
     @contextmanager
     def holding(self, block: nn.Layer) -> Iterator[None]:
         """Keep the block's full weights inside, which stage 3 would otherwise gather at each use."""
-        self.in_use = {id(weight): self._value(weight) for weight in block.parameters()}
+        self.in_use = {weight: self._value(weight) for weight in block.parameters()}
         try:
             yield
         finally:
             self.in_use = {}
 
-    def call(self, layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def use(self, weight: paddle.Tensor, shard: paddle.Tensor) -> None:
+        """Have the held block compute with `shard` in the place of `weight`. The model is unchanged."""
+        self.in_use[weight] = shard.astype(self.in_use[weight].dtype).detach()
+
+    def call(self, layer: nn.Layer, args: tuple[object, ...], kwargs: Inputs) -> object:
+        """Call the model or one of its layers, in the run's precision."""
         with self._precision():
             return layer(*args, **kwargs)
 
-    def run(self, batch: CalibrationBatch) -> Any:
+    def run(self, batch: CalibrationBatch) -> None:
+        """Run the model on `batch`, for the sake of the hooks on its layers."""
         with naming_model_errors():
-            return self.call(self.model, batch.args, batch.kwargs)
+            self.call(self.model, batch.args, batch.kwargs)
 
     def full(self, weight: paddle.Tensor) -> paddle.Tensor:
         """Return a parameter, joined from all tensor-parallel ranks."""
@@ -91,23 +100,29 @@ class CalibrationContext:
     def matrix(self, candidate: Candidate) -> Array:
         """Return the full weight as `[inputs, outputs]`."""
         full = self.full(candidate.weight)
-        return as_array(full.T if candidate.axis else full)
+        if candidate.axis:
+            full = full.T
+        return as_array(full)
 
     def shard(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:
-        """Return this rank's shard of what `matrix` returns, in float32."""
+        """Return this rank's shard of a full weight `[inputs, outputs]`, in float32."""
         # Check once, here, because a check inside a solver's loop makes the host wait for the device.
         if not is_finite(matrix):
             raise ASPError(f"Pruning {candidate.name} gave NaN or infinite values, which were not written.")
-        full = as_tensor(matrix.T if candidate.axis else matrix)
-        return self.split.local_shard(full, self.split.split_axis(candidate.weight)).contiguous()
+        if candidate.axis:
+            matrix = matrix.T
+        return self.split.local_shard(as_tensor(matrix), self.split.split_axis(candidate.weight)).contiguous()
 
     def commit(self, candidate: Candidate, shard: paddle.Tensor) -> None:
-        axis = self.split.split_axis(candidate.weight)
+        """Write a pruned `shard` into the model. All replicas get the values of the first one."""
+        weight = candidate.weight
+        axis = self.split.split_axis(weight)
         shard = self.split.local_shard(of_first_rank(self.split.gathered(shard, axis)), axis).contiguous()
-        write_weight(candidate.weight, shard, self._layout)
-        if id(candidate.weight) in self.in_use:
-            self.in_use[id(candidate.weight)] = self._fetch(shard.astype(candidate.weight.dtype))
+        write_weight(weight, shard, self._layout)
+        if weight in self.in_use:
+            self.in_use[weight] = self._fetch(shard.astype(weight.dtype))
 
     def _value(self, weight: paddle.Tensor) -> paddle.Tensor:
-        found = self.in_use.get(id(weight))
-        return self._fetch(self._layout.full(weight)) if found is None else found
+        if weight in self.in_use:
+            return self.in_use[weight]
+        return self._fetch(self._layout.full(weight))

@@ -1,8 +1,8 @@
 """The Hessian `X.T @ X` of each layer's inputs, summed batch by batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager
+from functools import partial
 
 import paddle
 from paddle import nn
@@ -10,60 +10,67 @@ from paddle import nn
 from ...errors import ASPError
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
+from ...parallel.split import ModelSplit
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input
 from .algebra import as_array, row_weights
-from .batches import CalibrationBatch
-from .context import CalibrationContext
+from .batches import CalibrationBatch, Inputs
 from .tracing import Group
 
-# As a multiple of the median squared length.
+# A row is long if its squared length is over this many times the median.
 _LONG_ROW = 2
 
 
 class HessianAccumulator:
-    """Sums one Hessian for each group of layers. With `diagonal`, it sums only the diagonals."""
+    """Sums one Hessian for each group of layers, from the inputs of the group's first layer.
+
+    With `diagonal`, it sums only the diagonals. With `limits_long_rows`, a very long input is scaled down.
+    """
 
     def __init__(
-        self, context: CalibrationContext, groups: list[Group], diagonal: bool, limits_long_rows: bool
+        self, split: ModelSplit, groups: list[Group], diagonal: bool, limits_long_rows: bool
     ) -> None:
-        self.groups = groups
-        self._context = context
-        self._diagonal, self._limits_long_rows = diagonal, limits_long_rows
-        self._leaders = {id(group[0].layer): group[0] for group in groups}
+        self._split = split
+        self._groups = {group[0].layer: group for group in groups}
+        self._diagonal = diagonal
+        self._limits_long_rows = limits_long_rows
         self._sums: dict[str, Array] = {}
 
-    @contextmanager
-    def watching(self, batch: CalibrationBatch) -> Iterator[None]:
-        def add(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-            leader = self._leaders[id(layer)]
-            # An expert may be called on no token.
-            if 0 in first_input(args, kwargs).shape:
-                return
-            with paddle.no_grad(), paddle.amp.auto_cast(False):
-                inputs = self._context.split.full_input(layer, first_input(args, kwargs))
-                rows = as_array(real_rows(inputs, batch))
-                if self._limits_long_rows:
-                    rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
-                term = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
-                term += self._sums.get(leader.name, 0)
-                self._sums[leader.name] = term
-
-        with hooked([leader.layer for leader in self._leaders.values()], add):
-            yield
+    def watching(self, batch: CalibrationBatch) -> AbstractContextManager[None]:
+        """Add the inputs that the layers get inside, where the model or a block runs on `batch`."""
+        return hooked(list(self._groups), partial(self._add, batch))
 
     def take(self) -> Iterator[tuple[Group, Array]]:
         """Yield each group that has run together with its Hessian, which is freed after use."""
         for name, hessian in self._sums.items():
             if not is_finite(hessian):
                 raise ASPError(f"Calibration gave NaN or infinite inputs to {name}. Its block is unchanged.")
-        for group in self.groups:
+        for group in self._groups.values():
             if group[0].name in self._sums:
                 yield group, self._sums.pop(group[0].name)
 
-
-def real_rows(values: paddle.Tensor, batch: CalibrationBatch) -> paddle.Tensor:
-    """Return one row for each token that is not padding."""
-    rows = values.detach().reshape([-1, values.shape[-1]])
-    real = batch.real_rows(rows.shape[0])
-    return rows if real is None else paddle.gather(rows, paddle.nonzero(real.flatten()).flatten())
+    def _add(
+        self,
+        batch: CalibrationBatch,
+        layer: nn.Layer,
+        args: tuple[object, ...],
+        kwargs: Inputs,
+        _output: object,
+    ) -> None:
+        inputs = first_input(args, kwargs)
+        # An expert may be called on no token.
+        if 0 in inputs.shape:
+            return
+        with paddle.no_grad(), paddle.amp.auto_cast(False):
+            inputs = self._split.full_input(layer, inputs)
+            rows = inputs.detach().reshape([-1, inputs.shape[-1]])
+            real = batch.real_rows(len(rows))
+            if real is not None:
+                rows = paddle.gather(rows, paddle.nonzero(real.flatten()).flatten())
+            rows = as_array(rows)
+            if self._limits_long_rows:
+                rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
+            hessian = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
+            name = self._groups[layer][0].name
+            hessian += self._sums.get(name, 0)
+            self._sums[name] = hessian

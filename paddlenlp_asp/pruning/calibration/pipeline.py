@@ -4,48 +4,51 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pkgutil import resolve_name
 
-from paddle import distributed
+from paddle import distributed, nn
 from paddlenlp.utils.log import logger
 from tqdm import tqdm
 
 from ...config import CALIBRATED_METHODS, ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import config_of
+from ...parallel.split import ModelSplit
 from ...runtime.offload import release_freed_memory
-from ...storage.journal import Journal
+from ...storage.journal import Journal, is_finished
 from ..methods.base import Method
 from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import CalibrationBatch, sample_length, split_batches, without_padding
 from .context import CalibrationContext
-from .tracing import Group, enter_chain, trace
+from .saved_blocks import restore_block, save_block
+from .tracing import BlockInput, Group, enter_chain, trace
 
 # Layers outside any chain share one pass of the model until their Hessians have this many values.
 _LOOSE_VALUES = 1 << 26
-FORCE_MAGNITUDE = 'asp_method="magnitude" forces pruning without calibration, which loses far more accuracy.'
 
 
 def check_calibration_layout(sparse: SparseModel) -> None:
     """Raise if the model is split in a way that lets no rank run its blocks one by one."""
-    config, method = getattr(sparse.model, "config", None), _method_class(sparse.settings)
-    degrees = [getattr(config, f"{name}_parallel_degree", 1) for name in ("context", "sep")]
-    obstacles = {
-        "pipeline parallel": sparse.split.pipeline is not None,
-        "semi-auto parallel": sparse.split.meshes,
-        "context or sep parallel": any(degree > 1 for degree in degrees),
-        "sequence parallel": getattr(config, "sequence_parallel", 0) and not method.sequence_parallel,
-    }
-    for name, applies in obstacles.items():
-        if applies:
-            raise cannot_calibrate(sparse.settings, f"under {name}")
+    config = getattr(sparse.model, "config", None)
+    if sparse.split.pipeline is not None:
+        mode = "pipeline"
+    elif sparse.split.meshes:
+        mode = "semi-auto"
+    elif getattr(config, "context_parallel_degree", 1) > 1 or getattr(config, "sep_parallel_degree", 1) > 1:
+        mode = "context or sep"
+    elif getattr(config, "sequence_parallel", False) and not _method_class(sparse.settings).sequence_parallel:
+        mode = "sequence"
+    else:
+        return
+    raise cannot_calibrate(sparse.settings, f"under {mode} parallel")
 
 
 def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
+    """Return the error for a case in which no calibrated method works, with what to do instead."""
     method = "" if settings.method == "reconstruct" else f"--method {settings.method} "
     return ASPError(
         f"{settings.method} cannot calibrate {where}. Prune first, with `paddlenlp-asp prune MODEL "
-        f"{method}--calibration_file TEXT --output_dir pruned`, and train the saved model: it keeps "
-        f"its mask. {FORCE_MAGNITUDE}"
+        f"{method}--calibration_file TEXT --output_dir pruned`, and train the saved model: it keeps its "
+        'mask. asp_method="magnitude" forces pruning without calibration, which loses far more accuracy.'
     )
 
 
@@ -53,23 +56,27 @@ def calibrate(
     context: CalibrationContext,
     candidates: list[Candidate],
     batches: list[CalibrationBatch],
-    settings: ASPConfig,
     journal: Journal | None,
 ) -> None:
     """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data."""
-    method = _method_class(settings)(context, settings.pattern)
+    settings = context.sparse.settings
+    method = _method_class(settings)(context)
     linears = [candidate for candidate in candidates if candidate.is_linear]
-    left = dict.fromkeys(candidate.name for candidate in candidates)
-    title, quiet = f"Pruning by {settings.method}", distributed.get_rank() > 0
-    with context.open(), tqdm(desc=title, total=len(linears), unit=" weights", disable=quiet) as progress:
-        batches = _prepared(context, batches, method.min_batches)
-        for done in _prune_in_order(
-            context, method, linears, batches + method.more_batches(batches), journal
-        ):
-            for candidate in done:
-                del left[candidate.name]
+    pruned: set[Candidate] = set()
+    progress = tqdm(
+        desc=f"Pruning by {settings.method}",
+        total=len(linears),
+        unit=" weights",
+        disable=distributed.get_rank() > 0,
+    )
+    with progress, context.open():
+        batches = _regrouped(context, batches, method.min_batches)
+        batches = batches + method.more_batches(batches)
+        for done in _prune_in_order(method, linears, batches, journal):
+            pruned.update(done)
             progress.update(len(done))
             release_freed_memory()
+    left = [candidate.name for candidate in candidates if candidate not in pruned]
     if left:
         logger.warning(
             f"Pruning {first_few(left)} by magnitude: {settings.method} needs a Linear layer "
@@ -81,13 +88,14 @@ def _method_class(settings: ASPConfig) -> type[Method]:
     return resolve_name(CALIBRATED_METHODS[settings.method])
 
 
-def _prepared(
+def _regrouped(
     context: CalibrationContext, batches: list[CalibrationBatch], fewest: int
 ) -> list[CalibrationBatch]:
     """Return the samples without their padding, if the model can run on them in that form."""
     if getattr(config_of(context.model), "sequence_parallel", False):
         return batches
-    if unpadded := without_padding(context.model, batches, fewest):
+    unpadded = without_padding(context.model, batches, fewest)
+    if unpadded:
         # A model of one fixed length may fail in any way. The shortest batch is the likeliest to show it.
         with suppress(Exception):
             context.run(min(unpadded, key=lambda batch: sample_length(batch.kwargs)))
@@ -96,36 +104,61 @@ def _prepared(
 
 
 def _prune_in_order(
-    context: CalibrationContext,
-    method: Method,
-    linears: list[Candidate],
-    batches: list[CalibrationBatch],
-    journal: Journal | None,
+    method: Method, linears: list[Candidate], batches: list[CalibrationBatch], journal: Journal | None
 ) -> Iterator[list[Candidate]]:
-    traced = trace(context, batches, linears)
-    for chain, inside in traced.chains:
-        while inside and not inside[-1]:
-            inside.pop()
-        if inside:
-            yield from method.prune_chain(
-                chain.blocks, inside, *enter_chain(context, chain, batches), journal
-            )
-    for together in _within_budget(context, traced.loose):
-        hessians = method.accumulator(together)
+    """Prune `linears`, and yield the weights of each block or pass when they are done."""
+    context = method.context
+    chains, loose = trace(context, batches, linears)
+    for chain in chains:
+        inputs = enter_chain(context, chain, batches)
+        method.begin_chain(inputs)
+        blocks = chain.blocks[: len(chain.groups)]
+        for block, groups in zip(blocks, chain.groups, strict=True):
+            with context.holding(block):
+                done = _prune_or_restore(method, block, groups, inputs, journal)
+                if block is not blocks[-1]:
+                    for block_input in inputs:
+                        block_input.advance(block)
+            yield done
+        # Free the hidden states before the next chain's are made.
+        del inputs
+    for groups in _within_budget(context.split, loose):
+        hessians = method.accumulator(groups)
         for batch in batches:
             with hessians.watching(batch):
                 context.run(batch)
         yield method.prune_layers(hessians)
 
 
-def _within_budget(context: CalibrationContext, groups: list[Group]) -> Iterator[list[Group]]:
+def _prune_or_restore(
+    method: Method, block: nn.Layer, groups: list[Group], inputs: list[BlockInput], journal: Journal | None
+) -> list[Candidate]:
+    """Prune a block and save it in the `journal`, unless an earlier run has done so."""
+    if not groups:
+        method.skip_block(block)
+        return []
+    if journal is None:
+        return method.prune_block(block, groups, inputs)
+    candidates = [candidate for group in groups for candidate in group]
+    folder = journal.folder("block", [candidate.name for candidate in candidates])
+    if is_finished(folder):
+        method.skip_block(block)
+        return restore_block(method.context, candidates, folder)
+    pruned = method.prune_block(block, groups, inputs)
+    save_block(method.context, pruned, folder)
+    return pruned
+
+
+def _within_budget(split: ModelSplit, groups: list[Group]) -> Iterator[list[Group]]:
+    """Yield runs of `groups` whose Hessians fit in memory together."""
     together: list[Group] = []
     values = 0
     for group in groups:
-        size = context.split.full_shape(group[0].weight)[group[0].axis] ** 2
+        size = split.full_shape(group[0].weight)[group[0].axis] ** 2
         if together and values + size > _LOOSE_VALUES:
             yield together
-            together, values = [], 0
+            together = []
+            values = 0
         together.append(group)
         values += size
     if together:

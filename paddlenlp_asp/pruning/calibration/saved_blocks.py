@@ -21,13 +21,13 @@ def save_block(context: CalibrationContext, pruned: list[Candidate], folder: Pat
     with naming_write_errors(folder):
         with atomic_folder(folder, exist_ok=True) as new:
             save_file({candidate.name: to_host(candidate.weight) for candidate in pruned}, new / _FILE)
-        record_stage(folder, {"rotated": context.has_rotated})
+        record_stage(folder, {"rotated": context.sparse.rotated})
 
 
 def restore_block(context: CalibrationContext, candidates: list[Candidate], folder: Path) -> list[Candidate]:
     """Give their saved values to those `candidates` that an earlier run has pruned, and return them."""
     tell_once(f"Resuming from the finished blocks in {folder.parent}.")
-    context.has_rotated |= stage_result(folder)["rotated"]
+    context.sparse.rotated |= stage_result(folder)["rotated"]
     with safe_open(folder / _FILE, "np") as file:
         names = file.keys()
         pruned = [candidate for candidate in candidates if candidate.name in names]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import count, repeat
 from typing import Any
 
 import paddle
@@ -12,26 +11,13 @@ from paddle import nn
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input, first_output
 from ..selection import Candidate
-from .batches import CalibrationBatch
+from .batches import CalibrationBatch, Inputs
 from .context import CalibrationContext
 
 Group = list[Candidate]
-"""Layers with the same input."""
-
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments that each block of a chain gets for one batch, besides the hidden states."""
-
-    by_block: dict[int, _Arguments]
-    batch: CalibrationBatch
-
-    def run(self, context: CalibrationContext, block: nn.Layer, hidden: paddle.Tensor) -> paddle.Tensor:
-        args, kwargs = self.by_block[id(block)]
-        return first_output(context.call(block, (hidden, *args), kwargs))
+"""The weights of layers with the same input."""
+_Arguments = tuple[tuple[object, ...], Inputs]
+"""The positional and keyword arguments of a block, besides the hidden states."""
 
 
 class Chain:
@@ -39,130 +25,162 @@ class Chain:
 
     def __init__(self, blocks: list[nn.Layer]) -> None:
         self.blocks = blocks
+        self.groups: list[list[Group]] = []
+        """For each block, up to the last that has any, the groups that run in it and nowhere else."""
         self.is_linked = True
         self.has_same_arguments = True
         self.running: nn.Layer | None = None
         self._called: list[nn.Layer] = []
-        self._last: tuple[Any, _Arguments] | None = None
+        self._last_output: paddle.Tensor | None = None
+        self._last_arguments: _Arguments | None = None
 
-    def enter(self, block: nn.Layer, *_: Any) -> None:
+    def enter(self, block: nn.Layer, *_: object) -> None:
+        """The hook before each block."""
         self.running = block
 
-    def leave(self, block: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        hidden, others = first_output(output), (args[1:], kwargs)
+    def leave(self, block: nn.Layer, args: tuple[object, ...], kwargs: Inputs, output: object) -> None:
+        """The hook after each block."""
+        hidden = first_output(output)
+        arguments = args[1:], kwargs
         self.is_linked &= bool(args) and _is_float(args[0]) and _is_float(hidden) and 0 not in hidden.shape
-        if self.is_linked and self._last:
-            self.is_linked = args[0] is self._last[0]
-            self.has_same_arguments &= _equal(others, self._last[1], by_value=False)
+        if self.is_linked and self._called:
+            self.is_linked = args[0] is self._last_output
+            self.has_same_arguments &= _equal(arguments, self._last_arguments, by_value=False)
+        self.running = None
         self._called.append(block)
-        self.running, self._last = None, (hidden, others)
+        self._last_output = hidden
+        self._last_arguments = arguments
 
     def end_batch(self) -> None:
-        self.is_linked &= list(map(id, self._called)) == list(map(id, self.blocks))
-        self._called, self._last = [], None
+        """Check that each block has run once, in order, and let go of the batch's tensors."""
+        self.is_linked &= self._called == self.blocks
+        self._called = []
+        self._last_output = None
+        self._last_arguments = None
 
 
-@dataclass(frozen=True)
-class Trace:
-    chains: list[tuple[Chain, list[list[Group]]]]
-    """Each chain, with the groups that run in each of its blocks and nowhere else."""
-    loose: list[Group]
-    """The other groups, in the order of their first use."""
+@dataclass
+class BlockInput:
+    """One batch on its way through a chain: its hidden states, and each block's other arguments."""
+
+    context: CalibrationContext
+    batch: CalibrationBatch
+    hidden: paddle.Tensor
+    arguments: dict[nn.Layer, _Arguments]
+
+    def run(self, block: nn.Layer) -> paddle.Tensor:
+        """Return the hidden states that `block` gives."""
+        args, kwargs = self.arguments[block]
+        return first_output(self.context.call(block, (self.hidden, *args), kwargs))
+
+    def advance(self, block: nn.Layer) -> None:
+        """Replace the hidden states with the output of `block`, so that the two are never both kept."""
+        self.hidden = self.run(block)
 
 
-def trace(context: CalibrationContext, batches: list[CalibrationBatch], linears: list[Candidate]) -> Trace:
-    """Run the model, and return what holds on every batch."""
+def trace(
+    context: CalibrationContext, batches: list[CalibrationBatch], linears: list[Candidate]
+) -> tuple[list[Chain], list[Group]]:
+    """Run the model, and find what holds on every batch.
+
+    Returns the outermost chains with their groups, and the other groups in the order of their first use.
+    """
     layers = context.model.sublayers(include_self=True)
     chains = [Chain(list(layer.children())) for layer in layers if _is_list(layer)]
-    reads: dict[int, list[int]] = defaultdict(list)
-    places: dict[int, set[int]] = {}
-    serial, last = count(), (None, -1)
+    # Inputs are numbered as they come. These are the numbers of those that each layer has read.
+    reads: dict[nn.Layer, tuple[int, ...]] = defaultdict(tuple)
+    # For each layer, the blocks that were running at every one of its calls.
+    enclosing: dict[nn.Layer, set[nn.Layer]] = {}
+    last_input = None
+    input_number = 0
 
-    def note_input(layer: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-        nonlocal last
-        if (tensor := first_input(args, kwargs)) is not last[0]:
-            last = tensor, next(serial)
-        reads[id(layer)].append(last[1])
-        running = {id(chain.running) for chain in chains}
-        places[id(layer)] = places.get(id(layer), running) & running
+    def note_input(layer: nn.Layer, args: tuple[object, ...], kwargs: Inputs, _output: object) -> None:
+        nonlocal last_input, input_number
+        tensor = first_input(args, kwargs)
+        if tensor is not last_input:
+            last_input = tensor
+            input_number += 1
+        reads[layer] += (input_number,)
+        running = {chain.running for chain in chains}
+        enclosing[layer] = enclosing.get(layer, running) & running
 
+    # Paddle's and PaddleNLP's own layers call their blocks in the same way for any batch.
+    if all(
+        type(layer).__module__.startswith(("paddle.", "paddlenlp.", "paddlenlp_asp.")) for layer in layers
+    ):
+        batches = batches[:1]
     with ExitStack() as stack:
         stack.enter_context(hooked([linear.layer for linear in linears], note_input))
         for chain in chains:
             stack.enter_context(hooked(chain.blocks, chain.enter, before=True))
             stack.enter_context(hooked(chain.blocks, chain.leave))
-        # Paddle's and PaddleNLP's own layers call their blocks in the same way for any batch.
-        is_known = all(
-            type(layer).__module__.startswith(("paddle.", "paddlenlp.", "paddlenlp_asp.")) for layer in layers
-        )
-        for batch in batches[:1] if is_known else batches:
+        for batch in batches:
             context.run(batch)
             for chain in chains:
                 chain.end_batch()
 
-    groups: dict[tuple[int, ...], Group] = defaultdict(list)
-    for linear in sorted(linears, key=lambda linear: reads[id(linear.layer)] or [next(serial)]):
-        # A layer that did not run, such as an expert, may yet run on another batch.
-        groups[tuple(reads[id(linear.layer)] or [next(serial)])].append(linear)
-    loose = list(groups.values())
-    found = [(chain, [_take(loose, block, places) for block in chain.blocks]) for chain in _outermost(chains)]
-    return Trace(found, loose)
+    by_reads = defaultdict(list)
+    unused = []
+    for linear in linears:
+        if linear.layer in reads:
+            by_reads[reads[linear.layer]].append(linear)
+        else:
+            # A layer that did not run, such as an expert, may yet run on another batch.
+            unused.append([linear])
+    groups = [by_reads[numbers] for numbers in sorted(by_reads)] + unused
+    return _assign_to_blocks(groups, chains, enclosing)
 
 
-def _outermost(chains: list[Chain]) -> list[Chain]:
-    found, inside = [], set[int]()
+def _assign_to_blocks(
+    groups: list[Group], chains: list[Chain], enclosing: dict[nn.Layer, set[nn.Layer]]
+) -> tuple[list[Chain], list[Group]]:
+    """Give each group to the block that holds its layers, if they never run outside that block."""
+    outermost = []
+    nested: set[nn.Layer] = set()
     for chain in chains:
-        if chain.is_linked and id(chain.blocks[0]) not in inside:
-            found.append(chain)
-            inside.update(id(layer) for block in chain.blocks for layer in block.sublayers(True))
-    return found
-
-
-def _take(groups: list[Group], block: nn.Layer, places: dict[int, set[int]]) -> list[Group]:
-    """Remove from `groups` those that belong to `block` and never run outside it, and return them."""
-    own = {id(layer) for layer in block.sublayers(True) if id(block) in places.get(id(layer), [id(block)])}
-    within = [all(id(candidate.layer) in own for candidate in group) for group in groups]
-    taken = [group for group, inside in zip(groups, within, strict=True) if inside]
-    groups[:] = [group for group, inside in zip(groups, within, strict=True) if not inside]
-    return taken
+        if not chain.is_linked or chain.blocks[0] in nested:
+            continue
+        for block in chain.blocks:
+            layers = block.sublayers(include_self=True)
+            nested.update(layers)
+            own = {layer for layer in layers if layer not in enclosing or block in enclosing[layer]}
+            inside = [group for group in groups if all(candidate.layer in own for candidate in group)]
+            groups = [group for group in groups if group not in inside]
+            chain.groups.append(inside)
+        if any(chain.groups):
+            outermost.append(chain)
+            while not chain.groups[-1]:
+                chain.groups.pop()
+    return outermost, groups
 
 
 def enter_chain(
     context: CalibrationContext, chain: Chain, batches: list[CalibrationBatch]
-) -> tuple[list[paddle.Tensor], list[Call]]:
-    """Return the first block's hidden states and every block's other arguments, for each batch."""
+) -> list[BlockInput]:
+    """Run the model as far as it takes to learn what the blocks of `chain` get for each batch."""
     watched = chain.blocks[:1] if chain.has_same_arguments else chain.blocks
-    hidden: list[paddle.Tensor] = []
-    calls: list[Call] = []
+    inputs: list[BlockInput] = []
 
-    def note(block: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note_arguments(block: nn.Layer, args: tuple[object, ...], kwargs: Inputs) -> None:
         if block is watched[0]:
-            hidden.append(args[0])
-        others = args[1:], kwargs
+            inputs.append(BlockInput(context, batch, args[0], {}))
+        arguments = args[1:], kwargs
         # Equal attention masks would otherwise take more memory than the hidden states.
-        earlier = calls[-2].by_block[id(block)] if len(calls) > 1 else None
-        calls[-1].by_block[id(block)] = shared = earlier if earlier and _equal(others, earlier) else others
+        if len(inputs) > 1 and _equal(arguments, inputs[-2].arguments[block]):
+            arguments = inputs[-2].arguments[block]
+        inputs[-1].arguments[block] = arguments
         if block is watched[-1]:
-            calls[-1].by_block.update({id(later): shared for later in chain.blocks[len(watched) :]})
-            raise _Reached
+            inputs[-1].arguments |= dict.fromkeys(chain.blocks[len(watched) :], arguments)
+            raise _StopForward
 
-    with hooked(watched, note, before=True):
+    with hooked(watched, note_arguments, before=True):
         for batch in batches:
-            calls.append(Call({}, batch))
-            with suppress(_Reached):
+            with suppress(_StopForward):
                 context.run(batch)
-    return hidden, calls
+    return inputs
 
 
-def advance(
-    context: CalibrationContext, block: nn.Layer, hidden: list[paddle.Tensor], calls: list[Call]
-) -> None:
-    """Replace each input of `block` with its output, one at a time so that they are never held twice."""
-    for at, call in enumerate(calls):
-        hidden[at] = call.run(context, block, hidden[at])
-
-
-class _Reached(Exception):
+class _StopForward(Exception):
     """Ends a forward pass at a block."""
 
 
@@ -170,19 +188,24 @@ def _is_list(layer: nn.Layer) -> bool:
     return isinstance(layer, (nn.LayerList, nn.Sequential)) and len(layer) > 0
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, paddle.Tensor) and value.is_floating_point()
 
 
 def _equal(first: Any, second: Any, by_value: bool = True) -> bool:
     """Compare nested arguments. Without `by_value`, tensors must be the same objects."""
-    if first is second or type(first) is not type(second):
-        return first is second
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
     if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_equal(first[k], second[k], by_value) for k in first)
+        return first.keys() == second.keys() and all(
+            _equal(first[key], second[key], by_value) for key in first
+        )
     if isinstance(first, (tuple, list)):
-        return len(first) == len(second) and all(map(_equal, first, second, repeat(by_value)))
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(_equal(*pair, by_value) for pair in pairs)
     if isinstance(first, paddle.Tensor):
-        alike = by_value and first.shape == second.shape and first.dtype == second.dtype
-        return alike and bool(paddle.equal_all(first.astype("float32"), second.astype("float32")))
+        is_comparable = by_value and first.shape == second.shape and first.dtype == second.dtype
+        return is_comparable and bool(paddle.equal_all(first.astype("float32"), second.astype("float32")))
     return isinstance(first, (int, float, str)) and first == second

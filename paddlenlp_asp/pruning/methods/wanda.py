@@ -6,7 +6,7 @@ from functools import partial
 from ...masks import Pattern
 from ...masks.arrays import Array
 from ...masks.weights import magnitude_mask
-from ..calibration.algebra import kept, typical
+from ..calibration.algebra import masked, mean_or_one
 from .base import Method
 
 # Among inputs that were always zero, the magnitude decides.
@@ -14,6 +14,8 @@ _FLOOR = 1e-12
 
 
 class Wanda(Method):
+    """Chooses the mask, and leaves the kept weights as they are."""
+
     diagonal_hessian = True
 
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
@@ -22,5 +24,5 @@ class Wanda(Method):
 
 def wanda(weight: Array, energies: Array, pattern: Pattern) -> Array:
     """Prune a `weight` of shape `[inputs, outputs]`. `energies` holds each input's sum of squares."""
-    norms = (energies / typical(energies) + _FLOOR) ** 0.5
-    return kept(weight, magnitude_mask(weight * norms[:, None], pattern, 0))
+    norms = (energies / mean_or_one(energies) + _FLOOR) ** 0.5
+    return masked(weight, magnitude_mask(weight * norms[:, None], pattern, 0))

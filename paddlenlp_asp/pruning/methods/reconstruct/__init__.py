@@ -6,14 +6,14 @@ Solving each layer on the pruned model's inputs has the same fault, so the Hessi
 """
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 
-import paddle
 from paddle import nn
 
 from ....masks.arrays import Array
 from ...calibration.batches import CalibrationBatch
-from ...calibration.tracing import Call, Group, advance
+from ...calibration.tracing import BlockInput, Group
 from ...selection import Candidate
 from ..base import Method
 from .admm import admm
@@ -24,47 +24,49 @@ from .variation import varied_copies
 
 
 class Reconstruct(Method):
+    """Follows the hidden states of the dense model too, and has each pruned block give those."""
+
     min_batches = FEWEST_STEPS
     sequence_parallel = False
     limits_long_rows = True
 
-    def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
-        return varied_copies(batches)
-
     def solver(self, hessian: Array) -> Callable[[Array], Array]:
         return partial(admm, hessian=hessian, spectrum=Spectrum.of(hessian), pattern=self.pattern)
 
-    def begin_chain(self, hidden: list[paddle.Tensor]) -> None:
-        self._dense = list(hidden)
+    def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
+        return varied_copies(batches)
 
-    def skip_block(self, block: nn.Layer, calls: list[Call]) -> None:
-        advance(self.context, block, self._dense, calls)
+    def begin_chain(self, inputs: list[BlockInput]) -> None:
+        self._dense = list(map(copy, inputs))
 
-    def prune_block(
-        self, block: nn.Layer, groups: list[Group], hidden: list[paddle.Tensor], calls: list[Call]
-    ) -> list[Candidate]:
-        """Move the dense model's states through the block, and prune it to turn `hidden` into the same."""
-        context, hessians, dense = self.context, self.accumulator(groups), self._dense
-        for at, call in enumerate(calls):
-            with hessians.watching(call.batch):
-                dense[at] = call.run(context, block, dense[at])
-        taken = list(hessians.take())
-        rotate_heads(context, self.pattern, block, taken, partial(calls[0].run, context, block, hidden[0]))
-        weights = list(self._one_shot(taken))
+    def skip_block(self, block: nn.Layer) -> None:
+        for dense in self._dense:
+            dense.advance(block)
+
+    def prune_block(self, block: nn.Layer, groups: list[Group], inputs: list[BlockInput]) -> list[Candidate]:
+        """Move the dense model's states through the block, and prune it to turn `inputs` into the same."""
+        accumulator = self.accumulator(groups)
+        examples = []
+        for block_input, dense in zip(inputs, self._dense, strict=True):
+            with accumulator.watching(dense.batch):
+                dense.advance(block)
+            examples.append(BlockExample(block_input, target=dense.hidden))
+        hessians = list(accumulator.take())
+        rotate_heads(self.context, block, hessians, inputs[0])
+        weights = list(self._solved(hessians))
         if weights:
-            fit_block(context, block, weights, list(map(BlockExample, calls, hidden, dense)))
+            fit_block(block, weights, examples)
         for weight in weights:
-            context.commit(weight.candidate, weight.shard)
+            self.context.commit(weight.candidate, weight.shard)
         return [weight.candidate for weight in weights]
 
-    def _one_shot(self, hessians: list[tuple[Group, Array]]) -> Iterator[FittedWeight]:
-        """Empty `hessians`, so that each is freed after use."""
+    def _solved(self, hessians: list[tuple[Group, Array]]) -> Iterator[FittedWeight]:
+        """Prune each weight by ADMM. This empties `hessians`, so that each is freed after use."""
         while hessians:
             group, hessian = hessians.pop(0)
             spectrum = Spectrum.of(hessian)
             for candidate in group:
-                matrix = self.context.matrix(candidate)
-                shard = self.context.shard(candidate, admm(matrix, hessian, spectrum, self.pattern))
-                yield FittedWeight(
-                    candidate, shard, float((matrix * matrix).mean()) ** 0.5, spectrum.strongest()
-                )
+                dense = self.context.matrix(candidate)
+                shard = self.context.shard(candidate, admm(dense, hessian, spectrum, self.pattern))
+                root_mean_square = float((dense * dense).mean()) ** 0.5
+                yield FittedWeight(self.context, candidate, shard, root_mean_square, spectrum.strongest())

@@ -10,7 +10,7 @@ import numpy as np
 from ....masks import Pattern
 from ....masks.arrays import Array
 from ....masks.weights import unchecked_mask
-from ...calibration.algebra import kept
+from ...calibration.algebra import masked
 from .spectrum import DAMPING, Spectrum
 
 _PENALTIES = np.geomspace(0.25, 2.0, 18).tolist()
@@ -24,19 +24,25 @@ def admm(weight: Array, hessian: Array, spectrum: Spectrum, pattern: Pattern) ->
     Each least-squares problem gets one Newton step, which is exact only along the spectrum's directions.
     That chooses as good a mask as solving it would, and needs no factorisation.
     """
-    scales, curvature, vectors = spectrum.scales[:, None], spectrum.values[:, None], spectrum.vectors
+    scales = spectrum.scales[:, None]
+    curvature = spectrum.values[:, None]
     other = _OTHER_CURVATURE * curvature[:1]
-    dense = solved = sparse = weight * scales
-    excess = dense * 0
-    for before, penalty in zip(_PENALTIES[:1] + _PENALTIES, _PENALTIES, strict=False):
-        excess = excess * (before / penalty)
+    dense = weight * scales
+    # ADMM's three variables: the least-squares solution, its N:M projection, and the scaled dual.
+    solved = dense
+    sparse = dense
+    dual = dense * 0
+    last_penalty = _PENALTIES[0]
+    for penalty in _PENALTIES:
+        dual = dual * (last_penalty / penalty)
+        last_penalty = penalty
         change = solved - dense
         gradient = (
-            hessian @ (change / scales) / scales + DAMPING * change + penalty * (solved - sparse + excess)
+            hessian @ (change / scales) / scales + DAMPING * change + penalty * (solved - sparse + dual)
         )
-        correction = (1 / (curvature + penalty) - 1 / (other + penalty)) * (vectors.T @ gradient)
-        solved = solved - gradient / (other + penalty) - vectors @ correction
-        free = solved + excess
-        sparse = kept(free, unchecked_mask(free, pattern, 0))
-        excess = free - sparse
+        correction = (1 / (curvature + penalty) - 1 / (other + penalty)) * (spectrum.vectors.T @ gradient)
+        solved = solved - gradient / (other + penalty) - spectrum.vectors @ correction
+        free = solved + dual
+        sparse = masked(free, unchecked_mask(free, pattern, 0))
+        dual = free - sparse
     return sparse / scales

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....masks.arrays import Array
-from ...calibration.algebra import copy_of, library, typical
+from ...calibration.algebra import copy_of, library, mean_or_one
 
 DAMPING = 0.25
-"""It is high, because that keeps a solution from fitting the calibration data alone."""
+"""Added to the scaled Hessian's diagonal. It is high, because that keeps a solution from overfitting."""
 # This is relative to the median energy, which unlike the mean ignores a few huge activations.
 _FLOOR = 1e-3
-_SOLVED, _LEVELLED, _ITERATIONS = 256, 64, 4
+# How many directions ADMM solves exactly, and along how many a gradient is levelled.
+_SOLVED = 256
+_LEVELLED = 64
+_ITERATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,22 @@ class Spectrum:
         """Return the part that levels gradients."""
         return Spectrum(self.scales, self.values[-_LEVELLED:], copy_of(self.vectors[:, -_LEVELLED:]))
 
-    def levelled(self, gradient: Array) -> Array:
-        """Shrink a gradient `[inputs, outputs]` along each of these directions to the weakest one's level."""
-        scaled, excess = gradient / self.scales[:, None], 1 - self.values[:1] / self.values
+    def levelled(self, gradient: Array, axis: int = 0) -> Array:
+        """Shrink a gradient, whose inputs run along `axis`, in each direction to the weakest one's level."""
+        if axis:
+            return self.levelled(gradient.T).T
+        scaled = gradient / self.scales[:, None]
+        excess = 1 - self.values[:1] / self.values
         scaled -= self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
         return scaled
 
     @classmethod
     def _estimated(cls, times_hessian: Callable[[Array], Array], diagonal: Array, most: int) -> "Spectrum":
-        xp, size = library(diagonal), diagonal.shape[0]
-        scales = (diagonal + _FLOOR * (float(xp.median(diagonal)) or typical(diagonal))) ** 0.5
+        """Find up to `most` directions of the Hessian that has this `diagonal` and this product."""
+        xp = library(diagonal)
+        size = len(diagonal)
+        median = float(xp.median(diagonal)) or mean_or_one(diagonal)
+        scales = (diagonal + _FLOOR * median) ** 0.5
 
         def times(basis: Array) -> Array:
             return times_hessian(basis / scales[:, None]) / scales[:, None]

@@ -12,10 +12,13 @@ import paddle
 from ....masks.arrays import to_host
 from ...calibration.batches import CalibrationBatch
 
-# A token is rare below this share of the text, and in each copy this share of the rare ones is renamed.
-_RARE, _RENAMED = 1e-3, 0.4
+# A token is rare below this share of the text.
+_RARE = 1e-3
+# In each copy, this share of the rare tokens is renamed.
+_RENAMED = 0.4
 # This share of the passages repeats an earlier one.
-_PASSAGE_TOKENS, _REPEATED = 16, 0.25
+_REPEATED = 0.25
+_PASSAGE_TOKENS = 16
 
 
 def varied_copies(batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
@@ -23,8 +26,10 @@ def varied_copies(batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
     usable = [batch for batch in batches if batch.real is None and _has_ids(batch)]
     if not usable:
         return []
-    ids, random = [to_host(batch.kwargs["input_ids"]) for batch in usable], np.random.default_rng(0)
-    is_rare, copies = rare_tokens(ids), []
+    ids = [to_host(batch.kwargs["input_ids"]) for batch in usable]
+    is_rare = rare_tokens(ids)
+    random = np.random.default_rng(0)
+    copies = []
     for batch, rows in zip(usable[::2], ids[::2], strict=True):
         varied = paddle.to_tensor(varied_rows(rows, is_rare, random))
         copies.append(replace(batch, kwargs=batch.kwargs | {"input_ids": varied}, is_varied=True))
@@ -38,26 +43,21 @@ def rare_tokens(ids: list[np.ndarray]) -> np.ndarray:
 
 
 def varied_rows(rows: np.ndarray, is_rare: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    return _repeating(_renamed(rows, is_rare, random), random)
-
-
-def _has_ids(batch: CalibrationBatch) -> bool:
-    ids = batch.kwargs.get("input_ids")
-    return isinstance(ids, paddle.Tensor) and ids.ndim == 2 and ids.is_integer()
-
-
-def _renamed(rows: np.ndarray, is_rare: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Give some rare tokens another id wherever they occur. The special tokens at the two ends stay."""
-    size, result = len(is_rare), rows.copy()
-    chosen = is_rare & (random.random(size) < _RENAMED)
-    result[:, 1:-1] = np.where(chosen, random.integers(size, size=size), np.arange(size))[rows[:, 1:-1]]
-    return result
-
-
-def _repeating(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return a copy of `rows` in which some rare tokens have another id, and some passages are repeats."""
+    vocabulary = len(is_rare)
+    is_renamed = is_rare & (random.random(vocabulary) < _RENAMED)
+    new_ids = np.where(is_renamed, random.integers(vocabulary, size=vocabulary), np.arange(vocabulary))
+    rows = rows.copy()
+    # The special tokens at the two ends stay.
+    rows[:, 1:-1] = new_ids[rows[:, 1:-1]]
     for row in rows:
         for start in range(1 + _PASSAGE_TOKENS, len(row) - _PASSAGE_TOKENS, _PASSAGE_TOKENS):
             if random.random() < _REPEATED:
                 earlier = random.integers(1, start - _PASSAGE_TOKENS + 1)
                 row[start : start + _PASSAGE_TOKENS] = row[earlier : earlier + _PASSAGE_TOKENS]
     return rows
+
+
+def _has_ids(batch: CalibrationBatch) -> bool:
+    ids = batch.kwargs.get("input_ids")
+    return isinstance(ids, paddle.Tensor) and ids.ndim == 2 and ids.is_integer()
