@@ -60,7 +60,7 @@ def measure(name: str, method: str, options: argparse.Namespace) -> float:
     if method != "dense":
         prune_model(model, method=method, calibration=None if method == "magnitude" else own[:count])
     seconds = time.process_time() - start
-    if options.keep and method == "reconstruct":
+    if options.keep and method == "reconstruct" and tokenizer is not None:
         model.save_pretrained(str(options.keep / name), safe_serialization=True)
         tokenizer.save_pretrained(str(options.keep / name))
     similar = windows(setup.similar, SCORED_WINDOWS) if setup.similar else own[count:]
