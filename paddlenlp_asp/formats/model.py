@@ -20,6 +20,7 @@ from ..metadata import model_metadata, set_metadata, settings_of
 from ..models.config import load_config, resolve_class
 from ..models.extras import save_extras, save_unused, translate_generation
 from ..models.families import family_of, family_to_export
+from ..models.paddle_folder import write_paddle_folder
 from ..models.pretrained import load_pretrained
 from ..models.source import Name, find_folder
 from ..patches.kernels import GPU_KERNELS
@@ -62,7 +63,8 @@ def write_model(sparse: SparseModel, tokenizer: Any, folder: Path, format: str, 
     if format == "hf":
         write_hf(model, folder, dtype, sparse if is_sparse else None)
     elif format == "paddle":
-        _write_paddle(model, folder, dtype)
+        _write_paddle(model, tokenizer, folder, dtype)
+        return tokenizer is not None
     else:
         with naming_conversion_errors(model):
             (write_onnx if format == "onnx" else write_inference)(Graph(model, tokenizer), folder, dtype)
@@ -88,15 +90,12 @@ def check_class(model_class: type, config: Any, format: str) -> None:
         raise ASPError(f"Paddle Inference cannot run {family.title}: use --format onnx.")
 
 
-def _write_paddle(model: PretrainedModel, folder: Path, dtype: str) -> None:
-    arrays = {
-        name: to_host(tensor.astype(dtype))
-        for name, tensor in model.state_dict().items()
-        if tensor.is_floating_point()
-    }
-    others = {name: to_host(tensor) for name, tensor in model.state_dict().items() if name not in arrays}
-    # In PaddleNLP's own file, where no runtime for Hugging Face's format looks for weights.
-    model.save_pretrained(str(folder), state_dict=arrays | others)
+def _write_paddle(model: PretrainedModel, tokenizer: Any, folder: Path, dtype: str) -> None:
+    weights = model.state_dict()
+    for name, weight in weights.items():
+        if weight.is_floating_point():
+            weights[name] = weight.astype(dtype)
+    write_paddle_folder(model, tokenizer, weights, folder)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": dtype})
 
 
@@ -111,7 +110,7 @@ def _write_tokenizer(tokenizer: Any, model: PretrainedModel, folder: Path, forma
     if tokenizer is None:
         return False
     try:
-        if format in ("inference", "paddle"):
+        if format == "inference":
             tokenizer.save_pretrained(str(folder))
         else:
             write_tokenizer(tokenizer, model.config, folder)
