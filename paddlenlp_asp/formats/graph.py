@@ -1,16 +1,15 @@
-"""An encoder as a graph for Paddle Inference, with its batch size and length left open."""
+"""An encoder as a static graph, with its batch size and length left open."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import paddle
-from paddle import inference, nn
+from paddle import nn
 from paddle.static import InputSpec
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
@@ -43,20 +42,22 @@ class Graph(nn.Layer):
         self._tokenizer = tokenizer
         self._kind = type(model).__name__
         self._has_choices = "MultipleChoice" in self._kind
-        model.config.use_cache = model.config.return_dict = False
+        model.config.use_cache = False
+        model.config.return_dict = False
         if self._has_choices:
             model.num_choices = 1
 
         self.input_names = text_inputs(model.config)
-        self.output_names = self._names_of_own_outputs()
-        self._own_outputs = len(self.output_names)
+        self.output_names = _own_outputs(model)
+        self._own_count = len(self.output_names)
         modules = Modules(model, tokenizer)
         if modules.unknown:
             warn_once(f"The graph does not compute {first_few(modules.unknown)} of sentence-transformers.")
         self._pooling = None
         if is_backbone(model) and modules.gives_vector:
             self._pooling = modules
-            self.output_names.append("scores" if modules.is_reranker else "sentence_embedding")
+            pooled = "scores" if modules.is_reranker else "sentence_embedding"
+            self.output_names.append(pooled)
         # Only the buffers of its own sublayers get into the graph.
         self.after_pooling = modules.after_pooling
         self.eval()
@@ -72,7 +73,7 @@ class Graph(nn.Layer):
         outputs = self.model(**named)
         if not isinstance(outputs, (tuple, list)):
             outputs = [outputs]
-        outputs = list(outputs[: self._own_outputs])
+        outputs = list(outputs[: self._own_count])
         if self._has_choices or self._kind.endswith("Discriminator"):
             # One score for each choice, or for each token.
             outputs = [outputs[0].reshape(paddle.shape(inputs[0])[:2])]
@@ -95,14 +96,14 @@ class Graph(nn.Layer):
         longest = min(longest_input(self.model.config), _LONGEST_PROBE)
         short = min(_SHORT_PROBE, longest)
         feeds = [self._feed([short, short // 2, short // 2 + 1]), self._feed([longest])]
-        return [(feed, _run_in_paddle(self, feed)) for feed in feeds]
+        return [(feed, run_in_paddle(self, feed)) for feed in feeds]
 
     def _feed(self, lengths: list[int]) -> Feed:
         """Make up a batch of texts with these lengths, of which the first is the longest."""
         config = self.model.config
         width = lengths[0]
         positions = np.arange(width)
-        mask = positions < np.c_[lengths]
+        mask = positions < np.vstack(lengths)
         ids = np.random.default_rng(0).integers(2, config.vocab_size, mask.shape)
         if self._tokenizer is not None:
             # Real text, with its separators, gives the largest activations.
@@ -119,18 +120,21 @@ class Graph(nn.Layer):
         rank = 3 if self._has_choices else 2
         return {name: np.array(arrays[name], "int64", ndmin=rank) for name in self.input_names}
 
-    def _names_of_own_outputs(self) -> list[str]:
-        if "QuestionAnswering" in self._kind:
-            return ["start_logits", "end_logits"]
-        if self._kind.endswith("Pretraining"):
-            return ["logits", "next_sentence_logits"]
-        if self.model.base_model is not self.model:
-            return ["logits"]
-        # PaddleNLP gives a random pooler to a model that comes without one.
-        origin = origin_of(self.model.config)
-        if getattr(self.model, "pooler", None) is None or (origin and not origin.has_pooler):
-            return ["last_hidden_state"]
-        return ["last_hidden_state", "pooler_output"]
+
+def _own_outputs(model: PretrainedModel) -> list[str]:
+    """Return the names of the outputs that the model itself gives."""
+    kind = type(model).__name__
+    if "QuestionAnswering" in kind:
+        return ["start_logits", "end_logits"]
+    if kind.endswith("Pretraining"):
+        return ["logits", "next_sentence_logits"]
+    if model.base_model is not model:
+        return ["logits"]
+    # PaddleNLP gives a random pooler to a model that comes without one.
+    origin = origin_of(model.config)
+    if getattr(model, "pooler", None) is None or (origin and not origin.has_pooler):
+        return ["last_hidden_state"]
+    return ["last_hidden_state", "pooler_output"]
 
 
 def can_be_a_graph(model_class: type[PretrainedModel], config: PretrainedConfig) -> bool:
@@ -167,21 +171,10 @@ def scratch_in(folder: Path) -> Iterator[Path]:
             raise
 
 
-def write_inference(graph: Graph, folder: Path, dtype: str) -> None:
-    """Write the graph with its Linear layers stored in `dtype`, and check that it gives the model's outputs.
-
-    The predictor's precision_mode decides how it computes.
-    """
-    probes = graph.probes()
-    with scratch_in(folder):
-        write_graph(graph, folder, dtype)
-        config = inference.Config(str(folder / "model.json"), str(folder / "model.pdiparams"))
-        config.disable_glog_info()
-        check_outputs(partial(_run_in_paddle, inference.create_predictor(config).run), probes, dtype)
-
-
-def _run_in_paddle(run: Callable[[list[paddle.Tensor]], list[paddle.Tensor]], feed: Feed) -> list[np.ndarray]:
-    return list(map(to_host, run(list(map(paddle.to_tensor, feed.values())))))
+def run_in_paddle(run: Callable[[list[paddle.Tensor]], list[paddle.Tensor]], feed: Feed) -> list[np.ndarray]:
+    """Call a `Graph` or a predictor on arrays, and return its outputs as arrays."""
+    outputs = run([paddle.to_tensor(array) for array in feed.values()])
+    return [to_host(output) for output in outputs]
 
 
 def check_outputs(run: Callable[[Feed], list[np.ndarray]], probes: list[Probe], dtype: str) -> None:
@@ -195,23 +188,9 @@ def check_outputs(run: Callable[[Feed], list[np.ndarray]], probes: list[Probe], 
                 )
 
 
-def write_graph(graph: Graph, folder: Path, dtype: str = "float32") -> None:
-    """Write `model.json` and `model.pdiparams`, with the Linear layers stored in `dtype`."""
+def write_graph(graph: Graph, folder: Path) -> None:
+    """Trace the graph, and write it as `model.json` and `model.pdiparams`."""
     fix_for_graph(graph.model)
-    for layer in graph.sublayers():
-        if isinstance(layer, nn.Linear) and dtype != "float32":
-            _store_as(layer, dtype)
     inputs = [InputSpec([None] * len(graph.axes_of(name)), "int64", name) for name in graph.input_names]
     static = paddle.jit.to_static(graph, [inputs], full_graph=True, backend=None)
     paddle.jit.save(static, str(folder / "model"))
-
-
-def _store_as(layer: nn.Linear, dtype: str) -> None:
-    """Convert a layer's weights to `dtype`, and keep it computing in float32."""
-
-    def forward(x: paddle.Tensor) -> paddle.Tensor:
-        bias = None if layer.bias is None else layer.bias.astype("float32")
-        return nn.functional.linear(x, layer.weight.astype("float32"), bias)
-
-    layer.to(dtype=dtype)
-    layer.forward = forward

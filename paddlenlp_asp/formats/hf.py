@@ -1,14 +1,11 @@
 """A model under the names, layouts and settings of `transformers`."""
 
-import math
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from ..files import write_json
+from ..files import Json, write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY, WEIGHTS_FILE_KEY
 from ..models import origin
@@ -22,88 +19,84 @@ _PADDLES_OWN = (KEY, origin.KEY, WEIGHTS_FILE_KEY, "init_class", "init_args", "u
 
 
 def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseModel | None) -> None:
-    family = family_to_export(kind := type(model).__name__)
+    """Write the config and the weights. With `sparse`, the config records which weights are pruned."""
+    family = family_to_export(type(model).__name__)
+    weights = {name: to_host(weight) for name, weight in model.named_parameters()}
     sources = _sources(model, family)
-    config = hf_config(model.config, kind, family) | {"dtype": dtype, "torch_dtype": dtype}
-    if family.lm_head in sources and family.is_tied(config) and _head_is_embedding(model, family, sources):
-        del sources[family.lm_head]
-    elif family.lm_head in sources:
-        config["tie_word_embeddings"] = False
-        if family.lm_bias:
-            sources[family.lm_head.replace("weight", "bias")] = sources[family.lm_bias]
-    unused = {
-        new: family.export_array(name, array, model.config)
-        for name, array in extras_of(model).unused.items()
-        if (new := family.export_name(name, model)) and new not in sources
-    }
+    config = hf_config(model) | {"dtype": dtype, "torch_dtype": dtype}
+
+    def exported(hf_name: str) -> np.ndarray:
+        names = sources[hf_name]
+        joined = np.concatenate([weights[name] for name in names], -1)
+        return family.export_array(names[0], joined, model.config)
+
+    if family.lm_head in sources:
+        # PaddleNLP may hold a tied head as a copy of the embedding, which training can have changed.
+        embeddings = [weights[name] for name in weights if "word_embeddings" in name]
+        is_copy = any(np.array_equal(exported(family.lm_head), embedding) for embedding in embeddings)
+        if family.is_tied(config) and is_copy:
+            del sources[family.lm_head]
+        else:
+            config["tie_word_embeddings"] = False
+            if family.lm_bias:
+                sources[family.lm_head.replace("weight", "bias")] = sources[family.lm_bias]
+
+    item_size = np.dtype(dtype).itemsize
+    sizes = {hf_name: item_size * sum(weights[name].size for name in sources[hf_name]) for hf_name in sources}
+    unused = {}
+    for name, array in extras_of(model).unused.items():
+        hf_name = family.export_name(name, model)
+        if hf_name and hf_name not in sources:
+            unused[hf_name] = family.export_array(name, array, model.config)
+            sizes[hf_name] = array.nbytes
+            if array.ndim > 1:
+                sources[hf_name] = []
+
+    def read(hf_name: str) -> np.ndarray:
+        if hf_name in unused:
+            return unused[hf_name]
+        return np.ascontiguousarray(exported(hf_name), dtype)
+
     if sparse:
-        matrices: Sources = {new: [] for new, array in unused.items() if array.ndim > 1}
-        config[KEY] = hf_metadata(sparse, family, sources | matrices).to_dict()
+        config[KEY] = hf_metadata(sparse, family, sources).to_dict()
     write_json(folder / "config.json", config)
-    _write_weights(model, family, sources, unused, dtype, folder)
+    write_shards(folder, sizes, read)
 
 
 def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
     """Map the names. A tied weight comes once, and the parts of a fused one come in their order."""
     order = {part: index for parts in family.fused.values() for index, part in enumerate(parts)}
+
+    def place_in_fused(name: str) -> int:
+        layer = name.rpartition(".")[0].rpartition(".")[2]
+        return order.get(layer, 0)
+
     sources: Sources = {}
-    for name in sorted(dict(model.named_parameters()), key=lambda name: order.get(_layer_of(name), 0)):
-        if new := family.export_name(name, model):
-            sources.setdefault(new, []).append(name)
+    for name in sorted(dict(model.named_parameters()), key=place_in_fused):
+        hf_name = family.export_name(name, model)
+        if hf_name:
+            sources.setdefault(hf_name, []).append(name)
     return dict(sorted(sources.items()))
 
 
-def _layer_of(name: str) -> str:
-    return name.rpartition(".")[0].rpartition(".")[2]
-
-
-def _head_is_embedding(model: PretrainedModel, family: ModelFamily, sources: Sources) -> bool:
-    """Return whether a head that PaddleNLP holds as a copy of the embedding still is one."""
-    (name,) = sources[family.lm_head]
-    head = family.export_array(name, to_host(model.state_dict()[name]), model.config)
-    embeddings = (weight for key, weight in model.named_parameters() if "word_embeddings" in key)
-    return any(np.array_equal(head, to_host(weight)) for weight in embeddings)
-
-
-def _write_weights(
-    model: PretrainedModel,
-    family: ModelFamily,
-    sources: Sources,
-    unused: dict[str, np.ndarray],
-    dtype_name: str,
-    folder: Path,
-) -> None:
-    weights = dict(model.named_parameters())
-    dtype = np.dtype(ml_dtypes.bfloat16 if dtype_name == "bfloat16" else dtype_name)
-
-    def converted(new: str) -> np.ndarray:
-        if new in unused:
-            return unused[new]
-        array = np.concatenate([to_host(weights[name]) for name in sources[new]], -1)
-        return np.ascontiguousarray(family.export_array(sources[new][0], array, model.config), dtype)
-
-    sizes = {
-        new: dtype.itemsize * sum(math.prod(weights[name].shape) for name in names)
-        for new, names in sources.items()
-    }
-    write_shards(folder, sizes | {new: array.nbytes for new, array in unused.items()}, converted)
-
-
-def hf_config(config: PretrainedConfig, kind: str, family: ModelFamily) -> dict[str, Any]:
-    """Return the settings for the class `kind`: an imported model's own, with what has changed since."""
-    now = _settings(config, kind, family)
-    if (source := origin.origin_of(config)) is None:
+def hf_config(model: PretrainedModel) -> Json:
+    """Return the model's config for `transformers`. An imported model keeps its own, with later changes."""
+    kind = type(model).__name__
+    family = family_to_export(kind)
+    now = _settings(model.config, kind, family)
+    source = origin.origin_of(model.config)
+    if not source:
         return now
     imported = imported_config(source.config)
-    before = _settings(imported, (imported.architectures or [kind])[0], family)
-    kept = {name: value for name, value in source.config.items() if name in now or name not in before}
-    changed = {name: value for name, value in now.items() if name not in before or value != before[name]}
-    return kept | changed | {"architectures": now["architectures"]}
+    at_import = _settings(imported, (imported.architectures or [kind])[0], family)
+    dropped = at_import.keys() - now.keys()
+    original = {name: value for name, value in source.config.items() if name not in dropped}
+    changed = {name: value for name, value in now.items() if (name, value) not in at_import.items()}
+    return original | changed | {"architectures": now["architectures"]}
 
 
-def _settings(config: PretrainedConfig, kind: str, family: ModelFamily) -> dict[str, Any]:
+def _settings(config: PretrainedConfig, kind: str, family: ModelFamily) -> Json:
     """Translate what the family knows, and pass on each setting that PaddleNLP does not know."""
     known = {*vars(family.config_class()), *_PADDLES_OWN}
-    saved = config.to_dict(saving_file=True)
-    unknown = {name: value for name, value in saved.items() if name not in known}
+    unknown = {name: value for name, value in config.to_dict(saving_file=True).items() if name not in known}
     return unknown | family.export_config(config, kind)
