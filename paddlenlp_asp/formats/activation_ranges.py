@@ -22,6 +22,7 @@ class Histogram:
 
     def add(self, tokens: np.ndarray) -> None:
         """Count the values of `tokens`, which is `[tokens, channels]`."""
+        # The upper 16 bits of a float32 are its bfloat16 value.
         bins = np.abs(tokens, dtype=np.float32).ravel().view(np.uint32) >> 16
         sizes = np.square(tokens, dtype=np.float64).mean(1)
         weights = np.repeat(1 / np.where(sizes > 0, sizes, np.inf), tokens.shape[1])
@@ -31,17 +32,22 @@ class Histogram:
         """Return the magnitude that becomes 127."""
         if not self._counts[1:].any():
             return 1.0
+        # The upper edge of the last bin that has a count.
         largest = _MAGNITUDES[np.flatnonzero(self._counts)[-1]] * (1 + 2**-7)
         best = min(largest * np.geomspace(1 / 256, 1, 100), key=self._squared_error)
         return float(min(best * CALIBRATIONS[calibration], largest))
 
     def noise(self, limit: float) -> float:
         """Return the squared error of INT8, relative to an ordinary value, which outliers do not inflate."""
+        # An ordinary value is the 90th percentile of those that are not zero.
         below = np.cumsum(self._counts[1:])
         ordinary = _MAGNITUDES[1 + np.searchsorted(below, 0.9 * below[-1])]
         return float(self._squared_error(limit) / ordinary**2)
 
     def _squared_error(self, limit: float) -> float:
-        seen, step = np.flatnonzero(self._counts), limit / LARGEST_INT8
-        errors = np.minimum(np.rint(_MAGNITUDES[seen] / step), LARGEST_INT8) * step - _MAGNITUDES[seen]
+        """Return the mean squared error of rounding and clipping, if `limit` becomes 127."""
+        seen = np.flatnonzero(self._counts)
+        values = _MAGNITUDES[seen]
+        step = limit / LARGEST_INT8
+        errors = np.minimum(np.rint(values / step), LARGEST_INT8) * step - values
         return float(errors**2 @ self._counts[seen] / (self._counts.sum() or 1))

@@ -27,25 +27,25 @@ def convert_to_half(draft: ir.Model, scratch: Scratch, batches: list[Feed]) -> i
     floats = _float_values(draft)
     candidates = _after_weights(draft.graph, set(floats))
     floats = [value for value in floats if _nodes_at(value) & candidates]
-    halves = candidates.copy()
-    for value, peak in _peaks(draft, scratch, floats, batches).items():
+    half_nodes = candidates.copy()
+    for value, peak in zip(floats, _peaks(draft, scratch, floats, batches), strict=True):
         if not peak <= _LARGEST:
-            halves -= _nodes_at(value)
+            half_nodes -= _nodes_at(value)
     for value in floats:
-        if value.const_value is not None and halves.issuperset(value.consumers()):
+        if value.const_value is not None and half_nodes.issuperset(value.consumers()):
             weight = read_tensor(value.const_value, scratch.folder)
             set_initializer(draft.graph, name_of(value), scratch.tensor(weight.astype(np.float16)))
         else:
-            _add_cast(value, halves)
+            _add_cast(value, half_nodes)
     tidy(draft)
-    return len(candidates - halves)
+    return len(candidates - half_nodes)
 
 
-def _add_cast(value: ir.Value, halves: set[ir.Node]) -> None:
+def _add_cast(value: ir.Value, half_nodes: set[ir.Node]) -> None:
     """Give `value` a twin of the other type, and each reader the one that it needs."""
     tape = Tape(value.graph)
     producer = value.producer()
-    if producer in halves:
+    if producer in half_nodes:
         half = value
         value = tape.op("Cast", [half], {"to": ir.DataType.FLOAT}, output=detach(half))
         if producer.op_type == "Cast":
@@ -53,11 +53,12 @@ def _add_cast(value: ir.Value, halves: set[ir.Node]) -> None:
     else:
         half = tape.op("Cast", [value], {"to": ir.DataType.FLOAT16})
     for node, index in value.uses():
-        if node in halves:
+        if node in half_nodes:
             node.replace_input_with(index, half)
 
 
 def _nodes_at(value: ir.Value) -> set[ir.Node | None]:
+    """Return the nodes that write or read `value`."""
     return {value.producer(), *value.consumers()}
 
 
@@ -90,21 +91,13 @@ def _after_weights(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
     return nodes
 
 
-def _peaks(
-    draft: ir.Model, scratch: Scratch, values: list[ir.Value], batches: list[Feed]
-) -> dict[ir.Value, float]:
-    """Return the largest magnitude that each value takes. It leaves unused nodes in `draft`.
+def _peaks(draft: ir.Model, scratch: Scratch, values: list[ir.Value], batches: list[Feed]) -> np.ndarray:
+    """Return the largest magnitude that each value takes.
 
     It runs in float32. A CPU computes most float16 nodes in float32 too, so it would hide an overflow.
     """
     tape = Tape(draft.graph)
-    peaks = {}
-    watched = {}
-    for value in values:
-        if value.const_value is None:
-            watched[value] = name_of(tape.op("ReduceMax", [tape.op("Abs", [value])], {"keepdims": 0}))
-        else:
-            peaks[value] = abs(read_tensor(value.const_value, scratch.folder)).max(initial=0)
-    session = scratch.showing(draft, watched.values())
-    peaks.update(zip(watched, np.max([run_onnx(session, batch) for batch in batches], 0), strict=True))
-    return peaks
+    peaks = [tape.op("ReduceMax", [tape.op("Abs", [value])], {"keepdims": 0}) for value in values]
+    session = scratch.session_for(draft, map(name_of, peaks))
+    tidy(draft)
+    return np.max([run_onnx(session, batch) for batch in batches], 0)

@@ -43,29 +43,33 @@ def write_onnx(graph: Graph, folder: Path, dtype: str) -> None:
     from .half import convert_to_half
     from .onnx_draft import Scratch
 
+    path = folder / "model.onnx"
     probes = graph.probes()
     with scratch_in(folder) as place:
         scratch = Scratch(place)
         draft = _with_weights(_convert_nodes(graph, place), graph, scratch)
         if dtype == "float16":
-            wide = convert_to_half(draft, scratch, [feed for feed, _ in probes])
-            if wide:
+            count = convert_to_half(draft, scratch, [feed for feed, _ in probes])
+            if count:
                 tell_once(
-                    f"{wide} nodes stay in float32, because their values come near the limit of float16."
+                    f"{count} nodes stay in float32, because their values come near the limit of float16."
                 )
-        scratch.save(draft, folder / "model.onnx")
-    check_outputs(partial(run_onnx, open_session(folder / "model.onnx")), probes, dtype)
+        scratch.save(draft, path)
+    check_outputs(partial(run_onnx, open_session(path)), probes, dtype)
 
 
 def onnx_runner(path: Path) -> Runner:
     """Return a function that gives for a batch what the model gives after `fix_for_plain_text`."""
     session = open_session(path)
+    # The graph of a discriminator gives one score for each token, without an axis for it.
     scores_tokens = [output.shape for output in session.get_outputs()] == [["batch", "sequence"]]
 
     def run(batch: Batch) -> Outputs:
         with naming_runtime_errors(path):
             outputs = predictions(list(map(paddle.to_tensor, run_onnx(session, batch))))
-        return [outputs[0].unsqueeze(-1)] if scores_tokens else outputs
+        if scores_tokens:
+            return [outputs[0].unsqueeze(-1)]
+        return outputs
 
     return run
 
@@ -112,7 +116,8 @@ def _with_weights(nodes: "onnx.ModelProto", graph: Graph, scratch: "Scratch") ->
     ir.convenience.rename_values(draft.graph.outputs, graph.output_names)
     for paddle_name, (name, tensor) in weights.items():
         if paddle_name in draft.graph.initializers:
-            set_initializer(draft.graph, paddle_name, scratch.tensor(to_host(tensor))).name = name
+            value = set_initializer(draft.graph, paddle_name, scratch.tensor(to_host(tensor)))
+            value.name = name
     metadata = model_metadata(graph.model)
     if metadata:
         draft.metadata_props[KEY] = json.dumps(metadata.to_dict())

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
@@ -28,11 +29,11 @@ _LARGEST_FILE_BYTES = 2**31 - 2**24
 logging.getLogger("onnx_ir").setLevel(logging.WARNING)
 
 
+@dataclass
 class Scratch:
     """The folder that holds the weights of some drafts. A draft is an `ir.Model` that refers to them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    folder: Path
 
     def tensor(self, values: np.ndarray) -> ir.TensorProtocol:
         """Return `values` as a tensor for a draft. A large one is moved to a file."""
@@ -54,7 +55,7 @@ class Scratch:
         ir.save(draft, path)
         return path
 
-    def showing(self, draft: ir.Model, names: Iterable[str]) -> "InferenceSession":
+    def session_for(self, draft: ir.Model, names: Iterable[str]) -> "InferenceSession":
         """Return a session whose only outputs are the values `names`."""
         draft = draft.clone()
         values = create_value_mapping(draft.graph)
@@ -81,7 +82,9 @@ def set_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir
     """Store `tensor` under `name`, in place of any that has this name, and return its value."""
     value = graph.initializers.setdefault(name, ir.val(name))
     value.const_value = tensor
-    value.type = value.shape = None
+    # The tensor has its own, which may be new.
+    value.type = None
+    value.shape = None
     return value
 
 
@@ -90,7 +93,8 @@ def detach(value: ir.Value) -> ir.Value:
     successor = ir.val(value.name, type=value.type, shape=value.shape)
     value.replace_all_uses_with(successor, replace_graph_outputs=True)
     value.name = f"{value.name}.detached"
-    value.type = value.shape = None
+    value.type = None
+    value.shape = None
     return successor
 
 

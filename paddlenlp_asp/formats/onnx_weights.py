@@ -37,24 +37,25 @@ def open_onnx(path: Path) -> tuple[SavedWeights, dict[str, int | str], Metadata 
         if not (model.graph and model.opset_imports):
             raise ValueError("it has no complete graph")
         InlinePass()(model)
-        wiring = Wiring(model.graph)
+        wiring = Wiring(model.graph, path.parent)
         record = json.loads(model.metadata_props.get(KEY, "null"))
 
     def read(name: str) -> np.ndarray:
         with naming_read_errors(path):
-            return wiring.read(name, path.parent)
+            return wiring.read(name)
 
     saved = SavedWeights({}, {}, None)
     roles = {}
     for name, tensor in wiring.tensors.items():
         if tensor.dtype.name in _NO_WEIGHTS:
             continue
+        # A quantized weight gets the name that it has in the record, if that is free.
         weight = name.removesuffix("_quantized")
         if weight in wiring.tensors:
             weight = name
         saved.tensors[weight] = partial(read, name)
         # One value is no matrix, however many axes it has.
-        saved.shapes[weight] = tuple(tensor.shape.numpy()) if tensor.size != 1 else ()
+        saved.shapes[weight] = () if tensor.size == 1 else tensor.shape.numpy()
         if name in wiring.roles:
             roles[weight] = wiring.roles[name]
     if record is not None:

@@ -10,7 +10,7 @@ from onnx_ir.convenience import create_value_mapping, get_const_tensor
 
 EMBEDDING = "embedding"
 # For each operator that takes a quantized weight, the input that has its zero point.
-_ZERO_POINT_INPUTS = {"DequantizeLinear": 2, "MatMulInteger": 3}
+_ZERO_POINT_INPUTS = (("DequantizeLinear", 2), ("MatMulInteger", 3))
 # The second input of these is a weight.
 _PRODUCTS = ("MatMul", "MatMulInteger", "Gemm", "Attention")
 _KEEP_ZEROS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "Transpose")
@@ -31,7 +31,7 @@ def read_tensor(tensor: ir.TensorProtocol, folder: Path) -> np.ndarray:
 
 
 class Wiring:
-    """How a graph uses its stored tensors.
+    """How a graph, whose external data is in `folder`, uses its stored tensors.
 
     Attributes:
         tensors: By name, the initializers and the constants, with those of branches and loops.
@@ -39,7 +39,8 @@ class Wiring:
             that only unknown operators read has no role.
     """
 
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, folder: Path) -> None:
+        self._folder = folder
         self._values = create_value_mapping(graph)
         self.tensors: dict[str, ir.TensorProtocol] = {}
         self.roles: dict[str, int | str] = {}
@@ -53,32 +54,29 @@ class Wiring:
             if backbone and name not in backbone and role != EMBEDDING:
                 self.roles[name] = "task head"
 
-    def read(self, name: str, folder: Path) -> np.ndarray:
+    def read(self, name: str) -> np.ndarray:
         """Return a tensor's values. A quantized matrix is shifted by its zero point, so its zeros are 0."""
-        array = read_tensor(self.tensors[name], folder)
+        array = read_tensor(self.tensors[name], self._folder)
         if array.size == 1:
             # Attention masks are filled with an infinite scalar.
             return np.nan_to_num(np.float32(array).reshape(1), nan=np.nan)
         for node in self._values[name].consumers():
-            if array.ndim > 1 and node.op_type in _ZERO_POINT_INPUTS:
-                return self._minus_zero_point(array, node, folder)
+            zero_point = self.tensors.get(_zero_point_of(node))
+            if array.ndim > 1 and zero_point is not None:
+                axis = node.attributes.get_int("axis", 1)
+                shifted = array.swapaxes(axis, -1) - read_tensor(zero_point, self._folder)
+                return shifted.swapaxes(axis, -1)
         return array
 
-    def _minus_zero_point(self, array: np.ndarray, node: ir.Node, folder: Path) -> np.ndarray:
-        inputs = dict(enumerate(node.inputs))
-        zero_point = self.tensors.get(name_of(inputs.get(_ZERO_POINT_INPUTS[node.op_type])))
-        if zero_point is None:
-            return array
-        axis = node.attributes.get_int("axis", 1)
-        return (array.swapaxes(axis, -1) - read_tensor(zero_point, folder)).swapaxes(axis, -1)
-
     def _find_role(self, name: str) -> None:
+        """Give a tensor the role that its first reader gives it. Any lookup makes it an embedding."""
         is_matrix = len(self.tensors[name].shape) == 2
         for node, index, is_transposed in _readers(self._values[name]):
             if node.op_type == "Conv" and index == 1:
                 self.roles.setdefault(name, 1)
             elif is_matrix and node.op_type in _PRODUCTS and index == 1:
-                self.roles.setdefault(name, int(bool(node.attributes.get_int("transB")) != is_transposed))
+                is_flipped = bool(node.attributes.get_int("transB")) != is_transposed
+                self.roles.setdefault(name, int(is_flipped))
             elif is_matrix and _looks_rows_up(node):
                 self.roles[name] = EMBEDDING
 
@@ -91,8 +89,9 @@ class Wiring:
         for node in graph.all_nodes():
             found = [sources.get(name_of(value), set()) for value in node.inputs]
             if node.op_type in _SUMS:
-                skipping, branch = sorted(found[:2], key=len)
-                if skipping & inputs and skipping < branch:
+                # A residual connection adds a value to one that is computed from it.
+                shortcut, branch = sorted(found[:2], key=len)
+                if shortcut & inputs and shortcut < branch:
                     backbone |= branch
             if node.op_type not in ("Shape", "Constant"):
                 sources |= dict.fromkeys(map(name_of, node.outputs), set().union(*found))
@@ -106,6 +105,14 @@ def _readers(value: ir.Value, is_transposed: bool = False) -> Iterator[tuple[ir.
             yield from _readers(node.outputs[0], is_transposed != (node.op_type == "Transpose"))
         else:
             yield node, index, is_transposed
+
+
+def _zero_point_of(node: ir.Node) -> str:
+    """Return the name of the zero point of a node's weight, or "" if it has none."""
+    for index, value in enumerate(node.inputs):
+        if (node.op_type, index) in _ZERO_POINT_INPUTS:
+            return name_of(value)
+    return ""
 
 
 def _looks_rows_up(node: ir.Node) -> bool:

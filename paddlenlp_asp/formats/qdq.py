@@ -17,7 +17,6 @@ from .onnx_wiring import EMBEDDING, Wiring, name_of
 
 Ranges = dict[str, float]
 """The range of each activation that is quantized. The others stay in float."""
-_Tensors = dict[str, ir.TensorProtocol]
 
 # TensorRT can do these on a product before it quantizes it.
 _ELEMENTWISE = ("Identity", "Add", "Mul", "Div", "Erf", "Gelu", "Relu", "Tanh", "Sigmoid", "Softplus")
@@ -35,59 +34,60 @@ class QDQGraph:
         self._draft = draft
         self._scratch = scratch
         self._for_tensorrt = for_tensorrt
-        self._wiring = Wiring(draft.graph)
+        self._wiring = Wiring(draft.graph, scratch.folder)
         # Each weight is converted once, for all trials.
         self._in_int8 = cache(self._convert_to_int8)
-        self._in_half = cache(lambda name: scratch.tensor(self._read(name).astype(np.float16)))
+        self._in_half = cache(self._convert_to_half)
 
-        matmuls = list(filter(self._has_weight, draft.graph))
-        if not matmuls:
-            raise ASPError("The model's graph has no MatMul with a weight, so nothing can be quantized.")
         self.weights: dict[str, list[str]] = {}
-        for node in matmuls:
+        self.outputs: dict[str, str] = {}
+        for node in filter(self._has_weight, draft.graph):
             source, weight = map(name_of, node.inputs)
             self.weights.setdefault(source, []).append(weight)
-        self.outputs = {
-            name_of(self._after_bias(node)): name_of(node.inputs[0])
-            for node in matmuls
-            if for_tensorrt and not self._reaches_input(node)
-        }
+            if for_tensorrt and not self._feeds_matmul(node):
+                self.outputs[name_of(self._after_bias(node))] = source
+        if not self.weights:
+            raise ASPError("The model's graph has no MatMul with a weight, so nothing can be quantized.")
         tables = [name for name, role in self._wiring.roles.items() if role == EMBEDDING]
+        # The largest table is the word embedding.
         self._words = max(tables, key=lambda name: self._wiring.tensors[name].size, default=None)
 
     def with_ranges(self, ranges: Ranges) -> ir.Model:
         """Return the quantized draft, in float32. The MatMuls of an input without a range stay in float."""
         model = self._draft.clone()
-        for node in list(model.graph):
+        graph = model.graph
+        for node in list(graph):
             if self._has_weight(node):
-                self._quantize_inputs(model.graph, node, ranges)
+                self._quantize_matmul(graph, node, ranges)
             elif node.op_type == "Gather" and name_of(node.inputs[0]) == self._words:
-                self._quantize_words(model.graph, node)
+                self._quantize_words(graph, node)
             output = node.outputs[0]
             name = name_of(output)
             if name in ranges and self.outputs.get(name) in ranges:
-                _add_pair(model.graph, output, self._scales(name, ranges[name]), result=detach(output))
+                _add_pair(output, self._add_scale(graph, name, ranges[name]), result=detach(output))
         tidy(model)
         return model
 
-    def _quantize_inputs(self, graph: ir.Graph, node: ir.Node, ranges: Ranges) -> None:
+    def _quantize_matmul(self, graph: ir.Graph, node: ir.Node, ranges: Ranges) -> None:
         """Give a MatMul quantized inputs of its own, which leaves the residual stream in float."""
         activation, matrix = node.inputs
         source, weight = map(name_of, node.inputs)
-        if source in ranges and self._for_tensorrt:
-            activation = _add_pair(graph, activation, self._scales(source, ranges[source]))
-            # TensorRT rounds the weight itself, and NVIDIA's tools look for the pattern in float weights.
-            matrix = _add_pair(graph, matrix, self._scales(weight, abs(self._read(weight)).max(0)), axis=1)
-        elif source in ranges:
-            # onnxruntime merges equal Q nodes, and has no integer kernel for one that several MatMuls share.
-            # A Q node with one scale ignores its axis, so that can tell them apart.
-            axis = self.weights[source].index(weight) % 3
-            activation = _add_pair(graph, activation, self._scales(source, ranges[source]), axis=axis)
-            matrix = Tape(graph).op("DequantizeLinear", _store(graph, self._in_int8(weight)), {"axis": 1})
+        if source in ranges:
+            scale = self._add_scale(graph, source, ranges[source])
+            if self._for_tensorrt:
+                activation = _add_pair(activation, scale)
+                # TensorRT rounds the weight itself, and NVIDIA's tools look for the pattern in float weights.
+                limits = abs(self._wiring.read(weight)).max(0)
+                matrix = _add_pair(matrix, self._add_scale(graph, weight, limits), axis=1)
+            else:
+                # onnxruntime merges equal Q nodes, and has no integer kernel for one that several MatMuls
+                # share. A Q node with one scale ignores its axis, so that can tell them apart.
+                activation = _add_pair(activation, scale, axis=self.weights[source].index(weight) % 3)
+                matrix = Tape(graph).op("DequantizeLinear", self._add_int8(graph, weight), {"axis": 1})
         elif not self._for_tensorrt:
             # Given an INT8 weight, onnxruntime would round the input too.
-            half = set_initializer(graph, weight, self._in_half(weight))
-            matrix = Tape(graph).op("Cast", [half], {"to": ir.DataType.FLOAT})
+            set_initializer(graph, weight, self._in_half(weight))
+            matrix = Tape(graph).op("Cast", [matrix], {"to": ir.DataType.FLOAT})
         node.replace_input_with(0, activation)
         node.replace_input_with(1, matrix)
 
@@ -98,36 +98,44 @@ class QDQGraph:
         if self._for_tensorrt or len(graph.initializers[name].uses()) > 1:
             return
         # Given the zero point, onnxruntime would dequantize the entire table too.
-        table, scale, _ = _store(graph, self._in_int8(name))
+        table, scale, _ = self._add_int8(graph, name)
         gather.replace_input_with(0, table)
         rows = gather.outputs[0]
         Tape(graph).op("DequantizeLinear", [rows, scale], output=detach(rows))
 
-    def _convert_to_int8(self, name: str) -> _Tensors:
-        """Return a weight in INT8 for a CPU, its scale and its zero point."""
-        values = self._read(name)
+    def _add_int8(self, graph: ir.Graph, name: str) -> list[ir.Value]:
+        """Store a weight in INT8 for a CPU, and return it with its scale and its zero point."""
+        rounded, limits = self._in_int8(name)
+        return [set_initializer(graph, f"{name}_quantized", rounded), *self._add_scale(graph, name, limits)]
+
+    def _add_scale(self, graph: ir.Graph, name: str, limits: float | np.ndarray) -> list[ir.Value]:
+        """Store the scale and the zero point that turn `limits` into 127, and return both."""
+        scale = self._scale(limits)
+        return [
+            set_initializer(graph, f"{name}_scale", ir.tensor(scale)),
+            set_initializer(graph, f"{name}_zero_point", ir.tensor(np.zeros_like(scale, np.int8))),
+        ]
+
+    def _scale(self, limits: float | np.ndarray) -> np.ndarray:
+        """Return the scale for `limits`, which must not round to zero in the graph's type."""
+        dtype = np.float16 if self._for_tensorrt else np.float32
+        return np.asarray(np.maximum(limits / LARGEST_INT8, np.finfo(dtype).tiny), np.float32)
+
+    def _convert_to_int8(self, name: str) -> tuple[ir.TensorProtocol, np.ndarray]:
+        """Return a weight in INT8 for a CPU, and the limits that have become 127."""
+        values = self._wiring.read(name)
         if name == self._words:
             limits = abs(values).max()
         else:
             # Without VNNI, an x86 CPU adds the products of two adjacent rows in 16 bits, and clips the sum.
             limits = np.maximum(abs(values).max(0), abs(values[:-1:2] + values[1::2]).max(0, initial=0))
-        scales = self._scales(name, limits)
-        rounded = np.rint(values / scales[f"{name}_scale"].numpy()).astype(np.int8)
-        return {f"{name}_quantized": self._scratch.tensor(rounded)} | scales
+        return self._scratch.tensor(np.rint(values / self._scale(limits)).astype(np.int8)), limits
 
-    def _scales(self, name: str, limits: float | np.ndarray) -> _Tensors:
-        """Return the scale and the zero point that turn `limits` into 127."""
-        smallest = np.finfo(np.float16 if self._for_tensorrt else np.float32).tiny
-        scale = np.asarray(np.maximum(limits / LARGEST_INT8, smallest), np.float32)
-        return {
-            f"{name}_scale": ir.tensor(scale),
-            f"{name}_zero_point": ir.tensor(np.zeros_like(scale, np.int8)),
-        }
-
-    def _read(self, name: str) -> np.ndarray:
-        return self._wiring.read(name, self._scratch.folder)
+    def _convert_to_half(self, name: str) -> ir.TensorProtocol:
+        return self._scratch.tensor(self._wiring.read(name).astype(np.float16))
 
     def _has_weight(self, node: ir.Node) -> bool:
+        """Return whether this is the MatMul of a Linear layer in the backbone."""
         return node.op_type == "MatMul" and self._wiring.roles.get(name_of(node.inputs[1])) == 0
 
     def _after_bias(self, matmul: ir.Node) -> ir.Value:
@@ -138,25 +146,18 @@ class QDQGraph:
             return reader.outputs[0]
         return matmul.outputs[0]
 
-    def _reaches_input(self, node: ir.Node) -> bool:
+    def _feeds_matmul(self, node: ir.Node) -> bool:
         """Return whether the next MatMul's quantizer serves for this node's output, as in an MLP."""
-        following = [reader for reader in node.successors() if reader.op_type in _ELEMENTWISE]
-        return node.outputs[0].name in self.weights or any(map(self._reaches_input, following))
-
-
-def _store(graph: ir.Graph, tensors: _Tensors) -> list[ir.Value]:
-    return [set_initializer(graph, name, tensor) for name, tensor in tensors.items()]
+        return any(
+            self._has_weight(reader) or (reader.op_type in _ELEMENTWISE and self._feeds_matmul(reader))
+            for reader in node.successors()
+        )
 
 
 def _add_pair(
-    graph: ir.Graph,
-    value: ir.Value | None,
-    scales: _Tensors,
-    result: ir.Value | None = None,
-    **attributes: int,
+    value: ir.Value | None, scale: list[ir.Value], result: ir.Value | None = None, **attributes: int
 ) -> ir.Value:
-    """Add a Q node and a DQ node after `value`, and return the DQ node's output."""
-    tape = Tape(graph)
-    scale, zero_point = _store(graph, scales)
-    rounded = tape.op("QuantizeLinear", [value, scale, zero_point], attributes)
-    return tape.op("DequantizeLinear", [rounded, scale, zero_point], attributes, output=result)
+    """Add a Q node and a DQ node after `value`, and return the DQ node's output, which may be `result`."""
+    tape = Tape(scale[0].graph)
+    rounded = tape.op("QuantizeLinear", [value, *scale], attributes)
+    return tape.op("DequantizeLinear", [rounded, *scale], attributes, output=result)

@@ -72,7 +72,9 @@ class Quantizer:
         self.reference = onnx_runner(scratch.file_of(draft))
         self._batches = in_batches(samples)
         self._expected = _expected_outputs(self.reference, samples)
-        histograms = _histograms(scratch.showing(draft, [*self.weights, *self._graph.outputs]), self._batches)
+        histograms = _histograms(
+            scratch.session_for(draft, [*self.weights, *self._graph.outputs]), self._batches
+        )
         trials = {
             calibration: self._try({name: counts.range(calibration) for name, counts in histograms.items()})
             for calibration in tqdm(CALIBRATIONS, desc="Trying ranges")
