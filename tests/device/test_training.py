@@ -117,7 +117,8 @@ def test_bert_with_dropout_resumes_exactly(half, tmp_path):
 def test_a_cpus_checkpoint_resumes_on_a_machine_with_eight_devices(tmp_path):
     on_ranks(1, job.train, tmp_path, **SAVING)
     resume = {"resume": tmp_path / "checkpoint-2"}
-    assert_equals_one_process(on_devices(1, job.train, tmp_path / "again", **resume), one_process(), {})
+    resumed = on_devices(1, job.train, tmp_path / "again", **resume)
+    assert_equals_one_process(resumed, one_process(), {}, resumed_at=2)
     with pytest.raises(AssertionError, match="equal to the custom device count"):
         on_devices(1, job.train, tmp_path / "stock", "stock", **resume)
 
@@ -144,7 +145,7 @@ def test_each_rank_gets_its_own_random_state_back(saved_devices, tmp_path):
 def test_tensor_parallel_cpu_ranks_resume_on_machines_with_eight_devices(tmp_path):
     on_ranks(2, job.train, tmp_path, **TENSOR | SAVING)
     results = on_devices(2, job.train, tmp_path / "again", resume=tmp_path / "checkpoint-2", **TENSOR)
-    assert_equals_one_process(results, one_process(), TENSOR)
+    assert_equals_one_process(results, one_process(), TENSOR, resumed_at=2)
 
 
 class WritesOnlyOnTheDevice(TrainerCallback):

@@ -20,11 +20,14 @@ from tests.parallel import auto_job, job
 from tests.parallel.auto_job import assert_blocks_close, block, mesh_of
 from tests.parallel.checks import (
     STAGE1,
+    STEPS,
     TENSOR,
     assert_close,
     assert_same_cost_of_pruning,
+    assert_same_losses,
     one_process,
     run_each,
+    sparse_from,
 )
 from tests.parallel.test_mixed_precision import amp
 from tests.ranks import RankError, on_ranks
@@ -42,11 +45,11 @@ MORE = {
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
-def assert_equals_one_process(results, reference, start=0):
+def assert_equals_one_process(results, reference, start=0, steps=STEPS):
     for result in results:
-        assert result.losses == pytest.approx(reference.losses[-len(result.losses) :], abs=1e-5)
+        assert_same_losses(result, reference, resumed_at=steps.start)
         assert_blocks_close(result.blocks, reference.weights)
-        assert result.sparse_at_forward == {at: {at >= start} for at in result.sparse_at_forward}
+        assert result.sparse_at_forward == sparse_from(start, steps)
 
 
 @pytest.mark.parametrize("mode", MODES | MORE)
@@ -67,9 +70,11 @@ def test_pruned_later_by_the_callback_and_resumed(mode, tmp_path):
     count, flags = MODES[mode]
     later = {"asp_start_step": 3, "max_steps": 6}
     run = flags | later | SAVING | {"entry": "callback"}
-    resume = tmp_path / "0" / ("checkpoint-2" if mode == "data" else "checkpoint-4")
-    for results in run_each(count, tmp_path, [run, run | {"resume": resume}], auto_job.train):
-        assert_equals_one_process(results, one_process(**later), start=3)
+    step = 2 if mode == "data" else 4
+    resume = tmp_path / f"0/checkpoint-{step}"
+    full, resumed = run_each(count, tmp_path, [run, run | {"resume": resume}], auto_job.train)
+    assert_equals_one_process(full, one_process(**later), start=3, steps=range(6))
+    assert_equals_one_process(resumed, one_process(**later), start=3, steps=range(step, 6))
 
 
 def test_a_resume_in_a_later_epoch_sees_the_same_batches(tmp_path):
@@ -116,7 +121,7 @@ def test_half_precision_with_master_gradients(mode, dtype, tmp_path):
     results = on_ranks(count, auto_job.train, tmp_path, callbacks=[OverflowOnRank1], **run)
     saved = weights(load_pretrained(tmp_path)[0])
     for result in results:
-        assert set.union(*result.sparse_at_forward.values()) == {True}
+        assert result.sparse_at_forward == sparse_from(0, STEPS)
         assert_blocks_close(result.masters, saved, tolerance=0.01)
         assert result.losses == pytest.approx(one_process().losses, abs=0.03)
         scales, (first, second, third, _) = zip(*result.notes[0], strict=True)

@@ -56,7 +56,8 @@ def test_a_run_its_resume_and_a_finished_run_give_the_same_model(entry, referenc
 def test_sharding_keeps_its_weight_decay_and_resumes(flags, entry, tmp_path):
     first = on_ranks(2, job.train, tmp_path, entry, **flags | SAVING)
     resumed = on_ranks(2, job.train, tmp_path, entry, resume=tmp_path / "checkpoint-2", **flags)
-    assert_equals_one_process([*first, *resumed], one_process(), flags)
+    assert_equals_one_process(first, one_process(), flags)
+    assert_equals_one_process(resumed, one_process(), flags, resumed_at=2)
 
 
 @pytest.mark.parametrize("entry", ENTRY_POINTS)

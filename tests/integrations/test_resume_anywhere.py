@@ -42,8 +42,7 @@ def checkpoint(tmp_path_factory):
 def test_goes_on_as_if_uninterrupted(layout, checkpoint, tmp_path):
     count, flags = LAYOUTS[layout]
     results = on_ranks(count, job.train, tmp_path, resume=checkpoint, **flags | RUN)
-    assert len(results[0].losses) == 2
-    assert_equals_one_process(results, one_process(**RUN), flags | RUN)
+    assert_equals_one_process(results, one_process(**RUN), flags | RUN, resumed_at=2)
 
 
 @pytest.mark.parametrize("options", ["", "skip_save_model_weight"])

@@ -70,7 +70,8 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), shuffle
 
 
 def assert_blocks_close(blocks, full, tolerance=1e-4):
-    assert blocks
+    assert full
+    assert blocks.keys() == full.keys()
     for name, (values, where) in blocks.items():
         np.testing.assert_array_equal(values != 0, full[name][where] != 0, err_msg=f"the mask of {name}")
         np.testing.assert_allclose(values, full[name][where], atol=tolerance, rtol=0, err_msg=name)

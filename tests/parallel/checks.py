@@ -3,6 +3,7 @@
 import functools
 import json
 import tempfile
+from collections import Counter
 
 import numpy as np
 import paddle
@@ -13,6 +14,7 @@ from tests.parallel import job
 from tests.ranks import on_ranks
 from tests.support import is_2_4, linears
 
+STEPS = range(job.FLAGS["max_steps"])
 TENSOR = {"tensor_parallel_degree": 2}
 PIPELINE = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2}
 STAGE1 = {"sharding": "stage1"}
@@ -57,17 +59,28 @@ def shards_for(result, full, flags):
 
 
 def assert_close(got, expected, tolerance=1e-4):
-    assert got
+    assert expected
+    assert got.keys() == expected.keys()
     for name, weight in got.items():
         np.testing.assert_array_equal(weight != 0, expected[name] != 0, err_msg=f"the mask of {name}")
         np.testing.assert_allclose(weight, expected[name], atol=tolerance, rtol=0, err_msg=name)
 
 
-def assert_equals_one_process(results, reference, flags):
+def assert_same_losses(result, reference, resumed_at=0):
+    expected = reference.losses[resumed_at // job.FLAGS["logging_steps"] :]
+    assert len(result.losses) == len(expected) > 0
+    np.testing.assert_allclose(result.losses, expected, atol=1e-5, rtol=0)
+
+
+def assert_equals_one_process(results, reference, flags, resumed_at=0):
+    # Every rank holds every weight, but for a pipeline, in which every rank of at least one stage does.
+    holders = Counter(name for result in results for name in result.weights)
+    assert holders.keys() == reference.weights.keys()
+    assert min(holders.values()) == len(results) // flags.get("pipeline_parallel_degree", 1)
     for result in results:
-        np.testing.assert_allclose(result.losses, reference.losses[-len(result.losses) :], atol=1e-5, rtol=0)
-        assert_close(result.weights, shards_for(result, reference.weights, flags))
-    assert {name for result in results for name in result.weights} == set(reference.weights)
+        assert_same_losses(result, reference, resumed_at)
+        shards = shards_for(result, reference.weights, flags)
+        assert_close(result.weights, {name: shards[name] for name in result.weights})
 
 
 def assert_same_cost_of_pruning(results, reference):
@@ -78,9 +91,14 @@ def assert_same_cost_of_pruning(results, reference):
             np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0)
 
 
-def assert_sparse_from(step, results):
+def sparse_from(step, steps):
+    """What `job.Watch` should see in a run of `steps`, whose model is pruned at `step`."""
+    return {at: {at >= step} for at in steps}
+
+
+def assert_sparse_from(step, results, steps=STEPS):
     for result in results:
-        assert result.sparse_at_forward == {at: {at >= step} for at in result.sparse_at_forward}
+        assert result.sparse_at_forward == sparse_from(step, steps)
         assert all(map(is_2_4, linears(result.weights).values()))
 
 

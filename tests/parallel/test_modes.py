@@ -125,10 +125,10 @@ def test_pruned_later_by_the_callback_and_resumed(mode, launch):
     flags, (_, results, *resumes) = MODES[mode][1], launch(mode)[1]
     reference = reference_for(flags, asp_start_step=3, max_steps=6)
     assert_equals_one_process(results, reference, flags)
-    assert_sparse_from(3, results)
+    assert_sparse_from(3, results, range(6))
     assert_same_cost_of_pruning(results, reference)
     for step, resumed in zip(resumed_steps(mode), resumes, strict=True):
-        assert_sparse_from(3, resumed)
+        assert_sparse_from(3, resumed, range(step, 6))
         for again, first in zip(resumed, results, strict=True):
             assert again.losses == first.losses[step // 2 :]
             assert_close(again.weights, first.weights, tolerance=0)

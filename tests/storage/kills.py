@@ -87,7 +87,7 @@ def kill_and_resume(seed, folder):
     assert step or "async_save" in flags.values()
     results = on_ranks(2, job.train, folder, resume=bool(step), **flags | RUN | SAVING)
     assert min(results[0].sparse_at_forward) == step
-    assert_equals_one_process(results, one_process(**RUN), flags)
+    assert_equals_one_process(results, one_process(**RUN), flags, resumed_at=step)
     assert sorted(path.name for path in folder.iterdir()) == ["asp_results.json", "checkpoint-8"]
     return step
 

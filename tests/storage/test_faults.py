@@ -59,7 +59,7 @@ def test_a_full_disk_names_the_file_and_spares_the_last_checkpoint(count, flags,
         assert "File too large" in message
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert_equals_one_process(
-        on_ranks(count, job.train, tmp_path, resume=True, **flags), one_process(), flags
+        on_ranks(count, job.train, tmp_path, resume=True, **flags), one_process(), flags, resumed_at=2
     )
 
 
