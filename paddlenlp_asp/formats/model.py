@@ -54,7 +54,7 @@ def load_for_export(
     else:
         # Fail before the slow load. An adapter may bring another class.
         check_class(resolve_class(config, None), config, format)
-        model, tokenizer = load_pretrained(name, **switches)
+        model, tokenizer = load_pretrained(name, None, **switches)
     check_class(type(model), model.config, format)
 
     # A saved config does not always say that its weights were fused, so their names decide.

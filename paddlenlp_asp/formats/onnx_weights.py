@@ -55,7 +55,7 @@ def open_onnx(path: Path) -> tuple[SavedWeights, dict[str, int | str], Metadata 
             weight = name
         saved.tensors[weight] = partial(read, name)
         # One value is no matrix, however many axes it has.
-        saved.shapes[weight] = () if tensor.size == 1 else tensor.shape.numpy()
+        saved.shapes[weight] = () if tensor.size == 1 else tuple(tensor.shape.numpy())
         if name in wiring.roles:
             roles[weight] = wiring.roles[name]
     if record is not None:

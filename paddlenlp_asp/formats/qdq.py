@@ -33,7 +33,7 @@ class QDQGraph:
     def __init__(self, draft: ir.Model, scratch: Scratch, for_tensorrt: bool) -> None:
         self._draft = draft
         self._scratch = scratch
-        self._for_tensorrt = for_tensorrt
+        self.for_tensorrt = for_tensorrt
         self._wiring = Wiring(draft.graph, scratch.folder)
         # Each weight is converted once, for all trials.
         self._in_int8 = cache(self._convert_to_int8)
@@ -74,7 +74,7 @@ class QDQGraph:
         source, weight = map(name_of, node.inputs)
         if source in ranges:
             scale = self._add_scale(graph, source, ranges[source])
-            if self._for_tensorrt:
+            if self.for_tensorrt:
                 activation = _add_pair(activation, scale)
                 # TensorRT rounds the weight itself, and NVIDIA's tools look for the pattern in float weights.
                 limits = abs(self._wiring.read(weight)).max(0)
@@ -84,7 +84,7 @@ class QDQGraph:
                 # share. A Q node with one scale ignores its axis, so that can tell them apart.
                 activation = _add_pair(activation, scale, axis=self.weights[source].index(weight) % 3)
                 matrix = Tape(graph).op("DequantizeLinear", self._add_int8(graph, weight), {"axis": 1})
-        elif not self._for_tensorrt:
+        elif not self.for_tensorrt:
             # Given an INT8 weight, onnxruntime would round the input too.
             set_initializer(graph, weight, self._in_half(weight))
             matrix = Tape(graph).op("Cast", [matrix], {"to": ir.DataType.FLOAT})
@@ -95,7 +95,7 @@ class QDQGraph:
         """Look the rows of the word embedding up in INT8, and dequantize only those."""
         name = name_of(gather.inputs[0])
         # A table that the head shares would be dequantized in full for every batch.
-        if self._for_tensorrt or len(graph.initializers[name].uses()) > 1:
+        if self.for_tensorrt or len(graph.initializers[name].uses()) > 1:
             return
         # Given the zero point, onnxruntime would dequantize the entire table too.
         table, scale, _ = self._add_int8(graph, name)
@@ -118,7 +118,7 @@ class QDQGraph:
 
     def _scale(self, limits: float | np.ndarray) -> np.ndarray:
         """Return the scale for `limits`, which must not round to zero in the graph's type."""
-        dtype = np.float16 if self._for_tensorrt else np.float32
+        dtype = np.float16 if self.for_tensorrt else np.float32
         return np.asarray(np.maximum(limits / LARGEST_INT8, np.finfo(dtype).tiny), np.float32)
 
     def _convert_to_int8(self, name: str) -> tuple[ir.TensorProtocol, np.ndarray]:

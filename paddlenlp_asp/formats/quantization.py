@@ -42,12 +42,16 @@ _LEAST_GAIN = 0.1
 
 @dataclass(frozen=True)
 class _Trial:
-    """How far the graph is from float32 with these ranges."""
+    """How far the graph is from float32 with some ranges.
 
-    ranges: Ranges
+    Attributes:
+        loss: See `_loss`.
+        squared_error: Of the task's output itself. It ranks trials, because a few borderline samples decide
+            a KL divergence.
+    """
+
     loss: float
     squared_error: float
-    """Of the task's output itself. It ranks trials, since a few borderline samples decide a KL divergence."""
 
 
 class Quantizer:
@@ -55,76 +59,81 @@ class Quantizer:
 
     Attributes:
         reference: Runs the float32 graph.
-        weights: By the name of each MatMul's input, the weights that it is multiplied by.
+        graph: Makes the INT8 graph for any ranges.
         calibration: The best of `CALIBRATIONS`.
         ranges: The ranges of that calibration, without those of the activations that hurt too much.
+        in_float: The weights whose MatMul the last `write` has left in float.
     """
 
     def __init__(self, path: Path, task: Task, samples: list[Sample], target: str, scratch: Scratch) -> None:
         self._path = path
         self._task = task
         self._scratch = scratch
-        self._for_tensorrt = target == "tensorrt"
-        self._sparse = _with_the_pattern(path)
-        draft = scratch.load(path)
-        self._graph = QDQGraph(draft, scratch, self._for_tensorrt)
-        self.weights = self._graph.weights
-        self.reference = onnx_runner(scratch.file_of(draft))
         self._batches = in_batches(samples)
+        self._sparse_weights = _sparse_weights(path)
+        draft = scratch.load(path)
+        self.graph = QDQGraph(draft, scratch, for_tensorrt=target == "tensorrt")
+        self.reference = onnx_runner(scratch.file_of(draft))
         self._expected = _expected_outputs(self.reference, samples)
-        histograms = _histograms(
-            scratch.session_for(draft, [*self.weights, *self._graph.outputs]), self._batches
-        )
-        trials = {
-            calibration: self._try({name: counts.range(calibration) for name, counts in histograms.items()})
-            for calibration in tqdm(CALIBRATIONS, desc="Trying ranges")
-        }
-        self.calibration = min(trials, key=lambda name: trials[name].squared_error)
-        self.ranges = self._without_noisiest(trials[self.calibration], histograms)
+        session = scratch.session_for(draft, [*self.graph.weights, *self.graph.outputs])
+        self._choose_ranges(_histograms(session, self._batches))
 
-    def harm(self) -> dict[str, float]:
-        """Return the error that each input adds if it alone is quantized, by the name of its first weight."""
-        of_outputs = _without(self.ranges, self.weights)
-        least = self._try({}).squared_error
-        return {
-            self.weights[name][0]: self._try(of_outputs | {name: self.ranges[name]}).squared_error - least
-            for name in tqdm(self.ranges.keys() & self.weights, desc="Measuring activations")
-        }
+    def _choose_ranges(self, histograms: dict[str, Histogram]) -> None:
+        """Take the best calibration. Until its loss is good, try the noisiest activations in float."""
+        best = _Trial(math.inf, math.inf)
+        for calibration in tqdm(CALIBRATIONS, desc="Trying ranges"):
+            ranges = {name: histograms[name].range(calibration) for name in histograms}
+            trial = self._try(ranges)
+            if trial.squared_error < best.squared_error:
+                best = trial
+                self.calibration = calibration
+                self.ranges = ranges
 
-    def without_worst(self, harm: dict[str, float], share: float) -> Ranges:
-        """Return the ranges without the `share` of the inputs that do the most `harm`."""
-        inputs = [name for name in self.ranges if name in self.weights]
-        inputs.sort(key=lambda name: -harm.get(self.weights[name][0], math.inf))
-        return _without(self.ranges, inputs[: round(share * len(inputs))])
-
-    def left_in_float(self, ranges: Ranges) -> list[str]:
-        """Return the weights whose input has no range in `ranges`."""
-        return [weight for name, weights in self.weights.items() if name not in ranges for weight in weights]
-
-    def write(self, ranges: Ranges) -> None:
-        """Replace the file by the INT8 graph, and check that its weights have kept their pattern."""
-        draft = self._graph.with_ranges(ranges)
-        if self._for_tensorrt:
-            convert_to_half(draft, self._scratch, self._batches[:_OVERFLOW_BATCHES])
-        self._scratch.save(draft, self._path)
-        lost = sorted(self._sparse - _with_the_pattern(self._path))
-        if lost:
-            raise ASPError(f"Quantizing lost the pattern of {first_few(lost)}, so the file was not kept.")
-
-    def _without_noisiest(self, best: _Trial, histograms: dict[str, Histogram]) -> Ranges:
-        """Until the loss is good, try the noisiest quarter of the activations in float, one after another."""
-        noisiest = sorted(best.ranges, key=lambda name: -histograms[name].noise(best.ranges[name]))
+        noisiest = sorted(histograms, key=lambda name: -histograms[name].noise(self.ranges[name]))
         candidates = noisiest[: len(noisiest) // 4]
         for name in tqdm(candidates, desc="Trying MatMuls in float", disable=best.loss <= _GOOD):
             if best.loss <= _GOOD:
                 break
-            trial = self._try(_without(best.ranges, [name]))
+            trial = self._try(self._ranges_without([name]))
             if trial.squared_error < (1 - _LEAST_GAIN) * best.squared_error:
                 best = trial
-        return best.ranges
+                del self.ranges[name]
+
+    def harm(self) -> dict[str, float]:
+        """Return the error that each input adds if it alone is quantized, by the name of its first weight."""
+        inputs = self.graph.weights
+        least = self._try({}).squared_error
+        harm = {}
+        for name in tqdm(self.ranges.keys() & inputs, desc="Measuring activations"):
+            trial = self._try(self._ranges_without(inputs.keys() - {name}))
+            harm[inputs[name][0]] = trial.squared_error - least
+        return harm
+
+    def write(self, harm: dict[str, float], share: float) -> None:
+        """Replace the file by the INT8 graph, and check that its weights have kept their pattern.
+
+        The `share` of the quantized inputs that do the most `harm` stay in float too.
+        """
+        weights = self.graph.weights
+        inputs = [name for name in self.ranges if name in weights]
+        inputs.sort(key=lambda name: -harm.get(weights[name][0], math.inf))
+        ranges = self._ranges_without(inputs[: round(share * len(inputs))])
+        self.in_float = [weight for name in weights if name not in ranges for weight in weights[name]]
+
+        draft = self.graph.with_ranges(ranges)
+        if self.graph.for_tensorrt:
+            convert_to_half(draft, self._scratch, self._batches[:_OVERFLOW_BATCHES])
+        self._scratch.save(draft, self._path)
+        lost = sorted(self._sparse_weights - _sparse_weights(self._path))
+        if lost:
+            raise ASPError(f"Quantizing lost the pattern of {first_few(lost)}, so the file was not kept.")
+
+    def _ranges_without(self, names: Container[str]) -> Ranges:
+        return {name: limit for name, limit in self.ranges.items() if name not in names}
 
     def _try(self, ranges: Ranges) -> _Trial:
-        model = onnx_runner(self._scratch.file_of(self._graph.with_ranges(ranges)))
+        """Run the graph with these ranges on a few batches, and compare it with float32."""
+        model = onnx_runner(self._scratch.file_of(self.graph.with_ranges(ranges)))
         comparison = Comparison(self._task)
         squared_error = 0.0
         for batch, expected in self._expected:
@@ -133,15 +142,15 @@ class Quantizer:
             tokens = tokens_of(batch)
             difference = self._task.output(found, tokens)[0] - self._task.output(expected, tokens)[0]
             squared_error += float(np.square(tokens.without_padding(difference)).sum())
-        return _Trial(ranges, _loss(comparison.result()), squared_error)
+        return _Trial(_loss(comparison.result()), squared_error)
 
 
 @contextmanager
 def quantizing(path: Path, task: Task, samples: list[Sample], target: str) -> Iterator[Quantizer]:
-    """Quantize the file in `path`. Inside, it may be written again with other ranges."""
+    """Quantize the file in `path`. Inside, it may be written again with more MatMuls in float."""
     with scratch_in(path.parent) as place:
         quantizer = Quantizer(path, task, samples, target, Scratch(place))
-        quantizer.write(quantizer.ranges)
+        quantizer.write(harm={}, share=0)
         yield quantizer
 
 
@@ -149,24 +158,25 @@ def quantize_file(path: Path, task: Task, samples: list[Sample], target: str) ->
     """Replace the float32 graph in `path` by INT8. Return its scores, a report, and whether it is poor."""
     # The tenth that `Samples.split` holds out of a small file would let many poor graphs pass.
     samples, held_out = hold_out(samples, len(samples) // 4)
-    size = _megabytes(path)
+    float_size = _megabytes(path)
     comparison = Comparison(task)
     with quantizing(path, task, samples, target) as quantizer:
         quantized = onnx_runner(path)
         for batch in in_batches(held_out or samples):
             comparison.add(batch, quantizer.reference(batch), quantized(batch))
     result = comparison.result()
-    total = sum(map(len, quantizer.weights.values()))
-    in_float = quantizer.left_in_float(quantizer.ranges)
+
+    size = _megabytes(path)
+    total = sum(map(len, quantizer.graph.weights.values()))
     report = (
-        f"{path.name} has {_megabytes(path):,.1f} MB, {_megabytes(path) / size:.2f} of its size in float32.\n"
-        f"{total - len(in_float)} of {total} MatMuls compute in INT8. "
+        f"{path.name} has {size:,.1f} MB, {size / float_size:.2f} of its size in float32.\n"
+        f"{total - len(quantizer.in_float)} of {total} MatMuls compute in INT8. "
         f"Choice of ranges: {quantizer.calibration}."
     )
-    if in_float:
-        report += f" Left in float: {', '.join(dict.fromkeys(in_float))}."
-    scores = describe(result, "held-out samples" if held_out else NOT_HELD_OUT, reference="float32")
-    return result, f"{report}\n{scores}", _is_poor(result)
+    if quantizer.in_float:
+        report += f" Left in float: {', '.join(dict.fromkeys(quantizer.in_float))}."
+    kind = "held-out samples" if held_out else NOT_HELD_OUT
+    return result, f"{report}\n{describe(result, kind, reference='float32')}", _is_poor(result)
 
 
 def _megabytes(path: Path) -> float:
@@ -174,7 +184,7 @@ def _megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
 
 
-def _with_the_pattern(path: Path) -> set[str]:
+def _sparse_weights(path: Path) -> set[str]:
     """Return the names of the weights in a file that have the pattern."""
     names = {weight.name for weight in check_saved(path, {}).checked if weight.holds}
     # The graph that was read has reference cycles, which would keep its weights in memory.
@@ -182,16 +192,13 @@ def _with_the_pattern(path: Path) -> set[str]:
     return names
 
 
-def _without(ranges: Ranges, names: Container[str]) -> Ranges:
-    return {name: limit for name, limit in ranges.items() if name not in names}
-
-
 def _histograms(session: InferenceSession, batches: list[Batch]) -> dict[str, Histogram]:
     """Count the values that each output of `session` takes on the real tokens."""
     histograms = {output.name: Histogram() for output in session.get_outputs()}
     for batch in tqdm(batches, desc="Calibrating", unit=" batches"):
+        tokens = tokens_of(batch)
         for histogram, values in zip(histograms.values(), run_onnx(session, batch), strict=True):
-            histogram.add(tokens_of(batch).without_padding(paddle.to_tensor(values)))
+            histogram.add(tokens.without_padding(paddle.to_tensor(values)))
     return histograms
 
 
@@ -212,7 +219,9 @@ def _loss(result: Json) -> float:
     """Return the KL divergence of logits, the relative squared error of embeddings, or 1 - r² of scores."""
     if "correlation" in result:
         return 1 - result["correlation"] ** 2
-    return result["kl"] if "kl" in result else result["squared_error"]
+    if "kl" in result:
+        return result["kl"]
+    return result["squared_error"]
 
 
 def _is_poor(result: Json) -> bool:

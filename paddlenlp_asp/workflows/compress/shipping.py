@@ -65,7 +65,6 @@ def export_and_score(job: Job, model: Name, folder: Path, most_in_float: float) 
         verdict = before_int8 = judge(runner_of(folder)).verdict
     else:
         with _quantizing(job, folder) as quantizer:
-            ranges = quantizer.ranges
             verdict = before_int8 = judge(runner_of(folder)).verdict
             if excess(verdict, budget) > 1:
                 before_int8 = judge(quantizer.reference).verdict
@@ -75,10 +74,9 @@ def export_and_score(job: Job, model: Name, folder: Path, most_in_float: float) 
                     break
                 # An activation does about the same harm in each attempt, so it is measured once.
                 harm = run_stage(job.journal.folder("activations", job.target), quantizer.harm)
-                ranges = quantizer.without_worst(harm, share)
-                quantizer.write(ranges)
+                quantizer.write(harm, share)
                 verdict = judge(runner_of(folder)).verdict
-        float_layers = quantizer.left_in_float(ranges)
+        float_layers = quantizer.in_float
 
     claim = verdict.claim()
     loss = verdict.scores[0].loss
