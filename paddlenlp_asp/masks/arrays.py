@@ -1,36 +1,42 @@
 """The few operations that NumPy and Paddle spell differently, so that each algorithm is written once."""
 
+from __future__ import annotations
+
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeGuard
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
 from ..errors import ASPError
 
-Array: TypeAlias = Any  # a NumPy array or a Paddle tensor
+if TYPE_CHECKING:
+    import paddle
+    from paddle.base.core import Place
 
-# NumPy has no bfloat16, so Paddle hands it over as uint16 bit patterns.
-_HOST_DTYPES = {"bfloat16": "uint16"}
-# Each thread holds a tile's temporaries, and memory bandwidth runs out before the cores do.
-_MOST_THREADS = 4
+Array: TypeAlias = Any
+"""A NumPy array or a Paddle tensor."""
+Index = tuple[int | slice, ...]
+"""The index of a part of an array."""
 
 
-def is_tensor(array: object) -> TypeGuard[Array]:
+def is_tensor(array: object) -> TypeGuard[paddle.Tensor]:
+    """Return whether `array` is a Paddle tensor, without importing Paddle."""
     paddle = sys.modules.get("paddle")
     return paddle is not None and isinstance(array, paddle.Tensor)
 
 
-def dtype_name(tensor: Array) -> str:
+def dtype_name(tensor: paddle.Tensor) -> str:
+    """Return a name such as `float32`."""
     return str(tensor.dtype).rpartition(".")[2]
 
 
-def host_dtype(tensor: Array) -> np.dtype:
-    name = dtype_name(tensor)
-    return np.dtype(_HOST_DTYPES.get(name, name))
+def host_dtype(tensor: paddle.Tensor) -> np.dtype:
+    """Return a tensor's dtype in NumPy. It has no bfloat16, so Paddle gives that as uint16 bit patterns."""
+    return np.dtype(dtype_name(tensor).replace("bfloat16", "uint16"))
 
 
 def to_host(array: Array, copy: bool = False) -> np.ndarray:
@@ -45,10 +51,12 @@ def to_host(array: Array, copy: bool = False) -> np.ndarray:
     view = host_view(on_host)
     if view is None:
         return on_host.numpy()
-    return view.copy() if copy and array.place.is_cpu_place() else view
+    if copy and array.place.is_cpu_place():
+        return view.copy()
+    return view
 
 
-def host_view(tensor: Array) -> np.ndarray | None:
+def host_view(tensor: paddle.Tensor) -> np.ndarray | None:
     """Return a CPU tensor's own memory as a writable array, or None for a tensor on another device."""
     if tensor.is_dist() or not tensor.place.is_cpu_place() or not tensor.is_contiguous() or 0 in tensor.shape:
         return None
@@ -67,32 +75,36 @@ def widen(array: np.ndarray) -> np.ndarray:
         return (array.astype(np.uint32) << 16).view(np.float32)
     if array.dtype in (np.float32, np.float64):
         return array
-    if array.dtype.kind not in "fiub" and not array.dtype.name.startswith(("bfloat", "float8")):
+    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
         raise ASPError(f"A weight must hold real numbers, not {array.dtype}.")
-    return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
-
-
-def _sequentially(work: Callable[[Any], None], tiles: Sequence[Any]) -> None:
-    for tile in tiles:
-        work(tile)
+    dtype = np.float32 if array.itemsize <= 2 else np.float64
+    return array.astype(dtype)
 
 
 class NumpyOps:
+    """The operations on NumPy arrays."""
+
     # Small enough to stay in the cache, large enough that threads seldom wait for the interpreter.
     tile_size = 1 << 20
+    # Each thread holds a tile's temporaries, and memory bandwidth runs out before the cores do.
+    most_threads = 4
 
-    xp: Any = np
+    xp: ModuleType = np
     """The array library, for the functions that NumPy and Paddle spell alike."""
     widen = staticmethod(widen)
 
-    def for_each(self, work: Callable[[Any], None], tiles: Sequence[Any]) -> None:
-        threads = min(len(tiles), os.cpu_count() or 1, _MOST_THREADS)
-        if threads <= 1:
-            return _sequentially(work, tiles)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, tiles))
+    def for_each(self, work: Callable[[Index], None], tiles: list[Index]) -> None:
+        """Call `work` on each of `tiles`, in any order."""
+        threads = min(len(tiles), os.cpu_count() or 1, self.most_threads)
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(work, tiles))
+        else:
+            for tile in tiles:
+                work(tile)
 
     def finite(self, magnitudes: Array) -> bool:
+        """Return whether none of these absolute values is NaN or infinite."""
         return bool(np.isfinite(magnitudes.max()))
 
     def known_empty(self, flags: Array) -> bool:
@@ -100,12 +112,15 @@ class NumpyOps:
         return not flags.any()
 
     def nonzero(self, values: Array) -> Array:
+        """Return True for each value but 0.0 and -0.0."""
         return values != 0
 
     def total(self, flags: Array) -> Array:
+        """Count all flags that are set."""
         return np.count_nonzero(flags)
 
     def negative(self, values: Array) -> Array:
+        """Return True for each negative value, and for -0.0."""
         return np.signbit(values)
 
     def counter(self, flags: Array) -> Array:
@@ -113,18 +128,23 @@ class NumpyOps:
         return flags.view(np.int8)
 
     def count(self, flags: Array, axis: int) -> Array:
+        """Count the flags that are set along a short axis, and keep that axis."""
         return self.counter(flags).sum(axis, dtype=np.int8, keepdims=True)
 
     def smallest(self, array: Array, axis: int) -> Array:
+        """Return the minimum along an axis, and keep that axis."""
         return array.min(axis, keepdims=True)
 
-    def permute(self, array: Array, order: Sequence[int]) -> Array:
+    def permute(self, array: Array, order: list[int]) -> Array:
+        """Return a contiguous array with the axes in this order."""
         return np.ascontiguousarray(array.transpose(order))
 
     def constant(self, array: np.ndarray) -> Array:
+        """Return a NumPy array in the form that the other operations take."""
         return array
 
     def empty_mask(self, weight: Array) -> Array:
+        """Return a boolean array of the shape of `weight`, to be filled in."""
         return np.empty(weight.shape, bool)
 
 
@@ -133,16 +153,17 @@ class PaddleOps(NumpyOps):
 
     # A tile costs some forty calls, whatever its size, and its temporaries about 300 MB.
     tile_size = 1 << 24
+    most_threads = 1
 
-    for_each = staticmethod(_sequentially)
-
-    def __init__(self, place: Any) -> None:
+    def __init__(self, place: Place) -> None:
         self.xp = sys.modules["paddle"]
         self._place = place
 
     @staticmethod
     def widen(array: Array) -> Array:
-        return array if dtype_name(array) == "float64" else array.astype("float32")
+        if dtype_name(array) == "float64":
+            return array
+        return array.astype("float32")
 
     def finite(self, magnitudes: Array) -> bool:
         return bool(magnitudes.isfinite().all())
@@ -170,8 +191,8 @@ class PaddleOps(NumpyOps):
     def smallest(self, array: Array, axis: int) -> Array:
         return array.min(axis, keepdim=True)
 
-    def permute(self, array: Array, order: Sequence[int]) -> Array:
-        return array.transpose(list(order)).contiguous()
+    def permute(self, array: Array, order: list[int]) -> Array:
+        return array.transpose(order).contiguous()
 
     def constant(self, array: np.ndarray) -> Array:
         return self.xp.to_tensor(array, place=self._place)

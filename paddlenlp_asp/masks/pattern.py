@@ -20,6 +20,7 @@ class Pattern:
 
     @classmethod
     def parse(cls, text: str, algo: str = "mask_1d") -> "Pattern":
+        """Return the pattern that a text such as `2:4` names, or raise if `algo` cannot make it."""
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", str(text))
         if not match or not 0 < int(match[1]) < int(match[2]):
             raise ASPError(f"Unknown pattern {text!r}: write N:M with 0 < N < M, such as '2:4'.")
@@ -35,11 +36,13 @@ class Pattern:
 
     @property
     def transposable(self) -> bool:
+        """Whether the mask is N:M along both axes."""
         return self.algo != "mask_1d"
 
     def shape_problem(self, shape: Sequence[int], axis: int) -> str | None:
         """Return why a weight with this reduction axis cannot have the pattern, or None if it can."""
-        if len(shape) < (2 if self.transposable else 1):
+        fewest_dimensions = 2 if self.transposable else 1
+        if len(shape) < fewest_dimensions:
             return f"{self.algo} needs more dimensions than {list(shape)}"
         if shape[axis] % self.m:
             return f"input size {shape[axis]} is not a multiple of {self.m}"

@@ -3,24 +3,34 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from ..errors import ASPError
 from .algorithms import Importance, choose
-from .arrays import Array, NumpyOps, PaddleOps, is_tensor, operands, widen
+from .arrays import Array, Index, NumpyOps, PaddleOps, is_tensor, operands, widen
 from .pattern import Pattern
 
 
 def create_mask(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> Array:
-    """Return a boolean mask that keeps (True) the N largest magnitudes of every M.
+    """Return a boolean mask that keeps the N largest magnitudes of every M.
 
     Groups run along the reduction axis: axis 0 of a Linear weight `[in, out]`, axis 1 of a convolution
-    weight `[out, in, ...]`. The lower index wins a tie. A NumPy array gives an array, and a Paddle
-    tensor gives a tensor on the same device. A uint16 array is read as bfloat16, as Paddle writes it.
+    weight `[out, in, ...]`. The lower index wins a tie.
+
+    Args:
+        weight: A NumPy array or a Paddle tensor. A uint16 array is read as bfloat16, as Paddle writes it.
+        pattern: N and M, such as "2:4".
+        mask_algo: "mask_1d", or for a mask that is N:M along both axes, "mask_2d_greedy" or "mask_2d_best".
+
+    Returns:
+        A mask of the weight's shape that is True for each kept value. It is an array for an array, and for a
+        tensor it is a tensor on the same device, with the same placements.
+
+    Raises:
+        ASPError: If the weight's shape cannot have the pattern, or it holds NaN or infinite values.
     """
-    values = _as_array(weight)
+    values = _local_values(weight)
     mask = magnitude_mask(values, Pattern.parse(pattern, mask_algo), _reduction_axis(values))
     if is_tensor(weight) and weight.is_dist():
         from paddle.distributed.auto_parallel.api import dtensor_from_local
@@ -30,27 +40,32 @@ def create_mask(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d")
 
 
 def check_sparsity(weight: Array, pattern: str = "2:4", mask_algo: str = "mask_1d") -> bool:
-    """Return whether every group of M has at most N non-zero values, along both axes for 2-D masks.
+    """Return whether a weight has an N:M pattern.
 
-    A weight whose size M does not divide cannot have the pattern, and gives False.
+    Args:
+        weight: A NumPy array or a Paddle tensor, as for `create_mask`. Of a distributed tensor, this rank's
+            shard is checked.
+        pattern: N and M, such as "2:4".
+        mask_algo: "mask_1d" checks the reduction axis. "mask_2d_greedy" and "mask_2d_best" check both axes.
+
+    Returns:
+        Whether every group of M has at most N non-zero values. It is False if M does not divide the size.
     """
-    weight = _as_array(weight)
-    return has_pattern(weight, Pattern.parse(pattern, mask_algo), _reduction_axis(weight))
+    values = _local_values(weight)
+    return has_pattern(values, Pattern.parse(pattern, mask_algo), _reduction_axis(values))
 
 
-def magnitude_mask(weight: Array, pattern: Pattern, axis: int, spread: bool = False) -> Array:
-    def magnitudes(values: Array, ops: NumpyOps) -> Array:
-        scores = abs(values)
-        if not ops.finite(scores):
-            raise ASPError("The weight holds NaN or infinite values.")
-        return scores
-
-    return _mask(weight, pattern, axis, magnitudes, spread)
+def magnitude_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
+    """Return the mask of the largest magnitudes along `axis`. Raise if a value is NaN or infinite."""
+    return _mask(weight, pattern, axis, _checked_magnitudes, spread=False)
 
 
 def unchecked_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
-    """Return `magnitude_mask` without its check for NaN, which would make the host wait for a GPU."""
-    return _mask(weight, pattern, axis, lambda values, _: abs(values), spread=True)
+    """Return the mask of the largest magnitudes, with ties among zeros spread as in `pruning_mask`.
+
+    It does not check for NaN, which would make the host wait for a GPU.
+    """
+    return _mask(weight, pattern, axis, lambda values, _: abs(values))
 
 
 def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
@@ -59,14 +74,10 @@ def recovered_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     Every non-zero value is kept. Where that leaves room, -0.0 goes before 0.0: it is how a checkpoint
     tells a kept weight that happens to be zero from a pruned one.
     """
-
-    def presence(values: Array, ops: NumpyOps) -> Array:
-        nonzero = ops.nonzero(values)
-        return (ops.counter(nonzero) + ops.counter(nonzero | ops.negative(values))).astype("float32")
-
-    # Only the greedy walk is sure to keep all of a block that has fewer than N in some row.
-    walk = replace(pattern, algo="mask_2d_greedy") if pattern.transposable else pattern
-    return _mask(weight, walk, axis, presence, spread=True)
+    if pattern.transposable:
+        # Only the greedy walk is sure to keep all of a block that has fewer than N in some row.
+        pattern = replace(pattern, algo="mask_2d_greedy")
+    return _mask(weight, pattern, axis, _presence)
 
 
 def pruning_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
@@ -77,37 +88,43 @@ def pruning_mask(weight: Array, pattern: Pattern, axis: int) -> Array:
     """
     if has_pattern(weight, pattern, axis):
         return recovered_mask(weight, pattern, axis)
-    return magnitude_mask(weight, pattern, axis, spread=True)
+    return _mask(weight, pattern, axis, _checked_magnitudes)
 
 
 def has_pattern(weight: Array, pattern: Pattern, axis: int) -> bool:
+    """Return whether no group has more than N non-zero values, given the weight's reduction axis."""
     if pattern.shape_problem(weight.shape, axis):
         return False
     source, ops = operands(weight)
     for index in _tiles(source.shape, pattern.m, ops.tile_size):
         nonzero = ops.nonzero(_matrix(source[index], axis, ops))
-        rows, columns = nonzero.shape
-        groupings = [[rows // pattern.m, pattern.m, columns]]
+        # In each of these shapes, the groups run along axis 1.
+        shapes = [[-1, pattern.m, nonzero.shape[1]]]
         if pattern.transposable:
-            groupings.append([-1, pattern.m, 1])
-        if any(bool((ops.count(nonzero.reshape(shape), 1) > pattern.n).any()) for shape in groupings):
-            return False
+            shapes.append([-1, pattern.m, 1])
+        for shape in shapes:
+            if (ops.count(nonzero.reshape(shape), 1) > pattern.n).any():
+                return False
     return True
 
 
-def first_bad_group(weight: np.ndarray, pattern: Pattern, axis: int) -> tuple[Any, ...]:
+def first_bad_group(weight: np.ndarray, pattern: Pattern, axis: int) -> Index:
     """Return the index of a group with too many non-zero values, in a weight that lacks the pattern."""
-    for along in (axis, 1 - axis) if pattern.transposable else (axis,):
+    # The second axis is reached only under a transposable pattern.
+    for along in (axis, 1 - axis):
         for start in range(0, weight.shape[along], pattern.m):
             group = slice(start, start + pattern.m)
-            crowded = np.count_nonzero(widen(weight[(slice(None),) * along + (group,)]), along) > pattern.n
-            if crowded.any():
-                rest = [int(at) for at in np.unravel_index(crowded.argmax(), crowded.shape)]
-                return (*rest[:along], group, *rest[along:])
+            counts = np.count_nonzero(widen(np.moveaxis(weight, along, 0)[group]), 0)
+            crowded = np.argwhere(counts > pattern.n)
+            if len(crowded):
+                index = crowded[0].tolist()
+                index.insert(along, group)
+                return tuple(index)
     raise ValueError("The weight has the pattern.")
 
 
 def is_finite(weight: Array) -> bool:
+    """Return whether no value is NaN or infinite."""
     return all(ops.finite(abs(values)) for values, ops in _chunks(weight))
 
 
@@ -116,7 +133,7 @@ def count_nonzero(weight: Array) -> Array:
     return sum(ops.total(ops.nonzero(values)) for values, ops in _chunks(weight))
 
 
-def _as_array(weight: Array) -> Array:
+def _local_values(weight: Array) -> Array:
     """Return `weight` as an array or a tensor. A distributed tensor gives this rank's shard."""
     if not is_tensor(weight):
         return np.asarray(weight)
@@ -134,18 +151,36 @@ def _reduction_axis(weight: Array) -> int:
     return 1 if weight.ndim > 2 else 0
 
 
-def _mask(weight: Array, pattern: Pattern, axis: int, score: Importance, spread: bool) -> Array:
-    if reason := pattern.shape_problem(weight.shape, axis):
-        raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {reason}.")
+def _checked_magnitudes(values: Array, ops: NumpyOps) -> Array:
+    magnitudes = abs(values)
+    if not ops.finite(magnitudes):
+        raise ASPError("The weight holds NaN or infinite values.")
+    return magnitudes
+
+
+def _presence(values: Array, ops: NumpyOps) -> Array:
+    """Score 2 for a non-zero value, 1 for -0.0 and 0 for 0.0."""
+    nonzero = ops.nonzero(values)
+    return (ops.counter(nonzero) + ops.counter(nonzero | ops.negative(values))).astype("float32")
+
+
+def _mask(weight: Array, pattern: Pattern, axis: int, score: Importance, spread: bool = True) -> Array:
+    """Apply `choose` to each tile of a weight."""
+    problem = pattern.shape_problem(weight.shape, axis)
+    if problem:
+        raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {problem}.")
     source, ops = operands(weight)
     mask = ops.empty_mask(source)
 
-    def fill(index: tuple[Any, ...]) -> None:
+    def fill(index: Index) -> None:
         tile = source[index]
-        kept = choose(_matrix(tile, axis, ops), score, pattern, ops, spread)
-        mask[index] = ops.permute(kept, [1, 0]) if axis else kept.reshape(tile.shape)
+        keep = choose(_matrix(tile, axis, ops), score, pattern, ops, spread)
+        if axis:
+            mask[index] = ops.permute(keep, [1, 0])
+        else:
+            mask[index] = keep.reshape(tile.shape)
 
-    ops.for_each(fill, list(_tiles(source.shape, pattern.m, ops.tile_size)))
+    ops.for_each(fill, _tiles(source.shape, pattern.m, ops.tile_size))
     if is_tensor(weight) and not is_tensor(mask):
         return PaddleOps(weight.place).constant(mask)
     return mask
@@ -154,24 +189,28 @@ def _mask(weight: Array, pattern: Pattern, axis: int, score: Importance, spread:
 def _matrix(tile: Array, axis: int, ops: NumpyOps) -> Array:
     """Return a tile as `[inputs, outputs]` in full precision."""
     values = ops.widen(tile)
-    return ops.permute(values, [1, 0]) if axis else values.reshape([values.shape[0], -1])
+    if axis:
+        return ops.permute(values, [1, 0])
+    return values.reshape([len(values), -1])
 
 
-def _tiles(shape: Sequence[int], m: int, size: int) -> Iterator[tuple[Any, ...]]:
-    """Yield the indices of tiles of about `size` values that cut no group, for each kernel position."""
+def _tiles(shape: Sequence[int], m: int, size: int) -> list[Index]:
+    """Return the indices of tiles of about `size` values that cut no group, for each kernel position."""
     if 0 in shape:
-        return
-    width = min(shape[1], max(size // m // m, 1) * m) if len(shape) > 1 else 1
-    steps = (max(size // width // m, 1) * m, width)
-    spans = [
-        [slice(start, start + step) for start in range(0, length, step)]
-        for length, step in zip(shape, steps, strict=False)
-    ]
-    yield from product(*spans, *(range(length) for length in shape[2:]))
+        return []
+    width = 1
+    if len(shape) > 1:
+        width = min(shape[1], max(size // m // m, 1) * m)
+    height = max(size // width // m, 1) * m
+    spans = []
+    for length, step in zip(shape, (height, width), strict=False):
+        spans.append([slice(start, start + step) for start in range(0, length, step)])
+    return list(product(*spans, *map(range, shape[2:])))
 
 
 def _chunks(weight: Array) -> Iterator[tuple[Array, NumpyOps]]:
+    """Yield the values in flat runs of a tile's size, in full precision, with the operations for them."""
     source, ops = operands(weight)
     flat = source.reshape([-1])
-    for start in range(0, flat.shape[0], ops.tile_size):
+    for start in range(0, len(flat), ops.tile_size):
         yield ops.widen(flat[start : start + ops.tile_size]), ops
