@@ -109,7 +109,8 @@ def _add_adapters(
     if metadata or any(map(mask_of, model.parameters())):
         check_lora_config(lora_config)
     init(self, model, without_notice(lora_config))
-    mark_masked_adapters(self, metadata.settings.pattern if metadata else None)
+    pattern = metadata.settings.pattern if metadata else None
+    mark_masked_adapters(self, pattern)
 
 
 def _save_adapters(save: Callable[..., None], model: LoRAModel, *args: object, **kwargs: object) -> None:
@@ -124,8 +125,9 @@ def _load_adapters(
 ) -> LoRAModel:
     """Load adapters so that they compute as they were trained, with or without masks."""
     loaded = load(cls, model, lora_path, **kwargs)
-    check_base(loaded, Path(lora_path))
-    if not was_masked(Path(lora_path)) and _masked_adapters(loaded):
+    folder = Path(lora_path)
+    check_base(loaded, folder)
+    if not was_masked(folder) and _masked_adapters(loaded):
         logger.warning(f"{lora_path} was trained without masks, so merging makes the pruned weights dense.")
         for layer in adapters_of(loaded):
             layer.asp_masked = False

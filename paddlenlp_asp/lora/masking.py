@@ -13,7 +13,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddlenlp.peft.lora import lora_layers
 
 from ..errors import ASPError
-from ..pruning import mask_state
+from ..pruning.mask_state import apply_mask, kept_elements, mask_of, write
 from ..runtime.layers import substituted
 from ..runtime.patching import replaced, wrap
 from ..runtime.tensors import as_tensor
@@ -43,7 +43,7 @@ def adapters_of(model: nn.Layer) -> list[nn.Layer]:
 
 def is_masked(layer: nn.Layer) -> bool:
     """Return whether a LoRA layer adapts a pruned weight."""
-    return getattr(layer, "asp_masked", False) or mask_state.mask_of(layer.weight) is not None
+    return getattr(layer, "asp_masked", False) or mask_of(layer.weight) is not None
 
 
 def _forward(
@@ -63,16 +63,17 @@ def _forward(
         def substitute(parameter: paddle.Tensor) -> paddle.Tensor:
             if parameter is weight:
                 return matrix
-            return parameter if with_bias else paddle.zeros_like(parameter)
+            if with_bias:
+                return parameter
+            return paddle.zeros_like(parameter)
 
         with substituted([layer], substitute), replaced(layer, "disable_lora", True):
             return forward(layer, values, *args, **kwargs)
 
     if layer.training and isinstance(layer.lora_dropout, nn.Dropout):
         # Dropout applies to the adapter's input alone.
-        return linear(inputs, weight, with_bias=True) + linear(
-            layer.lora_dropout(inputs), update, with_bias=False
-        )
+        output = linear(inputs, weight, with_bias=True)
+        return output + linear(layer.lora_dropout(inputs), update, with_bias=False)
     return linear(inputs, weight + update, with_bias=True)
 
 
@@ -82,12 +83,12 @@ def _set_merged(original: Callable[[nn.Layer], None], layer: nn.Layer, merged: b
         original(layer)
         return
     with paddle.no_grad():
-        keep = as_tensor(mask_state.kept_elements(layer.weight))
+        keep = as_tensor(kept_elements(layer.weight))
         update = _masked_update(layer).astype("float32")
         if not merged:
             update = -update
-        mask_state.write(layer.weight, layer.weight.astype("float32") + update)
-        mask_state.apply_mask(layer.weight, keep)
+        write(layer.weight, layer.weight.astype("float32") + update)
+        apply_mask(layer.weight, keep)
     layer.merged = merged
 
 
@@ -102,7 +103,7 @@ def _masked_update(layer: nn.Layer) -> paddle.Tensor:
             _with_summed_grad(layer.lora_A, layer) @ _with_summed_grad(layer.lora_B, layer) * layer.scaling
         )
     # Read the mask from the weight, which is frozen and unsharded even if the attached mask is a shard.
-    keep = as_tensor(mask_state.kept_elements(layer.weight)).reshape(update.shape)
+    keep = as_tensor(kept_elements(layer.weight)).reshape(update.shape)
     return (update * keep.astype(update.dtype)).astype(layer.weight.dtype)
 
 
