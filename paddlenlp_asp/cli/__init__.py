@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ..errors import ASPError, nearest, short_errors
@@ -17,6 +17,7 @@ with short_errors():
     from ..workflows.common import Result
     from ..workflows.options import types_in
 
+# Each command has its function, and an example for its help.
 _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
     "compress": (compress, "my-model --text_file train.csv --max_loss 0.01 --output_dir out"),
     "prune": (prune, "my-model --calibration_file train.txt --output_dir pruned"),
@@ -30,23 +31,42 @@ _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         raise ASPError(f"{message}. See {self.prog} --help.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and print its result. Return 1 if that is not `ok`, and otherwise 0."""
+    if argv is None:
+        argv = sys.argv[1:]
     with short_errors():
-        options = vars(parse(sys.argv[1:] if argv is None else argv))
-        result = _COMMANDS[options.pop("command")][0](**options)
-        if text := str(result):
-            print(text)
+        options = vars(parse(argv))
+        function, _ = _COMMANDS[options.pop("command")]
+        result = function(**options)
+        # Of several ranks, only the first has something to print.
+        if str(result):
+            print(result)
         return 0 if getattr(result, "ok", True) else 1
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Return the `command` that `words` name, and the arguments of its function."""
+    options, unknown = _build_parser().parse_known_args(list(map(_with_underscores, words)))
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [f"--{name}" for name in vars(options)]
+        raise ASPError(f"Unexpected {word!r}.{nearest(word, known)}")
+    return options
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """Make a command of each function, from its signature and its docstring."""
     parser = _Parser("paddlenlp-asp", description="Make N:M sparse models, and check them.")
-    release = version("paddlenlp-asp") if "--version" in words else ""
-    parser.add_argument("--version", action="version", version=f"%(prog)s {release}")
+    # A checkout that is not installed has no version.
+    with suppress(PackageNotFoundError):
+        parser.add_argument("--version", action="version", version=f"%(prog)s {version('paddlenlp-asp')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (function, example) in _COMMANDS.items():
         summary, _, arguments = (inspect.getdoc(function) or "").partition("\n")
@@ -61,37 +81,38 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         helps = dict(re.findall(r"^    (\w+): (.*)", arguments, re.MULTILINE))
         for parameter in inspect.signature(function).parameters.values():
             _add_option(command, parameter, helps.get(parameter.name))
-    options, unknown = parser.parse_known_args([_with_underscores(word) for word in words])
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        raise ASPError(f"Unexpected {word!r}.{nearest(word, (f'--{name}' for name in vars(options)))}")
-    return options
+    return parser
 
 
 def _add_option(parser: argparse.ArgumentParser, parameter: inspect.Parameter, help: str | None) -> None:
-    types, settings = types_in(parameter.annotation), dict[str, Any](help=help)
-    if any(get_origin(kind) is Sequence for kind in types):
+    """Add a keyword as an option, and any other parameter as a positional argument."""
+    types = types_in(parameter.annotation)
+    settings: dict[str, Any] = {"help": help}
+    if Sequence in map(get_origin, types):
         settings["nargs"] = "+"
     if parameter.kind is not parameter.KEYWORD_ONLY:
         parser.add_argument(parameter.name, metavar=parameter.name.upper(), **settings)
         return
-    settings |= {"required": True} if parameter.default is parameter.empty else {"default": parameter.default}
-    if bool in types:
+    if types[0] is bool:
         settings["action"] = "store_true"
-    elif {int, float, Sequence[int]}.intersection(types):
+    elif types[0] in (int, float, Sequence[int]):
         settings["type"] = _number
     elif get_origin(types[0]) is Literal:
         settings["choices"] = get_args(types[0])
-    parser.add_argument(f"--{parameter.name}", **settings)
+    is_required = parameter.default is parameter.empty
+    parser.add_argument(f"--{parameter.name}", required=is_required, default=parameter.default, **settings)
 
 
 def _number(text: str) -> float | str:
-    """The workflow checks the value, and says what it has to be."""
+    """Read a number. Any other text passes, so that the workflow can say what the value has to be."""
     with suppress(ValueError):
         return int(text) if text.isdecimal() else float(text)
     return text
 
 
 def _with_underscores(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+    """Turn `--output-dir=a-b` into `--output_dir=a-b`."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.removeprefix("--").partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"

@@ -48,7 +48,8 @@ def evaluate(
         from ..scoring.language_model import perplexity
         from ..tasks.generate import Generate
 
-        if is_encoder(config := load_config(model)):
+        config = load_config(model)
+        if is_encoder(config):
             raise ASPError(
                 f"{model} is a {config.model_type}, and only a causal language model has a perplexity."
             )

@@ -1,13 +1,14 @@
 """`export`: a sparse model in the format of another runtime."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from ..data.text import Text, TextSource
+from ..data.text import TextSource
 from ..errors import ASPError, first_few, naming_write_errors
+from ..files import Json
 from ..models.source import Name, check_model_name
 from ..storage.output_folder import new_folder
 from .common import FailedRun, Result, workflow
-from .options import Dtype, Target, Words, explicit_settings
+from .options import Dtype, Target, Words, explicit_settings, optional_text
 from .paddle_state import using_paddle
 
 _INT8_SAMPLES = 512
@@ -61,10 +62,7 @@ def export(
         The `output_dir`, the `format` and the `dtype`. For int8, also its scores against float32.
     """
     check_model_name(model)
-    settings, text = (
-        explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude),
-        None,
-    )
+    settings = explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     if quantize:
         if format != "onnx":
             raise ASPError(f"--quantize needs --format onnx, not {format}.")
@@ -72,11 +70,12 @@ def export(
             raise ASPError(f"With --quantize, the target decides the other types: leave out --dtype {dtype}.")
         if calibration_file is None:
             raise ASPError("--quantize needs --calibration_file: text like that which the model will see.")
-        text = Text(calibration_file, encoding, text_columns)
     elif target and (format, dtype) != ("onnx", "float16"):
         raise ASPError("--target is for an ONNX file with --quantize int8, or in float16, which suits any.")
     elif calibration_file is not None or num_samples or max_seq_length or text_columns or encoding:
         raise ASPError("--calibration_file and its options are only for --quantize int8.")
+    text = optional_text(calibration_file, encoding, text_columns)
+
     with new_folder(output_dir, model) as folder, using_paddle(), naming_write_errors(folder):
         from ..data.samples import Samples
         from ..formats.model import load_for_export, write_model
@@ -85,17 +84,23 @@ def export(
 
         if format == "onnx":
             require_onnx(dtype)
-        sparse, tokenizer, stored = load_for_export(model, format, adapter, settings)
-        if (dense := sparse.dense_weights()) and not allow_dense:
+        sparse, tokenizer, default_dtype = load_for_export(model, format, adapter, settings)
+        dense = sparse.dense_weights()
+        if dense and not allow_dense:
             raise ASPError(
                 f"{model} is not {sparse.pattern} sparse: {first_few(dense)}. Prune it first, give its "
                 "--pattern or --exclude, or pass --allow_dense."
             )
-        task, scores, report, is_poor = task_of(sparse.model, tokenizer), dict[str, Any](), "", False
-        samples = Samples(text, task, max_seq_length).take(num_samples or _INT8_SAMPLES) if text else []
+        if text:
+            task = task_of(sparse.model, tokenizer)
+            samples = Samples(text, task, max_seq_length).take(num_samples or _INT8_SAMPLES)
         # The quantizer starts from float32. ONNX runtimes lack bfloat16 kernels, and float16 its range.
-        written = dtype or ("float32" if quantize or (format, stored) == ("onnx", "bfloat16") else stored)
-        has_tokenizer = write_model(sparse, tokenizer, folder, format, written)
+        if quantize or (format, default_dtype) == ("onnx", "bfloat16"):
+            default_dtype = "float32"
+        has_tokenizer = write_model(sparse, tokenizer, folder, format, dtype or default_dtype)
+        scores: Json = {}
+        report = ""
+        is_poor = False
         if quantize:
             from ..formats.quantization import quantize_file
 
@@ -109,9 +114,12 @@ def export(
             "Calibrate on more text like that which it will see, or export with --dtype float16 and without "
             "--quantize."
         )
+
     what = "a dense model" if dense else f"{len(sparse.chosen)} {sparse.pattern} weights"
-    what += "" if has_tokenizer else " without a tokenizer"
+    if not has_tokenizer:
+        what += " without a tokenizer"
     if quantize and not target:
         report += "\nThe graph is shaped for a CPU. For a GPU's sparse kernels, pass --target tensorrt."
-    lines = f"Exported {what}, as {format} in {quantize or written}, to {output_dir}.\n{report}".strip()
-    return Result(lines, output_dir=str(output_dir), format=format, dtype=quantize or written, **scores)
+    final_dtype = quantize or dtype or default_dtype
+    lines = f"Exported {what}, as {format} in {final_dtype}, to {output_dir}.\n{report}".strip()
+    return Result(lines, output_dir=str(output_dir), format=format, dtype=final_dtype, **scores)

@@ -5,93 +5,112 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
 from ..errors import printable
+from ..files import Json
 from ..formats.checking import FileCheck, WeightCheck
 
-_COLOURS = {"has the pattern": "#2b6cb0", "fails": "#d1491b", "skipped": "#b8bec7"}
+_BLUE = "#2b6cb0"
+_RED = "#d1491b"
+_GREY = "#b8bec7"
 _MOST_BARS = 40
+
+
+def layer_map(layers: list[Json], dense: list[str]) -> bytes:
+    """Return a PNG of each weight's share of all costs, by block and by kind. `dense` ones get a cross."""
+    total = sum(layer["cost"] / len(layer["unit"]) for layer in layers) or 1
+    places = [_block_and_kind(layer["name"]) for layer in layers]
+    kinds = sorted({kind for _, kind in places})
+    shares = np.full((len(kinds), 1 + max(block for block, _ in places)), np.nan)
+    picture = io.BytesIO()
+    with _drawing(picture, 9, 1 + 0.4 * len(kinds)) as figure:
+        axes = figure.subplots()
+        for layer, (block, kind) in zip(layers, places, strict=True):
+            row = kinds.index(kind)
+            shares[row, block] = 100 * layer["cost"] / len(layer["unit"]) / total
+            if layer["name"] in dense:
+                axes.plot(block, row, "x", color=_RED, markeredgewidth=2)
+        image = axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto")
+        figure.colorbar(image, label="Share of the error, %")
+        axes.set(xlabel="Block", yticks=range(len(kinds)), yticklabels=list(map(printable, kinds)))
+        axes.locator_params("x", integer=True)
+    return picture.getvalue()
+
+
+def draw_layer_costs(layers: list[Json], measure: str, label: str, path: Path) -> None:
+    """Draw a bar for each of the first `layers`. `measure` is the key of its cost, and `label` names that."""
+    shown = layers[:_MOST_BARS][::-1]
+    with _drawing(path, 9, 1.2 + 0.22 * max(len(shown), 4)) as figure:
+        axes = figure.subplots()
+        names = [_short_name(layer["name"]) for layer in shown]
+        axes.barh(range(len(shown)), [layer[measure] for layer in shown], tick_label=names, color=_BLUE)
+        axes.margins(y=0.01)
+        axes.set_xlabel(f"{label} with this layer alone pruned")
+        axes.set_title(f"The layers that hurt most ({len(shown)} of {len(layers)})")
+
+
+def draw_check(check: FileCheck, path: Path) -> None:
+    """Draw each weight's density, and beside that a corner of one mask."""
+    with _drawing(path, 12, 4.2) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+        _draw_densities(left, check)
+        _draw_mask(right, *check.patch, check.pattern.m)
+
+
+def _draw_densities(axes: Axes, check: FileCheck) -> None:
+    weights = check.weights
+    pattern = check.pattern
+    axes.bar(range(len(weights)), [weight.density for weight in weights], color=list(map(_colour, weights)))
+    axes.locator_params("x", integer=True)
+    axes.axhline(pattern.n / pattern.m, color="black", linewidth=0.8, linestyle="--")
+    axes.set(xlabel="Weight, in the table's order", ylabel="Fraction of non-zero values", ylim=(0, 1.18))
+    passed = sum(not weight.failed for weight in check.checked)
+    axes.set_title(f"{passed} of {len(check.checked)} checked weights are {pattern}")
+    patches = [Patch(color=colour) for colour in (_BLUE, _RED, _GREY)]
+    axes.legend(patches, ["has the pattern", "fails", "skipped"], ncols=3, loc="upper center", frameon=False)
+
+
+def _draw_mask(axes: Axes, name: str, mask: np.ndarray, group_size: int) -> None:
+    inputs, outputs = mask.shape
+    axes.imshow(mask, cmap="Blues", vmin=0, vmax=1.25, interpolation="nearest")
+    for row in range(group_size, inputs, group_size):
+        axes.axhline(row - 0.5, color="black", linewidth=0.6)
+    axes.set(xlabel="Output", xticks=range(0, outputs, 8))
+    axes.set(ylabel=f"Input, in groups of {group_size}", yticks=range(0, inputs, group_size))
+    axes.set_title(f"Non-zero values in a corner of\n{_short_name(name)}", fontsize=10)
 
 
 @contextmanager
 def _drawing(target: Path | io.BytesIO, width: float, height: float) -> Iterator[Figure]:
+    """Yield a figure of this size in inches, and then save it."""
     # A weight's name is text, whatever dollar signs it holds.
-    with rc_context({"text.parse_math": False, "text.usetex": False}):
-        yield (figure := Figure(figsize=(width, height), layout="constrained"))
+    with rc_context({"text.parse_math": False, "text.usetex": False, "savefig.format": "png"}):
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
         if isinstance(target, Path):
             target.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(target, format=None if isinstance(target, Path) else "png", dpi=110)
-
-
-def layer_map(layers: list[dict[str, Any]], dense: list[str]) -> bytes:
-    """Return a PNG of each weight's share of all costs, by its block and its kind."""
-    total = sum(layer["cost"] / len(layer["unit"]) for layer in layers) or 1
-    places = {layer["name"]: _block_and_kind(layer["name"]) for layer in layers}
-    kinds = sorted({kind for _, kind in places.values()})
-    shares = np.full((len(kinds), 1 + max(block for block, _ in places.values())), np.nan)
-    with _drawing(picture := io.BytesIO(), 9, 1 + 0.4 * len(kinds)) as figure:
-        axes = figure.subplots()
-        for layer in layers:
-            block, kind = places[layer["name"]]
-            shares[kinds.index(kind), block] = 100 * layer["cost"] / len(layer["unit"]) / total
-            if layer["name"] in dense:
-                axes.plot(block, kinds.index(kind), "x", color=_COLOURS["fails"], markeredgewidth=2)
-        figure.colorbar(
-            axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto"), label="Share of the error, %"
-        )
-        axes.set(xlabel="Block", yticks=range(len(kinds)), yticklabels=list(map(printable, kinds)))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return picture.getvalue()
+        figure.savefig(target, dpi=110)
 
 
 def _block_and_kind(name: str) -> tuple[int, str]:
+    """Split a name such as `llama.layers.3.mlp.up_proj.weight` into 3 and `mlp.up_proj`."""
     found = re.fullmatch(r".*?\b(\d+)\.(.*)\.weight", name)
-    return (int(found[1]), found[2]) if found else (0, name)
+    if not found:
+        return 0, name
+    return int(found[1]), found[2]
 
 
-def draw_layer_costs(layers: list[dict[str, Any]], measure: str, label: str, path: Path) -> None:
-    shown = layers[:_MOST_BARS][::-1]
-    with _drawing(path, 9, 1.2 + 0.22 * max(len(shown), 4)) as figure:
-        axes = figure.subplots()
-        names = [printable(layer["name"])[-70:] for layer in shown]
-        costs = [layer[measure] for layer in shown]
-        axes.barh(range(len(shown)), costs, tick_label=names, color=_COLOURS["has the pattern"])
-        axes.margins(y=0.01)
-        axes.set(xlabel=f"{label} with this layer alone pruned")
-        axes.set_title(f"The layers that hurt most ({len(shown)} of {len(layers)})")
+def _short_name(name: str) -> str:
+    return printable(name)[-70:]
 
 
-def draw(verdict: FileCheck, path: Path) -> None:
-    with _drawing(path, 12, 4.2) as figure:
-        layers, patch = figure.subplots(1, 2, width_ratios=(3, 2))
-        pattern, weights = verdict.pattern, verdict.weights
-        passed = sum(not weight.failed for weight in verdict.checked)
-        colours = [_COLOURS[_kind(weight)] for weight in weights]
-        layers.bar(range(len(weights)), [weight.density for weight in weights], color=colours)
-        layers.xaxis.get_major_locator().set_params(integer=True)
-        layers.axhline(pattern.n / pattern.m, color="black", linewidth=0.8, linestyle="--")
-        layers.set(
-            xlabel="Weight, in the table's order", ylabel="Fraction of non-zero values", ylim=(0, 1.18)
-        )
-        layers.set_title(f"{passed} of {len(verdict.checked)} checked weights are {pattern}")
-        handles = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
-        layers.legend(handles=handles, ncols=3, loc="upper center", frameon=False)
-
-        name, mask = verdict.patch
-        patch.imshow(mask, cmap="Blues", vmin=0, vmax=1.25, interpolation="nearest")
-        patch.set(xticks=range(0, mask.shape[1], 8), yticks=range(0, mask.shape[0], pattern.m))
-        for row in range(pattern.m, mask.shape[0], pattern.m):
-            patch.axhline(row - 0.5, color="black", linewidth=0.6)
-        patch.set(xlabel="Output", ylabel=f"Input, in groups of {pattern.m}")
-        patch.set_title(f"Non-zero values in a corner of\n{printable(name)[-70:]}", fontsize=10)
-
-
-def _kind(weight: WeightCheck) -> str:
-    return "fails" if weight.failed else "skipped" if weight.skipped else "has the pattern"
+def _colour(weight: WeightCheck) -> str:
+    if weight.failed:
+        return _RED
+    return _GREY if weight.skipped else _BLUE

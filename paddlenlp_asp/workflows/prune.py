@@ -12,14 +12,14 @@ import numpy as np
 from ..config import ASPConfig
 from ..data.text import Text, TextSource
 from ..errors import ASPError
-from ..files import user_path
+from ..files import Json, user_path
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name, digest_of_model
 from ..storage.digest import digest_of_arrays
 from ..storage.journal import Journal
 from ..storage.output_folder import new_folder
 from .common import Result, command_line, workflow
-from .options import Dtype, Words, explicit_settings
+from .options import Dtype, Words, explicit_settings, optional_text
 from .paddle_state import using_paddle
 
 # The dense model's outputs for these wait in host memory while the model is pruned.
@@ -80,7 +80,7 @@ def prune(
     if method == "magnitude" and calibration_file is not None:
         raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
     check_model_name(model)
-    text = None if calibration_file is None else Text.of(calibration_file, encoding, text_columns)
+    text = optional_text(calibration_file, encoding, text_columns)
     final = user_path(output_dir).resolve()
     finished_blocks = final.parent / f".{final.name}.blocks"
     with new_folder(output_dir, model) as folder, using_paddle(device):
@@ -94,39 +94,63 @@ def prune(
         from ..scoring.verdict import DENSE, GIVEN, Reference
         from ..tasks import task_of
         from ..tasks.batches import first_tokens, in_batches
+        from ..tasks.sample_maker import Sample
 
         network, tokenizer = load_offloaded(model, dtype)
         sparse = SparseModel(network, settings_of(model_metadata(network), settings))
-        was_dense, task = bool(sparse.dense_weights()), task_of(network, tokenizer)
-        source = Samples(text, task, max_seq_length) if text and was_dense else None
-        tokens = math.inf if num_samples else calibration_tokens(sparse)
-        samples, held_out = source.split(num_samples, tokens) if source else ([], [])
+        was_dense = bool(sparse.dense_weights())
+        task = task_of(network, tokenizer)
+        samples: list[Sample] = []
+        held_out: list[Sample] = []
+        examples = []
+        if text and was_dense:
+            source = Samples(text, task, max_seq_length)
+            tokens = math.inf if num_samples else calibration_tokens(sparse)
+            samples, held_out = source.split(num_samples, tokens)
+            examples = Examples(source).held_out()
+
+        # Pruning changes the model in place, so the dense one is measured first. The distances need its
+        # whole outputs, and so take a few samples. The verdict needs only its answers, and takes many.
+        run = partial(predict, network)
         batches = in_batches(first_tokens(held_out or samples, _COMPARED_TOKENS))
-        dense_outputs = [list(map(host_copy, predict(network, batch))) for batch in batches]
-        examples = Examples(source).held_out() if source else []
-        reference = Reference(task, examples, partial(predict, network), DENSE if was_dense else GIVEN)
+        dense_outputs = [list(map(host_copy, run(batch))) for batch in batches]
+        reference = Reference(task, examples, run, DENSE if was_dense else GIVEN)
+
         inputs = [network.config.to_json_string(), repr(sparse.settings), dtype, digest_of_model(model)]
         inputs.append(digest_of_arrays(values for sample in samples for values in sample.values()))
         prune_offloaded(sparse, samples, Journal(finished_blocks, inputs))
+
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
-            comparison.add(batch, outputs, predict(network, batch))
-        scores = comparison.result() if batches else {}
-        verdict = reference.verdict(partial(predict, network))[0]
+            comparison.add(batch, outputs, run(batch))
+        distances = comparison.result() if batches else {}
+        verdict, _ = reference.verdict(run)
         verdict.save(folder)
-        save_in_source_format(sparse, tokenizer, folder, dtype, format == "paddle")
+        save_in_source_format(sparse, tokenizer, folder, dtype, as_paddle=format == "paddle")
     shutil.rmtree(finished_blocks, ignore_errors=True)
 
-    outcome = f"Pruned by {method}" if was_dense else f"Left unchanged, being {sparse.pattern} already"
+    if was_dense:
+        outcome = f"Pruned by {method}"
+        reading = {"text_columns": text_columns, "encoding": encoding, "max_seq_length": max_seq_length}
+        recover = _recover_command(model, output_dir, calibration_file, reading)
+        next_step = f"Next, win back accuracy: {recover}"
+    else:
+        outcome = f"Left unchanged, being {sparse.pattern} already"
+        next_step = f"Next, check it: {command_line('verify', output_dir)}"
     lines = [str(sparse.report), f"{outcome}, and saved in {output_dir}."]
-    if scores and not task.obstacle():
-        lines.append(describe(scores, "held-out samples" if held_out else NOT_HELD_OUT))
-    file = calibration_file if isinstance(calibration_file, (str, os.PathLike)) else "TEXT"
-    words = ["--teacher", model, "--train_file", file, "--output_dir", f"{Path(output_dir)}-recovered"]
-    reading = {"text_columns": text_columns, "encoding": encoding, "max_seq_length": max_seq_length}
-    for name, value in reading.items():
-        words += [f"--{name}", *np.ravel(value).tolist()] if value else []
-    recover, verify = command_line("recover", output_dir, *words), command_line("verify", output_dir)
-    next_step = f"Next, win back accuracy: {recover}" if was_dense else f"Next, check it: {verify}"
-    values = scores | verdict.to_dict() | {"output_dir": str(output_dir), "pruned": sparse.report.pruned}
+    if distances and not task.obstacle():
+        lines.append(describe(distances, "held-out samples" if held_out else NOT_HELD_OUT))
+    # The names of the weights take the key `pruned` from the verdict's main score, which `scores` has too.
+    values = distances | verdict.to_dict() | {"output_dir": str(output_dir), "pruned": sparse.report.pruned}
     return Result(verdict.ending(lines, next_step), **values)
+
+
+def _recover_command(dense: Name, pruned: Name, text: object, reading: Json) -> str:
+    """Return the command that recovers the `pruned` model, with the same options for `reading` its text."""
+    if not isinstance(text, (str, os.PathLike)):
+        text = "TEXT"
+    words = ["--teacher", dense, "--train_file", text, "--output_dir", f"{Path(pruned)}-recovered"]
+    for name, value in reading.items():
+        if value:
+            words += [f"--{name}", *np.ravel(value)]
+    return command_line("recover", pruned, *words)

@@ -13,6 +13,8 @@ from ..pruning.report import table
 from .common import Result, workflow
 from .options import Words, explicit_settings, picture_path
 
+_HEADER = ("weight", "shape", "dtype", "density", "pattern", "kernel sizes", "status")
+
 
 @workflow
 def verify(
@@ -41,73 +43,98 @@ def verify(
     Returns:
         Whether the model is `ok`, the `first_problem` if not, and a row for each of its `weights`.
     """
-    path, picture = user_path(model), picture_path(plot)
+    path = user_path(model)
+    picture = picture_path(plot)
     if path.suffix == ".onnx" and not path.exists():
         raise ASPError(f"No such file: {str(model)!r}")
-    found = path if path.is_file() else find_folder(model, paddle_hub=False)
-    verdict = check_saved(
-        found or path,
-        explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude),
-        layout,
-    )
+    settings = explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
+    if not path.is_file():
+        path = find_folder(model, paddle_hub=False) or path
+    check = check_saved(path, settings, layout)
     if picture:
-        from .plots import draw
+        from .plots import draw_check
 
-        draw(verdict, picture)
-    checked, failures = verdict.checked, verdict.failures
-    sizes = [sum(math.prod(weight.shape) for weight in weights) for weights in (checked, verdict.weights)]
+        draw_check(check, picture)
+
+    failures = check.failures
+    first_problem = f"{failures[0].name} {failures[0].problem}" if failures else None
+    share = _size(check.checked) / _size(check.weights)
+    rows = [_row(weight, check.pattern) for weight in check.weights]
+    lines = [table([_HEADER, *rows]), "", *_remarks(check), *_conclusion(check, share, first_problem)]
     return Result(
-        _as_text(verdict, sizes[0] / sizes[1]),
+        "\n".join(lines),
         json,
         ok=not failures,
-        pattern=str(verdict.pattern),
-        mask_algo=verdict.pattern.algo,
-        layout=verdict.layout,
-        checked=len(checked),
-        checked_share=sizes[0] / sizes[1],
-        skipped=len(verdict.weights) - len(checked),
+        pattern=str(check.pattern),
+        mask_algo=check.pattern.algo,
+        layout=check.layout,
+        checked=len(check.checked),
+        checked_share=share,
+        skipped=len(check.weights) - len(check.checked),
         failed=len(failures),
-        first_problem=f"{failures[0].name} {failures[0].problem}" if failures else None,
-        weights=list(map(asdict, verdict.weights)),
+        first_problem=first_problem,
+        weights=list(map(asdict, check.weights)),
     )
 
 
-def _as_text(verdict: FileCheck, share: float) -> str:
-    pattern, checked, failures = verdict.pattern, verdict.checked, verdict.failures
-    header = ("weight", "shape", "dtype", "density", "pattern", "kernel sizes", "status")
-    lines = [table([header, *(_row(weight, pattern) for weight in verdict.weights)]), "", *_remarks(verdict)]
-    scope = f"They hold {share:.0%} of the matrices' values, in the {verdict.layout} layout."
-    if not failures:
-        return "\n".join([*lines, f"OK: all {len(checked)} checked weights are {pattern}. {scope}"])
-    if failed := sum(weight.failed for weight in checked):
-        lines.append(f"FAILED: {failed} of {len(checked)} checked weights fail {pattern}. {scope}")
-    lines.append(printable(f"{'First' if failed else 'FAILED'}: {failures[0].name} {failures[0].problem}"))
-    return "\n".join(lines)
+def _size(weights: list[WeightCheck]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
 
 
 def _row(weight: WeightCheck, pattern: Pattern) -> tuple[str, ...]:
-    shape, sizes = "x".join(map(str, weight.shape)), "yes" if weight.kernel_sizes else "no"
-    found = str(pattern) if weight.holds else "dense" if weight.density > 0.99 else f"not {pattern}"
-    status = "FAILED" if weight.failed else f"skipped: {weight.skipped}" if weight.skipped else "ok"
-    cells = weight.name, shape, weight.dtype, f"{weight.density:.3f}", found, sizes, status
+    """Return a weight's cells, in the order of `_HEADER`."""
+    if weight.holds:
+        found = str(pattern)
+    elif weight.density > 0.99:
+        found = "dense"
+    else:
+        found = f"not {pattern}"
+    if weight.failed:
+        status = "FAILED"
+    elif weight.skipped:
+        status = f"skipped: {weight.skipped}"
+    else:
+        status = "ok"
+    shape = "x".join(map(str, weight.shape))
+    fits_kernels = "yes" if weight.kernel_sizes else "no"
+    cells = (weight.name, shape, weight.dtype, f"{weight.density:.3f}", found, fits_kernels, status)
     return tuple(map(printable, cells))
 
 
-def _remarks(verdict: FileCheck) -> list[str]:
-    checked, weights, pattern = verdict.checked, verdict.weights, verdict.pattern
-    unfit = [weight.name for weight in checked if not weight.kernel_sizes]
-    indivisible = [weight.name for weight in weights if "not a multiple" in (weight.skipped or "")]
-    factors = [weight.name for weight in weights if "lora_" in weight.name]
-    named = {
+def _remarks(check: FileCheck) -> list[str]:
+    """Return what the user should know, although it fails nothing."""
+    pattern = check.pattern
+    unfit = [weight.name for weight in check.checked if not weight.kernel_sizes]
+    indivisible = [weight.name for weight in check.weights if "not a multiple" in str(weight.skipped)]
+    factors = [weight.name for weight in check.weights if "lora_" in weight.name]
+    names_by_remark = {
         f"Sparse kernels cannot take a size that is no multiple of {KERNEL_MULTIPLE}": unfit,
         f"Left dense, because {pattern.m} does not divide their size": indivisible,
         "LoRA factors, which `export --adapter` merges and this does not check": factors,
     }
-    remarks = [printable(f"{what}: {first_few(names, 1)}.") for what, names in named.items() if names]
+    remarks = [
+        printable(f"{what}: {first_few(names, 1)}.") for what, names in names_by_remark.items() if names
+    ]
     if (pattern.n, pattern.m) != (2, 4):
         remarks.append("Sparse tensor cores take 2:4 weights.")
-    if verdict.latent:
+    if check.latent:
         remarks.append(
             "These are latent weights of an unfinished sr_ste run: prune --method magnitude ends it."
         )
     return remarks
+
+
+def _conclusion(check: FileCheck, share: float, first_problem: str | None) -> list[str]:
+    """Return the last lines. `share` is that of the checked weights in all values."""
+    count = len(check.checked)
+    scope = f"They hold {share:.0%} of the matrices' values, in the {check.layout} layout."
+    if first_problem is None:
+        return [f"OK: all {count} checked weights are {check.pattern}. {scope}"]
+    failed = sum(weight.failed for weight in check.checked)
+    if not failed:
+        # A weight that needs no pattern has another fault.
+        return [f"FAILED: {printable(first_problem)}"]
+    return [
+        f"FAILED: {failed} of {count} checked weights fail {check.pattern}. {scope}",
+        f"First: {printable(first_problem)}",
+    ]

@@ -225,6 +225,7 @@ class Recovery:
                 with on_host():
                     write(stored[chosen.name], paddle.to_tensor(values))
 
+        # The verdict has examples of its own: unmasked, in another number, and none if the text is too short.
         reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
         verdict, _ = reference.verdict(partial(predict, model))
         with replacing_model(self._output) as folder:
