@@ -28,12 +28,16 @@ def sparse_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """
     found = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, (torch.nn.Linear, Conv1D)):
+        if isinstance(layer, torch.nn.Linear):
+            weight = layer.weight
+        elif isinstance(layer, Conv1D):
             # GPT-2 stores its weights the other way round.
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            fits = all(size % MULTIPLE == 0 for size in weight.shape)
-            if fits and (weight != 0).reshape(-1, 4).sum(1).max() <= 2:
-                found[name] = weight.detach().contiguous()
+            weight = layer.weight.T
+        else:
+            continue
+        fits = all(size % MULTIPLE == 0 for size in weight.shape)
+        if fits and (weight != 0).reshape(-1, 4).sum(1).max() <= 2:
+            found[name] = weight.detach().contiguous()
     return found
 
 
@@ -52,17 +56,17 @@ def converted(
 
 @torch.no_grad()
 def error_of(sparse: torch.nn.Module, dense: torch.nn.Module, ids: torch.Tensor) -> float:
-    found, wanted = sparse(ids)[0].float(), dense(ids)[0].float()
+    """Return the difference between the two models' outputs, relative to the dense one's."""
+    found = sparse(ids)[0].float()
+    wanted = dense(ids)[0].float()
     return float((found - wanted).norm() / wanted.norm())
 
 
 @torch.no_grad()
 def milliseconds(model: torch.nn.Module, ids: torch.Tensor) -> float:
-    """The timer warms up, and waits for the GPU."""
-    return (
-        1000
-        * Timer("model(ids)", globals={"model": model, "ids": ids}).blocked_autorange(min_run_time=1).median
-    )
+    """Return the median time for one batch. The timer warms up, and waits for the GPU."""
+    timer = Timer("model(ids)", globals={"model": model, "ids": ids})
+    return 1000 * timer.blocked_autorange(min_run_time=1).median
 
 
 def main() -> None:
@@ -73,22 +77,25 @@ def main() -> None:
     options = parser.parse_args()
 
     config = transformers.AutoConfig.from_pretrained(options.folder)
-    dense = (
-        getattr(transformers, config.architectures[0]).from_pretrained(options.folder, dtype="auto").eval()
-    )
-    if not (names := list(sparse_weights(dense))):
+    model_class = getattr(transformers, config.architectures[0])
+    dense = model_class.from_pretrained(options.folder, dtype="auto").eval()
+    count = len(sparse_weights(dense))
+    if not count:
         sys.exit(f"No weight has the 2:4 pattern and sizes that are multiples of {MULTIPLE}.")
-    print(f"{len(names)} weights can use the sparse kernels.")
+    print(f"{count} weights can use the sparse kernels.")
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         sys.exit("The sparse kernels need an NVIDIA GPU of the Ampere generation or later.")
 
-    dense = dense.to("cuda", torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float16)
+    dtype = torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float16
+    dense = dense.to("cuda", dtype)
     sparse = converted(dense)
     for size in options.batch_sizes:
         ids = torch.randint(config.vocab_size, (size, options.max_seq_length), device="cuda")
-        if not (error := error_of(sparse, dense, ids)) <= MOST_ERROR:
+        error = error_of(sparse, dense, ids)
+        if not error <= MOST_ERROR:
             sys.exit(f"The converted model's outputs differ by {error:.1%}. Do not use it.")
-        before, after = milliseconds(dense, ids), milliseconds(sparse, ids)
+        before = milliseconds(dense, ids)
+        after = milliseconds(sparse, ids)
         print(f"Batch of {size}: dense {before:.2f} ms, sparse {after:.2f} ms, gain {before / after:.2f}x")
 
 
