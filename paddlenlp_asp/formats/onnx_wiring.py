@@ -10,9 +10,14 @@ from onnx_ir.convenience import create_value_mapping, get_const_tensor
 
 EMBEDDING = "embedding"
 # For each operator that takes a quantized weight, the input that has its zero point.
-_ZERO_POINT_INPUTS = (("DequantizeLinear", 2), ("MatMulInteger", 3))
+_ZERO_POINT_INPUTS = {
+    "DequantizeLinear": 2,
+    "MatMulInteger": 3,
+    "DynamicQuantizeMatMul": 3,
+    "MatMulIntegerToFloat": 5,
+}
 # The second input of these is a weight.
-_PRODUCTS = ("MatMul", "MatMulInteger", "Gemm", "Attention")
+_PRODUCTS = ("MatMul", "Gemm", "Attention", "MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
 _KEEP_ZEROS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "Transpose")
 _SUMS = ("Add", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
@@ -110,7 +115,7 @@ def _readers(value: ir.Value, is_transposed: bool = False) -> Iterator[tuple[ir.
 def _zero_point_of(node: ir.Node) -> str:
     """Return the name of the zero point of a node's weight, or "" if it has none."""
     for index, value in enumerate(node.inputs):
-        if (node.op_type, index) in _ZERO_POINT_INPUTS:
+        if index == _ZERO_POINT_INPUTS.get(node.op_type):
             return name_of(value)
     return ""
 

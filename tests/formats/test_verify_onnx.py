@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from onnx.numpy_helper import from_array, to_array
@@ -141,6 +142,16 @@ def test_an_unsigned_weights_zero_is_its_zero_point(per_channel, path, capsys):
     assert (found := verdict(capsys, path))["ok"] and found["checked"] == 12
     make_dense(path, NAME)
     assert verdict(capsys, path)["first_problem"].startswith(NAME)
+
+
+def test_the_products_that_onnxruntime_fuses_are_checked(path, capsys):
+    quantize_dynamic(path, path, per_channel=True, weight_type=QuantType.QUInt8)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(fused := path.with_name("fused.onnx"))
+    onnxruntime.InferenceSession(path, options)
+    operators = {node.op_type for node in onnx.load(fused).graph.node}
+    assert {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"} <= operators
+    assert (found := verdict(capsys, fused))["ok"] and found["checked"] == 12
 
 
 @pytest.mark.parametrize("external", [False, True])
