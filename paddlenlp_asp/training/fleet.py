@@ -1,23 +1,41 @@
 """`strategy.asp`, for a Fleet loop of the user's own."""
 
-from typing import Any
-
 import paddle
 from paddle.distributed import fleet
+from paddle.optimizer import Optimizer
 
 from ..errors import ASPError
 from ..runtime.optimizers import fleet_strategy
 from .optimizer_hook import decorate
 
 # Fleet would rewrite the Program for each of these, and under the default IR does so for some only.
-_PARALLEL_REWRITES = ("sharding", "pipeline", "tensor_parallel", "dgc", "localsgd", "adaptive_localsgd")
-_STATIC_REWRITES = ("amp", *_PARALLEL_REWRITES, "recompute", "gradient_merge", "lamb", "lars", "qat")
+_STATIC_REWRITES = (
+    "amp",
+    "sharding",
+    "pipeline",
+    "tensor_parallel",
+    "dgc",
+    "localsgd",
+    "adaptive_localsgd",
+    "recompute",
+    "gradient_merge",
+    "lamb",
+    "lars",
+    "qat",
+)
 
 
-def distributed_optimizer(optimizer: Any, strategy: Any = None) -> Any:
+def distributed_optimizer(
+    optimizer: Optimizer, strategy: fleet.DistributedStrategy | None = None
+) -> Optimizer:
     """Call `fleet.distributed_optimizer`. With `strategy.asp`, the result keeps pruned weights N:M.
 
-    Without `strategy`, the one that was given to `fleet.init` is used.
+    Args:
+        optimizer: A Paddle optimizer.
+        strategy: Fleet's strategy. Default: the one that was given to `fleet.init`.
+
+    Returns:
+        Fleet's optimizer. In a static graph with `strategy.asp`, `optimizer` itself, decorated.
     """
     at_init = fleet_strategy()
     if at_init is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
 import paddle
 from paddle import nn
@@ -28,11 +27,15 @@ def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tenso
 class MaskedForward:
     """A layer's `forward` on masked weights. Unlike a hook, it runs after the hooks that gather them."""
 
-    def __init__(self, layer: nn.Layer, inner: Callable[..., Any], pattern: Pattern, axis: int) -> None:
-        self.layer, self.inner, self.pattern, self.axis = layer, inner, pattern, axis
+    def __init__(self, layer: nn.Layer, inner: Callable[..., object], pattern: Pattern, axis: int) -> None:
+        self.layer = layer
+        self.inner = inner
+        self.pattern = pattern
+        self.axis = axis
         self.provide: Callable[[paddle.Tensor], paddle.Tensor] = self.mask_by_magnitude
+        """Gives the masked copy of a weight. A running recipe puts its own function here."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         with substituted([self.layer], self.provide):
             return self.inner(*args, **kwargs)
 
@@ -42,11 +45,12 @@ class MaskedForward:
             return weight
         return straight_through(weight, flat_view(unchecked_mask(local(weight), self.pattern, self.axis)))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "MaskedForward":
+    def __deepcopy__(self, memo: dict[int, object]) -> "MaskedForward":
         return MaskedForward(deepcopy(self.layer, memo), deepcopy(self.inner, memo), self.pattern, self.axis)
 
 
 def unmask_layers(model: nn.Layer) -> None:
+    """Give each layer its own `forward` back."""
     for layer in model.sublayers(include_self=True):
         if isinstance(layer.forward, MaskedForward):
             layer.forward = layer.forward.inner

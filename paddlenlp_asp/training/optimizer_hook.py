@@ -1,10 +1,29 @@
-"""Keeping the pattern: the mask goes on where the optimizer updates its own shard of a weight."""
+"""The optimizer hook, which keeps pruned weights at zero while they train.
+
+A sparse step has three parts, as in NVIDIA's ASP: mask the gradient, step, mask the weight.
+
+1. Mask the gradient (`_masked_closure`). Only a line search, such as L-BFGS, needs this. It chooses its
+   direction and its step by the gradients. Other optimizers get the gradients as they are, because part 3
+   undoes whatever they do to a pruned value.
+2. Step. This is the optimizer's own update, unchanged.
+3. Mask the weight (`_mask_weights`), and its float32 master copy.
+
+Part 3 happens where the optimizer updates its own shard of a weight, before that shard is sent to other
+ranks. So this one hook serves every parallel mode, and no rank ever computes with an unmasked weight.
+
+Each weight carries its mask (`pruning/mask_state.py`). Before a step, `_before_update` checks that those
+masks still fit the weights. Under a latent recipe a weight has no mask, and part 3 calls the recipe instead.
+"""
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import paddle
+from paddle.optimizer import Optimizer
 from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
@@ -14,6 +33,7 @@ from ..parallel.mesh import is_on_this_rank
 from ..parallel.sharded import check_optimizer, fix_sharded_optimizer, layout_of
 from ..patches.loss_scaling import fix_user_scalers
 from ..pruning import mask_state
+from ..pruning.mask_state import MaskState, invalidate_mask, mask_of, zero_pruned
 from ..pruning.static_graph import decorate_static
 from ..runtime import optimizers
 from ..runtime.optimizers import on_distributed_load
@@ -21,13 +41,17 @@ from ..runtime.patching import replaced
 from ..runtime.tensors import local
 from .recipes.base import Recipe
 
-Optimizer = TypeVar("Optimizer")
+AnyOptimizer = TypeVar("AnyOptimizer")
 
 
-def decorate(optimizer: Optimizer) -> Optimizer:
+def decorate(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Make `optimizer` keep the pattern of whatever `prune_model` prunes, before or after this call.
 
-    Returns the same object, so its type, state and checkpoints are unchanged.
+    Args:
+        optimizer: A Paddle optimizer, or Fleet's wrapper of one. It is changed in place.
+
+    Returns:
+        The same object, so its type, its state and its checkpoints are unchanged.
     """
     if paddle.in_dynamic_mode():
         mask_hook_of(optimizer)
@@ -36,140 +60,167 @@ def decorate(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _innermost(optimizer: Any) -> Any:
-    if not (updaters := optimizers.updaters(optimizer)):
+def mask_hook_of(optimizer: Optimizer) -> OptimizerMaskHook:
+    """Return the hook of `optimizer`, and install one if it has none."""
+    hook = vars(_innermost(optimizer)).setdefault("asp_mask_hook", OptimizerMaskHook(optimizer))
+    hook.follow(optimizer)
+    return hook
+
+
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    updaters = optimizers.updaters(optimizer)
+    if not updaters:
         raise ASPError(f"decorate takes a Paddle optimizer, not {type(optimizer).__name__}.")
     return updaters[-1]
-
-
-def mask_hook_of(optimizer: Any) -> "OptimizerMaskHook":
-    state = vars(_innermost(optimizer))
-    if "asp_mask_hook" not in state:
-        state["asp_mask_hook"] = OptimizerMaskHook()
-    state["asp_mask_hook"].follow(optimizer)
-    return state["asp_mask_hook"]
 
 
 class OptimizerMaskHook:
     """Applies the masks of one optimizer's weights after each update."""
 
-    def __init__(self) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.expects_masks = True
-        self._optimizer: Any = None
-        self._hooked: list[Any] = []
+        """Whether a weight without a mask may be the user's mistake. A Trainer's dense phase has no masks."""
+        self._optimizer = optimizer
+        """The outermost wrapper that is known."""
+        self._hooked: list[Optimizer] = []
         self._weights: dict[int, paddle.Tensor] = {}
         self._by_holder: dict[str, list[paddle.Tensor]] = {}
-        self._outdated = True
-        self._updated = False
-        self._checked = False
-        """Whether the running step has looked at every mask already."""
-        self._recipe: Recipe | None = None
+        """The weights to mask, by the name of the tensor that the optimizer updates: often a fused buffer."""
         self._latent_shards: dict[int, ParamShard] = {}
+        self._recipe: Recipe | None = None
+        self._is_outdated = True
+        """Whether `_by_holder` must be built again."""
+        self._in_step = False
+        """Whether `_step` is running, which has made the checks already."""
+        self._has_masked = False
 
-    def follow(self, optimizer: Any) -> None:
-        """Learn of `optimizer`: the decorated one, or one that has since been wrapped around it."""
-        if self._optimizer is None or any(link is self._optimizer for link in optimizers.chain(optimizer)):
+    def follow(self, optimizer: Optimizer) -> None:
+        """Hook into `optimizer`: the decorated one, or one that has since been wrapped around it."""
+        if any(link is self._optimizer for link in optimizers.chain(optimizer)):
             self._optimizer = optimizer
         check_optimizer(self._optimizer)
         fix_sharded_optimizer(self._optimizer)
         self.layout = layout_of(self._optimizer)
-        self._weights.update((id(weight), weight) for weight in optimizers.parameters(optimizer))
+        for weight in optimizers.parameters(optimizer):
+            self._weights[id(weight)] = weight
         for weight in self._weights.values():
             mask_state.attach_layout(weight, self.layout)
         if paddle.distributed.get_world_size() > 1:
             fix_user_scalers()
-            on_distributed_load(mask_state.invalidate_mask)
+            on_distributed_load(invalidate_mask)
         for updater in optimizers.updaters(optimizer):
             if updater not in self._hooked:
                 self._hooked.append(updater)
-                optimizers.around_update(updater, self._refresh_masks, self._mask)
+                optimizers.around_update(updater, self._before_update, self._mask_weights)
                 optimizers.around_step(updater, self._step, self._invalidate_masks)
-        self._outdated = True
+        self._is_outdated = True
 
     def follow_recipe(self, recipe: Recipe | None) -> None:
         """Call `recipe`, which has just started, around each update. Its masks need not be read again."""
-        self._recipe, self._outdated = recipe, True
+        self._recipe = recipe
+        self._is_outdated = True
         if recipe and not recipe.latent:
-            for _, mask in self._masked():
+            for _, mask in self._masks():
                 mask.in_use = True
 
-    def _invalidate_masks(self) -> None:
-        for weight in self._weights.values():
-            mask_state.invalidate_mask(weight)
+    # A step.
 
-    def _masked(self) -> list[tuple[paddle.Tensor, mask_state.MaskState]]:
-        return [(weight, mask) for weight in self._weights.values() if (mask := mask_state.mask_of(weight))]
+    def _step(self, step: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Wrap the optimizer's `step`, for those that write to weights in their own way, as L-BFGS does."""
+        self._before_update()
+        self._has_masked = False
+        closure: Any = kwargs.pop("closure", None)
+        if args and callable(args[0]):
+            closure = args[0]
+        if closure:
+            args = (partial(self._masked_closure, closure), *args[1:])
+        with replaced(self, "_in_step", True):
+            result = step(*args, **kwargs)
+        if closure or not self._has_masked:
+            self._mask_weights(self._by_holder)
+        return result
 
-    def _refresh_masks(self) -> None:
-        """Before their first update, read the masks from the weights again.
+    def _masked_closure(self, closure: Callable[[], paddle.Tensor]) -> paddle.Tensor:
+        """Run a line search's closure on the sparse model, and zero the gradients of the pruned values."""
+        self._mask_weights(self._by_holder)
+        loss = closure()
+        for weight, mask in self._masks():
+            if weight.grad is not None:
+                zero_pruned(weight.grad, mask.keep)
+        return loss
 
-        Since `prune_model`, the weights may have been loaded from a checkpoint, broadcast from another
-        rank, moved to another device or sharded.
-        """
-        if not paddle.in_dynamic_mode():
-            raise ASPError("An optimizer decorated in dynamic mode cannot go into dist.to_static's graph.")
-        if self._recipe and not self._checked:
-            self._recipe.before_update()
-        if not self._outdated and (self._checked or all(mask.in_use for _, mask in self._masked())):
-            return
-        self.follow(optimizers.outermost(self._optimizer))
-        self._by_holder = defaultdict(list)
-        if unread := [weight for weight, mask in self._masked() if not mask.in_use]:
-            self.layout.finish_gathers()
-            mask_state.restore_kept_zeros(unread, self.layout)
-        for weight, mask in self._masked():
-            if not mask.in_use or mask.shard != self.layout.shard(weight):
-                self.layout.finish_gathers()
-                mask = mask_state.prune_weight(weight, mask.pattern, mask.axis, self.layout)
-                mask.in_use = True
-            self._by_holder[mask.shard.holder].append(weight)
-        for latent in self._recipe.sparse.chosen if self._recipe and self._recipe.latent else ():
-            # Look it up now, because during an update sharding gives a distributed weight other placements.
-            self._latent_shards[id(latent.weight)] = shard = self.layout.shard(latent.weight)
-            self._by_holder[shard.holder].append(latent.weight)
-        if self.expects_masks:
-            self._check_for_lost_masks()
-        if self.expects_masks and not self._by_holder:
-            self.expects_masks = False
-            logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
-        self._outdated = False
-
-    def _check_for_lost_masks(self) -> None:
-        """Raise if a weight is sparse and has no mask, as the new weights that `shard_tensor` makes are."""
-        for weight in self._weights.values():
-            unmasked = weight.ndim == 2 and not weight.stop_gradient and not mask_state.mask_of(weight)
-            if not (unmasked and weight.is_dist() and is_on_this_rank(weight)):
-                continue
-            if count_nonzero(local(weight)) and check_sparsity(weight):
-                raise ASPError(f"{weight.name} has lost its mask: call prune_model after shard_tensor.")
-
-    def _mask(self, holders: Iterable[str]) -> None:
-        self._updated = True
+    def _mask_weights(self, holders: Iterable[str]) -> None:
+        """Zero the pruned values in this rank's shards, inside the tensors that have just been updated."""
+        self._has_masked = True
         for holder in holders:
             for weight in self._by_holder.get(holder, ()):
-                if mask := mask_state.mask_of(weight):
-                    self.layout.update(weight, mask.shard, mask.keep, mask_state.zero_pruned)
+                mask = mask_of(weight)
+                if mask:
+                    self.layout.update(weight, mask.shard, mask.keep, zero_pruned)
                 elif self._recipe:
                     rate = _innermost(self._optimizer).get_lr()
                     self._recipe.after_update(weight, self.layout, self._latent_shards[id(weight)], rate)
 
-    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Mask around `step` too, for optimizers that write to weights in their own way, as L-BFGS does."""
-        self._refresh_masks()
-        self._updated = False
-        if closure := kwargs.pop("closure", args[0] if args and callable(args[0]) else None):
-            args = (lambda: self._evaluate_masked(closure), *args[1:])
-        with replaced(self, "_checked", True):
-            result = step(*args, **kwargs)
-        if closure or not self._updated:
-            self._mask(self._by_holder)
-        return result
+    # Keeping the masks up to date.
 
-    def _evaluate_masked(self, closure: Callable[[], Any]) -> Any:
-        """Run a line search's closure on the sparse model, and zero the gradients of the pruned weights."""
-        self._mask(self._by_holder)
-        loss = closure()
-        for weight, mask in self._masked():
-            if weight.grad is not None:
-                mask_state.zero_pruned(weight.grad, mask.keep)
-        return loss
+    def _before_update(self) -> None:
+        if not paddle.in_dynamic_mode():
+            raise ASPError("An optimizer decorated in dynamic mode cannot go into dist.to_static's graph.")
+        if not self._in_step:
+            if self._recipe:
+                self._recipe.before_update()
+            if not all(mask.in_use for _, mask in self._masks()):
+                self._is_outdated = True
+        if self._is_outdated:
+            self._read_masks()
+
+    def _read_masks(self) -> None:
+        """Read the masks from the weights again, and find the shards that this rank updates.
+
+        Since `prune_model`, the weights may have been loaded from a checkpoint, broadcast from another
+        rank, moved to another device or sharded.
+        """
+        self.follow(optimizers.outermost(self._optimizer))
+        layout = self.layout
+        unread = [weight for weight, mask in self._masks() if not mask.in_use]
+        if unread:
+            layout.finish_gathers()
+            mask_state.restore_kept_zeros(unread, layout)
+
+        self._by_holder = defaultdict(list)
+        for weight, mask in self._masks():
+            if not mask.in_use or mask.shard != layout.shard(weight):
+                layout.finish_gathers()
+                mask = mask_state.prune_weight(weight, mask.pattern, mask.axis, layout)
+                mask.in_use = True
+            self._by_holder[mask.shard.holder].append(weight)
+        if self._recipe and self._recipe.latent:
+            for chosen in self._recipe.sparse.chosen:
+                # Look it up now: during an update, sharding gives a distributed weight other placements.
+                shard = layout.shard(chosen.weight)
+                self._latent_shards[id(chosen.weight)] = shard
+                self._by_holder[shard.holder].append(chosen.weight)
+
+        if self.expects_masks:
+            self._check_for_missing_masks()
+        self._is_outdated = False
+
+    def _check_for_missing_masks(self) -> None:
+        """Raise if a weight has lost its mask, as the copies that `shard_tensor` makes have. Warn of none."""
+        for weight in self._weights.values():
+            unmasked = weight.ndim == 2 and not weight.stop_gradient and not mask_of(weight)
+            if not (unmasked and weight.is_dist() and is_on_this_rank(weight)):
+                continue
+            if count_nonzero(local(weight)) and check_sparsity(weight):
+                raise ASPError(f"{weight.name} has lost its mask: call prune_model after shard_tensor.")
+        if not self._by_holder:
+            self.expects_masks = False
+            logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
+
+    def _invalidate_masks(self) -> None:
+        for weight in self._weights.values():
+            invalidate_mask(weight)
+
+    def _masks(self) -> list[tuple[paddle.Tensor, MaskState]]:
+        """Return each weight that has a mask, with that mask."""
+        return [(weight, mask) for weight in self._weights.values() if (mask := mask_of(weight))]
