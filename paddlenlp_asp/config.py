@@ -20,7 +20,7 @@ CALIBRATED_METHODS = {
 }
 RECIPES = {
     "fixed": "paddlenlp_asp.training.recipes.fixed:FixedMasks",
-    "retrain": "paddlenlp_asp.training.recipes.fixed:FixedMasks",
+    "retrain": "paddlenlp_asp.training.recipes.retrain:Retrain",
     "sr_ste": "paddlenlp_asp.training.recipes.sr_ste:SRSTE",
 }
 METHODS = ("magnitude", *CALIBRATED_METHODS)

@@ -1,1 +1,1 @@
-"""Training frameworks that host the package. Only this package imports a Trainer."""
+"""What ties the package to a training framework. There is one folder for each."""

@@ -16,9 +16,9 @@ from ...masks import Pattern
 from ...parallel.options import ShardingOptions, check_degrees, option_words, parse_stages
 from ...parallel.overlap import check_overlap
 from ...runtime.call_stack import trainer_in_train
-from .callback import settings_from
 from .checkpointing import DEFAULT_MERGE_CHUNK_MB
 from .checks import keeps_pattern
+from .run_settings import flags_of
 
 # PdArgumentParser understands Optional[X], but not X | None.
 _FLAG_TYPES: dict[Any, Any] = {Pattern: str, tuple[str, ...]: Optional[list[str]]}
@@ -44,7 +44,7 @@ class ASPTrainingArguments(_SparsityFlags):
     def __post_init__(self) -> None:
         if not (isinstance(self.tp_merge_chunk_mb, Real) and 0 < float(self.tp_merge_chunk_mb) < math.inf):
             raise ASPError(f"tp_merge_chunk_mb must be a number above 0, not {self.tp_merge_chunk_mb!r}.")
-        ASPConfig.parse(**settings_from(self))
+        ASPConfig.parse(**flags_of(self))
         self.use_casual_mask = self.use_causal_mask = bool(self.use_casual_mask or self.use_causal_mask)
         self._parse_parallel_options()
         check_degrees(vars(self), paddle.distributed.get_world_size())
@@ -71,7 +71,7 @@ class ASPTrainingArguments(_SparsityFlags):
     @property
     def asp_max_steps(self) -> int:
         """`max_steps`, with the steps that `asp_recipe` adds to it."""
-        return ASPConfig.parse(**settings_from(self)).steps_in_all(self.max_steps)
+        return ASPConfig.parse(**flags_of(self)).steps_in_all(self.max_steps)
 
     @property
     def train_batch_size(self) -> int:

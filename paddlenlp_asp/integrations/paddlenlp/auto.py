@@ -16,7 +16,11 @@ AutoTrainer = auto_trainer_class()
 
 @dataclass
 class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
-    """PaddleNLP's `AutoTrainingArguments` with the sparsity flags."""
+    """PaddleNLP's `AutoTrainingArguments`, with the flags of `ASPTrainingArguments`.
+
+    Args:
+        enable_auto_parallel: Train with Paddle's semi-auto parallel API. It must stay true.
+    """
 
     enable_auto_parallel: bool = flag(True, "Train with Paddle's semi-auto parallel API.")
 
@@ -29,4 +33,8 @@ class ASPAutoTrainingArguments(ASPTrainingArguments, AutoTrainingArguments):
 
 
 class ASPAutoTrainer(ASPTrainer, AutoTrainer):  # type: ignore[misc,valid-type]
-    """PaddleNLP's `AutoTrainer`, sparse where `ASPTrainer` is. It takes the same arguments, by keyword."""
+    """PaddleNLP's `AutoTrainer`, which trains sparse in the same cases as `ASPTrainer`.
+
+    Args:
+        **kwargs: Those of `AutoTrainer`, all by keyword. Give it `ASPAutoTrainingArguments`.
+    """

@@ -1,4 +1,7 @@
-"""Batches from a Trainer's training data, drawn so that its data order and random state stay as they are."""
+"""Batches from a Trainer's training data, drawn so that its data order and random state stay as they are.
+
+A sample or a batch is an `object` here, because a user's data set and collator may give any kind.
+"""
 
 import copy
 import inspect
@@ -12,15 +15,16 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import distributed
+from paddle.io import DataLoader, Dataset, IterableDataset
 from paddle.io.dataloader.collate import default_collate_fn
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ...errors import ASPError
+from ...errors import ASPError, first_few
 from ...masks.arrays import to_host
 from ...metadata import config_of
+from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
 from ...runtime.patching import add_mixin
@@ -29,6 +33,7 @@ from ...runtime.ranks import all_gather_objects, fail_together
 
 _HELD_OUT_TOKENS = 2048
 _MOST_HELD_OUT_BATCHES = 8
+# How many samples are searched for some that differ from those of calibration.
 _MOST_SEARCHED = 1000
 # No model reads more, so the order of the others need not be drawn.
 _MOST_SAMPLES = 1 << 20
@@ -38,89 +43,26 @@ _MOST_SAMPLES = 1 << 20
 class Draw:
     """Batches on the host, which are the same on all ranks."""
 
-    held_out: list[Any]
+    held_out: list[object]
     """A few that calibration does not see, with their labels. Empty if it has taken all of the data."""
-    calibration: list[Any]
-
-
-class _ReadAhead:
-    """Goes on the loader of a stream, which may be readable only once.
-
-    It keeps a copy of the first batches as they pass. If calibration wants them sooner, it reads ahead, and
-    training gets the same batches afterwards.
-    """
-
-    asp_is_enough: Callable[[list[Any]], bool]
-    asp_first: list[Any]
-    asp_ahead: deque[Any]
-    asp_stream: Iterator[Any] | None = None
-    asp_keeps = True
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            while self.asp_ahead or self._asp_read():
-                yield self.asp_ahead.popleft()
-        finally:
-            self.asp_stream, self.asp_keeps = None, False
-            self.asp_ahead.clear()
-
-    def first_batches(self, only_one: bool) -> list[Any]:
-        while self.asp_keeps and not (only_one and self.asp_first) and self._asp_read():
-            pass
-        return self.asp_first[: 1 if only_one else None]
-
-    def _asp_read(self) -> bool:
-        if self.asp_stream is None:
-            self.asp_stream = _until_exhausted(super().__iter__())  # type: ignore[misc]
-        if (batch := next(self.asp_stream, None)) is None:
-            return False
-        self.asp_ahead.append(batch)
-        if self.asp_keeps:
-            self.asp_first.append(copy.deepcopy(as_arrays(batch)))
-            self.asp_keeps = not self.asp_is_enough(self.asp_first)
-        return True
-
-
-def _until_exhausted(batches: Iterator[Any]) -> Iterator[Any]:
-    # `yield from` would call __iter__, and DistDataLoader is its own iterator.
-    with suppress(StopIteration):
-        while True:
-            yield next(batches)
-
-
-def keep_first_batches(trainer: Trainer, loader: Any, sparse: SparseModel) -> None:
-    """If the training data is a stream, have its `loader` keep this rank's share of a draw."""
-    is_stream = isinstance(trainer.train_dataset, paddle.io.IterableDataset)
-    if trainer.args.distributed_dataloader:
-        is_stream = any(all_gather_objects(is_stream))
-    if not is_stream or isinstance(loader, _ReadAhead):
-        return
-    ranks, tokens = trainer.args.dataset_world_size, calibration_tokens(sparse)
-
-    def is_enough(batches: list[Any]) -> bool:
-        if count := sparse.settings.calibration_samples:
-            return (len(batches) - 1) * ranks * trainer.args.per_device_train_batch_size >= count
-        return (
-            sparse.settings.method == "magnitude"
-            or ranks * sum(_tokens_in(trainer, batch) for batch in batches[1:]) >= tokens
-        )
-
-    add_mixin(loader, _ReadAhead)
-    loader.asp_is_enough, loader.asp_first, loader.asp_ahead = is_enough, [], deque()
-
-
-def has_read_ahead(loader: Any) -> bool:
-    return isinstance(loader, _ReadAhead) and bool(loader.asp_ahead)
+    calibration: list[object]
 
 
 def draw(trainer: Trainer, sparse: SparseModel, with_calibration: bool) -> Draw:
-    """Draw by the Trainer's seed, so that each call holds out the same batches. It is collective."""
-    loader, count = trainer.callback_handler.train_dataloader, sparse.settings.calibration_samples
+    """Draw batches by the Trainer's seed, so that each call holds out the same ones. It is collective.
+
+    Calibration gets `asp_calibration_samples` samples, or else a number of tokens. Without
+    `with_calibration`, only the held-out batches are sure to be complete.
+    """
+    loader = trainer.callback_handler.train_dataloader
+    count = sparse.settings.calibration_samples
     tokens = calibration_tokens(sparse) if with_calibration else 0
-    # A stream that has a length and is in its second epoch has shown that it can be read again.
-    if isinstance(loader, _ReadAhead) and not (has_length(loader) and _past_first_epoch(trainer, loader)):
-        return _from_stream(trainer, loader, count, tokens)
-    drawn: list[Any] = [None]
+    if isinstance(loader, _ReadAhead):
+        # A stream that has a length and is in its second epoch has shown that it can be read again.
+        batches_read = trainer.state.global_step * trainer.args.gradient_accumulation_steps
+        if not (has_length(loader) and batches_read >= len(loader)):  # type: ignore[arg-type]
+            return _from_stream(trainer, loader, count, tokens)
+    drawn = [Draw([], [])]
     with fail_together(), apart_from_training(trainer):
         if distributed.get_rank() == 0:
             drawn = [_from_data_set(trainer, loader, count, tokens)]
@@ -136,80 +78,108 @@ def apart_from_training(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def model_inputs(trainer: Trainer, batch: Any) -> Any:
-    """Return the batch without the entries that only a criterion or `compute_loss` reads."""
-    if not isinstance(batch, Mapping):
-        return batch
+def model_inputs(trainer: Trainer, sparse: SparseModel, batches: list[Any]) -> list[object]:
+    """Return the batches without the entries that only a criterion or `compute_loss` reads."""
+    if not (batches and isinstance(batches[0], Mapping)):
+        return batches
     parameters = inspect.signature(trainer.model.forward).parameters
-    takes_any = any(param.kind is param.VAR_KEYWORD for param in parameters.values())
-    names = [name for name in batch if name in parameters or (takes_any and name not in trainer.label_names)]
-    return {name: batch[name] for name in names}
+    names = set().union(*batches)
+    labels = set(trainer.label_names)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        names -= labels.difference(parameters)
+    else:
+        names &= parameters.keys()
+    if names <= labels:
+        where = f"on batches of {first_few(batches[0])}, which are not the model's own arguments"
+        raise cannot_calibrate(sparse.settings, where)
+    return [{name: batch[name] for name in batch if name in names} for batch in batches]
 
 
-def _past_first_epoch(trainer: Trainer, loader: Any) -> bool:
-    return trainer.state.global_step * trainer.args.gradient_accumulation_steps >= len(loader)
+def as_arrays(value: object) -> Any:
+    """Return a sample or a batch with NumPy arrays on the host in the place of its tensors."""
+    if isinstance(value, Mapping):
+        return {name: as_arrays(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(as_arrays, value))
+    return to_host(value)
 
 
-def _from_stream(trainer: Trainer, loader: _ReadAhead, count: int | None, tokens: int) -> Draw:
-    """Take the first batches in the order of the stream, which deals them out to the ranks in turn."""
-    own = loader.first_batches(only_one=not (count or tokens))
-    by_rank = dict(all_gather_objects((trainer.args.dataset_rank, own)))
-    turns = zip_longest(*(by_rank[rank] for rank in sorted(by_rank)))
-    batches = [batch for turn in turns for batch in turn if batch is not None]
-    if count:
-        used = math.ceil(count / trainer.args.per_device_train_batch_size)
-        return Draw(batches[used : used + 1], batches[:used])
-    totals = np.cumsum([_tokens_in(trainer, batch) for batch in batches[1:]])
-    calibration = batches[1 : np.searchsorted(totals, tokens) + 2]
-    return Draw(batches[:1], calibration) if calibration or not tokens else Draw([], batches)
+def _tokens_in(trainer: Trainer, batch: Any) -> int:
+    """Count the tokens that are not padding. Of features or images, count the rows."""
+    if not isinstance(batch, Mapping):
+        batch = dict(enumerate(batch if isinstance(batch, list) else [batch]))
+    mask = batch.get("attention_mask", ())
+    if np.ndim(mask) == 2:
+        return np.count_nonzero(mask)
+    arrays = [value for value in batch.values() if isinstance(value, np.ndarray)]
+    main = np.asarray(batch.get("input_ids", max(arrays, key=np.size, default=1)))
+    if main.dtype.kind not in "iu":
+        return math.prod(main.shape[:-1])
+    return np.count_nonzero(main != getattr(config_of(trainer.model), "pad_token_id", None))
 
 
-def _from_data_set(trainer: Trainer, loader: Any, count: int | None, tokens: int) -> Draw:
+# A data set that can be read again.
+
+
+def _from_data_set(trainer: Trainer, loader: DataLoader, count: int | None, tokens: int) -> Draw:
+    """Draw `count` samples, or else `tokens` tokens, and hold out a few other samples."""
     # Unlike train_dataset, the loader's has lost the columns that the model does not take.
-    data = loader.dataset if has_length(getattr(loader, "dataset", None)) else trainer.train_dataset
+    data = getattr(loader, "dataset", None)
+    if not has_length(data):
+        data = trainer.train_dataset
     if data is None:
         raise ASPError("Calibration draws on train_dataset, and this Trainer has none.")
-    # The scripts' data set has one entry for each sample of the run, whether that is too few or many epochs.
-    data = data if count else getattr(data, "one_epoch", data)
-    samples = shuffled(data, count or 0, trainer.args.seed)
-    most = _MOST_HELD_OUT_BATCHES * trainer.args.per_device_train_batch_size
+    most_held_out = _MOST_HELD_OUT_BATCHES * trainer.args.per_device_train_batch_size
+
     if count:
+        samples = shuffled(data, count, trainer.args.seed)
         chosen = list(islice(samples, count))
-        others = islice(_unlike(chosen, islice(samples, _MOST_SEARCHED)), most)
-        return Draw(
-            _collated(trainer, loader, others, _HELD_OUT_TOKENS), _collated(trainer, loader, chosen, math.inf)
-        )
-    # Hold out no more than a tenth of a small data set.
-    kept = list(islice(samples, min(most, math.ceil((len(data) - 1) / 10)) if has_length(data) else most))
-    held_out = _collated(trainer, loader, kept, _HELD_OUT_TOKENS)
+        others = islice(_without_copies_of(chosen, islice(samples, _MOST_SEARCHED)), most_held_out)
+        held_out = _collated(trainer, others, _HELD_OUT_TOKENS)
+        return Draw(held_out, _collated(trainer, chosen, math.inf))
+
+    # The scripts' data set has one entry for each sample of the run, whether that is too few or many epochs.
+    data = getattr(data, "one_epoch", data)
+    samples = shuffled(data, 0, trainer.args.seed)
+    if has_length(data):
+        # Hold out no more than a tenth of a small data set.
+        most_held_out = min(most_held_out, math.ceil((len(data) - 1) / 10))
+    first = list(islice(samples, most_held_out))
+    held_out = _collated(trainer, first, _HELD_OUT_TOKENS)
+    calibration = _collated(trainer, _without_copies_of(first, samples), tokens)
     # If all samples are alike, nothing else is left to calibrate on.
-    return Draw(held_out, _collated(trainer, loader, _unlike(kept, samples), tokens) or held_out)
+    return Draw(held_out, calibration or held_out)
 
 
-def _unlike(taken: list[Any], samples: Iterable[Any]) -> Iterator[Any]:
-    """Leave out the samples that repeat one of `taken`."""
+def shuffled(data: Dataset, count: int, seed: int) -> Iterator[object]:
+    """Yield `count` random samples, then the others in a random order. A stream keeps its own order."""
+    if isinstance(data, IterableDataset) or not has_length(data):
+        return iter(data)
+    generator = np.random.default_rng(seed)
+    size = len(data)
+    first = generator.choice(size, min(count, size), replace=False)
+    others = generator.choice(size, min(_MOST_SAMPLES, size), replace=False)
+    return (data[int(index)] for index in chain(first, others[~np.isin(others, first)]))
+
+
+def _without_copies_of(taken: list[object], samples: Iterable[object]) -> Iterator[object]:
     seen = {pickle.dumps(as_arrays(sample)) for sample in taken}
     return (sample for sample in samples if pickle.dumps(as_arrays(sample)) not in seen)
 
 
-def shuffled(data: Any, count: int, seed: int) -> Iterator[Any]:
-    """Yield `count` random samples, then the others in a random order. A stream keeps its own order."""
-    if isinstance(data, paddle.io.IterableDataset) or not has_length(data):
-        return iter(data)
-    generator = np.random.default_rng(seed)
-    first, others = (
-        generator.choice(len(data), min(size, len(data)), False) for size in (count, _MOST_SAMPLES)
-    )
-    return (data[int(index)] for index in chain(first, others[~np.isin(others, first)]))
-
-
-def _collated(trainer: Trainer, loader: Any, samples: Iterable[Any], tokens: float) -> list[Any]:
+def _collated(trainer: Trainer, samples: Iterable[object], tokens: float) -> list[object]:
     """Return batches of `samples`, until they have `tokens` tokens."""
+    loader = trainer.callback_handler.train_dataloader
     collate = getattr(loader, "collate_fn", trainer.data_collator) or default_collate_fn
-    batches, samples = [], iter(samples)
-    while tokens > 0 and (rows := list(islice(samples, trainer.args.per_device_train_batch_size))):
+    samples = iter(samples)
+    batches = []
+    while tokens > 0:
+        rows = list(islice(samples, trainer.args.per_device_train_batch_size))
+        if not rows:
+            break
         # A collator may change its samples, and the last ones are collated twice.
-        found = _tokens_in(trainer, batch := as_arrays(collate(copy.deepcopy(rows))))
+        batch = as_arrays(collate(copy.deepcopy(rows)))
+        found = _tokens_in(trainer, batch)
         if found > tokens:
             batch = as_arrays(collate(rows[: math.ceil(len(rows) * tokens / found)]))
         batches.append(batch)
@@ -217,23 +187,103 @@ def _collated(trainer: Trainer, loader: Any, samples: Iterable[Any], tokens: flo
     return batches
 
 
-def _tokens_in(trainer: Trainer, batch: Any) -> int:
-    """Count the tokens that are not padding. Of features or images, count the rows."""
-    named = (
-        batch
-        if isinstance(batch, Mapping)
-        else dict(enumerate(batch if isinstance(batch, list) else [batch]))
-    )
-    if np.ndim(mask := named.get("attention_mask", ())) == 2:
-        return np.count_nonzero(mask)
-    arrays = [value for value in named.values() if isinstance(value, np.ndarray)]
-    main = np.asarray(named.get("input_ids", max(arrays, key=np.size, default=1)))
-    if main.dtype.kind not in "iu":
-        return math.prod(main.shape[:-1])
-    return np.count_nonzero(main != getattr(config_of(trainer.model), "pad_token_id", None))
+# A stream, which may be readable only once.
 
 
-def as_arrays(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: as_arrays(item) for name, item in value.items()}
-    return list(map(as_arrays, value)) if isinstance(value, (list, tuple)) else to_host(value)
+class _ReadAhead:
+    """Goes on the loader of a stream, and keeps a copy of its first batches as they pass.
+
+    If calibration wants them sooner, it reads ahead, and training gets the same batches afterwards.
+    """
+
+    asp_is_enough: Callable[[list[object]], bool]
+    asp_first: list[object]
+    """The copies."""
+    asp_ahead: deque[object]
+    """The batches that have been read, and that training has yet to get."""
+    asp_stream: Iterator[object] | None = None
+    asp_wants_more = True
+
+    def __iter__(self) -> Iterator[object]:
+        try:
+            while self.asp_ahead or self._asp_read():
+                yield self.asp_ahead.popleft()
+        finally:
+            self.asp_stream = None
+            self.asp_wants_more = False
+            self.asp_ahead.clear()
+
+    def first_batches(self, limit: int | None) -> list[object]:
+        """Return the copies, after reading until they are enough, or are as many as `limit`."""
+        while self.asp_wants_more and (limit is None or len(self.asp_first) < limit):
+            if not self._asp_read():
+                break
+        return self.asp_first[:limit]
+
+    def _asp_read(self) -> bool:
+        """Read one more batch, and return whether there was one."""
+        if self.asp_stream is None:
+            self.asp_stream = _until_exhausted(super().__iter__())  # type: ignore[misc]
+        batch = next(self.asp_stream, None)
+        if batch is None:
+            return False
+        self.asp_ahead.append(batch)
+        if self.asp_wants_more:
+            self.asp_first.append(copy.deepcopy(as_arrays(batch)))
+            self.asp_wants_more = not self.asp_is_enough(self.asp_first)
+        return True
+
+
+def _until_exhausted(batches: Iterator[object]) -> Iterator[object]:
+    """Yield each batch. `yield from` would call `__iter__` again, and DistDataLoader is its own iterator."""
+    with suppress(StopIteration):
+        while True:
+            yield next(batches)
+
+
+def keep_first_batches(trainer: Trainer, loader: DataLoader, sparse: SparseModel) -> None:
+    """If the training data is a stream, have its `loader` keep this rank's share of a draw."""
+    args = trainer.args
+    is_stream = isinstance(trainer.train_dataset, IterableDataset)
+    if args.distributed_dataloader:
+        is_stream = any(all_gather_objects(is_stream))
+    if not is_stream or isinstance(loader, _ReadAhead):
+        return
+    tokens = calibration_tokens(sparse)
+
+    def is_enough(batches: list[object]) -> bool:
+        # One batch is held out.
+        used = batches[1:]
+        count = sparse.settings.calibration_samples
+        if count:
+            return args.dataset_world_size * len(used) * args.per_device_train_batch_size >= count
+        if sparse.settings.method == "magnitude":
+            return True
+        return args.dataset_world_size * sum(_tokens_in(trainer, batch) for batch in used) >= tokens
+
+    add_mixin(loader, _ReadAhead)
+    loader.asp_is_enough = is_enough
+    loader.asp_first = []
+    loader.asp_ahead = deque()
+
+
+def has_read_ahead(loader: DataLoader | None) -> bool:
+    """Return whether `loader` holds batches of a stream that a new loader would miss."""
+    return isinstance(loader, _ReadAhead) and bool(loader.asp_ahead)
+
+
+def _from_stream(trainer: Trainer, loader: _ReadAhead, count: int | None, tokens: int) -> Draw:
+    """Take the first batches in the order of the stream, which deals them out to the ranks in turn."""
+    own = loader.first_batches(limit=None if count or tokens else 1)
+    by_rank = dict(all_gather_objects((trainer.args.dataset_rank, own)))
+    turns = zip_longest(*(by_rank[rank] for rank in sorted(by_rank)))
+    batches = [batch for batch in chain(*turns) if batch is not None]
+    if count:
+        used = math.ceil(count / trainer.args.per_device_train_batch_size)
+        return Draw(batches[used : used + 1], batches[:used])
+    # The first batch is held out. Calibration ends with the one that reaches `tokens`.
+    others = batches[1:]
+    if tokens and not others:
+        return Draw([], batches)
+    totals = np.cumsum([_tokens_in(trainer, batch) for batch in others])
+    return Draw(batches[:1], others[: np.searchsorted(totals, tokens) + 1])

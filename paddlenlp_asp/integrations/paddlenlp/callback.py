@@ -1,80 +1,83 @@
-"""The callback, which brings the mixin to any PaddleNLP Trainer and passes its events to the controller."""
-
-from typing import Any
+"""The callback, which brings the mixin to any PaddleNLP Trainer and passes its events to the sparse run."""
 
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ...config import DEFAULTS, ASPConfig
+from ...config import ASPConfig
 from ...errors import ASPError
 from ...patches import resuming
 from ...runtime.call_stack import calling_trainer, notice_add_callback
-from ...training.controller import Controller
 from .mixin import extend
+from .sparse_run import SparseRun
 
 _ADD_IT = "Pass it in `callbacks`, or call trainer.add_callback before train()."
 
 
-def settings_from(args: TrainingArguments) -> dict[str, Any]:
-    return {name: getattr(args, f"asp_{name}", default) for name, default in DEFAULTS.items()}
-
-
 class ASPCallback(TrainerCallback):
-    """Keeps a model N:M sparse under any PaddleNLP Trainer. Pass the class or an instance.
+    """Prunes the model of any PaddleNLP Trainer to N:M in `train()`, and keeps it so.
 
-    The settings are the `asp_*` flags without the prefix. Those not given come from
-    `ASPTrainingArguments`, or else from the defaults.
+    Pass the class or an instance in `callbacks`, or to `trainer.add_callback`. It changes that Trainer in
+    place, which also gains atomic checkpoints and an exact resume.
+
+    Args:
+        **settings: The `asp_*` flags of `ASPTrainingArguments` without their prefix, such as `pattern`,
+            `method`, `recipe`, `start_step`, `teacher` or `exclude`. Those that are not given come from the
+            Trainer's arguments, or else have their defaults.
+
+    Raises:
+        ASPError: If a setting is unknown, or has a wrong value.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         ASPConfig.parse(**settings)
-        self._settings = settings
-        self._trainer: Any = None
+        self.asp_settings = settings
+        self._trainer: Trainer | None = None
         self._must_begin = False
         notice_add_callback(ASPCallback, extend)
 
-    def asp_settings(self, args: TrainingArguments) -> dict[str, Any]:
-        return settings_from(args) | self._settings
+    def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        self._attach(args)
 
-    def on_init_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        self._attach(calling_trainer(args))
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        self._attach(calling_trainer(args))
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        trainer = self._attach(args)
         # Unless it came by `callbacks=` or `trainer.add_callback`, the mixin has only just been added.
-        if state.global_step and not self._trainer.asp_resumed_from:
+        if state.global_step and not trainer.asp_resumed_from:
             raise ASPError(f"ASPCallback joined this Trainer too late to check its checkpoint. {_ADD_IT}")
-        self._trainer.callback_handler.fix_optimizer()
+        trainer.callback_handler.fix_optimizer()
         self._must_begin = True
         # AutoTrainer wraps its optimizer and loads the checkpoint only after this event.
         if not args.enable_auto_parallel:
-            self._running_controller()
+            self._begun_run()
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._running_controller()
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self._begun_run()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._running_controller().before_step()
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._begun_run().before_step()
 
-    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._running_controller()
-        if resuming.only_spare_batches_remain(self._trainer):
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if resuming.only_spare_batches_remain(self._begun_run().trainer):
             control.should_epoch_stop = True
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._running_controller()
-        self._trainer.asp_run.end()
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self._begun_run().end()
 
-    def _attach(self, trainer: Trainer) -> None:
+    def _attach(self, args: TrainingArguments) -> Trainer:
+        """Extend the Trainer that is calling this callback, configure its run, and return it."""
+        trainer = calling_trainer(args)
         extend(trainer)
-        trainer.asp_controller(reread_settings=True)
+        trainer.asp_active_run(reread_settings=True)
         self._trainer = trainer
+        return trainer
 
-    def _running_controller(self) -> Controller:
-        trainer = self._trainer
-        controller = trainer and trainer.asp_controller()
-        if self._must_begin:
-            self._must_begin = False
-            trainer.asp_run.begin()
-        if not (controller and controller.in_training):
-            raise ASPError(f"ASPCallback joined this Trainer after training had begun. {_ADD_IT}")
-        return controller
+    def _begun_run(self) -> SparseRun:
+        """Return the Trainer's run, and begin it if `on_train_begin` has left that to a later event."""
+        if self._trainer is not None:
+            run = self._trainer.asp_active_run()
+            if run and self._must_begin:
+                self._must_begin = False
+                run.begin()
+            if run and run.in_training:
+                return run
+        raise ASPError(f"ASPCallback joined this Trainer after training had begun. {_ADD_IT}")

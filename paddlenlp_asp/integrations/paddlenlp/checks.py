@@ -1,12 +1,15 @@
 """A Trainer's checks: of its settings before a run, and of the weights of all ranks before a save."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
+from paddle import nn
 from paddlenlp.peft import PrefixModelForCausalLM
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
@@ -18,22 +21,30 @@ from ...pruning.mask_state import attach_mask
 from ...pruning.metadata_checks import saving_as
 from ...pruning.sparse_model import SparseModel
 from ...runtime.optimizers import is_decorated
-from ...training.controller import Controller, recipe_class
+from ...training.recipes.base import recipe_for
+
+if TYPE_CHECKING:
+    from .sparse_run import SparseRun
 
 
 def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
+    """Raise if the sparsity settings cannot go with these arguments or with this model."""
+    settings = sparse.settings
     if args.enable_auto_parallel and args.to_static:
         raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
     mode = mode_without_layers(args)
-    settings, adapters = sparse.settings, adapters_of(sparse.model)
     if settings.distill and mode:
         remedy = "use asp_recipe fixed" if settings.retrains else "turn asp_distill and asp_teacher off"
         raise ASPError(f"Distillation does not support {mode}: {remedy}.")
     sparse.check_adapters()
-    if recipe_class(settings).latent and (args.to_static or adapters):
-        learns = "learns the masks from the weights, which LoRA freezes"
-        cause = "does not support to_static" if args.to_static else learns
-        raise ASPError(f"{settings.recipe} {cause}: use asp_recipe fixed.")
+    if recipe_for(sparse).latent:
+        if args.to_static:
+            raise ASPError(f"{settings.recipe} does not support to_static: use asp_recipe fixed.")
+        if adapters_of(sparse.model):
+            raise ASPError(
+                f"{settings.recipe} learns the masks from the weights, which LoRA freezes: use asp_recipe "
+                "fixed."
+            )
     if isinstance(sparse.model, PrefixModelForCausalLM) and sparse.dense_weights():
         raise ASPError(
             "Prefix tuning saves only the prefix, so the pruned weights would be lost. Prune first, with "
@@ -47,61 +58,77 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
 def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:
     """Raise if a run with these arguments cannot prune a dense model by its method."""
     if sparse.settings.calibrated:
-        lora = adapters_of(sparse.model) and "LoRA, whose checkpoints would not hold the changed weights"
-        if obstacle := mode_without_layers(args) or lora:
-            raise cannot_calibrate(sparse.settings, f"under {obstacle}")
+        mode = mode_without_layers(args)
+        if mode:
+            raise cannot_calibrate(sparse.settings, f"under {mode}")
+        if adapters_of(sparse.model):
+            raise cannot_calibrate(
+                sparse.settings, "under LoRA, whose checkpoints would not hold the changed weights"
+            )
         check_calibration_layout(sparse)
     check_base_can_be_saved(args, sparse.model)
 
 
 def mode_without_layers(args: TrainingArguments) -> str | None:
     """Return the mode, if any, in which a rank cannot run the model's layers one by one."""
-    modes = {
-        "to_static": args.to_static,
-        "semi-auto parallel": args.enable_auto_parallel,
-        "pipeline parallel": args.pipeline_parallel_degree > 1,
-    }
-    return next((name for name, applies in modes.items() if applies), None)
+    if args.to_static:
+        return "to_static"
+    if args.enable_auto_parallel:
+        return "semi-auto parallel"
+    if args.pipeline_parallel_degree > 1:
+        return "pipeline parallel"
+    return None
+
+
+def asp_callbacks(trainer: Trainer) -> list[TrainerCallback]:
+    """Return the Trainer's instances of `ASPCallback`, of which there should be one or none."""
+    return [callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "asp_settings")]
 
 
 def keeps_pattern(trainer: Trainer) -> bool:
     """Return whether the Trainer has the callback, or was given a decorated optimizer."""
-    callbacks = trainer.callback_handler.callbacks
-    return any(hasattr(callback, "asp_settings") for callback in callbacks) or is_decorated(trainer.optimizer)
+    return bool(asp_callbacks(trainer)) or is_decorated(trainer.optimizer)
+
+
+def starting_metadata(model: nn.Layer, checkpoint: str | None) -> Metadata | None:
+    """Return the record of the weights that a run starts from: the checkpoint's, or else the model's."""
+    return folder_metadata(checkpoint) if checkpoint else model_metadata(model)
 
 
 def warn_if_turning_dense(trainer: Trainer, checkpoint: str | None) -> None:
     """Warn if a sparse model is about to train without masks, and remove its metadata."""
+    model = trainer.model
     # Under LoRA the weights are frozen, and their adapters are masked.
-    if keeps_pattern(trainer) or adapters_of(trainer.model):
+    if keeps_pattern(trainer) or adapters_of(model):
         return
-    if metadata := folder_metadata(checkpoint) if checkpoint else model_metadata(trainer.model):
+    metadata = starting_metadata(model, checkpoint)
+    if metadata:
         logger.warning(
             f"The weights are {metadata.settings.pattern} sparse, but asp is off: the model will turn dense. "
             "Set asp to true to keep the pattern."
         )
-        for weight in trainer.model.parameters():
+        for weight in model.parameters():
             attach_mask(weight, None)
-    set_metadata(trainer.model, None)
+    set_metadata(model, None)
 
 
 @contextmanager
-def checked_metadata(
-    model: Any, controller: Controller | None, in_checkpoint: bool
-) -> Iterator[Metadata | None]:
-    """Have a save write the `asp` key only if the weights have the pattern, and yield that key's value."""
-    metadata = model_metadata(model) or (controller.metadata() if controller else None)
-    if metadata and controller and not in_checkpoint:
-        # A final save has masked a recipe's latent weights.
-        metadata = replace(metadata, latent=False)
-    if metadata is None and controller and not in_checkpoint:
-        logger.warning("The model is saved dense, because training has not reached asp_start_step.")
-    dense = _dense_weights(model, controller, metadata) if metadata and not metadata.latent else []
+def checked_metadata(model: nn.Layer, run: SparseRun | None, is_final: bool) -> Iterator[Metadata | None]:
+    """Have a save write the `asp` key only if the weights have the pattern, and yield that key's value.
+
+    A save `is_final` unless it is a checkpoint.
+    """
+    of_run = run.metadata() if run else None
+    metadata = model_metadata(model) or of_run
+    if run and is_final:
+        if metadata:
+            # A final save has masked a recipe's latent weights.
+            metadata = replace(metadata, latent=False)
+        else:
+            logger.warning("The model is saved dense, because training has not reached asp_start_step.")
+    dense = []
+    if metadata and not metadata.latent:
+        sparse = run.sparse if run and of_run else SparseModel.as_recorded(model, metadata)
+        dense = sparse.dense_weights()
     with saving_as(model, dense):
         yield None if dense else metadata
-
-
-def _dense_weights(model: Any, controller: Controller | None, metadata: Metadata) -> list[str]:
-    if controller and controller.metadata():
-        return controller.sparse.dense_weights()
-    return SparseModel.as_recorded(model, metadata).dense_weights()

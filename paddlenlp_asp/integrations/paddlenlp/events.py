@@ -1,20 +1,19 @@
 """What must happen at a Trainer's events apart from what its callbacks do."""
 
-from typing import Any
-
-from paddlenlp.utils.log import logger
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainerControl
 
 from ...parallel.sharded import fix_sharded_optimizer, layout_of
 from ...patches import semi_auto, sharding
 
 
 class EventsMixin:
-    """Goes on the Trainer's `CallbackHandler`."""
+    """Goes on the Trainer's `CallbackHandler`, in dense runs too."""
 
-    asp_trainer: Any
-    callbacks: list[Any]
+    asp_trainer: Trainer
+    callbacks: list[TrainerCallback]
 
-    def call_event(self, event: str, *args: Any, **kwargs: Any) -> Any:
+    def call_event(self, event: str, *args: object, **kwargs: object) -> TrainerControl:
+        """Do this package's part of an event, and then call the callbacks."""
         trainer = self.asp_trainer
         if event == "on_train_begin":
             self.fix_optimizer()
@@ -31,20 +30,14 @@ class EventsMixin:
             layout_of(trainer.optimizer).finish_gathers()
             trainer.asp_checkpointer.wait()
             semi_auto.load_best_model(trainer)
+
         was_stopping = trainer.control.should_training_stop
         control = super().call_event(event, *args, **kwargs)  # type: ignore[misc]
         if event == "on_evaluate" and control.should_training_stop and not was_stopping:
-            control.should_training_stop = not self._end_dense_phase()
+            run = trainer.asp_active_run()
+            if run and run.end_dense_phase_early():
+                control.should_training_stop = False
         return control
-
-    def _end_dense_phase(self) -> bool:
-        """Answer early stopping by pruning, if the model is still dense. Return whether it was."""
-        controller = self.asp_trainer.asp_controller()
-        if not (controller and controller.in_dense_phase):
-            return False
-        logger.info("Early stopping ends the dense phase. The model is pruned now, and trains on.")
-        controller.end_dense_phase()
-        return True
 
     def call_optional_event(self, event: str) -> None:
         """Call an event of this package's own, on the callbacks that define it."""
@@ -54,6 +47,8 @@ class EventsMixin:
                 getattr(callback, event)(trainer.args, trainer.state, trainer.control, model=trainer.model)
 
     def fix_optimizer(self) -> None:
-        if self.asp_trainer.sharding:
-            sharding.update_weight_by_weight(self.asp_trainer.optimizer)
-            fix_sharded_optimizer(self.asp_trainer.optimizer)
+        """Apply the fixes to a sharded optimizer, which the Trainer has wrapped only just before training."""
+        trainer = self.asp_trainer
+        if trainer.sharding:
+            sharding.update_weight_by_weight(trainer.optimizer)
+            fix_sharded_optimizer(trainer.optimizer)

@@ -1,10 +1,12 @@
 """What pruning cost: the Trainer's own loss on the same few batches, before it, after it and at the end."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
@@ -12,40 +14,54 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError, first_few, summary
+from ...files import Json
 from ...patches.semi_auto import loss_on_all_ranks, on_meshes
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import evaluating_with
 from ...runtime.patching import replaced
-from ...training.controller import Controller
 from .calibration_data import apart_from_training, draw
 
-DENSE, PRUNED, FINAL = "asp_dense_loss", "asp_pruned_loss", "asp_final_loss"
+if TYPE_CHECKING:
+    from .sparse_run import SparseRun
+
+DENSE = "asp_dense_loss"
+PRUNED = "asp_pruned_loss"
+FINAL = "asp_final_loss"
 CLOSING_LINE = "Sparsity check passed"
 # Every checkpoint holds the history, so it must not grow with the run.
 _MOST_ENTRIES = 1000
 
 
-def with_entry(history: list[dict[str, Any]], logs: dict[str, Any]) -> list[dict[str, Any]]:
+def with_entry(history: list[Json], logs: Json) -> list[Json]:
     """Return a `log_history` with the numbers of one more line. The lines of pruning never drop out."""
-    old, recent = history[:-_MOST_ENTRIES], history[-_MOST_ENTRIES:]
-    kept = [entry for entry in old if any(name.startswith(("asp_dense_", "asp_pruned_")) for name in entry)]
-    return [*kept, *recent, {name: value for name, value in logs.items() if isinstance(value, (int, float))}]
+    of_pruning = filter(_is_of_pruning, history[:-_MOST_ENTRIES])
+    numbers = {name: value for name, value in logs.items() if isinstance(value, (int, float))}
+    return [*of_pruning, *history[-_MOST_ENTRIES:], numbers]
 
 
-def logged_losses(trainer: Any) -> dict[str, float]:
+def _is_of_pruning(entry: Json) -> bool:
+    return any(name.startswith(("asp_dense_", "asp_pruned_")) for name in entry)
+
+
+def logged_losses(trainer: Trainer) -> dict[str, float]:
     """Return the losses at the step of pruning, which a checkpoint keeps in its `log_history`."""
-    entry: dict[str, float] = next((entry for entry in trainer.state.log_history if DENSE in entry), {})
-    return {name: entry[name] for name in (DENSE, PRUNED) if name in entry}
+    for entry in trainer.state.log_history:
+        if DENSE in entry:
+            return {name: entry[name] for name in (DENSE, PRUNED) if name in entry}
+    return {}
 
 
 def closing_line(sparse: SparseModel, losses: Mapping[str, float]) -> str:
-    """Check the weights themselves, and raise if one lacks the pattern. It is collective."""
-    if dense := sparse.dense_weights():
+    """Return the line that ends a run, or raise if a weight lacks the pattern. It is collective."""
+    dense = sparse.dense_weights()
+    if dense:
         raise ASPError(f"Sparsity check failed: not {sparse.pattern}: {first_few(dense)}.")
     line = f"{CLOSING_LINE}: all {len(sparse.report.pruned)} pruned weights are {sparse.pattern}."
     moments = {DENSE: "before pruning", PRUNED: "after it", FINAL: "at the end"}
-    figures = [f"{losses[name]:.4f} {when}" for name, when in moments.items() if name in losses]
-    return f"{line} Loss: {', '.join(figures)}." if figures else line
+    figures = [f"{losses[name]:.4f} {moment}" for name, moment in moments.items() if name in losses]
+    if figures:
+        line += f" Loss: {', '.join(figures)}."
+    return line
 
 
 @contextmanager
@@ -60,14 +76,16 @@ def failing_softly() -> Iterator[None]:
 class LossProbe:
     """Measures the loss on the batches that are held out of calibration. All its methods are collective."""
 
-    def __init__(self, trainer: Any, controller: Controller) -> None:
-        self._trainer, self._controller = trainer, controller
+    def __init__(self, run: SparseRun) -> None:
+        self._run = run
         self._batches: list[Any] | None = None
+        """None until they are drawn. Empty once a measurement has failed, so that it warns only once."""
 
     def measure(self, name: str) -> dict[str, float]:
         """Return the loss under the key `name`, or nothing if this Trainer has no way to give it."""
         with failing_softly():
-            if losses := self.losses():
+            losses = self.losses()
+            if losses:
                 return {name: round(float(np.mean(losses)), 6)}
         self._batches = []
         return {}
@@ -75,60 +93,71 @@ class LossProbe:
     def losses(self) -> list[float]:
         """Return the loss on each batch."""
         if self._batches is None:
-            self._batches = self._held_out()
-        return self._losses_on(self._batches)
+            self._batches = self._draw_batches()
+        trainer = self._run.trainer
+        layout = self._run.sparse.layout()
 
-    def _held_out(self) -> list[Any]:
-        drawn = draw(self._trainer, self._controller.sparse, with_calibration=False)
-        if not drawn.held_out and self._controller.sparse.settings.calibrated:
+        def whole(weight: paddle.Tensor) -> paddle.Tensor:
+            return weight if weight.is_dist() else layout.full(weight)
+
+        keeping_metrics: AbstractContextManager[None] = nullcontext()
+        if hasattr(trainer, "_stored_metrics"):
+            # DPOTrainer would add these batches to its next evaluation.
+            keeping_metrics = replaced(trainer, "_stored_metrics", copy.deepcopy(trainer._stored_metrics))
+        with (
+            apart_from_training(trainer),
+            self._run.sparse_weights(),
+            evaluating_with(trainer.model, whole),
+            paddle.no_grad(),
+            keeping_metrics,
+        ):
+            return [loss_on_all_ranks(self._loss(batch)) for batch in self._batches]
+
+    def _draw_batches(self) -> list[Any]:
+        trainer = self._run.trainer
+        sparse = self._run.sparse
+        held_out = draw(trainer, sparse, with_calibration=False).held_out
+        if held_out:
+            return held_out
+        if sparse.settings.calibrated:
             logger.warning(f"Calibration takes all of the training data, so {PRUNED} is not a held-out loss.")
-        return drawn.held_out or draw(self._trainer, self._controller.sparse, True).calibration[:1]
+        return draw(trainer, sparse, with_calibration=True).calibration[:1]
 
-    def _losses_on(self, batches: list[Any]) -> list[float]:
-        trainer, controller = self._trainer, self._controller
-        full = controller.sparse.layout().full
-        with ExitStack() as stack:
-            stack.enter_context(apart_from_training(trainer))
-            stack.enter_context(controller.sparse_weights())
-            stack.enter_context(
-                evaluating_with(trainer.model, lambda weight: weight if weight.is_dist() else full(weight))
-            )
-            stack.enter_context(paddle.no_grad())
-            if hasattr(trainer, "_stored_metrics"):
-                # DPOTrainer would add these batches to its next evaluation.
-                stack.enter_context(
-                    replaced(trainer, "_stored_metrics", copy.deepcopy(trainer._stored_metrics))
-                )
-            return [self._loss(batch) for batch in batches]
-
-    def _loss(self, batch: Any) -> float:
-        trainer, args = self._trainer, self._trainer.args
-        rows = None
+    def _loss(self, batch: Mapping[str, object]) -> paddle.Tensor:
+        """Return the loss by the Trainer's `prediction_step`, or by its `compute_loss` if that gives none."""
+        trainer = self._run.trainer
+        args = trainer.args
+        loss = None
         if args.enable_auto_parallel:
             rows = args.per_device_train_batch_size * args.dataset_world_size
+            inputs = on_meshes(trainer, _as_tensors(batch, rows))
         elif args.pipeline_parallel_degree > 1:
-            rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        inputs = {name: _as_tensors(value, rows) for name, value in batch.items()}
-        loss = None
-        # For keys of its own, a Trainer may have a prediction_step, as DPO's has, or only compute_loss.
-        has_own_step = type(trainer).prediction_step is not Trainer.prediction_step
-        if args.enable_auto_parallel:
-            inputs = on_meshes(trainer, inputs)
-        elif rows or has_own_step or inputs.keys() >= set(trainer.label_names):
-            model = trainer.model_wrapped if rows else trainer.model
-            loss = trainer.prediction_step(model, dict(inputs), prediction_loss_only=True)[0]
+            inputs = _as_tensors(batch, args.per_device_train_batch_size * args.gradient_accumulation_steps)
+            loss = trainer.prediction_step(trainer.model_wrapped, dict(inputs), prediction_loss_only=True)[0]
+        else:
+            inputs = _as_tensors(batch)
+            # For keys of its own, a Trainer may have a prediction_step, as DPO's has, or only compute_loss.
+            has_own_step = type(trainer).prediction_step is not Trainer.prediction_step
+            if has_own_step or inputs.keys() >= set(trainer.label_names):
+                loss = trainer.prediction_step(trainer.model, dict(inputs), prediction_loss_only=True)[0]
+        if loss is not None:
+            return loss
         with trainer.autocast_smart_context_manager():
-            if loss is None and self._controller.sparse.settings.needs_no_labels:
-                loss = self._controller.teacher_loss(partial(trainer.model, **inputs))
-            elif loss is None:
-                loss = trainer.compute_loss(trainer.model, inputs)
-        return loss_on_all_ranks(loss)
+            if self._run.sparse.settings.needs_no_labels:
+                return self._run.teacher_loss(partial(trainer.model, **inputs))
+            return trainer.compute_loss(trainer.model, inputs)
 
 
-def _as_tensors(value: Any, rows: int | None) -> Any:
-    """A pipeline or a mesh takes only batches of `rows` rows, so a smaller one is repeated to fill them."""
-    if isinstance(value, list):
-        return [_as_tensors(item, rows) for item in value]
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
-        return value
-    return paddle.to_tensor(np.resize(value, (rows, *value.shape[1:])) if rows else value)
+def _as_tensors(batch: Mapping[str, object], rows: int | None = None) -> dict[str, object]:
+    """Turn a batch's arrays into tensors, repeated to fill the `rows` that a pipeline or a mesh needs."""
+
+    def convert(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(convert, value))
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+            return value
+        if rows:
+            value = np.resize(value, (rows, *value.shape[1:]))
+        return paddle.to_tensor(value)
+
+    return {name: convert(value) for name, value in batch.items()}

@@ -1,20 +1,23 @@
 """The verdict on a Trainer's run: the model just before pruning beside the final one, on the same samples."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.io import Dataset
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ...files import read_optional_json, write_json
+from ...files import Json, read_optional_json, write_json
 from ...masks.arrays import to_host
 from ...metadata import config_owner
 from ...models.extras import extras_of
@@ -32,47 +35,54 @@ from ...tasks import task_of
 from ...tasks.base import Outputs, Task
 from ...tasks.batches import Batch
 from ...tasks.metrics import EncodedExample, Metric
-from ...training.controller import Controller
 from ...training.distillation import Teacher, base_of
 from .calibration_data import apart_from_training, as_arrays, shuffled
 from .checks import mode_without_layers
 from .pruning_cost import LossProbe, failing_softly
 
+if TYPE_CHECKING:
+    from .sparse_run import SparseRun
+
 NEXT_STEP = "Next, train for longer on more varied text, with the dense model as asp_teacher."
-_FILE, _FORMAT_VERSION = "asp_dense_results.json", 1
+_FILE = "asp_dense_results.json"
+_FORMAT_VERSION = 1
 _TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids"}
 # A sample has the first, or the other two.
 _LABELS = ("labels", "start_positions", "end_positions")
 
 
 def examples_in(
-    task: Task, data: Any, collate: Callable[..., Any], may_lack_labels: bool = False
+    task: Task, data: Dataset, collate: Callable[..., object], may_lack_labels: bool = False
 ) -> list[EncodedExample]:
     """Return random samples of a Trainer's data set, or nothing if the task cannot read them."""
-    examples, tokens = list[EncodedExample](), task.scored_tokens
+    examples = []
+    tokens = 0
     for row in islice(shuffled(data, 0, seed=0), SCORED_ROWS):
         batch = as_arrays(collate([copy.deepcopy(row)]))
-        if not (isinstance(batch, dict) and {"input_ids"} <= batch.keys() <= {*_TEXT_INPUTS, *_LABELS}):
+        if not (
+            isinstance(batch, dict) and "input_ids" in batch and batch.keys() <= {*_TEXT_INPUTS, *_LABELS}
+        ):
             return []
         real = to_host(real_tokens(as_inputs(batch), getattr(task.config, "pad_token_id", None)))[0]
         sample = {name: batch[name][0][real] for name in ("input_ids", "token_type_ids") if name in batch}
         if family_of(task.config):
             sample["attention_mask"] = np.ones_like(sample["input_ids"])
+        labels = [batch[name][0] for name in _LABELS if name in batch]
         example = None
-        if labels := [batch[name][0] for name in _LABELS if name in batch]:
+        if labels:
             example = task.example_of_sample(sample, np.hstack(labels), real)
         elif may_lack_labels:
             example = EncodedExample((" ".join(map(str, sample["input_ids"])),), [sample])
         if example is None:
             return []
         examples.append(example)
-        tokens -= real.sum()
-        if tokens <= 0:
+        tokens += real.sum()
+        if tokens >= task.scored_tokens:
             break
     return examples
 
 
-def runner_with(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
+def runner_with(model: nn.Layer, weights: Callable[[paddle.Tensor], paddle.Tensor]) -> Runner:
     """Return a function that runs the model on `weights`. Under tensor parallel, a call is collective."""
 
     def run(batch: Batch) -> Outputs:
@@ -84,6 +94,7 @@ def runner_with(model: nn.Layer, weights: Callable[[Any], Any]) -> Runner:
 
 
 def results_on(task: Task, examples: list[EncodedExample], model: Runner) -> Results:
+    """Score one model on `examples`, and on the general test if its task has one."""
     (answers,) = answers_of(task, examples, model)
     return Results.with_general_test(task, model, task.metrics(examples, answers, answers))
 
@@ -102,7 +113,9 @@ def keep_dense_results(model: nn.Layer, examples: list[EncodedExample], results:
 
 
 def save_dense_results(model: nn.Layer, checkpoint: Path) -> None:
-    if record := getattr(config_owner(model), "asp_dense_results", None):
+    """Write what `keep_dense_results` has kept, if anything, into a checkpoint."""
+    record = getattr(config_owner(model), "asp_dense_results", None)
+    if record:
         write_json(checkpoint / _FILE, record)
 
 
@@ -112,49 +125,56 @@ def _digest(examples: list[EncodedExample], results: Results) -> str:
 
 
 class RunVerdict:
-    """It scores the Trainer's `eval_dataset`, or else its training data. Measuring is collective."""
+    """Judges one run on the Trainer's `eval_dataset`, or else on its training data. It is collective."""
 
-    def __init__(self, trainer: Any, controller: Controller, probe: LossProbe) -> None:
-        self._trainer, self._controller, self._probe = trainer, controller, probe
-        self._owner = config_owner(trainer.model)
-        if trainer.asp_resumed_from:
-            self._owner.asp_dense_results = read_optional_json(Path(trainer.asp_resumed_from, _FILE))
+    def __init__(self, run: SparseRun, probe: LossProbe) -> None:
+        self._run = run
+        self._trainer = run.trainer
+        self._probe = probe
+        self._owner = config_owner(self._trainer.model)
+        checkpoint = self._trainer.asp_resumed_from
+        if checkpoint:
+            self._owner.asp_dense_results = read_optional_json(Path(checkpoint, _FILE))
 
     @cached_property
     def _task(self) -> Task:
-        tokenizer, source = self._trainer.tokenizer, extras_of(self._owner).source
+        tokenizer = self._trainer.tokenizer
+        source = extras_of(self._owner).source
         if tokenizer is None and source and source.is_dir():
             tokenizer = tokenizer_in(source)
         return task_of(base_of(self._trainer.model), tokenizer)
 
     def measure_dense(self) -> None:
-        """Call it just before a trained model is pruned."""
-        if not self._controller.sparse.settings.needs_no_labels:
+        """Score a trained model just before it is pruned. Without labels, the teacher is scored later."""
+        if not self._run.sparse.settings.needs_no_labels:
             with failing_softly():
                 examples = self._examples()
                 keep_dense_results(self._owner, examples, self._results(examples))
 
     def at_the_end(self) -> Verdict:
+        """Compare the final model with the dense one's results, or else with the teacher."""
         with failing_softly():
-            if self._task.obstacle():
-                return Verdict(self._task.obstacle())
-            if record := vars(self._owner).pop("asp_dense_results", None):
-                return self._against(record)
-            if self._controller.teacher:
-                return self._against_teacher(self._controller.teacher)
+            obstacle = self._task.obstacle()
+            if obstacle:
+                return Verdict(obstacle)
+            record = vars(self._owner).pop("asp_dense_results", None)
+            if record:
+                return self._against_record(record)
+            if self._run.teacher:
+                return self._against_teacher(self._run.teacher)
             return Verdict("no trained dense model was measured, as when a model is new or came pruned.")
         return Verdict("the model could not be measured. The warning above gives the cause.")
 
-    def _against(self, record: dict[str, Any]) -> Verdict:
+    def _against_record(self, record: Json) -> Verdict:
         examples = self._examples()
-        own = self._results(examples)
-        if record["samples"] != _digest(examples, own):
+        final = self._results(examples)
+        if record["samples"] != _digest(examples, final):
             return Verdict("the dense model was measured on other samples, before the run was resumed.")
         metrics = [
             replace(metric, rows=np.array(saved["rows"]), chance=saved["chance"])
-            for metric, saved in zip(own.metrics, record["metrics"], strict=True)
+            for metric, saved in zip(final.metrics, record["metrics"], strict=True)
         ]
-        return Verdict.between(self._task, Results(metrics, record["replies"]), own, self._basis(examples))
+        return Verdict.between(self._task, Results(metrics, record["replies"]), final, self._basis(examples))
 
     def _against_teacher(self, teacher: Teacher) -> Verdict:
         examples = self._examples()
@@ -164,17 +184,20 @@ class RunVerdict:
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
     def _results(self, examples: list[EncodedExample]) -> Results:
-        if not examples:
-            losses = np.array(self._probe.losses())
-            metric = Metric("training_loss", "Loss", losses, is_cost=True)
-            return Results([metric] if losses.size else [])
-        with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
-            return results_on(self._task, examples, self._runner())
+        """Score the model as it is now. Without examples, its score is the Trainer's own loss."""
+        if examples:
+            with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
+                return results_on(self._task, examples, self._runner())
+        losses = self._probe.losses()
+        if not losses:
+            return Results([])
+        return Results([Metric("training_loss", "Loss", np.array(losses), is_cost=True)])
 
     def _runner(self) -> Runner:
-        return runner_with(self._trainer.model, self._controller.sparse.layout().full)
+        return runner_with(self._trainer.model, self._run.sparse.layout().full)
 
     def _basis(self, examples: list[EncodedExample]) -> str:
+        """Say in words what the verdict was measured on."""
         basis = "training data, which flatters the model"
         if examples and has_length(self._trainer.eval_dataset):
             basis = f"{len(examples):,} examples of the evaluation data"
@@ -184,20 +207,20 @@ class RunVerdict:
 
     def _examples(self) -> list[EncodedExample]:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
-        trainer, args, examples = self._trainer, self._trainer.args, []
-        data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset
+        trainer = self._trainer
+        args = trainer.args
         splits_tokens = getattr(self._task.config, "sequence_parallel", False) or args.sep_parallel_degree > 1
         if mode_without_layers(args) or splits_tokens:
             return []
+        data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset
+        examples = []
         with fail_together(), apart_from_training(trainer):
             if args.process_index == 0 and has_length(data):
-                # A collator may draw from it, and must give the same samples both times.
+                # A collator may draw random numbers, and must give the same samples both times.
                 paddle.seed(0)
                 if isinstance(data, dict):
                     data = next(iter(data.values()))
                 if isinstance(data, datasets.Dataset):
                     data = trainer._remove_unused_columns(data)
-                examples = examples_in(
-                    self._task, data, trainer.data_collator, self._controller.needs_no_labels
-                )
+                examples = examples_in(self._task, data, trainer.data_collator, self._run.needs_no_labels)
         return all_gather_objects(examples)[0]

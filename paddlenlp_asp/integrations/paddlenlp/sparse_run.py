@@ -1,180 +1,439 @@
-"""A Trainer's sparse run: its settings, and what happens at its start, at pruning and at its end."""
+"""The life of a sparse run: when it prunes, which recipe runs, and what a save or an evaluation must see."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from paddlenlp.trainer import EarlyStoppingCallback
-from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
+import paddle
+from paddle.optimizer import Optimizer
+from paddlenlp.trainer import EarlyStoppingCallback, Trainer
+from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils.env import PADDLE_WEIGHTS_NAME
 from paddlenlp.utils.log import logger
 
-from ...config import ASPConfig
-from ...errors import ASPError, first_few
+from ...errors import ASPError
+from ...files import Json
+from ...lora.masking import adapters_of
 from ...lora.pruned_base import keep_base
-from ...metadata import folder_metadata, model_metadata
+from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
 from ...patches import resuming
-from ...pruning.calibration.pipeline import cannot_calibrate
-from ...pruning.names import first_match
+from ...pruning.mask_state import restore_kept_zeros, write_weight
+from ...pruning.metadata_checks import note_unsaved
+from ...pruning.prune import dry_run_calibration, prune_calibrated
 from ...pruning.sparse_model import SparseModel
 from ...pruning.trained import why_trained
-from ...runtime.ranks import all_gather_objects
+from ...runtime.layers import hooked
+from ...runtime.ranks import fail_together
 from ...scoring.verdict import Verdict
-from ...storage.pickles import plain_attributes
-from ...training.controller import Controller
-from ...training.recipes.base import Schedule
-from .calibration_data import draw, model_inputs
+from ...storage.staging import Staging
+from ...tasks import task_of
+from ...training.distillation import Loss, Teacher, base_of, check_has_logits, task_loss, weights_saved_as
+from ...training.masked_forward import unmask_layers
+from ...training.optimizer_hook import mask_hook_of
+from ...training.recipes.base import Recipe, Schedule, recipe_for
+from ...training.recipes.fixed import FixedMasks
+from .calibration_data import apart_from_training, draw, model_inputs
 from .checks import check_can_prune, check_supported
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
-from .retraining import Retraining, settings_for_retraining
+from .run_settings import run_settings
 from .run_verdict import NEXT_STEP, RunVerdict
 
 
 class SparseRun:
-    """Ties a `Controller` to a Trainer, as its `Host`."""
+    """The sparse part of one Trainer's work.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.controller = Controller(self)
-        self._probe = LossProbe(trainer, self.controller)
-        self._retraining: Retraining | None = None
+    Each `train()` calls `configure`, `plan` and `begin`, then `before_step` for each step, then `end`, and
+    in any case `detach`. Take every method for collective.
+    """
+
+    sparse: SparseModel
+    """Set by `configure`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.teacher: Teacher | None = None
         self.losses: dict[str, float] = {}
         """After training, the losses before pruning, after it and at the end."""
-        self.judge: RunVerdict
         self.verdict: Verdict | None = None
+        self._recipe: Recipe | None = None
+        """The recipe in force. None until the model is pruned."""
+        self._optimizer: Optimizer | None = None
+        """None outside training."""
+        self._added_steps = 0
+        """The steps that the recipe has added to the user's own."""
+        self._dense_steps = 0
+        self._zeros_marked_at: int | None = None
 
-    def configure(self, given: dict[str, Any]) -> None:
-        """Complete the `given` settings from the model and the checkpoint, and check them."""
-        trainer = self._trainer
-        settings = with_settings_of(trainer.asp_resumed_from, ASPConfig.parse(**given))
-        sparse = SparseModel(trainer.model, self._with_own_globs(settings, given))
-        if settings.retrains:
-            sparse.settings = settings_for_retraining(trainer, sparse)
+    @property
+    def in_training(self) -> bool:
+        return self._optimizer is not None
+
+    @property
+    def needs_no_labels(self) -> bool:
+        """Whether the loss now comes from the teacher alone."""
+        return bool(self.teacher and self._recipe) and self.sparse.settings.needs_no_labels
+
+    @property
+    def _step(self) -> int:
+        return self.trainer.state.global_step
+
+    @property
+    def _is_latent(self) -> bool:
+        return self._recipe is not None and self._recipe.latent
+
+    # The start of a run.
+
+    def configure(self, keywords: Json) -> None:
+        """Settle and check the settings. `keywords` are those of the callback."""
+        trainer = self.trainer
+        checkpoint = trainer.asp_resumed_from
+        log_history = []
+        if checkpoint:
+            log_history = resuming.saved_state(trainer.args, checkpoint)["log_history"]
+        sparse = SparseModel(trainer.model, run_settings(trainer, keywords))
+        sparse.settings = recipe_for(sparse).complete_settings(checkpoint, log_history)
         check_supported(trainer.args, sparse)
-        self.controller.sparse = sparse
+        self.sparse = sparse
 
-    def planning(self, loop: dict[str, Any]) -> AbstractContextManager[None]:
-        """Return the context of the Trainer's loop, on entering which the `loop`'s arguments may change."""
-        retrains = self.controller.sparse.settings.retrains
-        self._retraining = Retraining(self._trainer, self.controller, loop["max_steps"]) if retrains else None
-        return self._retraining.lengthening(loop) if self._retraining else nullcontext()
+    def plan(self, loop: Json) -> None:
+        """Add the recipe's further steps, if it has any, to the arguments of the Trainer's `loop`."""
+        recipe = self._plan_recipe(loop["max_steps"])
+        steps = recipe.max_steps
+        self._added_steps = steps - loop["max_steps"]
+        if not self._added_steps:
+            return
+        logger.info(f"The model trains dense for {recipe.dense_steps:,} steps, and sparse to step {steps:,}.")
+        loop["num_train_samples"] = loop["num_train_samples"] * steps // loop["max_steps"]
+        loop["max_steps"] = steps
+        if loop["len_dataloader"] is None:
+            loop["num_update_steps_per_epoch"] = steps
+        else:
+            loop["num_train_epochs"] = math.ceil(steps / loop["num_update_steps_per_epoch"])
 
     def begin(self) -> None:
-        """Call it once the weights and the optimizer's state are loaded."""
-        trainer, controller = self._trainer, self.controller
-        args, steps, checkpoint = trainer.args, trainer.state.max_steps, trainer.asp_resumed_from
-        if (sparse := controller.sparse).settings.retrains:
-            if not self._retraining:
-                raise ASPError("For the recipe retrain, pass ASPCallback in `callbacks`, or to add_callback.")
-            sparse.settings = replace(sparse.settings, start_step=self._retraining.dense_steps)
-        self._probe, self.losses = LossProbe(trainer, controller), {}
-        self.judge = RunVerdict(trainer, controller, self._probe)
-        schedule = Schedule(steps, args.warmup_steps or int(args.warmup_ratio * steps))
-        controller.begin(trainer.optimizer, schedule, checkpoint, trainer.tokenizer)
-        if not controller.in_dense_phase:
-            keep_base(trainer, controller.sparse)
+        """Start the run, once the weights and the optimizer's state are loaded."""
+        trainer = self.trainer
+        sparse = self.sparse
+        checkpoint = trainer.asp_resumed_from
+        self._planned_recipe = self._plan_recipe(trainer.state.max_steps - self._added_steps)
+        if self._planned_recipe.max_steps != trainer.state.max_steps:
+            # The callback has joined too late for `plan`.
+            raise ASPError(
+                f"For the recipe {sparse.settings.recipe}, pass ASPCallback in `callbacks`, or to "
+                "add_callback."
+            )
+        self._dense_steps = self._planned_recipe.dense_steps
+        self._optimizer = trainer.optimizer
+        self._zeros_marked_at = None
+        self._probe = LossProbe(self)
+        self._judge = RunVerdict(self, self._probe)
+        self.losses = {}
+
+        is_pruned = self._take_over_weights(checkpoint)
+        if not is_pruned:
+            self._choose_method(checkpoint)
+            check_can_prune(trainer.args, sparse)
+        self._find_teacher(checkpoint, is_pruned)
+        if is_pruned:
+            self._switch_to(self._planned_recipe)
+        elif self._step >= trainer.state.max_steps:
+            logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
+
+        self.before_step()
+        if self._recipe:
+            keep_base(trainer, sparse)
+        elif sparse.settings.calibrated:
+            held_out = draw(trainer, sparse, with_calibration=False).held_out
+            batches = model_inputs(trainer, sparse, held_out) or self._calibration_batches()
+            dry_run_calibration(sparse, batches, trainer.autocast_smart_context_manager)
         if checkpoint:
             resuming.restore_data_order(trainer, checkpoint)
 
+    def _plan_recipe(self, steps: int) -> Recipe:
+        """Return a new instance of the run's recipe, planned for the user's `steps`. It has yet to start."""
+        trainer = self.trainer
+        warmup_steps = trainer.args.warmup_steps or int(trainer.args.warmup_ratio * steps)
+        state = resuming.saved_state(trainer.args, trainer.asp_resumed_from)
+        recipe = recipe_for(self.sparse)
+        recipe.plan(Schedule(steps, warmup_steps, trainer.lr_scheduler, state))
+        return recipe
+
+    def _take_over_weights(self, checkpoint: str | None) -> bool:
+        """Stop an earlier run's recipe, and keep the masks that the weights have. Return whether all do."""
+        sparse = self.sparse
+        if checkpoint:
+            metadata = folder_metadata(checkpoint)
+            is_latent = False
+        else:
+            metadata = model_metadata(sparse.model)
+            is_latent = self._is_latent
+        if metadata:
+            sparse.rotated |= metadata.rotated
+            is_latent |= metadata.latent
+
+        self._switch_to(None)
+        mask_hook_of(self._optimizer).expects_masks = False
+        sparse.check_finite()
+        sparse.release_unchosen()
+        if checkpoint:
+            restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
+        if is_latent:
+            return True
+        is_pruned = sparse.keep_existing_masks()
+        if is_pruned and not self._planned_recipe.latent:
+            logger.info(f"The model is {sparse.pattern} already, and keeps its mask from now on.")
+        return is_pruned
+
+    def _choose_method(self, checkpoint: str | None) -> None:
+        """Put a method in the place of `auto`, and log why."""
+        sparse = self.sparse
+        if sparse.settings.method != "auto":
+            return
+        if checkpoint and folder_metadata(checkpoint) and adapters_of(sparse.model):
+            # Only magnitude prunes an adapter's base under a Trainer.
+            is_trained = False
+            cause = "the checkpoint's adapter needs its base pruned again"
+        elif self._dense_steps or self._step:
+            is_trained = True
+            cause = "the model takes dense steps first"
+        else:
+            sign = why_trained(sparse)
+            is_trained = bool(sign)
+            cause = f"the model counts as trained: {sign}" if sign else "the model is newly initialised"
+        sparse.settings = sparse.settings.with_method_for(is_trained)
+        logger.info(f"asp_method auto chose {sparse.settings.method}, because {cause}.")
+
+    def _find_teacher(self, checkpoint: str | None, is_pruned: bool) -> None:
+        """Load the teacher, unless the model is still dense and will be copied when it is pruned."""
+        sparse = self.sparse
+        if not sparse.settings.distill:
+            self.teacher = None
+            return
+        self._task = task_of(base_of(sparse.model), self.trainer.tokenizer)
+        if sparse.settings.teacher:
+            self.teacher = Teacher.named(sparse, sparse.settings.teacher, self.trainer.tokenizer)
+        elif not is_pruned:
+            self.teacher = None
+        elif checkpoint:
+            with fail_together():
+                self.teacher = Teacher.saved_in(sparse, checkpoint)
+        elif self.teacher is None:
+            raise ASPError(
+                "The model is pruned already, so asp_distill has no dense model to copy: give asp_teacher."
+            )
+
+    # A step.
+
+    def before_step(self) -> None:
+        """Prune the model if the time has come, and let the recipe prepare the step."""
+        if not self._recipe and self._step >= self._dense_steps:
+            self._prune()
+        if self._recipe:
+            self._recipe.before_step(self._step)
+
+    def compute_loss(self, student_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
+        """Return the Trainer's own `student_loss()`, blended with the teacher's if there is one."""
+        if self.teacher and self._recipe:
+            return self.teacher.blend(self._task, student_loss, labels)
+        if self.sparse.settings.distill and self._step == 0:
+            # A model without logits or a loss should fail at the first step, and not at the step of pruning.
+            with hooked([self.sparse.model], check_has_logits):
+                result = student_loss()
+            task_loss(result)
+            return result
+        return student_loss()
+
+    def teacher_loss(self, run_student: Callable[[], Loss]) -> paddle.Tensor:
+        """Return the loss of a run that needs no labels. It is 0 while the model is its own teacher."""
+        if self.teacher is None:
+            return paddle.zeros([])
+        return task_loss(self.teacher.blend(self._task, run_student, None))
+
+    def metrics(self) -> dict[str, float]:
+        """Return the entries that go with each `loss` in the log."""
+        if not self._recipe:
+            return self.sparse.density()
+        metrics = self._recipe.metrics()
+        if self.teacher:
+            metrics |= self.teacher.metrics()
+        return metrics
+
+    def end_dense_phase_early(self) -> bool:
+        """Answer early stopping by pruning at the next step. Return False if the model is pruned already."""
+        if self._recipe or not self.in_training:
+            return False
+        logger.info("Early stopping ends the dense phase. The model is pruned now, and trains on.")
+        self._dense_steps = self._step
+        return True
+
+    # Pruning.
+
+    def _prune(self) -> None:
+        """End the dense phase: prune the model, log what that has cost, and start the recipe."""
+        trainer = self.trainer
+        sparse = self.sparse
+        recipe = self._planned_recipe
+        trainer.asp_folder.set_earlier_run_aside()
+        if recipe.prunes_best_model and self._best_checkpoint():
+            self._load_weights(self._best_checkpoint())
+        entry = recipe.end_dense_phase(self._step)
+        trainer.state.max_steps = recipe.max_steps
+        trainer.callback_handler.call_optional_event("on_prune_begin")
+
+        dense_loss = {}
+        # A resumed LoRA run prunes its base again, and has these figures from the first time.
+        if not logged_losses(trainer):
+            dense_loss = self._probe.measure(DENSE)
+        if dense_loss and (self._step or why_trained(sparse)):
+            self._judge.measure_dense()
+        if sparse.settings.distill and self.teacher is None:
+            self.teacher = Teacher.copy_of(sparse)
+
+        if sparse.settings.calibrated:
+            prune_calibrated(sparse, self._calibration_batches, trainer.autocast_smart_context_manager)
+        note_unsaved(sparse.model)
+        self._switch_to(recipe)
+
+        if dense_loss:
+            entry |= dense_loss | self._probe.measure(PRUNED)
+        if entry:
+            trainer.log(entry)
+        keep_base(trainer, sparse)
+        _forget_best_model(trainer)
+        trainer.callback_handler.call_optional_event("on_prune_end")
+
+    def _calibration_batches(self) -> list[object]:
+        batches = draw(self.trainer, self.sparse, with_calibration=True).calibration
+        return model_inputs(self.trainer, self.sparse, batches)
+
+    def _best_checkpoint(self) -> str:
+        """Return the checkpoint that `load_best_model_at_end` would load now, or an empty string."""
+        if not self.trainer.args.load_best_model_at_end:
+            return ""
+        return self.trainer.state.best_model_checkpoint or ""
+
+    def _load_weights(self, checkpoint: str) -> None:
+        """Put a checkpoint's weights into the model and into the optimizer's master copies."""
+        model = self.sparse.model
+        layout = self.sparse.layout()
+        self.trainer.asp_checkpointer.wait()
+        file = Path(checkpoint, PADDLE_WEIGHTS_NAME)
+        if isinstance(model, PretrainedModel):
+            with apart_from_training(self.trainer):
+                weights = weights_saved_as(model, checkpoint)
+        elif file.is_file():
+            weights = paddle.load(str(file))
+        else:
+            logger.warning(
+                f"{checkpoint} has only adapters, so the last dense step is pruned, and not the best."
+            )
+            return
+        for name, weight in model.named_parameters():
+            write_weight(weight, weights[name], layout)
+
+    def _switch_to(self, recipe: Recipe | None) -> None:
+        """Stop the recipe in force, if any, and start `recipe`."""
+        if self._recipe:
+            self._recipe.detach()
+        self._recipe = None
+        # The layers may also be masked by another Trainer's interrupted run.
+        unmask_layers(self.sparse.model)
+        if recipe:
+            recipe.start()
+            self._recipe = recipe
+            if recipe.latent:
+                set_metadata(self.sparse.model, self.metadata())
+            else:
+                # Attaching a mask marks the kept zeros of the full weight, on every rank.
+                self._zeros_marked_at = self._step
+        if self.in_training:
+            mask_hook_of(self._optimizer).follow_recipe(recipe)
+
+    # Saving and evaluating.
+
+    @contextmanager
+    def sparse_weights(self) -> Iterator[None]:
+        """Make the parameters and the config those of the sparse model inside, under a latent recipe too."""
+        if not (self._recipe and self._recipe.latent):
+            yield
+            return
+        with self._recipe.sparse_weights():
+            set_metadata(self.sparse.model, self.sparse.metadata())
+            try:
+                yield
+            finally:
+                set_metadata(self.sparse.model, self.metadata())
+
+    def metadata(self) -> Metadata | None:
+        """Describe the parameters as they are outside `sparse_weights`. None while the model is dense."""
+        return self.sparse.metadata(self._is_latent) if self._recipe else None
+
+    def before_save(self) -> None:
+        """Make the weights alone tell their masks, by storing each kept zero as -0.0."""
+        has_not_trained = not (self._recipe or self.in_training or self._dense_steps)
+        if has_not_trained and not self.sparse.dense_weights():
+            # A model that came sparse gets its record, even before any training.
+            self._switch_to(FixedMasks(self.sparse))
+        # Marking is collective. Doing it only once a step lets one rank save by itself after training.
+        if self._zeros_marked_at != self._step:
+            self._zeros_marked_at = self._step
+            self.sparse.mark_kept_zeros()
+
+    def save_teacher(self, staging: Staging) -> None:
+        """Put the teacher in a checkpoint, if there is one that a resumed run could not load by name."""
+        if self.teacher and self._recipe and not self.sparse.settings.teacher:
+            with fail_together():
+                self.teacher.save(staging)
+
+    # The end of a run.
+
     def end(self) -> None:
-        trainer = self._trainer
-        self.controller.end(bool(trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint))
-        if losses := logged_losses(trainer):
-            self.losses = losses | self._probe.measure(FINAL)
+        """Leave the model with fixed masks, check its weights, and give the verdict."""
+        has_reloaded_weights = self._best_checkpoint()
+        if not self._recipe:
+            logger.warning(
+                f"Training stopped before asp_start_step ({self._dense_steps}). The model is pruned now, "
+                "without the steps that would recover its accuracy."
+            )
+            self._prune()
+        mask_hook_of(self._optimizer).follow_recipe(None)
+        self._optimizer = None
+        if self._is_latent or has_reloaded_weights:
+            self._switch_to(FixedMasks(self.sparse))
+        self.before_save()
+        self._report()
+
+    def _report(self) -> None:
+        trainer = self.trainer
+        self.losses = logged_losses(trainer)
+        if self.losses:
+            self.losses |= self._probe.measure(FINAL)
         try:
-            line = closing_line(self.controller.sparse, self.losses)
+            line = closing_line(self.sparse, self.losses)
         except ASPError as error:
             # Raising here would lose the run, which can still be saved as a dense model.
-            return logger.warning(str(error))
+            logger.warning(str(error))
+            return
         if getattr(trainer, "gives_own_verdict", False):
             return
-        self.verdict = self.judge.at_the_end()
+        self.verdict = self._judge.at_the_end()
         if trainer.args.process_index == 0:
             self.verdict.save(trainer.args.output_dir)
         log = logger.warning if self.verdict.is_clearly_worse else logger.info
         log(f"{line}\n{self.verdict.describe(NEXT_STEP)}")
 
-    def step(self) -> int:
-        return self._trainer.state.global_step
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return self._trainer.autocast_smart_context_manager()
-
-    def check_can_prune(self) -> None:
-        check_can_prune(self._trainer.args, self.controller.sparse)
-
-    def calibration_batches(self) -> list[Any]:
-        drawn = draw(self._trainer, self.controller.sparse, with_calibration=True)
-        return self._model_inputs(drawn.calibration)
-
-    def trial_batches(self) -> list[Any]:
-        drawn = draw(self._trainer, self.controller.sparse, with_calibration=False)
-        return self._model_inputs(drawn.held_out) or self.calibration_batches()
-
-    @contextmanager
-    def around_pruning(self) -> Iterator[None]:
-        trainer, handler = self._trainer, self._trainer.callback_handler
-        trainer.asp_folder.set_earlier_run_aside()
-        entry = self._retraining.end_dense_phase() if self._retraining else {}
-        handler.call_optional_event("on_prune_begin")
-        # A resumed LoRA run prunes its base again, and has these figures from the first time.
-        losses = {} if logged_losses(trainer) else self._probe.measure(DENSE)
-        if losses and (self.step() or why_trained(self.controller.sparse)):
-            self.judge.measure_dense()
-        yield
-        if losses:
-            entry |= losses | self._probe.measure(PRUNED)
-        if entry:
-            trainer.log(entry)
-        keep_base(trainer, self.controller.sparse)
-        # The dense phase must neither come back through load_best_model_at_end, nor use up the patience.
-        trainer.state.best_metric = trainer.state.best_model_checkpoint = None
-        for callback in handler.callbacks:
-            if isinstance(callback, EarlyStoppingCallback):
-                callback.early_stopping_patience_counter = 0
-        handler.call_optional_event("on_prune_end")
-
-    def _model_inputs(self, batches: list[Any]) -> list[Any]:
-        inputs = [model_inputs(self._trainer, batch) for batch in batches]
-        if inputs and isinstance(inputs[0], dict) and inputs[0].keys() <= set(self._trainer.label_names):
-            where = f"on batches of {first_few(batches[0])}, which are not the model's own arguments"
-            raise cannot_calibrate(self.controller.sparse.settings, where)
-        return inputs
-
-    def _with_own_globs(self, settings: ASPConfig, given: dict[str, Any]) -> ASPConfig:
-        """A pruned model keeps its choice of weights, unless the run or its checkpoint makes another."""
-        model, checkpoint = self._trainer.model, self._trainer.asp_resumed_from
-        if not (own := model_metadata(model)):
-            return settings
-        saved, names = (checkpoint and folder_metadata(checkpoint)) or own, list(model.state_dict())
-        for setting in (name for name in ("include", "exclude") if given[name] is None):
-            # Under another head, a glob may have nothing left to match.
-            globs = set(getattr(own.settings, setting)) & set(getattr(saved.settings, setting))
-            matching: Any = tuple(glob for glob in sorted(globs) if first_match((glob,), names))
-            settings = replace(settings, **{setting: matching})
-        return settings
+    def detach(self) -> None:
+        """Leave the model usable by others. Call it whenever training is left, by an exception too."""
+        self._optimizer = None
+        if self._recipe:
+            self._recipe.detach()
 
 
-def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
-    """Fill in the method, the samples and the step of pruning of the checkpoint's run, unless given now.
-
-    So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
-    It is collective.
-    """
-    if not checkpoint:
-        return settings
-    path = Path(checkpoint, TRAINING_ARGS_NAME)
-    names = ("asp", "asp_method", "asp_calibration_samples", "asp_recipe", "asp_start_step")
-    own = plain_attributes(path, names) if path.is_file() else {}
-    if folder_metadata(checkpoint):
-        # It has pruned already, perhaps under a layout in which this run could not.
-        own.pop("asp_method", None)
-    saved = next(filter(None, all_gather_objects(own)), {})
-    if not saved.get("asp"):
-        return settings
-    method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
-    samples = settings.calibration_samples or saved.get("asp_calibration_samples")
-    if settings.retrains and saved.get("asp_start_step"):
-        settings = replace(settings, recipe=saved["asp_recipe"], start_step=saved["asp_start_step"])
-    return replace(settings, method=method, calibration_samples=samples)
+def _forget_best_model(trainer: Trainer) -> None:
+    """Keep the dense phase from coming back by `load_best_model_at_end`, and from using up the patience."""
+    trainer.state.best_metric = None
+    trainer.state.best_model_checkpoint = None
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, EarlyStoppingCallback):
+            callback.early_stopping_patience_counter = 0

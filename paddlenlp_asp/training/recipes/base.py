@@ -3,30 +3,56 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import paddle
+from paddle.optimizer.lr import LRScheduler
 
+from ...config import RECIPES, ASPConfig
+from ...files import Json
 from ...parallel.layout import Layout, ParamShard
 from ...pruning.sparse_model import SparseModel
 
 
 @dataclass(frozen=True)
 class Schedule:
-    max_steps: int = 0
-    warmup_steps: int = 0
+    """The run as the user has set it up, before a recipe adds to it."""
+
+    max_steps: int
+    warmup_steps: int
+    scheduler: LRScheduler
+    resumed_state: Json
+    """The `global_step` and the `log_history` that the run starts from."""
 
 
 class Recipe(ABC):
-    """How a model trains from the step of pruning on. Only `start` must be overridden.
+    """When a run prunes its model, and how the model trains from then on. Only `start` must be overridden.
 
-    Any weight with an attached mask is masked by the optimizer hook, without the recipe's help.
+    A run calls the methods in their order here. The optimizer hook masks any weight that has a mask
+    attached, without the recipe's help.
     """
 
     latent = False
     """Whether the parameters stay dense in training. Checkpoints then say so, and the run ends by pruning."""
+    prunes_best_model = False
+    """Whether `load_best_model_at_end` also applies at the end of the dense phase."""
 
-    def __init__(self, sparse: SparseModel, schedule: Schedule) -> None:
-        self.sparse, self.schedule = sparse, schedule
+    def __init__(self, sparse: SparseModel) -> None:
+        self.sparse = sparse
+
+    def complete_settings(self, checkpoint: str | None, log_history: list[Json]) -> ASPConfig:
+        """Return the run's settings, with any change that this recipe needs. It may be collective."""
+        return self.sparse.settings
+
+    def plan(self, schedule: Schedule) -> None:
+        """Set `dense_steps`, the steps before pruning, and `max_steps`, those of the whole run."""
+        self.schedule = schedule
+        self.dense_steps = self.sparse.settings.dense_steps(schedule.max_steps)
+        self.max_steps = schedule.max_steps
+
+    def end_dense_phase(self, step: int) -> Json:
+        """Learn that the model is pruned at `step`, which may be early. Return the entries to log then."""
+        return {}
 
     @abstractmethod
     def start(self) -> None:
@@ -50,7 +76,9 @@ class Recipe(ABC):
         return self.sparse.density()
 
     def detach(self) -> None:
-        """Leave the model usable by others. It is called whenever training is left, by an exception too."""
+        """Remove the hooks of `start`. It is called whenever training is left, by an exception too."""
 
-    def finish(self) -> None:
-        """Undo `start`. It is called before another recipe takes over, as when a latent run ends."""
+
+def recipe_for(sparse: SparseModel) -> Recipe:
+    """Return a new instance of the recipe that the settings of `sparse` name."""
+    return resolve_name(RECIPES[sparse.settings.recipe])(sparse)

@@ -20,25 +20,30 @@ from ...pruning.selection import Candidate
 from ...runtime.patching import replaced
 from ...runtime.ranks import sum_over_ranks
 from ...runtime.tensors import flat_view, host_copy, local, moved_to, size_of
-from ..masked_forward import MaskedForward, straight_through, unmask_layers
+from ..masked_forward import MaskedForward, straight_through
 from .base import Recipe
 
 
 class SRSTE(Recipe):
+    """The masks follow the latent weights at each step."""
+
     latent = True
 
     def start(self) -> None:
         self._chosen = {id(candidate.weight): candidate for candidate in self.sparse.chosen}
         self._masks: dict[int, paddle.Tensor] = {}
         """The flat masks that the present step's forward passes use."""
-        self._frozen = self._in_place = False
+        self._frozen = False
+        self._in_place = False
+        """Whether the parameters themselves are masked, as they are inside `sparse_weights`."""
         self._bypassed: str | None = None
+        """The name of a weight that got a gradient without having been masked."""
         self._hooks = ExitStack()
-        owners = {id(layer): (layer, chosen.axis) for chosen in self.sparse.chosen for layer in chosen.layers}
-        for layer, axis in owners.values():
-            layer.forward = wrapper = MaskedForward(layer, layer.forward, self.sparse.pattern, axis)
-            self._hooks.enter_context(replaced(wrapper, "provide", self._masked))
         for candidate in self.sparse.chosen:
+            for layer in candidate.layers:
+                if not isinstance(layer.forward, MaskedForward):
+                    layer.forward = MaskedForward(layer, layer.forward, self.sparse.pattern, candidate.axis)
+                    self._hooks.enter_context(replaced(layer.forward, "provide", self._masked))
             mask_state.attach_mask(candidate.weight, None)
             if not candidate.weight.stop_gradient:
                 hook = candidate.weight.register_hook(partial(self._note_gradient, candidate))
@@ -52,8 +57,10 @@ class SRSTE(Recipe):
         self._frozen = step < min(2 * self.schedule.warmup_steps, self.schedule.max_steps // 2)
 
     def before_update(self) -> None:
-        if name := self._bypassed:
-            raise ASPError(f"sr_ste cannot mask {name}, which is used outside its layer: exclude it.")
+        if self._bypassed:
+            raise ASPError(
+                f"sr_ste cannot mask {self._bypassed}, which is used outside its layer: exclude it."
+            )
 
     def after_update(self, weight: paddle.Tensor, layout: Layout, shard: ParamShard, rate: float) -> None:
         """Decay the pruned values. While the masks are frozen, set them to zero, so that no mask moves."""
@@ -69,12 +76,14 @@ class SRSTE(Recipe):
         if self._in_place:
             yield
             return
-        layout, latent = self.sparse.layout(), []
+        layout = self.sparse.layout()
+        latent = []
         try:
-            for candidate in self._chosen.values():
+            for candidate in self.sparse.chosen:
                 keep = self._mask(candidate, layout.full(candidate.weight))
                 stored, begin = layout.stored(candidate.weight)
-                if size := size_of(stored):
+                size = size_of(stored)
+                if size:
                     latent.append((candidate.weight, host_copy(stored)))
                     mask_state.zero_pruned(stored, flat_view(keep, begin, size))
             self._in_place = True
@@ -89,23 +98,23 @@ class SRSTE(Recipe):
     def metrics(self) -> dict[str, float]:
         """Measure the fraction of the mask that the last update changed, and the density of the mask."""
         layout = self.sparse.layout()
-        flips, used, size = 0, 0, 0
+        flips = used = size = 0
         for key, before in self._masks.items():
             candidate = self._chosen[key]
             now, ops = operands(self._mask(candidate, layout.full(candidate.weight)))
             then = operands(before)[0]
-            flips, used, size = flips + ops.total(now ^ then), used + ops.total(then), size + size_of(before)
+            flips += ops.total(now ^ then)
+            used += ops.total(then)
+            size += size_of(before)
         flips, used, size = sum_over_ranks(int(flips), int(used), size)
-        return {"asp_flip_rate": round(flips / size, 8), "asp_density": round(used / size, 6)} if size else {}
+        if not size:
+            return {}
+        return {"asp_flip_rate": round(flips / size, 8), "asp_density": round(used / size, 6)}
 
     def detach(self) -> None:
         """Let the layers go on computing with their largest weights, whoever changes those next."""
         self._hooks.close()
         self._masks.clear()
-
-    def finish(self) -> None:
-        self.detach()
-        unmask_layers(self.sparse.model)
 
     def _note_gradient(self, candidate: Candidate, _: paddle.Tensor) -> None:
         if id(candidate.weight) not in self._masks:
@@ -115,6 +124,7 @@ class SRSTE(Recipe):
         return flat_view(unchecked_mask(values, self.sparse.pattern, candidate.axis))
 
     def _masked(self, weight: paddle.Tensor) -> paddle.Tensor:
+        """Return what a layer computes with in the place of `weight`."""
         # A teacher's weights pass through here too, and are not among the chosen ones.
         candidate = self._chosen.get(id(weight))
         if candidate is None or self._in_place:

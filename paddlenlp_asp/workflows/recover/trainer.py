@@ -72,10 +72,9 @@ class RecoveryTrainer(ASPTrainer):
 
     def begin(self) -> None:
         """Tell the teacher, which exists only now, what to teach, and make the first check."""
-        controller = self.asp_controller()
-        assert controller and controller.teacher
-        self._controller = controller
-        self._teacher = controller.teacher
+        assert self.asp_run and self.asp_run.teacher
+        self._run = self.asp_run
+        self._teacher = self.asp_run.teacher
         self._teacher.teaches_blocks = self.learns_blocks
         state = self.state
         if self._checks_anew:
@@ -110,7 +109,7 @@ class RecoveryTrainer(ASPTrainer):
     def _block_error(self) -> float:
         with self.autocast_smart_context_manager(), evaluating_with(self.model, lambda weight: weight):
             forwards = [partial(self.model, **as_inputs(batch)) for batch in self._held_out]
-            return fmean(float(self._controller.teacher_loss(forward)) for forward in forwards)
+            return fmean(float(self._run.teacher_loss(forward)) for forward in forwards)
 
     def _output_error(self) -> float:
         comparison = Comparison(self._task)
