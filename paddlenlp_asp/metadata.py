@@ -7,7 +7,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -158,10 +158,18 @@ def without_metadata(model: nn.Layer) -> Iterator[None]:
             entries[KEY] = stored
 
 
-def save_metadata_file(model: nn.Layer, folder: str | Path, metadata: Metadata | None) -> None:
-    """Write the key to a file of its own, if the model has no config to hold it."""
-    if metadata and config_of(model) is None:
-        write_json(Path(folder, _OWN_FILE), {KEY: metadata.to_dict()})
+def save_metadata_file(model: nn.Layer, folder: str | Path, metadata: Metadata) -> None:
+    """Write the key to a file of its own, for a model that is saved without a config.
+
+    The weights get their names in `model`. `metadata` has those in the inner layer that owns the config.
+    """
+    prefix = find_config(model)[0] + "."
+    weights = {}
+    for name in model.state_dict():
+        entry = metadata.of_weight(name.removeprefix(prefix))
+        if entry is not None:
+            weights[name] = entry
+    write_json(Path(folder, _OWN_FILE), {KEY: replace(metadata, weights=weights).to_dict()})
 
 
 def model_metadata(model: nn.Layer) -> Metadata | None:

@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddlenlp.trainer import TrainerCallback
 
-from paddlenlp_asp import ASPCallback, ASPTrainer, ASPTrainingArguments, load_pretrained, prune_model
+from paddlenlp_asp import ASPCallback, ASPTrainer, ASPTrainingArguments, load_pretrained, prune_model, verify
 from tests.parallel import job
 from tests.parallel.checks import OVERLAP, PIPELINE, TENSOR
 from tests.ranks import on_ranks
@@ -134,6 +134,40 @@ def test_save_pretrained_judges_the_state_that_it_is_given(tmp_path):
     model.save_pretrained(str(tmp_path / "own"))
     assert_saved_dense(tmp_path / "other", dense)
     assert is_labelled(tmp_path / "own")
+
+
+class Wrapper(paddle.nn.Layer):
+    """A plain layer around a PaddleNLP model. A Trainer saves only its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.llama = llama()
+
+    def forward(self, input_ids, labels):
+        return self.llama(input_ids, labels=labels)
+
+
+def test_a_wrapper_has_its_settings_in_a_file_of_their_own(tmp_path):
+    callback = ASPCallback(exclude="*down_proj*")
+    trainer = trainer_for(Wrapper(), tmp_path, [callback], max_steps=1, save_strategy="steps", save_steps=1)
+    trainer.train()
+    trainer.save_model()
+    for folder in (tmp_path, tmp_path / "checkpoint-1"):
+        record = json.loads((folder / "asp.json").read_text())["asp"]
+        assert record["exclude"] == ["*down_proj*"]
+        assert record["weights"]["llama.llama.layers.*.mlp.up_proj.weight"] == 0
+        result = verify(folder)
+        assert (result.ok, result.checked) == (True, 12)
+
+
+def test_a_wrapper_resumes_with_its_latent_weights(tmp_path):
+    def train(resume):
+        callback = ASPCallback(recipe="sr_ste", method="wanda")
+        trainer = trainer_for(Wrapper(), tmp_path, [callback], save_strategy="steps", save_steps=3)
+        trainer.train(resume)
+        return weights(trainer.model)
+
+    assert_same(train(None), train(tmp_path / "checkpoint-3"))
 
 
 def save_after_spoiling_the_last_rank(folder, flags):

@@ -17,6 +17,7 @@ from paddle.io import BatchSampler, DataLoader
 from paddle.optimizer import Optimizer
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer_utils import EvalLoopOutput, TrainOutput
+from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
@@ -253,7 +254,7 @@ class ASPTrainerMixin(_Trainer):
             if self.args.enable_auto_parallel:
                 save_config(self.model, folder)
             if staging.writes_shared_files:
-                save_metadata_file(self.model, folder, metadata)
+                _save_missing_metadata(self.model, folder, metadata)
                 save_extras(self.model, self.tokenizer, folder)
                 self.asp_folder.save_record(folder, self.state.global_step)
                 save_dense_results(self.model, folder)
@@ -290,7 +291,7 @@ class ASPTrainerMixin(_Trainer):
             staged = Path(name)
             result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
-                save_metadata_file(self.model, staged, metadata)
+                _save_missing_metadata(self.model, staged, metadata)
                 save_extras(self.model, self.tokenizer, staged, folder)
                 if folder.resolve() == self.asp_folder.path.resolve():
                     self.asp_folder.save_record(staged, self.state.global_step)
@@ -323,3 +324,9 @@ def _outputs_alone(model: nn.Layer, inputs: Mapping[str, object], return_outputs
     """Stand in for `compute_loss`, with None for the loss."""
     outputs = model(**inputs)
     return (None, outputs) if return_outputs else None
+
+
+def _save_missing_metadata(model: nn.Layer, folder: Path, metadata: Metadata | None) -> None:
+    """Write `asp.json` if the Trainer has saved no config, as for a plain layer around a PaddleNLP model."""
+    if metadata and not (isinstance(model, PretrainedModel) or (folder / "config.json").is_file()):
+        save_metadata_file(model, folder, metadata)
