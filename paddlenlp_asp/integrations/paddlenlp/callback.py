@@ -6,6 +6,7 @@ from ...config import ASPConfig
 from ...errors import ASPError
 from ...patches import resuming
 from ...runtime.call_stack import calling_trainer, notice_add_callback
+from .checks import check_erased_degrees
 from .mixin import extend
 from .sparse_run import SparseRun
 
@@ -65,6 +66,7 @@ class ASPCallback(TrainerCallback):
 
     def _attach(self, args: TrainingArguments) -> Trainer:
         """Extend the Trainer that is calling this callback, configure its run, and return it."""
+        check_erased_degrees(args)
         trainer = calling_trainer(args)
         extend(trainer)
         trainer.asp_active_run(reread_settings=True)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import paddle
 from paddle import nn
 from paddlenlp.peft import PrefixModelForCausalLM
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
@@ -16,6 +20,7 @@ from ...errors import ASPError
 from ...lora.masking import adapters_of
 from ...lora.pruned_base import check_base_can_be_saved
 from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
+from ...parallel.options import check_degrees
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.mask_state import attach_mask
 from ...pruning.metadata_checks import saving_as
@@ -25,6 +30,29 @@ from ...training.recipes.base import recipe_for
 
 if TYPE_CHECKING:
     from .sparse_run import SparseRun
+
+# A degree as a flag (`--x_degree 2`, `--x_degree=2`), in JSON (`"x_degree": 2`) or in YAML (`x_degree: 2`).
+_DEGREE = re.compile(r'(?:--|"|^)(\w+_degree)[" =:]+(-?\d+)', re.MULTILINE)
+# A larger file is data, and no config.
+_MOST_CONFIG_BYTES = 1 << 16
+
+
+def check_erased_degrees(args: TrainingArguments) -> None:
+    """Raise if one process was asked for parallel degrees, as `ASPTrainingArguments` does by itself.
+
+    Stock arguments set them to -1 before any callback exists. So they are read again from the command line,
+    and from the config file that is its first argument.
+    """
+    if paddle.distributed.get_world_size() > 1 or hasattr(args, "asp"):
+        return
+    text = " ".join(sys.argv)
+    if len(sys.argv) > 1 and sys.argv[1].endswith((".json", ".yaml", ".yml")):
+        config = Path(sys.argv[1])
+        if config.is_file() and config.stat().st_size <= _MOST_CONFIG_BYTES:
+            text = f"{config.read_text(errors='replace')}\n{text}"
+    # The last value counts, so a flag overrides the file.
+    degrees = {name: int(value) for name, value in _DEGREE.findall(text)}
+    check_degrees({**vars(args), "sharding_degree": -1, **degrees}, processes=1)
 
 
 def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
