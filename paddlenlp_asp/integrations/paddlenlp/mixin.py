@@ -44,6 +44,7 @@ from .checks import asp_callbacks, checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
 from .pruning_cost import with_entry
 from .run_folder import RunFolder, claim_output_dir
+from .run_settings import save_settings
 from .run_verdict import save_dense_results
 from .sparse_run import SparseRun
 
@@ -258,6 +259,8 @@ class ASPTrainerMixin(_Trainer):
                 save_extras(self.model, self.tokenizer, folder)
                 self.asp_folder.save_record(folder, self.state.global_step)
                 save_dense_results(self.model, folder)
+                if run:
+                    save_settings(run.sparse.settings, folder)
             if self._asp_shuffles_as_ranks:
                 resuming.mark_shuffled_by_ranks(folder)
 

@@ -1,6 +1,5 @@
 """Where a run's settings come from: the flags, the callback's keywords, the model and the checkpoint."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from paddle import nn
@@ -8,12 +7,18 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 
 from ...config import DEFAULTS, ASPConfig
-from ...errors import ASPError
-from ...files import Json
+from ...errors import ASPError, warn_once
+from ...files import Json, read_json, write_json
 from ...metadata import Metadata, folder_metadata, model_metadata
 from ...pruning.names import first_match
-from ...runtime.ranks import all_gather_objects
+from ...runtime.ranks import all_gather_objects, fail_together
 from ...storage.pickles import plain_attributes
+
+_FILE = "asp_settings.json"
+_FORMAT_VERSION = 1
+_OF_RECIPE = ("recipe", "start_step", "decay", "retrain_length")
+_OF_TEACHER = ("distill", "distill_weight")
+_RECORDED = ("method", "calibration_samples", "teacher", *_OF_RECIPE, *_OF_TEACHER)
 
 
 def flags_of(args: TrainingArguments) -> Json:
@@ -25,35 +30,68 @@ def run_settings(trainer: Trainer, keywords: Json) -> ASPConfig:
     """Return the settings of a Trainer whose callback has these `keywords`. It is collective."""
     values = flags_of(trainer.args) | keywords
     checkpoint = trainer.asp_resumed_from
+    # With this flag a checkpoint gives only its weights, to a new run.
+    if checkpoint and not trainer.args.ignore_load_lr_and_optim:
+        values |= _resumed_settings(values, _read_record(checkpoint, keywords))
     recorded = folder_metadata(checkpoint) if checkpoint else None
     settings = ASPConfig.parse(**values | _inherited_globs(trainer.model, values, recorded))
     if recorded:
         _check_same_pattern(checkpoint, recorded.settings, settings)
-    return with_settings_of(checkpoint, settings)
+    return settings
 
 
-def with_settings_of(checkpoint: str | None, settings: ASPConfig) -> ASPConfig:
-    """Fill in the method, the samples and the step of pruning of the checkpoint's run, unless given now.
+def save_settings(settings: ASPConfig, checkpoint: Path) -> None:
+    """Write the settings that a resumed run keeps. The pattern and the globs are in the model's config."""
+    record = {name: getattr(settings, name) for name in _RECORDED}
+    write_json(checkpoint / _FILE, {"format_version": _FORMAT_VERSION, **record})
 
-    So a run that has yet to prune does as it would have done, whatever the defaults were when it began.
-    It is collective.
+
+def _resumed_settings(values: Json, record: Json) -> Json:
+    """Return the recorded settings that take the place of this run's `values`.
+
+    The recipe always stays. A method, a number of samples or a teacher stays unless the run names another.
     """
-    if not checkpoint:
-        return settings
+    names = [name for name in ("method", "calibration_samples", "teacher") if values[name] == DEFAULTS[name]]
+    if not (values["distill"] or values["teacher"]) and (record.get("distill") or record.get("teacher")):
+        names += _OF_TEACHER
+    if record.get("recipe", values["recipe"]) != values["recipe"]:
+        warn_once(
+            f"The run keeps its checkpoint's recipe, {record['recipe']}. To train by {values['recipe']}, "
+            "load the checkpoint as the model of a new run."
+        )
+        names += _OF_RECIPE
+    return {name: record[name] for name in names if name in record}
+
+
+def _read_record(checkpoint: str, keywords: Json) -> Json:
+    """Return the settings that a checkpoint records, which are none for a dense run. It is collective."""
+    path = Path(checkpoint, _FILE)
+    with fail_together():
+        is_pruned = folder_metadata(checkpoint) is not None
+        if path.is_file():
+            record = read_json(path)
+            if record.get("format_version") != _FORMAT_VERSION:
+                raise ASPError(f"{path} has a format that this release cannot read. Upgrade paddlenlp-asp.")
+        else:
+            record = _pickled_flags(checkpoint, is_pruned, keywords)
+    if is_pruned:
+        # The method has done its work, perhaps under a parallel layout in which this run could not use it.
+        record.pop("method", None)
+    # On machines with disks of their own, only some ranks see the files.
+    return max(all_gather_objects(record), key=len)
+
+
+def _pickled_flags(checkpoint: str, is_pruned: bool, keywords: Json) -> Json:
+    """Read the flags in `training_args.bin`, which is the only record of an older checkpoint."""
     path = Path(checkpoint, TRAINING_ARGS_NAME)
-    names = ("asp", "asp_method", "asp_calibration_samples", "asp_recipe", "asp_start_step")
-    own = plain_attributes(path, names) if path.is_file() else {}
-    if folder_metadata(checkpoint):
-        # It has pruned already, perhaps under a layout in which this run could not.
-        own.pop("asp_method", None)
-    saved = next(filter(None, all_gather_objects(own)), {})
-    if not saved.get("asp"):
-        return settings
-    method = saved.get("asp_method", "auto") if settings.method == "auto" else settings.method
-    samples = settings.calibration_samples or saved.get("asp_calibration_samples")
-    if settings.retrains and saved.get("asp_start_step"):
-        settings = replace(settings, recipe=saved["asp_recipe"], start_step=saved["asp_start_step"])
-    return replace(settings, method=method, calibration_samples=samples)
+    if not path.is_file():
+        return {}
+    # A callback's keywords hid the flags of the same names then, as they do now.
+    names = [f"asp_{name}" for name in _RECORDED if name not in keywords]
+    flags = plain_attributes(path, ("asp", *names))
+    if not (flags.pop("asp", False) or is_pruned):
+        return {}
+    return {name.removeprefix("asp_"): value for name, value in flags.items()}
 
 
 def _inherited_globs(model: nn.Layer, values: Json, recorded: Metadata | None) -> Json:
