@@ -40,7 +40,8 @@ def main() -> None:
             trainer.train(resume_from_checkpoint=checkpoint)
             trainer.save_model()
         if args.do_predict:
-            classifier.write_predictions(trainer, path := Path(args.output_dir, "predict_results.txt"))
+            path = Path(args.output_dir, "predict_results.txt")
+            classifier.write_predictions(trainer, path)
             print(f"The predictions are in {path}.")
         if args.do_train or classifier.validation:
             metrics = scores.report(trainer.evaluate()) if classifier.validation else {}

@@ -4,10 +4,8 @@
         --train_file train.conll --validation_file dev.conll --output_dir out
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 # First, because it says what to install if Paddle is missing.
 from paddlenlp_asp import scripting
@@ -17,11 +15,10 @@ from paddle import nn
 from paddlenlp.data import DataCollatorForTokenClassification
 from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import AutoModelForTokenClassification
-from seqeval.metrics import f1_score
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
 
-Sentence = list[tuple[str, str]]
 IGNORED = -100
 
 
@@ -31,6 +28,7 @@ class TaskArguments:
     train_file: str
     validation_file: str
     max_seq_length: int = 128
+    encoding: str | None = None
 
 
 @dataclass
@@ -38,28 +36,24 @@ class Arguments(TrainingArguments):
     do_train: bool = True
 
 
-def read_conll(name: str) -> list[Sentence]:
-    """Each line starts with a word and ends with its tag. A blank line ends a sentence."""
-    lines = [line.split() for line in Path(name).read_text(encoding="utf-8-sig").split("\n")]
-    if not any(lines) or any(len(line) == 1 for line in lines):
-        raise ASPError(f"{name} is no CoNLL file: each line needs a word and its tag.")
-    groups = groupby(lines, lambda line: bool(line) and line[0] != "-DOCSTART-")
-    return [[(line[0], line[-1]) for line in group] for is_sentence, group in groups if is_sentence]
-
-
-def encode(sentence: Sentence, tokenizer: Any, ids_of_tags: dict[str, int], length: int) -> dict[str, Any]:
-    ids, labels = [], []
-    for at, (word, tag) in enumerate(sentence):
-        pieces = tokenizer.encode(" " * bool(at) + word, add_special_tokens=False)["input_ids"]
-        ids += pieces
-        # A word's tag goes on its first token.
-        labels += [ids_of_tags[tag], *[IGNORED] * len(pieces)][: len(pieces)]
-    ids = [tokenizer.cls_token_id, *ids[: length - 2], tokenizer.sep_token_id]
-    return {
-        "input_ids": ids,
-        "attention_mask": [1] * len(ids),
-        "labels": [IGNORED, *labels[: length - 2], IGNORED],
-    }
+def encode(
+    sentence: scripting.Example, tokenizer: PretrainedTokenizerBase, length: int
+) -> dict[str, list[int]]:
+    """Return a sentence's inputs, cut off at `length` tokens. A word's tag goes on its first token."""
+    room = length - 2
+    ids: list[int] = []
+    labels = []
+    for word, tag in zip(sentence.texts[0].split(), sentence.label, strict=True):
+        if len(ids) >= room:
+            break
+        # Some tokenizers spell a word differently after a space.
+        text = scripting.shortened(f" {word}" if ids else word, length)
+        pieces = tokenizer.encode(text, add_special_tokens=False)["input_ids"]
+        if pieces:
+            ids += pieces
+            labels += [tag] + [IGNORED] * (len(pieces) - 1)
+    ids = [tokenizer.cls_token_id, *ids[:room], tokenizer.sep_token_id]
+    return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [IGNORED, *labels[:room], IGNORED]}
 
 
 def main() -> None:
@@ -67,42 +61,33 @@ def main() -> None:
     if args.do_predict or args.do_export or not args.do_train:
         raise ASPError("This example only trains and evaluates: leave out the do_* flags.")
     scripting.set_up(args)
-    parts = read_conll(task.train_file), read_conll(task.validation_file)
-    tags = sorted({tag for part in parts for sentence in part for _, tag in sentence})
-    # A head that is trained already keeps the order of its tags.
-    own = [tag for _, tag in sorted(scripting.load_config(task.model_name_or_path).id2label.items())]
-    tags = own if set(tags) <= set(own) else tags
-    ids_of_tags = {tag: index for index, tag in enumerate(tags)}
+    checkpoint = scripting.checkpoint_to_resume(args)
+    data = scripting.read_tagged_files(task.train_file, task.validation_file, task.encoding)
+    config = scripting.load_config(checkpoint or task.model_name_or_path)
+    # A head that has all these tags already keeps their order.
+    with suppress(ASPError):
+        data = data.for_head(config)
     model, tokenizer = load_pretrained(
         task.model_name_or_path,
         AutoModelForTokenClassification,
-        id2label=dict(enumerate(tags)),
-        label2id=ids_of_tags,
+        id2label=dict(enumerate(data.labels)),
+        label2id={tag: index for index, tag in enumerate(data.labels)},
     )
     length = min(task.max_seq_length, scripting.longest_input(model.config))
-    train, validation = ([encode(one, tokenizer, ids_of_tags, length) for one in part] for part in parts)
-
-    def entity_f1(prediction: Any) -> dict[str, float]:
-        counted = prediction.label_ids != IGNORED
-        wanted, found = (
-            [[tags[index] for index in row[keep]] for row, keep in zip(rows, counted, strict=True)]
-            for rows in (prediction.label_ids, prediction.predictions.argmax(-1))
-        )
-        return {"f1": f1_score(wanted, found, zero_division=0)}
 
     trainer = Trainer(
         model=model,
         criterion=nn.CrossEntropyLoss(ignore_index=IGNORED),
         args=args,
         data_collator=DataCollatorForTokenClassification(tokenizer),
-        train_dataset=train,
-        eval_dataset=validation,
+        train_dataset=[encode(sentence, tokenizer, length) for sentence in data.train],
+        eval_dataset=[encode(sentence, tokenizer, length) for sentence in data.validation],
         tokenizer=tokenizer,
-        compute_metrics=entity_f1,
+        compute_metrics=lambda prediction: {"f1": scripting.entity_f1(data.labels, prediction)},
         # This is all of the sparse part: train dense, prune, and retrain with the dense model as the teacher.
         callbacks=[ASPCallback(recipe="retrain")],
     )
-    trainer.train(resume_from_checkpoint=scripting.checkpoint_to_resume(args))
+    trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
     metrics = trainer.evaluate()
     print(f"Entity F1: {metrics['eval_f1']:.4f}")

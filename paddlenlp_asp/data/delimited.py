@@ -5,10 +5,9 @@ apostrophes for quotes, and commas for the separator.
 """
 
 import csv
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -16,66 +15,62 @@ from pathlib import Path
 from ..errors import ASPError
 from ..files import open_text
 
-HEAD_ROWS, HEAD_CHARACTERS = 200, 1 << 20
+HEAD_ROWS = 200
+HEAD_CHARACTERS = 1 << 20
 LONGEST_RECORD = 100_000_000
-_DELIMITERS = "\t,;|"
-_NO_DELIMITER = "\x1f"
+NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_NO_SEPARATOR = "\x1f"
 _MOST_TITLE_ROWS = 20
-_HEADING = re.compile(
-    r"labels?|target|class|category|sentiment|标签|文本|(text|sentence|question)(pair|[12ab])?"
-    r"|premise|hypothesis|query|title|passage|document|#[12]string"
-)
+# Four words, or a mark that ends a sentence.
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[.!?。！？]$")
 
-Rows = list[tuple[int, list[str]]]
-"""Each row's line number and its cells."""
-IsHeading = Callable[[str], bool]
+Row = tuple[int, list[str]]
+"""A row's line number and its cells."""
+Headings = re.Pattern[str]
+"""Matches the `plain` form of each heading that is known."""
 
 
 def plain(heading: str) -> str:
-    return re.sub(r"[\s_-]", "", heading).casefold()
-
-
-def is_heading(cell: str) -> bool:
-    return bool(_HEADING.fullmatch(plain(cell)))
-
-
-def is_number(cell: str) -> bool:
-    try:
-        return math.isfinite(float(cell))
-    except ValueError:
-        return False
+    """Return a heading in lower case, without quotes and the marks between its words."""
+    return re.sub(r'[\s_"-]', "", heading).casefold()
 
 
 def first_lines(path: Path, encoding: str | None) -> list[str]:
     """Return the lines at the start of a file that are not blank."""
     with open_text(path, encoding) as file:
-        lines = (head := file.read(HEAD_CHARACTERS)).split("\n")
-    is_cut = len(head) == HEAD_CHARACTERS and len(lines) > 1
-    return list(filter(str.strip, lines[:-1] if is_cut else lines))
+        head = file.read(HEAD_CHARACTERS)
+    if len(head) == HEAD_CHARACTERS:
+        # The last line is incomplete.
+        head = head.rsplit("\n", 1)[0]
+    return list(filter(str.strip, head.split("\n")))[:HEAD_ROWS]
 
 
 @dataclass(frozen=True)
 class _Dialect:
+    """How the lines of one file split into cells."""
+
     path: Path
     encoding: str | None
-    delimiter: str
+    separator: str
     has_quotes: bool = True
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, keep_empty: bool = False) -> Iterator[Row]:
+        """Yield the rows that have text. `keep_empty` adds those such as `,,`, but no blank lines."""
         with open_text(self.path, self.encoding) as file:
-            yield from self.split(file, strict=True)
+            for line, cells in self.split(file, strict=True):
+                if any(cells) or (cells and keep_empty):
+                    yield line, cells
 
-    def split(self, lines: Iterable[str], strict: bool) -> Iterator[tuple[int, list[str]]]:
+    def split(self, lines: Iterable[str], strict: bool) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
         quote = '"' if self.has_quotes else None
         reader = csv.reader(
-            lines, delimiter=self.delimiter, quotechar=quote, strict=strict, skipinitialspace=True
+            lines, delimiter=self.separator, quotechar=quote, strict=strict, skipinitialspace=True
         )
         line = 1
         try:
             for cells in reader:
-                if any(cells := [cell.strip() for cell in cells]):
-                    yield line, cells
+                yield line, list(map(str.strip, cells))
                 line = reader.line_num + 1
         except csv.Error:
             raise ASPError(
@@ -97,29 +92,35 @@ class Header:
     """The start of what comes before the first row, which is skipped."""
 
     @classmethod
-    def of(cls, path: Path, encoding: str | None, known: IsHeading) -> "Header":
-        lines = first_lines(path, encoding)[:HEAD_ROWS]
+    def of(cls, path: Path, encoding: str | None, headings: Headings, guess: bool) -> "Header":
+        """Read the start of a file. With `guess`, a row without known `headings` may be the header."""
+        lines = first_lines(path, encoding)
         # Excel lets a first line such as `sep=;` name the separator.
-        hint = re.fullmatch(r'(?i)sep=([^" ])', lines[0]) if lines else None
-        dialect = _Dialect(path, encoding, hint[1] if hint else _find_delimiter(path, lines, known))
-        if dialect.delimiter in ("\t", _NO_DELIMITER) and not _has_quotes(dialect):
+        hint = re.match(r'(?i)sep=([^" ])\n', "\n".join(lines))
+        dialect = _Dialect(path, encoding, hint[1] if hint else _find_separator(path, lines, headings))
+        if dialect.separator in ("\t", _NO_SEPARATOR) and not _has_quotes(dialect):
             dialect = replace(dialect, has_quotes=False)
-        if not (rows := list(islice(dialect.rows(), bool(hint), HEAD_ROWS))):
+        numbered = list(islice(dialect.rows(), bool(hint), HEAD_ROWS))
+        if not numbered:
             raise ASPError(f"{path} is empty.")
-        start, is_named = _first_row(rows, known)
-        # Spreadsheets end each row with the separators of their empty columns.
-        width = max(at + 1 for _, cells in rows[start:] for at, cell in enumerate(cells) if cell)
-        first, *others = (cells[:width] for _, cells in rows[start:])
-        is_present = is_named or not _is_example(first, others)
-        columns = first if is_present else [str(number + 1) for number in range(len(first))]
-        title = " ".join(cell for _, cells in rows[:start] for cell in cells).strip()
-        return cls(dialect, rows[start][0], columns, is_present, title[:60])
 
-    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        rows = [cells for _, cells in numbered]
+        start, is_named = _first_row(rows, headings)
+        # Spreadsheets end each row with the separators of their empty columns.
+        width = max(index + 1 for cells in rows[start:] for index, cell in enumerate(cells) if cell)
+        first, *others = (cells[:width] for cells in rows[start:])
+        is_present = is_named or (guess and not _is_example(first, others))
+        columns = first if is_present else [str(index + 1) for index in range(len(first))]
+        title = " ".join(map(" ".join, rows[:start])).strip()
+        return cls(dialect, numbered[start][0], columns, is_present, title[:60])
+
+    def records(self, skip_nothing: bool = False) -> Iterator[tuple[int, dict[str, str]]]:
+        """Yield each row's line number and cells. `skip_nothing` keeps empty rows and repeated headers."""
         width = len(self.columns)
-        for line, cells in self.dialect.rows():
+        for line, cells in self.dialect.rows(skip_nothing):
             # Files that were joined end to end repeat their header.
-            if line < self.line or (self.is_present and cells[:width] == self.columns):
+            is_repeat = self.is_present and cells[:width] == self.columns and not skip_nothing
+            if line < self.line + self.is_present or is_repeat:
                 continue
             if any(cells[width:]):
                 raise ASPError(
@@ -129,65 +130,81 @@ class Header:
             yield line, dict(zip_longest(self.columns, cells[:width], fillvalue=""))
 
     def __str__(self) -> str:
-        skipped = f" The title above it is skipped: {self.title!r}." if self.title else ""
-        return f"Line {self.line} is {'the header' if self.is_present else 'the first row of data'}.{skipped}"
+        role = "the header" if self.is_present else "the first row of data"
+        if self.title:
+            role += f". The title above it is skipped: {self.title!r}"
+        return f"Line {self.line} is {role}."
 
 
-def _find_delimiter(path: Path, lines: list[str], known: IsHeading) -> str:
-    def reading(delimiter: str) -> tuple[bool, float, int]:
-        """Return whether it shows a known heading, the share of rows as wide as the first, and the rows."""
-        rows = list(_Dialect(path, None, delimiter, delimiter != "\t").split(lines, strict=False))
-        start, is_named = _first_row(rows, known)
-        widths = [len(cells) for _, cells in rows[start:]] or [1]
-        regularity = widths.count(widths[0]) / len(widths) if widths[0] > 1 else 0
-        return is_named and regularity > 0, regularity, len(widths)
+def _find_separator(path: Path, lines: list[str], headings: Headings) -> str:
+    """Return the separator that reveals a known heading, or else that gives most rows the same width."""
+    trials = {}
+    for separator in "\t,;|":
+        dialect = _Dialect(path, None, separator, has_quotes=separator != "\t")
+        rows = [cells for _, cells in dialect.split(lines, strict=False) if any(cells)]
+        start, is_named = _first_row(rows, headings)
+        widths = list(map(len, rows[start:]))
+        if widths and widths[0] > 1:
+            trials[separator] = is_named, widths.count(widths[0]) / len(widths), len(widths)
+    if not trials:
+        return _NO_SEPARATOR
+    best = max(trials, key=lambda separator: trials[separator][:2])
+    is_named, regularity, row_count = trials[best]
+    if is_named:
+        return best
 
-    best = max(_DELIMITERS, key=lambda delimiter: reading(delimiter)[:2])
-    is_named, regularity, count = reading(best)
-    if is_named or any(known(line.strip('" ')) for line in lines[:_MOST_TITLE_ROWS]):
-        return best if is_named else _NO_DELIMITER
-    if ".tsv" in path.suffixes and not any("\t" in line for line in lines):
-        return _NO_DELIMITER
-    starts_split = lines and best in lines[0] and regularity > 0.5
-    return best if starts_split or (regularity > 0.5 and 2 * count > len(lines)) else _NO_DELIMITER
+    is_one_column = any(headings.fullmatch(plain(line)) for line in lines[:_MOST_TITLE_ROWS])
+    # In a file of another name, a comma is punctuation, unless no space follows it.
+    is_prose = (
+        best != "\t"
+        and ".csv" not in path.name.lower()
+        and (".tsv" in path.suffixes or all(f"{best} " in line for line in lines if best in line))
+    )
+    starts_split = best in lines[0] or 2 * row_count > len(lines)
+    if regularity > 0.5 and starts_split and not (is_one_column or is_prose):
+        return best
+    return _NO_SEPARATOR
 
 
 def _has_quotes(dialect: _Dialect) -> bool:
-    """Files such as GLUE's quote nothing. There a quote is text, even if it pairs up with a later one."""
+    """Return whether quotes enclose cells. GLUE's files quote nothing, so there a quote is text."""
     try:
-        rows = sum(1 for _ in dialect.rows())
+        row_count = sum(1 for _ in dialect.rows())
     except ASPError:
         return False
+    # Two stray quotes may pair up and join rows, which are all of one width without them.
     widths = Counter(len(cells) for _, cells in replace(dialect, has_quotes=False).rows())
-    return len(widths) > 1 or 1 in widths or widths.total() == rows
+    return len(widths) > 1 or 1 in widths or widths.total() == row_count
 
 
-def _first_row(rows: Rows, known: IsHeading) -> tuple[int, bool]:
-    """Return where the table starts, below any title, and whether that row has a known heading."""
-    first = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
-    wide = [at for at, cells in enumerate(first) if sum(map(bool, cells)) > 1]
+def _first_row(rows: list[list[str]], headings: Headings) -> tuple[int, bool]:
+    """Return the index at which the table starts, below any title, and whether a known heading is there."""
+    top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
+    wide = [index for index, cells in top if sum(map(bool, cells)) > 1]
     # In a single column, most headings could also be a row of the data.
-    narrow = [at for at, cells in enumerate(first) if not at or plain(cells[0]) in ("text", "sentence")]
-    for at in wide or narrow:
-        named = [column for column, cell in enumerate(first[at]) if known(cell.strip('"'))]
+    narrow = [index for index, cells in top if index == 0 or plain(cells[0]) in ("text", "sentence")]
+    for index in wide or narrow:
+        row = rows[index]
+        known = [column for column, cell in enumerate(row) if headings.fullmatch(plain(cell))]
         # A word such as `target` is a label, and no heading, if other rows have it beside other texts.
-        others = [cells for _, cells in rows if cells != first[at] and len(cells) == len(first[at])]
-        if len(named) > 1 or (named and all(cells[named[0]] != first[at][named[0]] for cells in others)):
-            return at, True
-    return (wide or [0])[0], False
+        if len(known) > 1 or (known and not _repeats(row, known[0], rows)):
+            return index, True
+    return min(wide, default=0), False
+
+
+def _repeats(row: list[str], column: int, rows: list[list[str]]) -> bool:
+    """Return whether another row has the same text in this column."""
+    others = [cells[column] for cells in rows if cells != row and len(cells) == len(row)]
+    return row[column] in filter(None, others)
 
 
 def _is_example(first: list[str], others: list[list[str]]) -> bool:
     """Return whether a first row that has no known heading is data, and not a header."""
+    if any(map(_SENTENCE.search, first)):
+        return True
     if len(first) == 1:
-        return " " in first[0] or _is_sentence(first[0])
+        return " " in first[0]
     # pandas numbers the columns that have no names.
-    if first == [str(number) for number in range(len(first))] or first[:2] == ["", "0"]:
+    if first == list(map(str, range(len(first)))) or first[:2] == ["", "0"]:
         return False
-    rows = [cells for cells in others if cells != first and len(cells) == len(first)]
-    repeats = any(first[at] and cells[at] == first[at] for cells in rows for at in (0, -1))
-    return repeats or any(map(_is_sentence, first)) or is_number(first[0]) or is_number(first[-1])
-
-
-def _is_sentence(cell: str) -> bool:
-    return len(cell.split()) > 3 or cell.endswith(tuple(".!?。！？"))
+    return any(_repeats(first, column, others) or NUMBER.fullmatch(first[column]) for column in (0, -1))

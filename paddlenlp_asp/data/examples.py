@@ -2,21 +2,19 @@
 
 import heapq
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from ..errors import ASPError
 from ..scoring.verdict import SCORED_ROWS
 from ..tasks.batches import first_tokens
+from ..tasks.classify import MultiLabel
 from ..tasks.encoding import encode
-from ..tasks.labels import Classes, RowError, label_key
+from ..tasks.labels import naming_row
 from ..tasks.metrics import EncodedExample
 from ..tasks.sample_maker import Sample
-from ..texts import Chat, Item, Pairing
-from .columns import find_label_column, find_text_columns, listed, select
-from .records import Table
+from ..texts import Chunk, Item, Pairing
+from .labels import LabelledTable
 from .samples import Samples, spread_rows
 from .text import content_of
 
@@ -25,10 +23,15 @@ _Row = tuple[Item, str | None, str]
 
 
 class Examples:
-    """With `has_labels`, the labels are read, from `label_column` or else from the column that holds them."""
+    """Chooses the examples to score a model on, and encodes them for its task.
+
+    With `has_labels`, the labels are read too, from `label_column` or else from the column that holds them.
+    """
 
     def __init__(self, source: Samples, has_labels: bool = False, label_column: str | None = None) -> None:
-        self._source, self._task, self._label_column = source, source.task, label_column
+        self._source = source
+        self._task = source.task
+        self._label_column = label_column
         self._reads_labels = has_labels and (source.task.needs_labels or source.task.ranks_by_query)
 
     def held_out(self) -> list[EncodedExample]:
@@ -45,14 +48,13 @@ class Examples:
 
     def _examples(self, count: int, held_out: bool) -> Iterator[EncodedExample]:
         source = self._source
-        if not (source.has_rows or self._reads_labels):
-            yield from map(self._of_window, source.split_windows()[1] if held_out else source.windows())
-            return
-        for item, label, place in self._chosen_rows(count, held_out):
-            try:
-                yield from self._of_row(item, label)
-            except RowError as error:
-                raise ASPError(f"{place} {error}") from None
+        if source.has_rows or self._reads_labels:
+            for item, label, place in self._chosen_rows(count, held_out):
+                with naming_row(place):
+                    yield from self._of_row(item, label)
+        else:
+            windows = source.split_windows()[1] if held_out else source.windows()
+            yield from map(self._of_window, windows)
 
     def _chosen_rows(self, count: int, held_out: bool) -> list[_Row]:
         source = self._source
@@ -64,36 +66,33 @@ class Examples:
         return spread_rows(rows, count)
 
     def _labelled_rows(self) -> Iterator[_Row]:
-        """Without a column of labels, which not every task needs, each label is empty."""
-        text, task = self._source.text, self._task
+        text = self._source.text
+        task = self._task
         if not text.has_only_records:
             raise ASPError(f"{text.name} is plain text, and has no labels. Give a table, or a CoNLL file.")
+        pairing = Pairing.PAIR if task.ranks_by_query else task.pairing
         for table in text.tables.values():
-            label = self._label_column or find_label_column(table, task.label_headings)
-            if task.needs_labels and not label:
-                raise ASPError(f"{table.name} has no labels among {listed(table)}. Give --label_column.")
-            columns = text.columns or find_text_columns(
-                table, label, Pairing.PAIR if task.ranks_by_query else task.pairing
+            rows = LabelledTable(
+                table, text.columns, self._label_column, task.label_headings, pairing, task.needs_labels
             )
-            for number, cells in select(_with_names(table, label, task.classes), columns, label):
-                texts = tuple(filter(str.strip, cells[: len(columns)]))
+            for texts, label, place in rows.respelled(rows, task.classes, isinstance(task, MultiLabel)):
+                texts = tuple(filter(None, texts))
                 if texts and self._source.is_in_part(texts):
-                    yield texts, cells[-1].strip() if label else "", table.where(number)
+                    yield texts, label, place
 
-    def _of_row(self, item: Item, label: str | None) -> Iterator[EncodedExample]:
-        if isinstance(item, Chat) and item.is_pair and self._task.reads_sentences:
-            item = tuple(message["content"] for message in item.messages)
+    def _of_row(self, item: Item, label: str | None) -> Iterable[EncodedExample]:
         if isinstance(item, tuple):
             rows = [item]
-        elif self._task.reads_sentences:
-            rows = [
-                (piece,) for piece in self._pieces(content_of(item) if isinstance(item, Chat) else item.text)
-            ]
+        elif not self._task.reads_sentences:
+            return map(self._of_window, self._source.maker.of_item(item))
+        elif isinstance(item, Chunk):
+            rows = self._pieces(item.text)
+        elif item.is_pair:
+            rows = [tuple(message["content"] for message in item.messages)]
         else:
-            yield from map(self._of_window, self._source.maker.of_item(item))
-            return
+            rows = self._pieces(content_of(item))
         examples = (self._task.example(row, label, self._encode) for row in rows)
-        yield from (example for example in examples if example.samples)
+        return (example for example in examples if example.samples)
 
     def _of_window(self, sample: Sample) -> EncodedExample:
         text = self._task.tokenizer.decode(sample["input_ids"].tolist(), skip_special_tokens=True)
@@ -101,26 +100,14 @@ class Examples:
             return self._task.example((text,), None, self._encode)
         return EncodedExample((text,), [sample])
 
-    def _pieces(self, line: str) -> list[str]:
-        """Cut a line that is too long for the model into several."""
-        tokenizer, room = self._task.tokenizer, max(self._source.maker.length - 2, 1)
-        if len(ids := encode(tokenizer, line)) <= room:
-            return [line] if ids else []
-        return [tokenizer.decode(ids[at : at + room]) for at in range(0, len(ids), room)]
+    def _pieces(self, line: str) -> list[tuple[str, ...]]:
+        """Return a line as a row, or as several if it is too long for the model."""
+        tokenizer = self._task.tokenizer
+        room = max(self._source.maker.length - 2, 1)
+        ids = encode(tokenizer, line)
+        if 0 < len(ids) <= room:
+            return [(line,)]
+        return [(tokenizer.decode(ids[start : start + room]),) for start in range(0, len(ids), room)]
 
     def _encode(self, texts: tuple[str, ...]) -> list[Sample]:
         return list(self._source.maker.of_item(texts))
-
-
-def _with_names(table: Table, column: str | None, classes: Classes) -> Table:
-    """Replace a data set's own ids by their names, if the model has those. Its order may be another."""
-    names = table.classes.get(column or "")
-    if not (column and names and all(label_key(name) in classes.ids for name in names)):
-        return table
-
-    def named(value: Any) -> Any:
-        return (
-            list(map(named, value)) if isinstance(value, list) else dict(enumerate(names)).get(value, value)
-        )
-
-    return replace(table, rows=lambda: ((at, row | {column: named(row[column])}) for at, row in table.rows()))

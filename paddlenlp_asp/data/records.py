@@ -4,25 +4,36 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import ASPError, summary
-from ..files import DECOMPRESSORS, open_text, parse_json_object
-from .delimited import HEAD_CHARACTERS, HEAD_ROWS, LONGEST_RECORD, Header, IsHeading, first_lines, is_heading
+from ..files import DECOMPRESSORS, Json, open_text, parse_json_object
+from .delimited import HEAD_CHARACTERS, HEAD_ROWS, LONGEST_RECORD, Header, first_lines, plain
+from .tagged import holds_tagged_words, read_sentences
 
-Record = dict[str, Any]
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
+Records = Iterator[tuple[int, Json]]
+"""Each record, after the number of its line or row."""
+LABEL_HEADINGS = "label|labels|target|class|category|sentiment|标签|goldlabel|isduplicate|quality|score"
+"""In their `plain` form, and the likeliest first. The last four are GLUE's."""
+_TEXT_HEADINGS = "(text|sentence)[1a]?|review|content|premise|query|文本"
+_OTHER_HEADINGS = "(text|sentence|question)(pair|[12ab])?|hypothesis|title|passage|document|#[12]string"
 _PARQUET_ROWS = 256
-_TAGGED_WORD = re.compile(r"\S+([ \t]\S+){0,3}[ \t](O|[BIESLU]-\S+)\s*")
+_SNIFFED_LINES = 50
 
 
 class Format(Enum):
+    """A kind of file, with its suffixes."""
+
     TEXT = (".txt", ".md", ".rst", ".text")
     JSON_LINES = (".jsonl", ".json", ".ndjson")
     DELIMITED = (".csv", ".tsv")
@@ -32,23 +43,30 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class Table:
+    """A source of records that can be read many times."""
+
     name: str
-    rows: Callable[[], Iterator[tuple[int, Record]]]
-    """Reads from the start at each call, and gives each record with the number of its line or row."""
+    rows: Callable[[], Records]
+    """Reads from the start at each call."""
     unit: str = "Line"
+    """What the number of a record counts."""
     header: Header | None = None
     """How a CSV or TSV file was understood. In other formats, each record names its own columns."""
     classes: dict[str, list[str]] = field(default_factory=dict)
     """For each column that holds ids and says what they mean, their names."""
 
-    def head(self) -> list[Record]:
+    def head(self) -> list[Json]:
+        """Return the first records."""
         return [record for _, record in islice(self.rows(), HEAD_ROWS)]
 
     def columns(self) -> list[str]:
-        keys = (key for record in self.head() for key in record)
-        return self.header.columns if self.header else list(dict.fromkeys(keys))
+        """Return the names of the columns that the first records have."""
+        if self.header:
+            return self.header.columns
+        return list(dict.fromkeys(chain.from_iterable(self.head())))
 
     def where(self, number: int) -> str:
+        """Return a record's place, to start a message with."""
         return f"{self.unit} {number} of {self.name}"
 
     @property
@@ -56,133 +74,189 @@ class Table:
         return self.header is None or self.header.is_present
 
 
-def open_table(path: Path, encoding: str | None, known: IsHeading = is_heading) -> Table:
-    """Open a file of records. `known` recognises a heading, so that a title above the header is skipped."""
-    kind = format_of(path, encoding)
+def open_table(
+    path: Path,
+    encoding: str | None,
+    columns: Sequence[str] = (),
+    may_have_header: bool = True,
+    kind: Format | None = None,
+) -> Table:
+    """Open a file of records. The `columns` that the user has named help to find its header."""
+    name = str(path)
+    kind = kind or format_of(path, encoding)
     if kind is Format.PARQUET:
-        return Table(str(path), lambda: enumerate(map(_with_text, _parquet_records(path)), 1), "Row")
-    if kind is Format.JSON_LINES:
-        return Table(str(path), partial(_json_records, path, encoding))
+        return Table(name, partial(_parquet_records, path), "Row", classes=_parquet_classes(path))
     if kind is Format.CONLL:
-        return Table(str(path), partial(_conll_records, path, encoding))
-    header = Header.of(path, encoding, known)
-    return Table(str(path), header.records, header=header)
+        return Table(name, partial(_conll_records, path, encoding))
+    if kind is Format.JSON_LINES:
+        lines = first_lines(path, encoding)
+        if lines and re.match(r"\s*[\[{]", lines[0]) and not _record_in(lines[0]):
+            return Table(name, partial(_json_document_records, path, encoding), "Item")
+        return Table(name, partial(_json_lines_records, path, encoding))
+    if may_have_header:
+        header = Header.of(path, encoding, known_headings(columns), guess=kind is Format.DELIMITED)
+    else:
+        header = Header.of(path, encoding, re.compile("(?!)"), guess=False)
+    return Table(name, header.records, header=header)
 
 
-def table_in_memory(items: Any, name: str = "the given text") -> Table:
+def known_headings(columns: Sequence[str]) -> re.Pattern[str]:
+    """Return a pattern for the `plain` form of the usual headings, and of `columns`."""
+    # A number names a column of a table that has no header.
+    named = [re.escape(plain(column)) for column in columns if not column.isdecimal()]
+    return re.compile("|".join([LABEL_HEADINGS, _TEXT_HEADINGS, _OTHER_HEADINGS, *named]))
+
+
+def table_in_memory(items: object, name: str = "the given text") -> Table:
     """Take a `datasets.Dataset`, or a list of strings, of pairs or of dicts."""
     # Looping over a DataFrame or a DatasetDict would give its names, and not its rows.
     if isinstance(items, (Mapping, bytes)) or hasattr(items, "itertuples") or not isinstance(items, Iterable):
         kind = type(items).__name__
         raise ASPError(f"Text is a path, a list of strings or of pairs, or a datasets.Dataset, not a {kind}.")
-    items = list(items) if isinstance(items, Iterator) else items
+    if isinstance(items, Iterator):
+        items = list(items)
     if isinstance(items, (list, tuple)) and items:
         if all(isinstance(item, str) and os.path.isfile(item) for item in items):
             raise ASPError(f"The items of {name} are the names of files. Give their folder, or one of them.")
         if len({isinstance(item, (list, tuple)) and len(item) == 2 for item in items}) > 1:
             raise ASPError(f"Some items of {name} are pairs, and some are not. Give one kind.")
-
-    features = {
-        name: getattr(kind, "feature", kind)
-        for name, kind in (getattr(items, "features", None) or {}).items()
-    }
-    classes = {name: kind.names for name, kind in features.items() if hasattr(kind, "int2str")}
-
-    def rows() -> Iterator[tuple[int, Record]]:
-        for number, item in enumerate(items, 1):
-            texts = list(item) if isinstance(item, (list, tuple)) else [item]
-            if isinstance(item, Mapping):
-                yield number, _with_text({str(key): value for key, value in item.items()})
-            elif len(texts) < 3 and all(isinstance(text, str) or not cell_text(text) for text in texts):
-                yield number, dict(zip(("text", "text_pair"), texts, strict=False))
-            else:
-                raise ASPError(f"Item {number} of {name} is not a string, a pair of strings or a dict.")
-
-    return Table(name, rows, "Item", classes=classes)
+    features = getattr(items, "features", None)
+    classes = _class_names(features.to_dict()) if features else {}
+    return Table(name, partial(_item_records, items, name), "Item", classes=classes)
 
 
-def cell_text(value: Any) -> str:
+def cell_text(value: object) -> str:
     """Return a value as a CSV file would hold it. A missing one is empty."""
     if isinstance(value, str):
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return value.encode(errors="replace").decode()
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
-    return "" if is_missing else json.dumps(value, default=str)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return json.dumps(value, default=str)
 
 
 def data_suffix(path: Path) -> str:
     """Return the suffix in lower case, without that of a compressed file."""
-    return (path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path).suffix.lower()
+    if path.suffix.lower() in DECOMPRESSORS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def format_by_name(path: Path) -> Format | None:
+    """Return the format that a file's suffix stands for, if any."""
     return next((kind for kind in Format if data_suffix(path) in kind.value), None)
 
 
 def format_of(path: Path, encoding: str | None) -> Format | None:
     """Return a file's format. Data sets often come as `.txt` or with no suffix, so there the lines decide."""
-    if (named := format_by_name(path)) not in (Format.TEXT, None) and data_suffix(path) != ".tsv":
-        return named
+    by_name = format_by_name(path)
+    if by_name not in (Format.TEXT, None) and data_suffix(path) != ".tsv":
+        return by_name
     lines = first_lines(path, encoding)
-    if len(lines) > 1 and all(map(_TAGGED_WORD.fullmatch, lines[:200])):
+    if holds_tagged_words(lines):
         return Format.CONLL
-    if named is Format.DELIMITED:
-        return named
-    records = list(map(_record_in, lines[:50]))
-    # In a .txt file, a single object may be an example in a manual.
-    if records and records[0] and ("text" in records[0] or not named or (len(records) > 1 and all(records))):
+    if by_name is Format.DELIMITED or not lines:
+        return by_name
+    lines = lines[:_SNIFFED_LINES]
+    first, *others = map(_record_in, lines)
+    if by_name is None and (first or lines[0].strip() == "{"):
         return Format.JSON_LINES
-    return Format.DELIMITED if holds_text_column(lines[:50], fewest_columns=2) else named
+    # In a .txt file, a single object may be an example in a manual.
+    if "text" in first or (first and others and all(others)):
+        return Format.JSON_LINES
+    return Format.DELIMITED if holds_text_column(lines, fewest_columns=2) else by_name
 
 
 def holds_text_column(lines: list[str], fewest_columns: int) -> bool:
     """Return whether these lines have a heading for text, or are texts and a label between tabs."""
-    cells = [cell.strip('"') for cell in re.split(r"[,;\t]", lines[0].strip())] if lines else []
-    if (
-        len(cells) >= fewest_columns
-        and all(re.fullmatch(r"\w*", cell) for cell in cells)
-        and any(
-            re.fullmatch(r"(?i)(text|sentence)_?[1a]?|review|content|premise|query|文本", cell)
-            for cell in cells
-        )
-    ):
-        return True
-    rows = [[cell.strip() for cell in line.split("\t")] for line in lines]
-    if {len(row) for row in rows} not in ({2}, {3}) or not all(map(all, rows)):
+    if not lines:
         return False
-    # A label repeats and is short. A word with a colon is the speaker in a transcript.
-    ends = [{row[at] for row in rows} for at in (0, -1)]
-    return any(
-        len(end) < len(rows) and all(re.fullmatch(r"(\S+\s+)?\S*[^\s:：]", c) for c in end) for end in ends
-    )
+    headings = [cell.strip('"') for cell in re.split(r"[,;\t]", lines[0].strip())]
+    is_header = len(headings) >= fewest_columns and re.fullmatch(r"\w*", "".join(headings))
+    if is_header and any(re.fullmatch(_TEXT_HEADINGS, plain(cell)) for cell in headings):
+        return True
+    rows = [list(map(str.strip, line.split("\t"))) for line in lines]
+    if set(map(len, rows)) not in ({2}, {3}) or not all(map(all, rows)):
+        return False
+    return _are_labels([row[0] for row in rows]) or _are_labels([row[-1] for row in rows])
 
 
-def _record_in(line: str) -> Record:
-    with suppress(ValueError, RecursionError):
-        return record if isinstance(record := json.loads(line), dict) else {}
-    # The line may be longer than what was read.
-    return {"text": ""} if line.startswith('{"') and len(line) >= HEAD_CHARACTERS else {}
+def _are_labels(cells: list[str]) -> bool:
+    """Return whether cells repeat and are short. A word with a colon is the speaker in a transcript."""
+    return len(set(cells)) < len(cells) and all(re.fullmatch(r"(\S+\s+)?\S*[^\s:：]", cell) for cell in cells)
 
 
-def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Record]]:
-    """Read JSON Lines, or one JSON list of objects, which has to be parsed at once."""
+def _record_in(line: str) -> Json:
+    """Return the JSON object that a line is, or else an empty one."""
+    if line.startswith('{"') and len(line) >= HEAD_CHARACTERS:
+        # The line is longer than what was read.
+        return {"text": ""}
+    try:
+        return parse_json_object(line, "")
+    except ASPError:
+        return {}
+
+
+def _json_lines_records(path: Path, encoding: str | None) -> Records:
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_RECORD), ""), 1):
-            is_list = re.match(r"\s*\[\s*({|$)", line)
-            line += file.read(LONGEST_RECORD - len(line)) if is_list else ""
-            if len(line) == LONGEST_RECORD:
-                raise ASPError(f"{path} has a JSON value of over {LONGEST_RECORD:,} characters, the limit.")
-            if is_list:
-                records = parse_json_object(f'{{"": {line}}}', str(path))[""]
-                yield from table_in_memory(records, str(path)).rows()
-            elif line.strip():
-                record = parse_json_object(line, f"Line {number} of {path}")
-                yield from ((number, row) for row in _questions_in(record) or [_with_text(record)])
+            if _within_limit(line, path).strip():
+                for record in _records_in(parse_json_object(line, f"Line {number} of {path}")):
+                    yield number, record
 
 
-def _with_text(record: Record) -> Record:
+def _json_document_records(path: Path, encoding: str | None) -> Records:
+    """Read a JSON list, or objects that span lines, which have to be parsed at once."""
+    with open_text(path, encoding) as file:
+        text = _within_limit(file.read(LONGEST_RECORD), path)
+    items = []
+    end = 0
+    # `jq` writes one indented object after another.
+    while start := re.compile(r"\S").search(text, end):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise ASPError(f"{path} is not valid JSON: {error}.") from None
+        items.append(value)
+    if len(items) == 1 and isinstance(items[0], list):
+        items = items[0]
+    return table_in_memory(items, str(path)).rows()
+
+
+def _within_limit(text: str, path: Path) -> str:
+    if len(text) == LONGEST_RECORD:
+        raise ASPError(f"{path} has a JSON value of over {LONGEST_RECORD:,} characters, the limit.")
+    return text
+
+
+def _item_records(items: Iterable[object], name: str) -> Records:
+    for number, item in enumerate(items, 1):
+        texts = item if isinstance(item, (list, tuple)) else [item]
+        if isinstance(item, Mapping):
+            for record in _records_in({str(key): value for key, value in item.items()}):
+                yield number, record
+        elif len(texts) < 3 and all(isinstance(text, str) or not cell_text(text) for text in texts):
+            yield number, dict(zip(("text", "text_pair"), texts, strict=False))
+        else:
+            raise ASPError(f"Item {number} of {name} is not a string, a pair of strings or a dict.")
+
+
+def _records_in(record: Json) -> list[Json]:
+    """Return a record for each question of a SQuAD file, which is one object, or else the record itself."""
+    try:
+        return [
+            {"question": asked["question"], "context": paragraph["context"], "answers": asked.get("answers")}
+            for article in record["data"]
+            for paragraph in article["paragraphs"]
+            for asked in paragraph["qas"]
+        ] or [record]
+    except (KeyError, TypeError):
+        return [_with_text(record)]
+
+
+def _with_text(record: Json) -> Json:
     """Give a record that has only a list of words, as a tagger's data does, their text too."""
     words = record.get("tokens") or record.get("words")
     if "text" in record or not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
@@ -190,36 +264,40 @@ def _with_text(record: Record) -> Record:
     return record | {"text": " ".join("".join(word.split()) or "_" for word in words)}
 
 
-def _questions_in(record: Record) -> list[Record]:
-    """Return the rows of a SQuAD file, which is a single object, or nothing for any other record."""
-    try:
-        return [
-            {"question": asked["question"], "context": paragraph["context"], "answers": asked.get("answers")}
-            for article in record["data"]
-            for paragraph in article["paragraphs"]
-            for asked in paragraph["qas"]
-        ]
-    except (KeyError, TypeError):
-        return []
+def _conll_records(path: Path, encoding: str | None) -> Records:
+    for number, sentence in read_sentences(path, encoding):
+        yield number, _with_text(sentence)
 
 
-def _conll_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Record]]:
-    """Read a word from the start of each line and its tag from the end. A blank line ends a sentence."""
-    with open_text(path, encoding) as file:
-        lines = ((number, line.split()) for number, line in enumerate(file, 1))
-        for is_sentence, group in groupby(lines, lambda line: line[1][:1] not in ([], ["-DOCSTART-"])):
-            if is_sentence:
-                numbers, rows = zip(*group, strict=True)
-                text, tags = " ".join(row[0] for row in rows), [row[-1] for row in rows if len(row) > 1]
-                yield numbers[0], {"text": text, "tags": tags}
+def _parquet_records(path: Path) -> Records:
+    with _open_parquet(path) as file:
+        records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(_PARQUET_ROWS))
+        yield from enumerate(map(_with_text, records), 1)
 
 
-def _parquet_records(path: Path) -> Iterator[Record]:
+def _parquet_classes(path: Path) -> dict[str, list[str]]:
+    """Return the names of ids, which `datasets` saves in a file's metadata."""
+    with _open_parquet(path) as file, suppress(KeyError, TypeError, ValueError):
+        return _class_names(json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"])
+    return {}
+
+
+@contextmanager
+def _open_parquet(path: Path) -> Iterator["ParquetFile"]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-            for batch in file.iter_batches(_PARQUET_ROWS):
-                yield from batch.to_pylist()
+            yield file
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise ASPError(f"Cannot read {path} as Parquet: {summary(error)}") from None
+
+
+def _class_names(features: Json) -> dict[str, list[str]]:
+    """Return the names of each column that is a `datasets.ClassLabel`, or a list of those."""
+    classes = {}
+    for column, feature in features.items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if "names" in feature and feature.get("_type") == "ClassLabel":
+            classes[column] = feature["names"]
+    return classes

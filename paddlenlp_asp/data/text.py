@@ -17,7 +17,6 @@ from ..storage.digest import digest_of_files
 from ..texts import Chat, Chunk, Item, Pairing
 from .chats import holds_chats, read_chats
 from .columns import find_label_column, find_text_columns, select
-from .delimited import is_heading, plain
 from .folders import corpus_files
 from .records import Format, Table, format_of, open_table, table_in_memory
 from .tokens import TokenFile, token_files_at
@@ -122,11 +121,7 @@ class Text:
         self.files = corpus_files(path, self.encoding) if path.is_dir() else [path]
         for file in self.files:
             if format_of(file, self.encoding) not in (Format.TEXT, None):
-                self.tables[file] = open_table(file, self.encoding, self._is_heading)
-
-    def _is_heading(self, cell: str) -> bool:
-        # A number names a column of a table that has no header.
-        return is_heading(cell) or (not cell.isdecimal() and plain(cell) in map(plain, self.columns))
+                self.tables[file] = open_table(file, self.encoding, self.columns)
 
     def _rows(self, table: Table, pairing: Pairing) -> Iterator[Item]:
         if not self.columns and holds_chats(table):

@@ -11,6 +11,7 @@ warnings.filterwarnings("ignore", message="No ccache found|Setuptools is replaci
 # These imports take seconds, in which Ctrl-C must work too.
 with short_errors():
     from ..config import flag
+    from ..data.labels import Example, read_labelled_dataset, read_labelled_files, read_tagged_files
     from ..integrations.paddlenlp.run_folder import (
         check_same_inputs,
         check_same_model,
@@ -19,11 +20,12 @@ with short_errors():
     )
     from ..models.config import load_config, longest_input, new_model
     from ..models.tokenizer import copy_tokenizer, load_tokenizer
+    from ..tasks.encoding import shortened
     from .arguments import check_command_line, is_set, parse_arguments
     from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
     from .corpus import Corpus
     from .heads import load_classifier
     from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
-    from .labelled_data import Example, read_labelled_dataset, read_labelled_files
     from .language_model import LanguageModelTrainer
     from .launch import model_to_evaluate, report_sparsity, running, set_up
+    from .problems import entity_f1

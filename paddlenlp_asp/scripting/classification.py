@@ -2,32 +2,39 @@
 
 from collections import ChainMap
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import paddle
 from paddlenlp.datasets import MapDataset
 from paddlenlp.trainer import IntervalStrategy, Trainer, TrainerCallback
+from paddlenlp.transformers import PretrainedConfig
 from tqdm import tqdm
 
 from ..config import flag
-from ..errors import ASPError, printable, tell_once
+from ..data.labels import Example, LabelledData, read_labelled_dataset, read_labelled_files, read_unlabelled
+from ..errors import ASPError, tell_once
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
 from ..masks.arrays import to_host
 from ..models.config import input_names, load_config, longest_input
 from ..models.pretrained import load_pretrained
 from ..runtime.outputs import predictions
-from ..tasks.labels import Classes
+from ..tasks.encoding import shortened
+from ..tasks.labels import REGRESSION, SINGLE_LABEL, Classes
 from .flags import ScriptArguments
-from .heads import load_classifier, problem_type_of
-from .labelled_data import Example, LabelledData, read_labelled_dataset, read_labelled_files, read_unlabelled
+from .heads import is_classifier, load_classifier, problem_type_of
 from .launch import model_to_evaluate
-from .problems import PROBLEMS, REGRESSION, SINGLE_LABEL, Problem, Relevance
+from .problems import PROBLEMS, Problem, Relevance
+
+# These would break a line of the predictions. All else in a label stays as it is spelled.
+_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
 @dataclass
 class ClassifierArguments:
+    """The flags of `finetune_bert.py` for its model and its data. Each field's help describes it."""
+
     model_name_or_path: str = flag("", "A PaddleNLP or Hugging Face model: a folder or a hub name.")
     train_file: str | None = flag(None, "CSV, TSV, JSON Lines or Parquet.")
     validation_file: str | None = flag(None, "The same, for measuring the model.")
@@ -46,6 +53,8 @@ class ClassifierArguments:
 
 @dataclass
 class FinetuningArguments(ScriptArguments):
+    """The Trainer's flags, with the defaults of `finetune_bert.py`. Each field's help describes it."""
+
     do_train: bool = flag(True, "If false, take the model in output_dir, if there is one.")
     do_eval: bool | None = flag(None, "Score the validation data. Default: at the end, if there is some.")
     asp_recipe: str = flag("retrain", "retrain adds a sparse phase to the dense run. Or: fixed, sr_ste.")
@@ -70,159 +79,188 @@ class FinetuningArguments(ScriptArguments):
 
 
 class Classifier:
-    """The `model`, its `tokenizer`, its `problem`, and the data sets `train` and `validation`, or None."""
+    """Loads what `finetune_bert.py` gives to its Trainer, after checking that the inputs fit together.
+
+    It has the `model`, its `tokenizer`, its `problem`, and the data sets `train` and `validation`, or None.
+
+    Args:
+        task: The model and the data.
+        args: The run's other flags.
+        checkpoint: The checkpoint that will be resumed, if any.
+    """
 
     def __init__(self, task: ClassifierArguments, args: FinetuningArguments, checkpoint: str | None) -> None:
         _check_files(task, args)
         trained = None if args.do_train else model_to_evaluate(args)
-        if trained and not task.new_head and _has_head(task.model_name_or_path):
-            check_same_model(trained, load_config(task.model_name_or_path))
-        name, new_head = trained or task.model_name_or_path, task.new_head and not trained
-        has_head = not new_head and _has_head(name)
         if trained:
-            tell_once(f"The model is the one in {trained}.")
-        if args.asp_distill and not (
-            args.asp_teacher or args.asp_start_step or args.asp_recipe == "retrain" or has_head
-        ):
+            task = _with_trained_model(task, trained)
+        data = self._load(task, args, checkpoint)
+        config = self.model.config
+        check_same_model(checkpoint or trained, config)
+        config.use_cache = False
+        self._length = min(task.max_seq_length, longest_input(config))
+        self._inputs = input_names(config)
+        if args.metric_for_best_model:
+            args.metric_for_best_model = self.problem.metric_named(args.metric_for_best_model)
+
+        if task.test_file:
+            train_columns = data.text_columns if data else ()
+            self._test = read_unlabelled(task.test_file, task.text_columns, train_columns, task.encoding)
+        self.train = self.validation = None
+        if data and args.do_train:
+            check_same_inputs(args, checkpoint, task.model_name_or_path, data, args.allow_changed_inputs)
+            self.train = MapDataset(data.train).map(self._labelled)
+        if data and args.do_eval is not False and (task.validation_file or task.dataset_name):
+            self.validation = MapDataset(data.validation).map(self._labelled)
+
+    @paddle.no_grad()
+    def write_predictions(self, trainer: Trainer, path: Path) -> None:
+        """Write a line for each row of the test file. Every rank computes all, which keeps their order."""
+        size = trainer.args.per_device_eval_batch_size
+        lines = ["index\tprediction\n"]
+        self.model.eval()
+        starts = range(0, len(self._test), size)
+        for start in tqdm(starts, desc="Predicting", disable=trainer.args.disable_tqdm):
+            batch = trainer.data_collator(list(map(self._encoded, self._test[start : start + size])))
+            with trainer.autocast_smart_context_manager():
+                logits = to_host(predictions(self.model(**batch))[0].astype("float32"))
+            for index, row in enumerate(logits, start):
+                lines.append(f"{index}\t{self.problem.in_words(row).translate(_ESCAPES)}\n")
+        if trainer.args.process_index == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("".join(lines), encoding="utf-8")
+
+    def _load(
+        self, task: ClassifierArguments, args: FinetuningArguments, checkpoint: str | None
+    ) -> LabelledData | None:
+        """Set the model, the tokenizer and the problem. Return the data, unless the run only predicts."""
+        name = task.model_name_or_path
+        config = load_config(name)
+        has_head = is_classifier(config) and not task.new_head
+        has_teacher = has_head or args.asp_teacher or args.asp_start_step or args.asp_recipe == "retrain"
+        if args.asp_distill and not has_teacher:
             raise ASPError(
                 "asp_distill would learn from a new, random head: set asp_start_step, or give asp_teacher."
             )
-        if data := _read(task, problem_type_of(load_config(name)) if has_head else None):
-            self.model, self.tokenizer, data = load_classifier(name, data, new_head, checkpoint)
+        data = None
+        if task.train_file or task.validation_file or task.dataset_name:
+            data = _read(task, problem_type_of(config) if has_head else SINGLE_LABEL)
+            self.model, self.tokenizer, data = load_classifier(name, data, task.new_head, checkpoint)
         elif has_head:
             self.model, self.tokenizer = load_pretrained(name)
-            data = LabelledData(Classes(self.model.config).names, [], [], problem_type_of(self.model.config))
         else:
             raise ASPError(
                 f"{name} has no trained head to predict with, and {args.output_dir} holds no model."
             )
         if self.tokenizer is None:
-            raise ASPError(f"{task.model_name_or_path} has no tokenizer files.")
-        if has_head and not task.problem_type and _is_reranker(checkpoint or name, data):
-            self.problem: Problem = Relevance(data.labels)
+            raise ASPError(f"{name} has no tokenizer files.")
+
+        labels = Classes.of_config(self.model.config).names
+        if has_head and not task.problem_type and _is_reranker(load_config(checkpoint or name), data):
+            self.problem: Problem = Relevance(labels)
             # As it came. With "regression", the next run would pull its logits to 0 and 1.
             self.model.config.problem_type = None
             tell_once("The task is ranking, by binary cross-entropy.")
         else:
-            self.problem = PROBLEMS[data.problem_type](data.labels)
-            tell_once(f"The task is {data.problem_type.replace('_', ' ')}.")
-        if args.metric_for_best_model:
-            args.metric_for_best_model = self.problem.metric_named(args.metric_for_best_model)
-        check_same_model(checkpoint or trained, self.model.config)
-        self._test = (
-            read_unlabelled(task.test_file, task.text_columns, data.text_columns, task.encoding)
-            if task.test_file
-            else []
-        )
-        if args.do_train:
-            check_same_inputs(args, checkpoint, task.model_name_or_path, data, args.allow_changed_inputs)
-        self.model.config.use_cache = False
-        self._length, self._inputs = (
-            min(task.max_seq_length, longest_input(self.model.config)),
-            input_names(self.model.config),
-        )
-        self.train = MapDataset(data.train).map(self._labelled) if args.do_train else None
-        has_validation = args.do_eval is not False and (task.validation_file or task.dataset_name)
-        self.validation = MapDataset(data.validation).map(self._labelled) if has_validation else None
+            problem_type = problem_type_of(self.model.config)
+            self.problem = PROBLEMS[problem_type](labels)
+            tell_once(f"The task is {problem_type.replace('_', ' ')}.")
+        return data
 
-    @paddle.no_grad()
-    def write_predictions(self, trainer: Trainer, path: Path) -> None:
-        """Write a line for each row of the test file. Every rank computes all, which keeps their order."""
-        size, lines = trainer.args.per_device_eval_batch_size, ["index\tprediction"]
-        self.model.eval()
-        for start in tqdm(
-            range(0, len(self._test), size), desc="Predicting", disable=trainer.args.disable_tqdm
-        ):
-            batch = trainer.data_collator(list(map(self._encoded, self._test[start : start + size])))
-            with trainer.autocast_smart_context_manager():
-                logits = to_host(predictions(self.model(**batch))[0].astype("float32"))
-            lines += [
-                f"{at}\t{printable(self.problem.in_words(row))}" for at, row in enumerate(logits, start)
-            ]
-        if trainer.args.process_index == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-    def _encoded(self, texts: tuple[str, ...]) -> dict[str, Any]:
+    def _encoded(self, texts: tuple[str, ...]) -> dict[str, object]:
+        short_texts = [shortened(text, self._length) for text in texts]
         encoded = self.tokenizer.encode(
-            *texts, max_length=self._length, truncation=True, return_attention_mask=True
+            *short_texts, max_length=self._length, truncation=True, return_attention_mask=True
         )
         # DistilBERT and MPNet take no segments.
         return {name: encoded[name] for name in encoded if name in self._inputs}
 
-    def _labelled(self, example: Example) -> dict[str, Any]:
+    def _labelled(self, example: Example) -> dict[str, object]:
         return self._encoded(example.texts) | {"labels": self.problem.target(example.label)}
 
 
-def _has_head(name: str) -> bool:
-    return any("SequenceClassification" in kind for kind in load_config(name).architectures or ())
+def _with_trained_model(task: ClassifierArguments, trained: str) -> ClassifierArguments:
+    """Return the flags of a run that does not train, and takes the model that an earlier one has saved."""
+    config = load_config(task.model_name_or_path)
+    if is_classifier(config) and not task.new_head:
+        check_same_model(trained, config)
+    tell_once(f"The model is the one in {trained}.")
+    return replace(task, model_name_or_path=trained, new_head=False)
 
 
-def _is_reranker(name: str, data: LabelledData) -> bool:
+def _is_reranker(config: PretrainedConfig, data: LabelledData | None) -> bool:
     """Return whether a head with one logit, which was not trained as a regression, has labels of 0 and 1."""
-    config, labels = load_config(name), {example.label for example in data.train + data.validation}
-    return config.num_labels == 1 and config.problem_type != REGRESSION and labels <= {0, 1}
+    if config.num_labels != 1 or config.problem_type == REGRESSION:
+        return False
+    return data is None or all(example.label in (0, 1) for example in data.train + data.validation)
 
 
 def _check_files(task: ClassifierArguments, args: FinetuningArguments) -> None:
-    has_files, evaluates = (
-        task.train_file or task.validation_file,
-        args.do_eval or args.evaluation_strategy != IntervalStrategy.NO,
-    )
-    if (task.dataset_name and has_files) or (args.do_train and not (task.train_file or task.dataset_name)):
+    if task.dataset_name:
+        is_valid = not (task.train_file or task.validation_file)
+    else:
+        is_valid = bool(task.train_file) or not args.do_train
+    if not is_valid:
         raise ASPError("Give either --train_file and --validation_file, or --dataset_name.")
     if task.dataset_config_name and not task.dataset_name:
         raise ASPError("dataset_config_name needs dataset_name.")
-    if not (task.validation_file or task.dataset_name) and (
-        evaluates or not (args.do_train or args.do_predict)
-    ):
+    has_other_work = args.do_train or args.do_predict
+    evaluates = args.do_eval or args.evaluation_strategy != IntervalStrategy.NO or not has_other_work
+    if evaluates and not (task.validation_file or task.dataset_name):
         raise ASPError("There is nothing to evaluate on: give --validation_file.")
     if args.do_predict != bool(task.test_file):
         raise ASPError("Give --do_predict and --test_file together.")
 
 
-def _read(task: ClassifierArguments, of_head: str | None) -> LabelledData | None:
-    columns, files = (
-        (task.text_columns, task.label_column),
-        [file for file in (task.train_file, task.validation_file) if file],
-    )
-
-    def read_as(kind: str | None) -> LabelledData | None:
-        if task.dataset_name:
-            return read_labelled_dataset(task.dataset_name, task.dataset_config_name, *columns, kind)
-        return read_labelled_files(files[0], files[-1], *columns, task.encoding, kind) if files else None
-
+def _read(task: ClassifierArguments, head_type: str) -> LabelledData:
+    """Read the data. `head_type` is the problem type of the model's trained head."""
+    columns = task.text_columns, task.label_column
+    if task.dataset_name:
+        read = partial(read_labelled_dataset, task.dataset_name, task.dataset_config_name, *columns)
+    else:
+        files = list(filter(None, [task.train_file, task.validation_file]))
+        read = partial(read_labelled_files, files[0], files[-1], *columns, task.encoding)
     # Whole numbers are scores to a head for scores. Labels that do not fit get their own error later.
-    if of_head not in (None, SINGLE_LABEL) and not task.problem_type:
+    if head_type != SINGLE_LABEL and not task.problem_type:
         with suppress(ASPError):
-            return read_as(of_head)
-    return read_as(task.problem_type)
+            return read(head_type)
+    return read(task.problem_type)
 
 
 class ScoreAroundPruning(TrainerCallback):
-    """Measures what pruning costs before training wins it back. Checkpoints keep the Trainer's log."""
+    """A callback that measures what pruning costs, before training wins it back.
+
+    The scores go to the Trainer's log, which checkpoints keep.
+
+    Args:
+        trainer: A Trainer with an `eval_dataset`.
+        problem: Its main metric is measured, unless `metric_for_best_model` names another.
+    """
 
     def __init__(self, trainer: Trainer, problem: Problem) -> None:
-        chosen = trainer.args.metric_for_best_model
-        self._trainer, self._metric = (
-            trainer,
-            chosen if chosen in problem.metric_names else problem.metric_names[0],
-        )
+        self._trainer = trainer
+        self._metric = trainer.args.metric_for_best_model
+        if self._metric not in problem.metric_names:
+            self._metric = problem.metric_names[0]
 
-    def on_prune_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_prune_begin(self, *args: object, **kwargs: object) -> None:
         self._measure("dense", "before")
 
-    def on_prune_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_prune_end(self, *args: object, **kwargs: object) -> None:
         self._measure("pruned", "after")
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         """Print the final score beside the dense one, and return `metrics` with those around pruning."""
-        logged, name = ChainMap(*self._trainer.state.log_history), self._metric
-        keys = {"before": f"asp_dense_{name}", "after": f"asp_pruned_{name}"}
-        beside = f" sparse, {logged[keys['before']]:.4f} dense" if keys["before"] in logged else ""
-        print(f"{name.capitalize()} at the end: {metrics[f'eval_{name}']:.4f}{beside}")
+        logged = ChainMap(*self._trainer.state.log_history)
+        name = self._metric
+        line = f"{name.capitalize()} at the end: {metrics[f'eval_{name}']:.4f}"
+        dense = logged.get(f"asp_dense_{name}")
+        if dense is not None:
+            line += f" sparse, {dense:.4f} dense"
+        print(line)
+        scores = {"before": dense, "after": logged.get(f"asp_pruned_{name}")}
         return metrics | {
-            f"eval_{name}_{when}_pruning": logged[key] for when, key in keys.items() if key in logged
+            f"eval_{name}_{when}_pruning": score for when, score in scores.items() if score is not None
         }
 
     def _measure(self, model: str, when: str) -> None:

@@ -1,18 +1,17 @@
 """Keeping a trained classification head, whose outputs have an order that a table's labels must follow."""
 
-from dataclasses import replace
-from typing import Any
+from contextlib import suppress
 
-from paddlenlp.transformers import AutoModelForSequenceClassification
+from paddlenlp.transformers import AutoModelForSequenceClassification, PretrainedConfig, PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ..errors import ASPError, first_few
+from ..data.labels import LabelledData
+from ..errors import ASPError
 from ..models.config import load_config
 from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
 from ..storage.weights import open_weights
-from ..tasks.labels import Classes, label_key
-from .labelled_data import LabelledData
-from .problems import REGRESSION, SINGLE_LABEL
+from ..tasks.labels import REGRESSION, SINGLE_LABEL
 
 _OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
 _NEW_HEAD = "To replace the head with a random one, pass --new_head true."
@@ -20,16 +19,26 @@ _NEW_HEAD = "To replace the head with a random one, pass --new_head true."
 
 def load_classifier(
     name: str, data: LabelledData, new_head: bool = False, checkpoint: str | None = None
-) -> tuple[Any, Any, LabelledData]:
-    """Return a sentence classifier for `data`, its tokenizer, and `data` with the label ids of its head.
+) -> tuple[PretrainedModel, PretrainedTokenizerBase, LabelledData]:
+    """Load a sentence classifier for `data`. A trained head is kept, with its labels in their order.
 
-    A trained head is kept, with its labels in their order, unless `new_head` is set. A `checkpoint` that
-    will be resumed brings a head of its own.
+    Args:
+        name: A model's folder or hub name.
+        data: The examples that it will learn from.
+        new_head: Whether to replace a trained head with a random one.
+        checkpoint: The checkpoint that will be resumed, if any. It brings a head of its own.
+
+    Returns:
+        The model, its tokenizer, and `data` with the label ids of the model's head.
     """
     if checkpoint:
-        data = _in_order_of(load_config(checkpoint), data) or data
+        # If the labels are not the checkpoint's, `check_same_model` says so.
+        with suppress(ASPError):
+            data = _for_head(data, load_config(checkpoint), checkpoint)
     elif not new_head:
-        data = _for_head_of(load_config(name), data, name)
+        config = _config_of_trained_head(name)
+        if config:
+            data = _for_head(data, config, name)
     model, tokenizer = load_pretrained(
         name,
         AutoModelForSequenceClassification,
@@ -42,51 +51,52 @@ def load_classifier(
     return model, tokenizer, data
 
 
-def _for_head_of(config: Any, data: LabelledData, model_name: str) -> LabelledData:
-    if other := next((name for name in config.architectures or () if name.endswith(_OTHER_HEADS)), None):
-        raise ASPError(f"{model_name} is a {other}, and its head classifies no sentences. {_NEW_HEAD}")
+def is_classifier(config: PretrainedConfig) -> bool:
+    """Return whether a config is that of a model with a head for sentences."""
+    return "SequenceClassification" in str(config.architectures)
+
+
+def problem_type_of(config: PretrainedConfig) -> str:
+    """Return the kind of label that a classifier's head is for."""
+    if config.num_labels == 1:
+        return REGRESSION
+    return config.problem_type or SINGLE_LABEL
+
+
+def _config_of_trained_head(name: str) -> PretrainedConfig | None:
+    """Return a model's config if it has a head for sentences, and raise if it has another head."""
+    config = load_config(name)
     if config.architectures:
-        if not any("SequenceClassification" in name for name in config.architectures):
-            return data
-    elif not (outputs := _saved_outputs(model_name)):
-        return data
-    elif outputs != config.num_labels:
-        config.num_labels = outputs
-    if (own := problem_type_of(config)) != data.problem_type or (own == REGRESSION and config.num_labels > 1):
-        kind = "one output" if config.num_labels == 1 else f"{config.num_labels} outputs for {own}"
-        raise ASPError(
-            f"The trained head of {model_name} has {kind}, which does not fit the labels. {_NEW_HEAD}"
-        )
-    if relabelled := _in_order_of(config, data):
-        return relabelled
-    raise ASPError(
-        f"The trained head of {model_name} has the labels {first_few(Classes(config).names, 10)}, "
-        f"but the data has {first_few(data.labels, 10)}. Use those names, or the ids from 0, in the data. "
-        + _NEW_HEAD
-    )
-
-
-def _saved_outputs(model_name: str) -> int:
-    """Return the size of the head among the saved weights, or 0 if they have none."""
-    shapes = open_weights(folder).shapes if (folder := find_folder(model_name)) else {}
-    return shapes.get("classifier.bias", (0,))[0]
-
-
-def problem_type_of(config: Any) -> str:
-    return REGRESSION if config.num_labels == 1 else config.problem_type or SINGLE_LABEL
-
-
-def _in_order_of(config: Any, data: LabelledData) -> LabelledData | None:
-    """Return `data` with the config's labels, which it gives by name or by id. None if it has others."""
-    classes = Classes(config)
-    if data.problem_type == REGRESSION:
-        return replace(data, labels=classes.names) if config.num_labels == 1 else None
-    if not all(label_key(label) in classes.ids for label in data.labels):
+        for kind in config.architectures:
+            if kind.endswith(_OTHER_HEADS):
+                raise ASPError(f"{name} is a {kind}, and its head classifies no sentences. {_NEW_HEAD}")
+        return config if is_classifier(config) else None
+    # Then only the weights show whether there is a head, and its size.
+    folder = find_folder(name)
+    shape = open_weights(folder).shapes.get("classifier.bias") if folder else None
+    if not shape:
         return None
-    return data.in_order(classes.names, list(map(classes.id_of, data.labels)))
+    if shape[0] != config.num_labels:
+        config.num_labels = shape[0]
+    return config
 
 
-def _reset_head(model: Any) -> None:
+def _for_head(data: LabelledData, config: PretrainedConfig, name: str) -> LabelledData:
+    problem_type = problem_type_of(config)
+    if problem_type != data.problem_type or (problem_type == REGRESSION and config.num_labels > 1):
+        outputs = (
+            "one output" if config.num_labels == 1 else f"{config.num_labels} outputs for {problem_type}"
+        )
+        raise ASPError(
+            f"The trained head of {name} has {outputs}, which does not fit the labels. {_NEW_HEAD}"
+        )
+    try:
+        return data.for_head(config)
+    except ASPError as error:
+        raise ASPError(f"{error} {_NEW_HEAD}") from None
+
+
+def _reset_head(model: PretrainedModel) -> None:
     """Give random values to the weights that a task model adds to its backbone."""
     backbone = set(map(id, model.base_model.parameters()))
     for weight in model.parameters():

@@ -1,21 +1,19 @@
-"""The three kinds of label that a text may have, each with its loss, its metrics and its predictions."""
+"""The kinds of label that a text may have, each with its loss, its metrics and its predictions."""
 
 import json
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle.nn import functional
-from scipy import stats
-from sklearn import metrics
+from paddlenlp.trainer import EvalPrediction
+from scipy.stats import pearsonr
 
 from ..errors import parse_choice
+from ..runtime.outputs import IGNORED_LABEL
+from ..tasks.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from ..tasks.metrics import f1_by_class, f1_rows, macro_f1, rank_correlation, ratio
+from ..tasks.tag import entity_spans, in_iobes
 
-SINGLE_LABEL, MULTI_LABEL, REGRESSION = (
-    "single_label_classification",
-    "multi_label_classification",
-    "regression",
-)
 _OTHER_SPELLINGS = {
     "spearmanr": "spearman",
     "matthews": "matthews_correlation",
@@ -35,27 +33,33 @@ class Problem(paddle.nn.Layer):
     def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         return functional.cross_entropy(logits.astype("float32"), labels)
 
-    def target(self, label: Any) -> Any:
+    def target(self, label: tuple[int, ...]) -> object:
         """Return an example's label as the loss takes it."""
         return label
 
     def in_words(self, logits: np.ndarray) -> str:
+        """Return the prediction for one text."""
         return self.labels[logits.argmax()]
 
-    def metrics(self, prediction: Any) -> dict[str, float]:
+    def metrics(self, prediction: EvalPrediction) -> dict[str, float]:
+        """Score an evaluation. This is a Trainer's `compute_metrics`."""
         values = self._measure(prediction.label_ids, prediction.predictions.astype("float32"))
         return dict(zip(self.metric_names, map(float, values), strict=True))
 
     def metric_named(self, name: str) -> str:
+        """Return the metric that `metric_for_best_model` means, or raise if there is none."""
         name = name.removeprefix("eval_")
-        return parse_choice(
-            ["loss", *self.metric_names], "metric_for_best_model", _OTHER_SPELLINGS.get(name, name)
-        )
+        name = _OTHER_SPELLINGS.get(name, name)
+        return parse_choice(["loss", *self.metric_names], "metric_for_best_model", name)
 
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
-        pair = labels, logits.argmax(-1)
-        f1 = metrics.f1_score(*pair, average="binary" if len(self.labels) == 2 else "macro", zero_division=0)
-        return [metrics.accuracy_score(*pair), f1, metrics.matthews_corrcoef(*pair)]
+        from sklearn.metrics import matthews_corrcoef
+
+        chosen = logits.argmax(-1)
+        rows = np.column_stack([labels, chosen])
+        # With two classes, GLUE reports the F1 of the second.
+        f1 = np.nan_to_num(f1_by_class(rows)[1]) if len(self.labels) == 2 else macro_f1(rows)
+        return [np.equal(*rows.T).mean(), f1, matthews_corrcoef(*rows.T)]
 
 
 class _MultiLabel(Problem):
@@ -64,15 +68,15 @@ class _MultiLabel(Problem):
     def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         return functional.binary_cross_entropy_with_logits(logits.astype("float32"), labels.astype("float32"))
 
-    def target(self, label: Any) -> Any:
+    def target(self, label: tuple[int, ...]) -> object:
         return [float(index in label) for index in range(len(self.labels))]
 
     def in_words(self, logits: np.ndarray) -> str:
         return json.dumps([self.labels[index] for index in np.flatnonzero(logits > 0)], ensure_ascii=False)
 
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
-        pair = labels > 0, logits > 0
-        return [metrics.f1_score(*pair, average="micro", zero_division=0), metrics.accuracy_score(*pair)]
+        rows = f1_rows(map(np.flatnonzero, labels), map(np.flatnonzero, logits > 0))
+        return [ratio(rows), np.equal(*rows.T).mean()]
 
 
 class _Regression(Problem):
@@ -85,10 +89,9 @@ class _Regression(Problem):
         return f"{logits.item():.4f}"
 
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
-        pair = labels.ravel(), logits.ravel()
-        varies = all(map(np.ptp, pair))
-        correlations = [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0]] if varies else [0, 0]
-        return [*correlations, metrics.mean_squared_error(*pair)]
+        rows = np.column_stack([labels, logits])
+        pearson = pearsonr(*rows.T).statistic if np.ptp(rows, 0).all() else 0
+        return [pearson, rank_correlation(rows), np.square(np.diff(rows)).mean()]
 
 
 class Relevance(_Regression):
@@ -97,12 +100,35 @@ class Relevance(_Regression):
     metric_names = ("auc", "spearman")
 
     def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        pair = logits.astype("float32").flatten(), labels.astype("float32").flatten()
-        return functional.binary_cross_entropy_with_logits(*pair)
+        logits = logits.astype("float32").flatten()
+        return functional.binary_cross_entropy_with_logits(logits, labels.astype("float32").flatten())
 
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
-        auc = metrics.roc_auc_score(labels.ravel(), logits.ravel()) if np.ptp(labels) else 0.5
-        return [auc, super()._measure(labels, logits)[1]]
+        from sklearn.metrics import roc_auc_score
+
+        rows = np.column_stack([labels, logits])
+        auc = roc_auc_score(*rows.T) if np.ptp(labels) else 0.5
+        return [auc, rank_correlation(rows)]
 
 
 PROBLEMS = {SINGLE_LABEL: Problem, MULTI_LABEL: _MultiLabel, REGRESSION: _Regression}
+
+
+def entity_f1(tags: list[str], prediction: EvalPrediction) -> float:
+    """Score a tagger by its entities, as `compare` does, in any scheme of tags.
+
+    Args:
+        tags: The name of each label id.
+        prediction: What a Trainer gives to `compute_metrics`. Tokens with the label -100 do not count.
+
+    Returns:
+        The F1 over all entities, from 0 to 1.
+    """
+    tags = in_iobes(tags)
+    wanted = []
+    found = []
+    for labels, logits in zip(prediction.label_ids, prediction.predictions, strict=True):
+        scored = labels != IGNORED_LABEL
+        wanted.append(entity_spans(tags, labels[scored]))
+        found.append(entity_spans(tags, logits[scored].argmax(-1)))
+    return float(ratio(f1_rows(wanted, found)))

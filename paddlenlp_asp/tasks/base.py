@@ -132,7 +132,7 @@ class Task:
     @cached_property
     def classes(self) -> Classes:
         """The names and ids of the model's classes."""
-        return Classes(self.config)
+        return Classes.of_config(self.config)
 
     def inputs_for(self, row: tuple[str, ...]) -> list[tuple[str, ...]]:
         """Return the texts or pairs that the model reads for one row of a table."""

@@ -4,8 +4,7 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from .base import Outputs, Task, Tokens
-from .labels import items_in, label_key
-from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, margins_in, recalls
+from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, macro_f1, margins_in, recalls
 
 _TINY = 1e-300
 
@@ -22,7 +21,8 @@ class Classify(Task):
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
     ) -> EncodedExample:
         # With soft labels, the likeliest class is right.
-        return EncodedExample((), [sample], int(labels.argmax() if labels.size > 1 else labels.item()))
+        label = labels.argmax() if labels.size > 1 else labels.item()
+        return EncodedExample((), [sample], int(label))
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         return tokens.by_text(outputs[0])
@@ -33,16 +33,17 @@ class Classify(Task):
     def metrics(
         self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        chosen, wanted = np.argmax(own, 1), np.array([example.label for example in examples])
+        chosen = np.argmax(own, 1)
         if examples[0].label is None:
-            wanted, doubt = np.argmax(dense, 1), doubt_of(margins_in(np.log(np.add(dense, _TINY))))
+            wanted = np.argmax(dense, 1)
+            doubt = doubt_of(margins_in(np.log(np.add(dense, _TINY))))
             metrics = [Metric("agreement", "Classes that stay", wanted == chosen, doubt=doubt)]
         else:
-            rows, size = np.stack([wanted, chosen], 1), len(own[0])
-            chance = np.bincount(wanted, minlength=size)[chosen].mean() / len(wanted)
+            wanted = np.array([example.label for example in examples])
+            chance = np.bincount(wanted, minlength=len(own[0]))[chosen].mean() / len(wanted)
             metrics = [
                 Metric("accuracy", "Accuracy", wanted == chosen, chance=chance),
-                Metric("f1", "Macro F1", rows, _macro_f1),
+                Metric("f1", "Macro F1", np.stack([wanted, chosen], 1), macro_f1),
             ]
         return metrics + recalls(wanted[:, None], chosen[:, None], self.classes.names.__getitem__)
 
@@ -56,18 +57,15 @@ class Classify(Task):
         return {int(chances.argmax())}
 
     def _in_words(self, chances: np.ndarray) -> str:
-        names = self.classes.names
-        return ", ".join(f"{names[at]} ({chances[at]:.0%})" for at in sorted(self._chosen(chances))) or "none"
+        classes = [f"{self.classes.names[at]} ({chances[at]:.0%})" for at in sorted(self._chosen(chances))]
+        return ", ".join(classes) or "none"
 
 
 class MultiLabel(Classify):
+    """A text has each label whose own probability is above a half."""
+
     def read_label(self, label: str) -> set[int]:
-        """Take a list of classes, or a 0 or 1 for each class."""
-        items = [label] if label_key(label) in self.classes.ids else items_in(label)
-        keys = list(map(label_key, items))
-        if len(keys) == len(self.classes.names) and set(keys) <= {0, 1}:
-            return {at for at, key in enumerate(keys) if key}
-        return set(map(self.classes.id_of, items))
+        return self.classes.ids_of(label)
 
     def example_of_sample(
         self, sample: dict[str, np.ndarray], labels: np.ndarray, real: np.ndarray
@@ -80,9 +78,11 @@ class MultiLabel(Classify):
     def metrics(
         self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        found, wanted = list(map(self._chosen, own)), [example.label for example in examples]
+        found = list(map(self._chosen, own))
+        wanted = [example.label for example in examples]
         if wanted[0] is None:
-            wanted, margins = list(map(self._chosen, dense)), logit(np.ravel(dense))
+            wanted = list(map(self._chosen, dense))
+            margins = logit(np.ravel(dense))
             doubt = doubt_of(margins[margins > 0])
             metrics = [f1_of_sets("f1_against_dense", "Labels that stay (F1)", wanted, found, doubt=doubt)]
         else:
@@ -94,10 +94,3 @@ class MultiLabel(Classify):
 
     def _chosen(self, chances: np.ndarray) -> set[int]:
         return set(np.flatnonzero(chances > 0.5).tolist())
-
-
-def _macro_f1(rows: np.ndarray) -> float:
-    """Each row has a label and a chosen class. scikit-learn's would take a second for each interval."""
-    counts = np.bincount(rows.ravel())
-    hits = np.bincount(rows[:, 0], rows[:, 0] == rows[:, 1], len(counts))
-    return np.mean(2 * hits[counts > 0] / counts[counts > 0])

@@ -1,39 +1,48 @@
 """The scores that a task's users report. Each keeps a row for every text, so that it can be resampled."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.stats import rankdata, spearmanr
-from sklearn.metrics import ndcg_score
 
 DEPTH = 10
 """How far down a ranking counts."""
+# These four are fitted by benchmarks/label_free.py.
 RANKING_DOUBT = 1.0
-# These three and the one above are fitted by benchmarks/label_free.py.
-_NEAR_TIE, _DOUBT_FACTOR, _DOUBT_POWER = 0.6, 3, 1.3
+_NEAR_TIE = 0.6
+_DOUBT_FACTOR = 3
+_DOUBT_POWER = 1.3
+
+_Find = TypeVar("_Find", int, tuple[str, int, str])
+"""What a model finds in a text: a class, or an entity."""
 
 
 @dataclass(frozen=True)
 class EncodedExample:
-    """A row of a user's text, with the model's inputs for it. `label` is None if the text has no labels."""
+    """A row of a user's text, with the model's inputs for it."""
 
     texts: tuple[str, ...]
     samples: list[dict[str, np.ndarray]]
     label: Any = None
-    scored: Any = field(default_factory=lambda: slice(None))
+    """Each task has its own type of label. It is None if the text has no labels."""
+    scored: np.ndarray | slice = field(default_factory=lambda: slice(None))
     """An index of the tokens that count, such as the first of each word, or a chat's answers."""
 
 
 @dataclass(frozen=True)
 class Metric:
+    """One model's score on some texts."""
+
     name: str
     title: str
     rows: np.ndarray
     """One row for each text or query."""
-    of_rows: Callable[[np.ndarray], Any] = np.mean
+    of_rows: Callable[[np.ndarray], float] = np.mean
+    """Computes the score from any choice of the rows."""
     count: int | None = None
     """How many things could have gone wrong, such as entities. The default is the number of rows."""
     is_cost: bool = False
@@ -46,8 +55,11 @@ class Metric:
     """Whether it is the recall of one class or entity type."""
 
 
-def by_query(name: str, title: str, values: Any, **fields: Any) -> Metric:
-    """One wrong order takes about a third off a query's score, so a query counts as three chances."""
+def by_query(name: str, title: str, values: Sequence[float] | np.ndarray, **fields: Any) -> Metric:
+    """Return the mean of a score over queries.
+
+    One wrong order takes about a third off a query's score, so a query counts as three chances to go wrong.
+    """
     return Metric(name, title, np.array(values), count=3 * len(values), **fields)
 
 
@@ -56,7 +68,7 @@ def margins_in(logits: np.ndarray) -> np.ndarray:
     return np.ptp(np.sort(logits)[:, -2:], 1)
 
 
-def doubt_of(margins: Any) -> float:
+def doubt_of(margins: Sequence[float] | np.ndarray) -> float:
     """Return a model's doubt, given by how much each of its answers has beaten the next best.
 
     A model with many near-ties is often wrong, so many of the answers that change were wrong before. A
@@ -74,65 +86,93 @@ def ratio(rows: np.ndarray) -> float:
     return part / whole if whole else 1.0
 
 
-def f1_of_sets(name: str, title: str, wanted: Sequence[Any], found: Sequence[Any], **fields: Any) -> Metric:
+def f1_by_class(rows: np.ndarray) -> np.ndarray:
+    """Return the F1 of each class, or NaN if it does not occur. Each row has a label and a chosen class.
+
+    scikit-learn's would take a second for the resamples of each interval.
+    """
+    counts = np.bincount(rows.ravel(), minlength=2)
+    hits = np.bincount(rows[:, 0], rows[:, 0] == rows[:, 1], len(counts))
+    return 2 * hits / np.where(counts, counts, np.nan)
+
+
+def macro_f1(rows: np.ndarray) -> float:
+    """Return the mean F1 of the classes that occur. Each row has a label and a chosen class."""
+    scores = f1_by_class(rows)
+    return scores[~np.isnan(scores)].mean()
+
+
+def f1_rows(wanted: Iterable[Collection[_Find]], found: Iterable[Collection[_Find]]) -> np.ndarray:
+    """Return a row for each text, whose `ratio` is the micro-averaged F1."""
+    return np.array([(2 * len(set(a) & set(b)), len(a) + len(b)) for a, b in zip(wanted, found, strict=True)])
+
+
+def f1_of_sets(
+    name: str,
+    title: str,
+    wanted: Sequence[Collection[_Find]],
+    found: Sequence[Collection[_Find]],
+    doubt: float | None = None,
+) -> Metric:
     """Return the micro-averaged F1, in which finding nothing scores 0 however rare the things are."""
-
-    def rows_for(answers: Sequence[Any]) -> np.ndarray:
-        pairs = zip(wanted, answers, strict=True)
-        return np.array([(2 * len(set(a) & set(b)), len(a) + len(b)) for a, b in pairs])
-
-    chance = ratio(rows_for([found[at] for at in np.random.default_rng(0).permutation(len(found))]))
-    return Metric(name, title, rows_for(found), ratio, sum(map(len, wanted)), chance=chance, **fields)
+    shuffled = [found[index] for index in np.random.default_rng(0).permutation(len(found))]
+    chance = ratio(f1_rows(wanted, shuffled))
+    count = sum(map(len, wanted))
+    return Metric(name, title, f1_rows(wanted, found), ratio, count, chance=chance, doubt=doubt)
 
 
 def recalls(
-    wanted: Iterable[Any], found: Iterable[Any], class_of: Callable[[Any], str], credit: float = 0
+    wanted: Iterable[Collection[_Find]],
+    found: Iterable[Collection[_Find]],
+    class_of: Callable[[_Find], str],
+    credit: float = 0,
 ) -> list[Metric]:
-    """Return the recall of each class that is `wanted`. Each text has a collection of things with a class.
-
-    A thing that is found but not wanted counts as `credit` of a hit.
-    """
-    hits, others = defaultdict(list), Counter[str]()
-    for things, answer in zip(wanted, found, strict=True):
-        others.update(class_of(thing) for thing in answer if thing not in things)
-        for thing in sorted(things):
-            hits[class_of(thing)].append(thing in answer)
-    return [
-        Metric(
-            f"recall_{name}",
-            f"Recall of {name}",
-            np.add(rows, credit * others[name] / len(rows)),
-            is_of_class=True,
-        )
-        for name, rows in hits.items()
-    ]
+    """Return the recall of each class that is `wanted`. Any other find counts as `credit` of a hit."""
+    hits = defaultdict(list)
+    extras = Counter[str]()
+    for right, answer in zip(wanted, found, strict=True):
+        extras.update(class_of(find) for find in answer if find not in right)
+        for find in sorted(right):
+            hits[class_of(find)].append(find in answer)
+    metrics = []
+    for name, rows in hits.items():
+        credited = np.add(rows, credit * extras[name] / len(rows))
+        metrics.append(Metric(f"recall_{name}", f"Recall of {name}", credited, is_of_class=True))
+    return metrics
 
 
 def kept_share(before: np.ndarray, after: np.ndarray) -> float:
     """Return the share of the ten highest scores that stay so. Of a short list, its better half counts."""
     depth = np.clip(len(before) // 2, 1, DEPTH)
-    wanted, found = (np.argsort(-scores, kind="stable")[:depth] for scores in (before, after))
+    wanted, found = np.argsort([-before, -after], kind="stable")[:, :depth]
     return np.isin(wanted, found).mean()
 
 
-def spearman(name: str, title: str, wanted: Any, found: Any) -> Metric:
-    def of_rows(rows: np.ndarray) -> float:
-        return spearmanr(*rows.T).statistic if np.ptp(rows, 0).all() else 0.0
+def rank_correlation(rows: np.ndarray) -> float:
+    """Return Spearman's correlation of two columns, or 0 if one is constant."""
+    return spearmanr(*rows.T).statistic if np.ptp(rows, 0).all() else 0.0
 
-    return Metric(name, title, np.stack([wanted, found], 1), of_rows)
+
+def spearman(name: str, title: str, wanted: ArrayLike, found: ArrayLike) -> Metric:
+    """Return Spearman's correlation between labels and scores."""
+    return Metric(name, title, np.stack([wanted, found], 1), rank_correlation)
 
 
 def ndcg(gains: np.ndarray, scores: np.ndarray) -> float:
+    """Return the nDCG@10 of one query's passages."""
+    from sklearn.metrics import ndcg_score
+
     return ndcg_score(gains[None], scores[None], k=DEPTH) if len(gains) > 1 else 1.0
 
 
 def ranks_of_relevant(gains: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Ranks count from 1, and a tie gets its worst one."""
+    """Return the ranks of the passages that have a gain. They count from 1, and a tie gets its worst one."""
     return rankdata(-scores, "max")[gains > 0]
 
 
 def indices_by_text(texts: Iterable[str]) -> dict[str, list[int]]:
+    """Return where each text occurs."""
     indices = defaultdict(list)
-    for at, text in enumerate(texts):
-        indices[text].append(at)
+    for index, text in enumerate(texts):
+        indices[text].append(index)
     return indices

@@ -1,7 +1,5 @@
 """A model that gives a score, as a reranker does for a query and a passage."""
 
-from itertools import starmap
-
 import numpy as np
 
 from ..texts import Pairing
@@ -27,6 +25,8 @@ _PARTNERS = 16
 
 
 class ScoreText(Task):
+    """An answer is the score of a text or a pair."""
+
     measure = "squared_error"
     pairing = Pairing.PAIR
     has_noisy_output = True
@@ -36,6 +36,7 @@ class ScoreText(Task):
 
     @property
     def score_count(self) -> int:
+        """How many scores the model gives for one input."""
         return self.config.num_labels
 
     def compare(self, dense: Outputs, pruned: Outputs, tokens: Tokens) -> Values:
@@ -60,33 +61,39 @@ class ScoreText(Task):
         if labels.size > 1 or "Classification" not in self._kind:
             return None
         ids = sample["input_ids"]
-        query = ids[: np.argmax(ids == getattr(self.tokenizer, "sep_token_id", None)) or None]
+        # The ids stand in for the texts. Those before the first separator are the query.
+        end = np.argmax(ids == getattr(self.tokenizer, "sep_token_id", None))
+        query = ids[:end] if end else ids
         return EncodedExample((query.tobytes().hex(), ids.tobytes().hex()), [sample], labels.item())
 
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         scores = self.output(outputs, tokens)[0]
-        # A discriminator has a score for each token.
-        return tokens.by_text(scores.unsqueeze(-1) if "Discriminator" in self._kind else scores)
+        if "Discriminator" in self._kind:
+            # It has a score for each token.
+            scores = scores.unsqueeze(-1)
+        return tokens.by_text(scores)
 
     def metrics(
         self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
-        wanted, found = np.concatenate(dense), np.concatenate(own)
-        queries = _queries(examples) if len(found) == len(examples) else []
-        if examples[0].label is None:
-            return [_kept_rankings(queries, wanted, found) if queries else _kept_order(wanted, found)]
-        labels = np.array([example.label for example in examples])
-        return [
-            *_rankings(queries, labels, found),
-            spearman("spearman", "Spearman's correlation", labels, found),
-        ]
+        scores = np.concatenate(own)
+        queries = _queries(examples, len(scores))
+        if examples[0].label is not None:
+            labels = np.array([example.label for example in examples])
+            correlation = spearman("spearman", "Spearman's correlation", labels, scores)
+            return [*_ranking_metrics(queries, labels, scores), correlation]
+        dense_scores = np.concatenate(dense)
+        if queries:
+            overlaps = [kept_share(dense_scores[query], scores[query]) for query in queries]
+            return [by_query("top_overlap", "Best passages that stay", overlaps, doubt=RANKING_DOUBT)]
+        return [_order_agreement(dense_scores, scores)]
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
         return float(abs(dense - own).max())
 
     def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
-        at = abs(dense - own).argmax()
-        return f"{dense[at]:.3g}", f"{own[at]:.3g}"
+        worst = abs(dense - own).argmax()
+        return f"{dense[worst]:.3g}", f"{own[worst]:.3g}"
 
 
 class ScoreByModules(ScoreText):
@@ -102,7 +109,9 @@ class ScoreByModules(ScoreText):
         return "the modules of this CrossEncoder do not give one score for a pair."
 
     def output(self, outputs: Outputs, tokens: Tokens) -> Outputs:
-        values, real, ids = outputs[0], tokens.weights_of(outputs[0]), self.modules.logit_score
+        values = outputs[0]
+        real = tokens.weights_of(values)
+        ids = self.modules.logit_score
         if not ids:
             return [self.modules.vectors(values.astype("float32"), tokens.ids, real)]
         scores = values[:, :, ids["true_token_id"]].astype("float32")
@@ -111,33 +120,35 @@ class ScoreByModules(ScoreText):
         return [pooled("lasttoken", scores.unsqueeze(-1), real)]
 
 
-def _queries(examples: list[EncodedExample]) -> list[list[int]]:
-    """Return the indices of each query's passages, or nothing if most queries have only one."""
+def _queries(examples: list[EncodedExample], score_count: int) -> list[list[int]]:
+    """Return the indices of each query's passages, or nothing unless the examples are such a ranking."""
     groups = indices_by_text(example.texts[0] for example in examples).values()
-    queries = [group for group in groups if len({examples[at].texts for at in group}) > 1]
-    return queries if 2 * sum(map(len, queries)) > len(examples) else []
+    queries = [group for group in groups if len({examples[index].texts for index in group}) > 1]
+    # Each passage has one score, and most share their query with another.
+    is_ranking = score_count == len(examples) < 2 * sum(map(len, queries))
+    return queries if is_ranking else []
 
 
-def _rankings(queries: list[list[int]], labels: np.ndarray, found: np.ndarray) -> list[Metric]:
-    gains = labels.clip(min=0)
-    judged = [(gains[query], found[query]) for query in queries if gains[query].any()]
-    if not judged:
+def _ranking_metrics(queries: list[list[int]], labels: np.ndarray, scores: np.ndarray) -> list[Metric]:
+    """Return nDCG@10 and MRR, over the queries that have a relevant passage."""
+    rows = []
+    for query in queries:
+        gains = labels[query].clip(min=0)
+        if gains.any():
+            # Ties get the mean of all their orders.
+            chance = ndcg(gains, 0 * gains)
+            rows.append((ndcg(gains, scores[query]), chance, ranks_of_relevant(gains, scores[query]).min()))
+    if not rows:
         return []
-    # Ties get the mean of all their orders.
-    chance = np.mean([ndcg(gains, 0 * scores) for gains, scores in judged])
+    ndcgs, chances, best_ranks = np.transpose(rows)
     return [
-        by_query("ndcg_at_10", "nDCG@10", list(starmap(ndcg, judged)), chance=chance),
-        by_query("mrr", "MRR", [1 / ranks_of_relevant(*query).min() for query in judged]),
+        by_query("ndcg_at_10", "nDCG@10", ndcgs, chance=chances.mean()),
+        by_query("mrr", "MRR", 1 / best_ranks),
     ]
 
 
-def _kept_rankings(queries: list[list[int]], dense: np.ndarray, found: np.ndarray) -> Metric:
-    kept = [kept_share(dense[query], found[query]) for query in queries]
-    return by_query("top_overlap", "Best passages that stay", kept, doubt=RANKING_DOUBT)
-
-
-def _kept_order(dense: np.ndarray, found: np.ndarray) -> Metric:
-    """Compare each score with a few random others."""
+def _order_agreement(dense: np.ndarray, own: np.ndarray) -> Metric:
+    """Return how often a score stays above or below a few random others."""
     others = np.random.default_rng(0).integers(len(dense), size=(_PARTNERS, len(dense)))
-    stays = (dense > dense[others]) == (found > found[others])
+    stays = (dense > dense[others]) == (own > own[others])
     return Metric("order_agreement", "Pairs that keep their order", stays.mean(0), doubt=_ORDER_DOUBT)

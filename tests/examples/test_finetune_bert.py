@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import datasets
 import numpy as np
 import pytest
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertTokenizer
@@ -155,7 +156,7 @@ def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings, with_h
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"num_labels": 1}, "has one output"), ({"id2label": {0: "cat", 1: "dog"}}, "has the labels cat, dog")],
+    [({"num_labels": 1}, "has one output"), ({"id2label": {0: "cat", 1: "dog"}}, "the model has cat, dog")],
 )
 def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, settings, with_head):
     head = with_head(settings, **config)
@@ -270,6 +271,59 @@ def test_a_tagger_with_the_callback_alone(settings):
     settings["train_file"].write_text("-DOCSTART- X O\n\n" + "\n".join(sentences))
     assert run_example("finetune_tagger", report_to="none", **settings | {"max_steps": 30})["eval_f1"] == 1
     assert run_command(["verify", str(settings["output_dir"])]) == 0
+
+
+def test_a_tagger_reads_a_published_file_and_does_not_resume_on_another(settings):
+    sentence = "# sent_id = 1\n1\tthe\tO\t-\n2\tfilm\tB-WORK\tJosé\n3\tgood\tO\t-\n\n"
+    settings["train_file"].write_text(sentence * 8, "latin-1")
+    settings |= {"report_to": "none", "encoding": "latin-1", "max_steps": 1, "save_steps": 1}
+    run_example("finetune_tagger", **settings)
+    assert scripting.load_config(settings["output_dir"]).id2label == {0: "B-WORK", 1: "O"}
+    for old, new, message in [("WORK", "DRUG", "has id2label"), ("good", "bad", "other training data")]:
+        settings["train_file"].write_text(sentence.replace(old, new) * 8, "latin-1")
+        with pytest.raises(ASPError, match=message):
+            run_example("finetune_tagger", **settings)
+
+
+def test_predictions_spell_each_label_as_the_data_does(settings):
+    labels = ["01", "1", "12345678901234567", "12345678901234568", "می\u200cخواهم", "体育\u3000新闻"]
+    rows = [f"{word}\t{label}" for word, label in zip(WORDS, labels, strict=True)]
+    settings["train_file"].write_text("\n".join(["text\tlabel", *rows * 8]), "utf-8")
+    run_example("finetune_bert", do_predict=True, test_file=settings["train_file"], **settings)
+    assert predictions(settings) == labels * 8
+
+
+def test_a_data_set_that_names_its_ids_is_matched_to_a_trained_head_by_name(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    model = bert(id2label=dict(enumerate(["CONTRADICTION", "NEUTRAL", "ENTAILMENT"])))
+    model.classifier.bias.set_value(np.float32([0, 0, 50]))
+    model.save_pretrained(str(settings["model_name_or_path"]))
+    data = datasets.Dataset.from_dict({"text": ["a film"] * 10, "label": [0] * 9 + [2]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["entailment", "neutral", "contradiction"]))
+    for split in ("train", "validation"):
+        data.to_parquet(tmp_path / f"nli/{split}.parquet")
+    del settings["train_file"], settings["validation_file"]
+    settings |= {"dataset_name": tmp_path / "nli", "max_steps": 1, "learning_rate": 0}
+    assert run_example("finetune_bert", **settings)["eval_accuracy"] == 0.9
+
+
+@pytest.mark.parametrize("script", ["finetune_bert", "finetune_tagger"])
+def test_a_long_row_is_cut_before_it_is_tokenized(script, settings, monkeypatch):
+    rows = {
+        "finetune_bert": "text\tlabel\n" + "good film " * 20_000 + "\tyes\nbad\tno\n",
+        "finetune_tagger": "good," * 40_000 + " O\n" + "film B-WORK\n" * 20_000,
+    }
+    settings["train_file"].write_text(rows[script])
+    lengths = []
+    encode = BertTokenizer.encode
+
+    def measured(tokenizer, text, *args, **kwargs):
+        lengths.append(len(text))
+        return encode(tokenizer, text, *args, **kwargs)
+
+    monkeypatch.setattr(BertTokenizer, "encode", measured)
+    run_example(script, report_to="none", **settings | {"max_steps": 1})
+    assert 1000 < max(lengths) < 50_000 and len(lengths) < 1000
 
 
 def test_a_sparse_model_stays_sparse_unless_asp_is_turned_off(settings, tmp_path):

@@ -4,11 +4,12 @@ import datasets
 import numpy as np
 import paddle
 import pytest
+from paddlenlp.trainer import EvalPrediction
 from scipy.stats import spearmanr
 from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import f1_score, ndcg_score
 
-from paddlenlp_asp import ASPError, compare, load_pretrained
+from paddlenlp_asp import ASPError, compare, load_pretrained, scripting
 from paddlenlp_asp.scoring.scores import scores_between
 from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.metrics import EncodedExample
@@ -73,9 +74,8 @@ def test_a_model_that_has_lost_all_its_rare_labels_has_lost_everything():
         "['LABEL_1', 'LABEL_7']",
         "1;7",
         "[1 7]",
-        str([0, 1, *[0] * 5, 1, *[0] * 42]),
     ]
-    assert list(map(task.read_label, [*spellings, "", "[]"])) == [{1, 7}] * 5 + [set()] * 2
+    assert list(map(task.read_label, [*spellings, "", "[]"])) == [{1, 7}] * 4 + [set()] * 2
 
 
 def test_a_tagger_is_read_at_the_first_token_of_each_word(tmp_path):
@@ -115,6 +115,61 @@ def test_a_tagger_is_read_at_the_first_token_of_each_word(tmp_path):
         )
     with pytest.raises(ASPError, match="has 2 words, but 1 tags"):
         compare(*folders, eval_file=[{"tokens": ["a", "model"], "tags": ["O"]}])
+
+
+SCHEMES = {
+    "IOBES": ["O", "B-ORG", "I-ORG", "E-ORG", "S-ORG"],
+    "BMES": ["O", "B-ORG", "M-ORG", "E-ORG", "S-ORG"],
+    "BILOU": ["O", "B-ORG", "I-ORG", "L-ORG", "U-ORG"],
+    "type first": ["O", "ORG-B", "ORG-I", "ORG-E", "ORG-S"],
+    "type first, and spelled as a position": ["O", "S-B", "S-I", "S-E", "S-S", "P-B"],
+    "no type": ["O", "B", "M", "E", "S"],
+}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_entity_f1_is_the_same_in_each_scheme_for_a_script_and_for_compare(scheme):
+    names = SCHEMES[scheme]
+    labels = np.array([[0, 1, 2, 3, 0, 4], [1, 2, 2, 3, 4, 0]])
+    # The second text's first entity is cut short.
+    chosen = np.array([[0, 1, 2, 3, 0, 4], [1, 2, 2, 0, 4, 0]])
+    assert entity_f1(*(np.array(SCHEMES["IOBES"])[ids].tolist() for ids in (labels, chosen))) == 0.75
+    logits = np.eye(len(names))[chosen]
+    assert scripting.entity_f1(names, EvalPrediction(logits, labels)) == 0.75
+    task = task_of(build("BertForTokenClassification", id2label=dict(enumerate(names))))
+    sample = {"input_ids": np.arange(6)}
+    examples = [task.example_of_sample(sample, row, np.ones(6, bool)) for row in labels]
+    answers = [task.answer(example, [row]) for example, row in zip(examples, logits, strict=True)]
+    assert scores_of(task, examples, answers, answers)[0].pruned == 0.75
+
+
+def test_parts_of_speech_mark_single_words():
+    logits = np.eye(3)[[[0, 0, 1, 1]]]
+    assert scripting.entity_f1(["M", "NN", "S"], EvalPrediction(logits, np.array([[0, 0, 1, 2]]))) == 0.75
+
+
+@pytest.mark.parametrize("in_parquet", [False, True])
+def test_a_data_set_that_names_its_ids_is_matched_by_name(in_parquet, tmp_path):
+    names = ["entailment", "neutral", "contradiction"]
+    folders, outputs = pair_of(
+        tmp_path, "BertForSequenceClassification", id2label=dict(enumerate(map(str.upper, names[::-1])))
+    )
+    data = datasets.Dataset.from_dict({"text": TEXTS, "label": [2 - outputs(x)[0].argmax() for x in TEXTS]})
+    data = data.cast_column("label", datasets.ClassLabel(names=names))
+    if in_parquet:
+        data.to_parquet(data := tmp_path / "dev.parquet")
+    assert compare(*folders, eval_file=data).dense == 1
+
+
+def test_a_zero_or_one_for_each_class_is_told_from_a_list_of_ids(tmp_path):
+    folders, outputs = pair_of(
+        tmp_path, "BertForSequenceClassification", problem_type="multi_label_classification"
+    )
+    flags = np.arange(80).reshape(40, 2) % 3 > 0
+    wanted = f1_score(flags, [outputs(text)[0] > 0 for text in TEXTS], average="micro")
+    for labels in (flags.astype(int).tolist(), [np.flatnonzero(row).tolist() for row in flags]):
+        rows = [{"text": text, "labels": own} for text, own in zip(TEXTS, labels, strict=True)]
+        assert compare(*folders, eval_file=rows).dense == pytest.approx(wanted)
 
 
 def test_an_answer_is_the_best_span_of_the_passage(tmp_path):
