@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import EarlyStoppingCallback, TrainerCallback
 from safetensors.numpy import load_file
 
@@ -120,6 +121,17 @@ def test_resumes_bit_for_bit_in_either_phase(prepare, tmp_path):
         resumed, later, _ = run(tmp_path / str(step), resume=checkpoint, prepare=prepare)
         assert later.of("loss") == logs.of("loss")[step:]
         assert_same(weights(resumed.model), weights(full.model))
+
+
+def test_lora_on_a_dense_base_resumes_with_its_teacher_and_its_schedule(tmp_path):
+    def adapted():
+        return LoRAModel(llama(), LoRAConfig(target_modules=[".*_proj"], r=2))
+
+    settings = {"recipe": "retrain", "method": "magnitude"}
+    full, logs, _ = run(tmp_path / "full", settings, model=adapted(), **SAVING)
+    resumed, later, _ = run(tmp_path / "resumed", settings, tmp_path / "full/checkpoint-7", adapted())
+    assert later.of("loss") == logs.of("loss")[7:]
+    assert_same(weights(resumed.model), weights(full.model))
 
 
 def test_a_finished_dense_run_goes_on_with_the_sparse_phase(tmp_path):

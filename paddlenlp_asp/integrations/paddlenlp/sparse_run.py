@@ -16,7 +16,7 @@ from ...errors import ASPError
 from ...files import Json
 from ...lora.masking import adapters_of
 from ...lora.pruned_base import keep_base
-from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
+from ...metadata import Metadata, set_metadata
 from ...patches import resuming
 from ...pruning.mask_state import restore_kept_zeros, write_weight
 from ...pruning.metadata_checks import note_unsaved
@@ -34,7 +34,7 @@ from ...training.optimizer_hook import mask_hook_of
 from ...training.recipes.base import Recipe, Schedule, recipe_for
 from ...training.recipes.fixed import FixedMasks
 from .calibration_data import apart_from_training, draw, model_inputs
-from .checks import check_can_prune, check_supported
+from .checks import check_can_prune, check_supported, starting_metadata
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .run_settings import run_settings
 from .run_verdict import NEXT_STEP, RunVerdict
@@ -132,7 +132,7 @@ class SparseRun:
 
         is_pruned = self._take_over_weights(checkpoint)
         if not is_pruned:
-            self._choose_method(checkpoint)
+            self._choose_method()
             check_can_prune(trainer.args, sparse)
         self._find_teacher(checkpoint, is_pruned)
         if is_pruned:
@@ -160,14 +160,11 @@ class SparseRun:
         return recipe
 
     def _take_over_weights(self, checkpoint: str | None) -> bool:
-        """Stop an earlier run's recipe, and keep the masks that the weights have. Return whether all do."""
+        """Stop an earlier run's recipe, and keep the weights' masks. Return whether pruning is past."""
         sparse = self.sparse
-        if checkpoint:
-            metadata = folder_metadata(checkpoint)
-            is_latent = False
-        else:
-            metadata = model_metadata(sparse.model)
-            is_latent = self._is_latent
+        metadata = starting_metadata(sparse.model, checkpoint)
+        # An interrupted run of this Trainer may have left latent weights.
+        is_latent = self._is_latent and not checkpoint
         if metadata:
             sparse.rotated |= metadata.rotated
             is_latent |= metadata.latent
@@ -180,21 +177,22 @@ class SparseRun:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         if is_latent:
             return True
-        is_pruned = sparse.keep_existing_masks()
-        if is_pruned and not self._planned_recipe.latent:
-            logger.info(f"The model is {sparse.pattern} already, and keeps its mask from now on.")
-        return is_pruned
+        if sparse.keep_existing_masks():
+            if not self._planned_recipe.latent:
+                logger.info(f"The model is {sparse.pattern} already, and keeps its mask from now on.")
+            return True
+        if checkpoint and metadata and adapters_of(sparse.model):
+            # The checkpoint holds only the adapter. Starting the recipe prunes its base again, by magnitude.
+            note_unsaved(sparse.model)
+            return True
+        return False
 
-    def _choose_method(self, checkpoint: str | None) -> None:
+    def _choose_method(self) -> None:
         """Put a method in the place of `auto`, and log why."""
         sparse = self.sparse
         if sparse.settings.method != "auto":
             return
-        if checkpoint and folder_metadata(checkpoint) and adapters_of(sparse.model):
-            # Only magnitude prunes an adapter's base under a Trainer.
-            is_trained = False
-            cause = "the checkpoint's adapter needs its base pruned again"
-        elif self._dense_steps or self._step:
+        if self._dense_steps or self._step:
             is_trained = True
             cause = "the model takes dense steps first"
         else:
@@ -281,13 +279,10 @@ class SparseRun:
         trainer.state.max_steps = recipe.max_steps
         trainer.callback_handler.call_optional_event("on_prune_begin")
 
-        dense_loss = {}
-        # A resumed LoRA run prunes its base again, and has these figures from the first time.
-        if not logged_losses(trainer):
-            dense_loss = self._probe.measure(DENSE)
+        dense_loss = self._probe.measure(DENSE)
         if dense_loss and (self._step or why_trained(sparse)):
             self._judge.measure_dense()
-        if sparse.settings.distill and self.teacher is None:
+        if sparse.settings.distill and not self.teacher:
             self.teacher = Teacher.copy_of(sparse)
 
         if sparse.settings.calibrated:
