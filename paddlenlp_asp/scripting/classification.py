@@ -58,7 +58,9 @@ class FinetuningArguments(ScriptArguments):
     do_train: bool = flag(True, "If false, take the model in output_dir, if there is one.")
     do_eval: bool | None = flag(None, "Score the validation data. Default: at the end, if there is some.")
     asp_recipe: str = flag("retrain", "retrain adds a sparse phase to the dense run. Or: fixed, sr_ste.")
-    asp_start_step: float | None = flag(None, "Prune at this step or share of one run, and do not retrain.")
+    asp_start_step: float | None = flag(  # type: ignore[assignment]
+        None, "Prune at this step or share of one run, and do not retrain."
+    )
     num_train_epochs: float = flag(3.0, "Passes over the training data, unless max_steps is given.")
     learning_rate: float = flag(1e-4, "The peak of the schedule.")
     warmup_ratio: float = flag(0.05, "The share of the run that leads up to it.")
