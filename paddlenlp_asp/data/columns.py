@@ -86,7 +86,7 @@ def _known_headings(candidates: list[str], pairing: Pairing) -> list[tuple[str, 
     known: list[tuple[str, ...]] = list(_KNOWN_PAIRS)
     if pairing is Pairing.SINGLE:
         known.append(("text",))
-    passages = _PASSAGES
+    passages: tuple[str, ...] = _PASSAGES
     if len(candidates) == 2:
         passages += _LIKELY_PASSAGES
     known += [pair for pair in product(_QUERIES, passages) if set(pair) <= set(map(plain, candidates))]

@@ -20,6 +20,7 @@ HEAD_CHARACTERS = 1 << 20
 LONGEST_RECORD = 100_000_000
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _NO_SEPARATOR = "\x1f"
+_NO_HEADINGS = re.compile("(?!)")
 _MOST_TITLE_ROWS = 20
 # Four words, or a mark that ends a sentence.
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[.!?。！？]$")
@@ -92,8 +93,10 @@ class Header:
     """The start of what comes before the first row, which is skipped."""
 
     @classmethod
-    def of(cls, path: Path, encoding: str | None, headings: Headings, guess: bool) -> "Header":
-        """Read the start of a file. With `guess`, a row without known `headings` may be the header."""
+    def of(cls, path: Path, encoding: str | None, headings: Headings, may_be_present: bool) -> "Header":
+        """Read the start of a file. A row with known `headings` is its header, whatever comes above it."""
+        if not may_be_present:
+            headings = _NO_HEADINGS
         lines = first_lines(path, encoding)
         # Excel lets a first line such as `sep=;` name the separator.
         hint = re.match(r'(?i)sep=([^" ])\n', "\n".join(lines))
@@ -109,7 +112,7 @@ class Header:
         # Spreadsheets end each row with the separators of their empty columns.
         width = max(index + 1 for cells in rows[start:] for index, cell in enumerate(cells) if cell)
         first, *others = (cells[:width] for cells in rows[start:])
-        is_present = is_named or (guess and not _is_example(first, others))
+        is_present = is_named or (may_be_present and not _is_example(first, others, path))
         columns = first if is_present else [str(index + 1) for index in range(len(first))]
         title = " ".join(map(" ".join, rows[:start])).strip()
         return cls(dialect, numbered[start][0], columns, is_present, title[:60])
@@ -154,12 +157,9 @@ def _find_separator(path: Path, lines: list[str], headings: Headings) -> str:
         return best
 
     is_one_column = any(headings.fullmatch(plain(line)) for line in lines[:_MOST_TITLE_ROWS])
-    # In a file of another name, a comma is punctuation, unless no space follows it.
-    is_prose = (
-        best != "\t"
-        and ".csv" not in path.name.lower()
-        and (".tsv" in path.suffixes or all(f"{best} " in line for line in lines if best in line))
-    )
+    # Outside a CSV file, a mark that a space always follows is punctuation.
+    is_punctuation = all(line.count(best) == line.count(f"{best} ") for line in lines)
+    is_prose = best != "\t" and (".tsv" in path.suffixes or (is_punctuation and ".csv" not in path.suffixes))
     starts_split = best in lines[0] or 2 * row_count > len(lines)
     if regularity > 0.5 and starts_split and not (is_one_column or is_prose):
         return best
@@ -198,12 +198,13 @@ def _repeats(row: list[str], column: int, rows: list[list[str]]) -> bool:
     return row[column] in filter(None, others)
 
 
-def _is_example(first: list[str], others: list[list[str]]) -> bool:
+def _is_example(first: list[str], others: list[list[str]], path: Path) -> bool:
     """Return whether a first row that has no known heading is data, and not a header."""
     if any(map(_SENTENCE.search, first)):
         return True
     if len(first) == 1:
-        return " " in first[0]
+        # Plain text has no header.
+        return " " in first[0] or not re.search(r"(?i)\.[ct]sv", path.name)
     # pandas numbers the columns that have no names.
     if first == list(map(str, range(len(first)))) or first[:2] == ["", "0"]:
         return False

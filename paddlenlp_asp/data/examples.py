@@ -72,10 +72,11 @@ class Examples:
             raise ASPError(f"{text.name} is plain text, and has no labels. Give a table, or a CoNLL file.")
         pairing = Pairing.PAIR if task.ranks_by_query else task.pairing
         for table in text.tables.values():
-            rows = LabelledTable(
+            labelled = LabelledTable(
                 table, text.columns, self._label_column, task.label_headings, pairing, task.needs_labels
             )
-            for texts, label, place in rows.respelled(rows, task.classes, isinstance(task, MultiLabel)):
+            rows = labelled.with_class_names(labelled, task.classes, isinstance(task, MultiLabel))
+            for texts, label, place in rows:
                 texts = tuple(filter(None, texts))
                 if texts and self._source.is_in_part(texts):
                     yield texts, label, place

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ASPError, first_few, parse_choice, summary, tell_once
@@ -35,7 +36,16 @@ from ..texts import Pairing
 from .columns import find_label_column, find_text_columns, listed, select
 from .delimited import HEAD_ROWS, first_lines, plain
 from .label_checks import check_classes, check_none_missing, check_scores, class_names, find_problem_type
-from .records import Format, Table, format_of, holds_text_column, known_headings, open_table, table_in_memory
+from .records import (
+    Format,
+    Table,
+    conll_table,
+    format_of,
+    holds_text_column,
+    known_headings,
+    open_table,
+    table_in_memory,
+)
 
 if TYPE_CHECKING:
     from paddlenlp.transformers import PretrainedConfig
@@ -59,7 +69,7 @@ class LabelledTable:
         pairing: Pairing = Pairing.EITHER,
         needs_labels: bool = True,
     ) -> None:
-        if not table.head():
+        if not table.columns():
             raise ASPError(f"{table.name} has no examples.")
         self.table = table
         self.label_column = label_column or find_label_column(table, label_headings) or ""
@@ -82,15 +92,19 @@ class LabelledTable:
     @cached_property
     def rows(self) -> list[LabelledRow]:
         """All rows, which then stay in memory."""
-        return list(self)
+        rows = list(self)
+        if not rows:
+            raise ASPError(f"{self.table.name} has no examples.")
+        return rows
 
     @cached_property
     def holds_flags(self) -> bool:
         """Whether a label is a 0 or a 1 for each class. One row cannot tell: `[0, 1]` may list two ids."""
         lists = [items_in(row.label) for row in islice(self, HEAD_ROWS)]
-        return min(map(len, lists), default=0) > 1 and set(map(label_key, chain(*lists))) <= {0, 1}
+        lengths = set(map(len, lists))
+        return (lengths == {2} or max(lengths) > 2) and set(map(label_key, chain(*lists))) <= {0, 1}
 
-    def respelled(
+    def with_class_names(
         self, rows: Iterable[LabelledRow], classes: Classes, is_multi_label: bool
     ) -> Iterator[LabelledRow]:
         """Yield `rows` of this table, with names in place of flags and of the data set's own ids."""
@@ -109,10 +123,11 @@ class LabelledTable:
         is_reordered = any(model_id not in (None, index) for index, model_id in enumerate(model_ids))
         if is_reordered or None not in model_ids:
             return {str(index): name for index, name in enumerate(self.id_names)}
-        tell_once(
-            f"The labels {first_few(self.id_names)} of {self.table.name} are matched by their ids "
-            f"to the model's {first_few(classes.names)}."
-        )
+        if len(self.id_names) <= len(classes.names):
+            tell_once(
+                f"The labels {first_few(self.id_names)} of {self.table.name} are matched by their ids "
+                f"to the model's {first_few(classes.names)}."
+            )
         return {}
 
 
@@ -163,7 +178,7 @@ class LabelledData:
 
     def _examples_in(self, table: LabelledTable) -> list[Example]:
         examples = []
-        for row in table.respelled(table.rows, self._classes, self.problem_type == MULTI_LABEL):
+        for row in table.with_class_names(table.rows, self._classes, self.problem_type == MULTI_LABEL):
             with naming_row(row.place):
                 examples.append(Example(row.texts, self._read_label(row)))
         return examples
@@ -254,19 +269,20 @@ def read_tagged_files(train_file: str, validation_file: str, encoding: str | Non
     tables = []
     tags = set()
     for file in (train_file, validation_file):
-        path = user_path(file)
-        # Tags that are no entities, such as parts of speech, do not show the format.
-        kind = format_of(path, encoding)
-        if kind not in (Format.JSON_LINES, Format.PARQUET) and not holds_text_column(
-            first_lines(path, encoding)[:1], 2
-        ):
-            kind = Format.CONLL
-        table = open_table(path, encoding, kind=kind)
-        tables.append(LabelledTable(table, None, None, TAG_HEADINGS, Pairing.SINGLE))
-        for texts, label, place in tables[-1].rows:
+        table = LabelledTable(_open_tagged(user_path(file), encoding), None, None, TAG_HEADINGS)
+        tables.append(table)
+        for texts, label, place in table.rows:
             with naming_row(place):
                 tags.update(tags_in(label, texts[0]))
     return LabelledData(tables, TAGGING, Classes(tables[0].id_names or sorted(tags)))
+
+
+def _open_tagged(path: Path, encoding: str | None) -> Table:
+    """Open a table, or else a CoNLL file. Tags such as parts of speech do not show that format themselves."""
+    has_records = format_of(path, encoding) in (Format.JSON_LINES, Format.PARQUET)
+    if has_records or holds_text_column(first_lines(path, encoding)[:1], fewest_columns=2):
+        return open_table(path, encoding)
+    return conll_table(path, encoding)
 
 
 def read_unlabelled(
@@ -276,23 +292,23 @@ def read_unlabelled(
 
     Without `text_columns`, they come from `train_columns` if the table has those.
     """
-    named = text_columns or train_columns
-    table = open_table(user_path(file), encoding, named)
-    columns = table.columns()
-    has_one_heading = table.header and table.has_headings and len(columns) == 1
-    if has_one_heading and not known_headings(named).fullmatch(plain(columns[0])):
+    columns = text_columns or train_columns
+    table = open_table(user_path(file), encoding, columns)
+    headings = table.columns() if table.has_headings else []
+    if table.header and len(headings) == 1 and not known_headings(columns).fullmatch(plain(headings[0])):
         raise ASPError(
-            f"{file} starts with {columns[0][:30]!r}, which may be a header or a text. "
+            f"{file} starts with {headings[0][:30]!r}, which may be a header or a text. "
             "If it is a header, give it as --text_columns. If not, put the line `text` above it."
         )
-    if not text_columns and not (train_columns and table.has_headings and set(train_columns) <= set(columns)):
+    has_train_columns = train_columns and set(train_columns) <= set(headings)
+    if not (text_columns or has_train_columns):
         pairing = Pairing.PAIR if len(train_columns) > 1 else Pairing.EITHER
-        named = find_text_columns(table, find_label_column(table), pairing)
-    if train_columns and len(named) != len(train_columns):
-        raise ASPError(f"The model reads {len(train_columns)} texts a row, and {file} has {len(named)}.")
+        columns = find_text_columns(table, find_label_column(table), pairing)
+    if train_columns and len(columns) != len(train_columns):
+        raise ASPError(f"The model reads {len(train_columns)} texts a row, and {file} has {len(columns)}.")
     if table.header:
         table = replace(table, rows=partial(table.header.records, skip_nothing=True))
-    return [tuple(cells) for _, cells in select(table, named, keep_empty=True)]
+    return [tuple(cells) for _, cells in select(table, columns, keep_empty=True)]
 
 
 def _read_sentences(

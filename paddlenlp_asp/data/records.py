@@ -75,29 +75,32 @@ class Table:
 
 
 def open_table(
-    path: Path,
-    encoding: str | None,
-    columns: Sequence[str] = (),
-    may_have_header: bool = True,
-    kind: Format | None = None,
+    path: Path, encoding: str | None, columns: Sequence[str] = (), may_have_header: bool = True
 ) -> Table:
     """Open a file of records. The `columns` that the user has named help to find its header."""
     name = str(path)
-    kind = kind or format_of(path, encoding)
+    kind = format_of(path, encoding)
     if kind is Format.PARQUET:
         return Table(name, partial(_parquet_records, path), "Row", classes=_parquet_classes(path))
     if kind is Format.CONLL:
-        return Table(name, partial(_conll_records, path, encoding))
+        return conll_table(path, encoding)
     if kind is Format.JSON_LINES:
         lines = first_lines(path, encoding)
         if lines and re.match(r"\s*[\[{]", lines[0]) and not _record_in(lines[0]):
             return Table(name, partial(_json_document_records, path, encoding), "Item")
         return Table(name, partial(_json_lines_records, path, encoding))
-    if may_have_header:
-        header = Header.of(path, encoding, known_headings(columns), guess=kind is Format.DELIMITED)
-    else:
-        header = Header.of(path, encoding, re.compile("(?!)"), guess=False)
+    header = Header.of(path, encoding, known_headings(columns), may_have_header)
     return Table(name, header.records, header=header)
+
+
+def conll_table(path: Path, encoding: str | None) -> Table:
+    """Open a file of tagged words, whatever its name. A record is a sentence."""
+
+    def rows() -> Records:
+        for number, sentence in read_sentences(path, encoding):
+            yield number, _with_text(sentence)
+
+    return Table(str(path), rows)
 
 
 def known_headings(columns: Sequence[str]) -> re.Pattern[str]:
@@ -245,15 +248,16 @@ def _item_records(items: Iterable[object], name: str) -> Records:
 
 def _records_in(record: Json) -> list[Json]:
     """Return a record for each question of a SQuAD file, which is one object, or else the record itself."""
-    try:
-        return [
+    with suppress(LookupError, TypeError):
+        questions = [
             {"question": asked["question"], "context": paragraph["context"], "answers": asked.get("answers")}
             for article in record["data"]
             for paragraph in article["paragraphs"]
             for asked in paragraph["qas"]
-        ] or [record]
-    except (KeyError, TypeError):
-        return [_with_text(record)]
+        ]
+        if questions:
+            return questions
+    return [_with_text(record)]
 
 
 def _with_text(record: Json) -> Json:
@@ -264,11 +268,6 @@ def _with_text(record: Json) -> Json:
     return record | {"text": " ".join("".join(word.split()) or "_" for word in words)}
 
 
-def _conll_records(path: Path, encoding: str | None) -> Records:
-    for number, sentence in read_sentences(path, encoding):
-        yield number, _with_text(sentence)
-
-
 def _parquet_records(path: Path) -> Records:
     with _open_parquet(path) as file:
         records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(_PARQUET_ROWS))
@@ -277,7 +276,7 @@ def _parquet_records(path: Path) -> Records:
 
 def _parquet_classes(path: Path) -> dict[str, list[str]]:
     """Return the names of ids, which `datasets` saves in a file's metadata."""
-    with _open_parquet(path) as file, suppress(KeyError, TypeError, ValueError):
+    with _open_parquet(path) as file, suppress(AttributeError, LookupError, TypeError, ValueError):
         return _class_names(json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"])
     return {}
 

@@ -18,7 +18,9 @@ Column = tuple[str, ...]
 
 def holds_tagged_words(lines: list[str]) -> bool:
     """Return whether the first lines of a file have a column of entity tags."""
-    return any(len(column) > 1 and _share_of_tags(column) == 1 for column in _columns_in(lines)[1:])
+    # Without an `O`, they could be a table's ids, such as `S-12`.
+    candidates = [column for column in _columns_in(lines)[1:] if "O" in column and len(column) > 1]
+    return 1 in map(_share_of_tags, candidates)
 
 
 def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json]]:
@@ -46,6 +48,9 @@ def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json
                 raise ASPError(
                     f"Line {number} of {path} has {len(cells)} columns, and the others have {len(columns)}."
                 )
+            if word_column and not cells[0].isdecimal():
+                # CoNLL-U gives `del` the number `1-2`, above the lines of its words `de` and `el`.
+                continue
             words.append(cells[word_column])
             tags.append(tag)
 

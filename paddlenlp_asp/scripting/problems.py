@@ -81,9 +81,10 @@ class _MultiLabel(Problem):
 
 class _Regression(Problem):
     metric_names: tuple[str, ...] = ("pearson", "spearman", "mse")
+    loss = staticmethod(functional.mse_loss)
 
     def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        return functional.mse_loss(logits.astype("float32").flatten(), labels.astype("float32").flatten())
+        return self.loss(logits.astype("float32").flatten(), labels.astype("float32").flatten())
 
     def in_words(self, logits: np.ndarray) -> str:
         return f"{logits.item():.4f}"
@@ -98,10 +99,7 @@ class Relevance(_Regression):
     """A reranker's one logit, whose sigmoid is the chance that the label is 1."""
 
     metric_names = ("auc", "spearman")
-
-    def forward(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        logits = logits.astype("float32").flatten()
-        return functional.binary_cross_entropy_with_logits(logits, labels.astype("float32").flatten())
+    loss = staticmethod(functional.binary_cross_entropy_with_logits)
 
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
         from sklearn.metrics import roc_auc_score

@@ -102,7 +102,7 @@ def macro_f1(rows: np.ndarray) -> float:
     return scores[~np.isnan(scores)].mean()
 
 
-def f1_rows(wanted: Iterable[Collection[_Find]], found: Iterable[Collection[_Find]]) -> np.ndarray:
+def f1_rows(wanted: Iterable[Collection[object]], found: Iterable[Collection[object]]) -> np.ndarray:
     """Return a row for each text, whose `ratio` is the micro-averaged F1."""
     return np.array([(2 * len(set(a) & set(b)), len(a) + len(b)) for a, b in zip(wanted, found, strict=True)])
 

@@ -83,7 +83,7 @@ class Tag(Task):
 
     def _starts(self, words: list[str], ids: np.ndarray) -> np.ndarray:
         """Return the index in `ids` of each word's first token, as far as the words have fitted."""
-        starts = []
+        starts: list[int] = []
         length = 0
         for word in words:
             if length > len(ids):

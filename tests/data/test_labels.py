@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn import metrics
 
 from paddlenlp_asp import ASPError
-from paddlenlp_asp.data.labels import read_labelled_files, read_tagged_files, read_unlabelled
+from paddlenlp_asp.data.labels import Example, read_labelled_files, read_tagged_files, read_unlabelled
 from paddlenlp_asp.scripting.problems import PROBLEMS
 from tests.data.test_formats import with_labels
 from tests.scripting.test_labelled import read, read_texts
@@ -92,6 +92,12 @@ def test_flags_and_lists_of_ids(labels, wanted, tmp_path):
     ] == wanted
 
 
+def test_a_row_without_its_flags_is_an_error(tmp_path):
+    file = written(tmp_path, "a.csv", with_labels(["[0, 1, 0]", "[1, 1, 0]", "[1]"]))
+    with pytest.raises(ASPError, match=r"Line 4 .* has 1 labels of 0 or 1, and there are 3 classes"):
+        read_labelled_files(file, file, None, None, problem_type=None)
+
+
 def test_scores_with_a_decimal_comma(tmp_path):
     content = "text;score\na;1\nb;2\nc;1,2\nd;2,1\ne;0,125\nf;−1,5\n"
     file = written(tmp_path, "a.csv", content)
@@ -125,6 +131,16 @@ def test_the_time_to_read_lists_is_linear(tmp_path):
 )
 def test_each_row_of_a_test_file_is_read(name, content, texts, tmp_path):
     assert read_unlabelled(written(tmp_path, name, content), None, (), None) == [(text,) for text in texts]
+
+
+def test_a_table_in_a_text_file_keeps_its_own_header(tmp_path):
+    file = written(tmp_path, "a.txt", "left\tright\nthis is a film\tthat is a book\n")
+    assert read_unlabelled(file, None, (), None) == [("this is a film", "that is a book")]
+
+
+def test_a_text_file_of_quoted_texts_and_labels_is_a_table(tmp_path):
+    data = read(tmp_path, '"good, it really is",1\n"bad, it truly is",0\n', ".txt")
+    assert [example.texts for example in data.train] == [("good, it really is",), ("bad, it truly is",)]
 
 
 def test_a_first_line_that_may_be_a_text_is_not_dropped(tmp_path):
@@ -187,6 +203,28 @@ def test_tagged_files_as_they_are_published(layout, name, tmp_path):
         == read_texts(file)
         == [("# José #1",), ("#tag 2",), ("a b",)]
     )
+
+
+def test_a_line_for_a_range_of_words_is_no_word(tmp_path):
+    file = written(tmp_path, "a.conll", "1-2\tdel\t_\n1\tde\tO\n2\tel\tO\n3\tPerú\tB-LOC\n")
+    data = read_tagged_files(file, file)
+    assert (data.labels, data.train[0].texts) == (["B-LOC", "O"], ("de el Perú",))
+
+
+def test_a_tagger_learns_from_a_table_too(tmp_path):
+    files = [
+        written(tmp_path, "a.jsonl", json.dumps({"tokens": ["in", "New York"], "ner_tags": ["O", "B-LOC"]})),
+        written(tmp_path, "a.tsv", "text\ttags\nin NewYork\tO B-LOC\n"),
+    ]
+    data = read_tagged_files(*files)
+    assert data.train == data.validation == [Example(("in NewYork",), (1, 0))]
+
+
+def test_ids_that_look_like_tags_leave_a_table_a_table(tmp_path):
+    file = written(
+        tmp_path, "a.tsv", "".join(f"film number {at} here\tS-{at}\t{at % 2}\n" for at in range(8))
+    )
+    assert read_texts(file)[0] == ("film number 0 here",)
 
 
 def test_tags_that_are_no_entities_and_words_that_are_spaces(tmp_path):
