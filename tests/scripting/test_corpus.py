@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
         ("a.png", b"", "corpus is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Line 2 of .*a.jsonl is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"content": "a"}', "Line 2 .* no 'text', only: content"),
-        ("a.json", b'{\n"text": "a"}', "Line 1 .* not valid JSON"),
+        ("a.json", b'{\n"text": "a",}', "not valid JSON: .* line 2"),
         ("a_ids.npy", b"\x93NUMPY\x01\x00\x02\x00{\n", "Cannot read the token ids"),
         ("a.idx", b"MMIDIDX", r"a\.bin is missing"),
     ],

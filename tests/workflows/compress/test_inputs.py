@@ -45,7 +45,7 @@ def test_bad_input_is_rejected_before_anything_is_written(dense, tmp_path, capsy
     (text := tmp_path / "text.csv").write_text("\n".join(["text", *sentences(40)]))
     words = ["compress", dense, "--text_file", text, "--output_dir", tmp_path / "out"]
     assert_rejected(run(capsys, *words, "--max_loss", 1), "a share below 1")
-    assert_rejected(run(capsys, *words, "--eval_file", text), "has no labels")
+    assert_rejected(run(capsys, *words, "--eval_file", text), "has no label column")
     assert_rejected(run(capsys, *words, "--text_file", "builtin:docs"), "built-in text is builtin:pydoc")
     assert_rejected(run(capsys, *words[:-1], dense), "not an empty folder")
     text.write_text("text\na sparse model\ntwo weights")
