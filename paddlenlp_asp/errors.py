@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import reprlib
 import signal
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -103,6 +104,30 @@ def require_paddle() -> None:
             "paddlenlp_asp needs PaddlePaddle 3.3. For a CPU: pip install 'paddlepaddle==3.3.*'. "
             "For a GPU: pip install 'paddlepaddle-gpu==3.3.*' "
             "--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+        )
+
+
+@contextmanager
+def explaining(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn another library's error into an `ASPError` that says `what` has failed, and quotes that error.
+
+    Without `kinds` it takes any error, because many libraries raise a dozen unrelated types.
+    """
+    kinds = kinds or (Exception,)
+    try:
+        yield
+    except (ASPError, MemoryError):
+        raise
+    except kinds as error:
+        raise ASPError(f"{what}: {summary(error)}") from error
+
+
+def check_format(version: object, source: object) -> None:
+    """Raise unless something that was stored in `source` has format 1, which is the only one so far."""
+    if version not in (1, "1"):
+        raise ASPError(
+            f"{source} has format {reprlib.repr(version)}, and this release reads format 1. Upgrade "
+            "paddlenlp-asp."
         )
 
 

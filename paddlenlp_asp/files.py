@@ -14,7 +14,7 @@ from typing import IO, Any, TextIO
 
 import chardet
 
-from .errors import ASPError, warn_once
+from .errors import ASPError, check_format, warn_once
 
 Json = dict[str, Any]
 """A JSON object, such as a config, a record or a report."""
@@ -94,6 +94,19 @@ def read_optional_json(path: Path) -> Json:
 def write_json(path: Path, value: Json) -> None:
     """Write a JSON object with indents. Paths and other values that JSON lacks become text."""
     path.write_text(json.dumps(value, indent=2, default=str) + "\n")
+
+
+def write_record(path: Path, values: Json) -> None:
+    """Write a file of this package's own, with its format version."""
+    write_json(path, {"format_version": 1} | values)
+
+
+def read_record(path: Path) -> Json:
+    """Return the values that `write_record` has written, or none if there is no such file."""
+    values = read_optional_json(path)
+    if values:
+        check_format(values.pop("format_version", None), path)
+    return values
 
 
 def parse_json_object(text: str | bytes, where: str) -> Json:

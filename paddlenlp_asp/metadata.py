@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .config import PATTERN_SETTINGS, ASPConfig
-from .errors import ASPError
+from .errors import ASPError, check_format
 from .files import Json, read_json, write_json
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 KEY = "asp"
 UNUSED = "not used by the model"
-_FORMAT_VERSION = 1
 # Holds the key for a model that has no config.
 _OWN_FILE = "asp.json"
 WEIGHTS_FILE_KEY = "transformers_weights"
@@ -48,7 +46,7 @@ class Metadata:
 
     def to_dict(self) -> Json:
         """Return the key as it is stored."""
-        stored = {"format_version": _FORMAT_VERSION, **self.settings.pattern_settings()}
+        stored: Json = {"format_version": 1, **self.settings.pattern_settings()}
         if self.latent:
             stored["latent"] = True
         if self.weights:
@@ -196,11 +194,7 @@ def config_metadata(config: Json, source: str = "the checkpoint's config.json") 
     stored = config.get(KEY)
     if not isinstance(stored, dict):
         return None
-    if stored.get("format_version") != _FORMAT_VERSION:
-        raise ASPError(
-            f"The checkpoint's sparsity settings have format {reprlib.repr(stored.get('format_version'))}, "
-            f"and this release reads format {_FORMAT_VERSION}. Upgrade paddlenlp-asp."
-        )
+    check_format(stored.get("format_version"), f'"{KEY}" in {source}')
     weights = stored.get("weights", {})
     try:
         settings = ASPConfig.parse(**{name: stored.get(name) for name in PATTERN_SETTINGS})

@@ -14,7 +14,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ASPError, first_few, parse_choice, summary, tell_once
+from ..errors import ASPError, explaining, first_few, parse_choice, tell_once
 from ..files import user_path
 from ..storage.digest import digest_of
 from ..tasks.labels import (
@@ -242,10 +242,8 @@ def read_labelled_dataset(
     """
     import datasets
 
-    try:
+    with explaining(f"Cannot load the data set {name!r}"):
         splits = datasets.load_dataset(name, config)
-    except Exception as error:  # it raises a dozen unrelated types
-        raise ASPError(f"Cannot load the data set {name!r}: {summary(error)}") from None
     held_out = [split for split in _HELD_OUT_SPLITS if split in splits]
     if "train" not in splits or not held_out:
         raise ASPError(f"{name} needs a train split and a held-out one, and has {first_few(splits)}.")

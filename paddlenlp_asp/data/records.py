@@ -13,7 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, explaining
 from ..files import DECOMPRESSORS, Json, open_text, parse_json_object
 from .delimited import HEAD_CHARACTERS, HEAD_ROWS, LONGEST_RECORD, Header, first_lines, plain
 from .tagged import holds_tagged_words, read_sentences
@@ -218,10 +218,8 @@ def _json_document_records(path: Path, encoding: str | None) -> Records:
     end = 0
     # `jq` writes one indented object after another.
     while start := re.compile(r"\S").search(text, end):
-        try:
+        with explaining(f"{path} is not valid JSON"):
             value, end = json.JSONDecoder().raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise ASPError(f"{path} is not valid JSON: {error}.") from None
         items.append(value)
     if len(items) == 1 and isinstance(items[0], list):
         items = items[0]
@@ -283,13 +281,10 @@ def _parquet_classes(path: Path) -> dict[str, list[str]]:
 
 @contextmanager
 def _open_parquet(path: Path) -> Iterator["ParquetFile"]:
-    import pyarrow.parquet
+    from pyarrow.parquet import ParquetFile
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20) as file:
-            yield file
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise ASPError(f"Cannot read {path} as Parquet: {summary(error)}") from None
+    with explaining(f"Cannot read {path} as Parquet"), ParquetFile(path, buffer_size=1 << 20) as file:
+        yield file
 
 
 def _class_names(features: Json) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import ASPError
+from ..errors import ASPError, explaining
 from ..files import user_path
 from .folders import files_in, warn_of_unread
 
@@ -62,19 +62,12 @@ def token_files_at(name: str) -> list[TokenFile]:
 def _open(prefix: str) -> TokenFile:
     """Open `PREFIX_ids.npy`, or else `PREFIX.bin` with its index."""
     array = Path(f"{prefix}_ids.npy")
-    index = Path(f"{prefix}.idx")
-    data = Path(f"{prefix}.bin")
-    try:
-        if array.is_file():
+    with explaining(f"Cannot read the token ids at {prefix}"):
+        if array.is_file() or os.path.isfile(f"{prefix}_idx.npz"):
             ids = np.lib.format.open_memmap(array, "r")
             tokens = TokenFile(array, ids.dtype, ids.size, ids.offset)
-        elif index.is_file():
-            tokens = _open_bin(index, data)
         else:
-            missing = index if data.is_file() else array
-            raise ASPError(f"{missing} is missing.")
-    except Exception as error:  # NumPy's and PaddleNLP's readers fail in a dozen ways
-        raise ASPError(f"Cannot read the token ids at {prefix}: {error}") from None
+            tokens = _open_bin(Path(f"{prefix}.idx"), Path(f"{prefix}.bin"))
     if tokens.dtype.kind not in "iu":
         raise ASPError(f"{tokens.path} holds {tokens.dtype}, not token ids.")
     return tokens
@@ -84,8 +77,6 @@ def _open_bin(index_path: Path, data: Path) -> TokenFile:
     """Read the type and the number of the ids with PaddleNLP's index readers, which print as they go."""
     from paddlenlp.data.indexed_dataset import IndexedDataset, MMapIndexedDataset
 
-    if not data.is_file():
-        raise ASPError(f"{data} is missing.")
     with index_path.open("rb") as file, redirect_stdout(io.StringIO()):
         if file.read(7) == b"MMIDIDX":
             index = MMapIndexedDataset.Index(str(index_path), skip_warmup=True)

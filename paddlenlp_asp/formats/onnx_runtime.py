@@ -1,14 +1,13 @@
 """Running an ONNX file in onnxruntime. It needs no Paddle."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, explaining
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -56,12 +55,6 @@ def run_onnx(session: "InferenceSession", batch: Feed) -> list[np.ndarray]:
     return session.run(None, feed)
 
 
-@contextmanager
-def naming_runtime_errors(path: Path) -> Iterator[None]:
+def naming_runtime_errors(path: Path) -> AbstractContextManager[None]:
     """Turn an error of onnxruntime into one that names the file."""
-    try:
-        yield
-    except (ASPError, MemoryError):
-        raise
-    except Exception as error:  # onnxruntime's errors share no class
-        raise ASPError(f"onnxruntime cannot run {path}: {summary(error)}") from error
+    return explaining(f"onnxruntime cannot run {path}")

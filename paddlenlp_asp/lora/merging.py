@@ -9,7 +9,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ..errors import ASPError, first_few, summary
+from ..errors import ASPError, explaining, first_few
 from ..files import read_json, read_optional_json, user_path
 from ..masks.arrays import to_host
 from ..metadata import model_metadata, set_metadata
@@ -127,12 +127,10 @@ def _with_adapters(model: PretrainedModel, folder: Path) -> LoRAModel:
     """Give `model` new adapters, of the kind that the `lora_config.json` in `folder` describes."""
     settings = read_json(folder / "lora_config.json") | {"dtype": "float32", "tensor_parallel_degree": -1}
     known = {field.name: settings[field.name] for field in fields(LoRAConfig) if field.name in settings}
-    try:
+    with explaining(f"Cannot use the lora_config.json of {folder}", TypeError, ValueError, AssertionError):
         config = without_notice(LoRAConfig(**known))
         check_lora_config(config)
         return LoRAModel(model, config)
-    except (TypeError, ValueError, AssertionError) as error:
-        raise ASPError(f"Cannot use the lora_config.json of {folder}: {summary(error)}") from None
 
 
 def _unfused(fused: PretrainedModel) -> PretrainedModel:

@@ -14,7 +14,7 @@ from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..config import DTYPES
-from ..errors import ASPError, nearest, summary
+from ..errors import ASPError, explaining, nearest
 from ..files import Json, read_optional_json
 from ..metadata import set_metadata
 from ..patches.kernels import fix_kernel_switches
@@ -63,10 +63,8 @@ def saved_config(name: Name, folder: Path | None, from_torch: bool | None = None
         if hf_config:
             return imported_config(hf_config)
         config_class = _config_class(read_optional_json(folder / "config.json"))
-    try:
+    with explaining(f"Cannot read the config of {name}", OSError, ValueError, AssertionError):
         config = config_class.from_pretrained(str(folder or name))
-    except (OSError, ValueError, AssertionError) as error:
-        raise ASPError(f"Cannot read the config of {name}: {summary(error)}") from None
     if not isinstance(config, PretrainedConfig):
         raise ASPError(f"The config of {name} names no model_type.")
     return config

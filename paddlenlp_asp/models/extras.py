@@ -15,10 +15,8 @@ from paddle import distributed, nn
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
-from ..errors import ASPError, first_few, naming_write_errors, printable, warn_once
+from ..errors import first_few, naming_write_errors, printable, warn_once
 from ..files import Json, read_json, read_optional_json, write_json
 from ..metadata import model_metadata
 from ..patches.saving import around_every_save
@@ -34,11 +32,10 @@ from ..storage.side_files import (
     side_files_in,
     write_side_file,
 )
-from ..storage.weights import Reader, open_weights
+from ..storage.weights import Reader, save_own_tensors
 from .chat_template import source_of_template
 from .families.base import TOKEN_IDS
 
-_UNUSED_FORMAT_VERSION = "1"
 # PaddleNLP writes these for a model that has no generation settings.
 _PADDLES_DEFAULTS = {
     "_from_model_config": True,
@@ -106,25 +103,11 @@ def extras_of(model: nn.Layer) -> Extras:
     return getattr(model, "asp_extras", Extras())
 
 
-def unused_tensors_in(folder: Path) -> dict[str, Reader]:
-    """Return the tensors that `save_unused` has written to `folder`."""
-    path = folder / UNUSED_TENSORS
-    if not path.is_file():
-        return {}
-    tensors = open_weights(path).tensors
-    with safe_open(path, "np") as file:
-        if (file.metadata() or {}).get("asp_format_version") != _UNUSED_FORMAT_VERSION:
-            raise ASPError(f"{path} is of a later release. Upgrade paddlenlp-asp.")
-    return tensors
-
-
 def save_unused(model: nn.Layer, folder: Path) -> None:
     """Write the tensors that the model has no place for to a file of their own, if there are any."""
     unused = extras_of(model).unused
-    path = folder / UNUSED_TENSORS
     if unused:
-        with naming_write_errors(path):
-            save_file(unused, path, {"asp_format_version": _UNUSED_FORMAT_VERSION})
+        save_own_tensors(unused, folder / UNUSED_TENSORS)
 
 
 @functools.cache

@@ -4,11 +4,10 @@ from dataclasses import asdict, dataclass
 
 from paddlenlp.transformers import PretrainedConfig
 
-from ..errors import ASPError
+from ..errors import ASPError, check_format
 from ..files import Json
 
 KEY = "hf_origin"
-_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Origin:
 
     def to_dict(self) -> Json:
         """Return the value of the key."""
-        return {"format_version": _FORMAT_VERSION, **asdict(self)}
+        return {"format_version": 1, **asdict(self)}
 
 
 def origin_of(config: PretrainedConfig) -> Origin | None:
@@ -32,8 +31,5 @@ def origin_of(config: PretrainedConfig) -> Origin | None:
         return None
     if not isinstance(stored, dict) or not isinstance(stored.get("config"), dict):
         raise ASPError(f'"{KEY}" in the checkpoint\'s config.json is damaged.')
-    if stored.get("format_version") != _FORMAT_VERSION:
-        raise ASPError(
-            f'"{KEY}" in the checkpoint\'s config.json is of a later release. Upgrade paddlenlp-asp.'
-        )
+    check_format(stored.get("format_version"), f'"{KEY}" in the checkpoint\'s config.json')
     return Origin(stored["config"], bool(stored.get("has_pooler")))

@@ -16,10 +16,11 @@ from ..patches.kernels import fix_kernel_switches
 from ..pruning.metadata_checks import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
-from ..storage.weights import Reader, open_weights
+from ..storage.side_files import UNUSED_TENSORS
+from ..storage.weights import Reader, open_own_tensors, open_weights
 from . import origin
 from .config import override, resolve_class, saved_class_name, saved_config
-from .extras import load_extras, unused_tensors_in
+from .extras import load_extras
 from .families import family_of, family_to_import, fix_arithmetic, hf_config_in
 from .load_state_dict import load_state_dict
 from .source import Name, find_folder
@@ -61,8 +62,8 @@ def load_model(
 
     if folder and weights:
         tensors = _imported_tensors(weights.tensors, hf_config, saved_class, config)
-        for tensor_name, read in unused_tensors_in(folder).items():
-            tensors.setdefault(tensor_name, read)
+        if (folder / UNUSED_TENSORS).is_file():
+            tensors |= open_own_tensors(folder / UNUSED_TENSORS) | tensors
         tokenizer = tokenizer_in(folder)
     else:
         tensors = open_weights(hub.weights_folder(built_class, str(name), config)).tensors

@@ -27,7 +27,7 @@ from paddlenlp.transformers.bert.tokenizer_fast import BertTokenizerFast
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
-from ..errors import ASPError, warn_once
+from ..errors import ASPError, explaining, warn_once
 from ..files import Json, read_optional_json
 from ..runtime.patching import replaced
 from ..storage.side_files import TOKENIZER_FILES, VOCABULARY_FILES, matches, side_files_in
@@ -110,14 +110,12 @@ def tokenizer_in(folder: Path) -> PretrainedTokenizerBase | None:
     if not any(matches(path.name, VOCABULARY_FILES) for path in folder.glob("*")):
         return None
     config = read_optional_json(folder / "config.json")
-    try:
+    with explaining(f"Cannot load the tokenizer in {folder}"):
         tokenizer = _load(folder, config)
         # This is how PaddleNLP reports a sentencepiece model that it cannot read.
         if tokenizer is False:
             raise ValueError("its vocabulary file is damaged.")
         _remember_source(tokenizer, folder)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise ASPError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if tokenizer.pad_token_id is None:
         _borrow_padding_token(tokenizer, config)
     if not tokenizer.is_fast:

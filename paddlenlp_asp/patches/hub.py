@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paddlenlp.transformers import AutoConfig, PretrainedConfig, PretrainedModel
 
-from ..errors import ASPError, summary
+from ..errors import explaining
 
 
 def knows(name: str) -> bool:
@@ -19,7 +19,5 @@ def knows(name: str) -> bool:
 
 def weights_folder(model_class: type[PretrainedModel], name: str, config: PretrainedConfig) -> Path:
     """Download the weights of `name` to PaddleNLP's cache, and return their folder."""
-    try:
+    with explaining(f"Cannot download {name!r} from PaddleNLP's hub", OSError):
         return Path(model_class._resolve_model_file_path(name, config=config)[0]).parent
-    except OSError as error:
-        raise ASPError(f"Cannot download {name!r} from PaddleNLP's hub: {summary(error)}") from None

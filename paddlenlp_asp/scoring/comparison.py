@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddlenlp.transformers import PretrainedModel
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, explaining
 from ..files import Json
 from ..runtime.layers import evaluating_with
 from ..runtime.offload import fetched
@@ -35,11 +35,11 @@ def predict(
 ) -> Outputs:
     """Run an offloaded model. `provide` returns the value to compute with for each of its weights."""
     inputs = as_inputs(batch)
-    with evaluating_with(model, provide):
-        try:
-            return predictions(model(**inputs))
-        except (TypeError, ValueError, IndexError) as error:
-            raise ASPError(f"The model cannot run on this text: {summary(error)}") from error
+    with (
+        evaluating_with(model, provide),
+        explaining("The model cannot run on this text", TypeError, ValueError, IndexError),
+    ):
+        return predictions(model(**inputs))
 
 
 def tokens_of(batch: Batch) -> Tokens:

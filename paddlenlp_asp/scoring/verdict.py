@@ -7,7 +7,7 @@ from typing import Any
 from paddle import nn
 
 from ..errors import printable
-from ..files import Json, write_json
+from ..files import Json, write_record
 from ..pruning.report import table
 from ..pruning.sparse_model import is_pruned
 from ..tasks.base import Task
@@ -22,8 +22,6 @@ GIVEN = "given"
 SCORED_ROWS = 2000
 """The most examples that the verdict at the end of a run reads."""
 AT_CHANCE = "not clearly better than chance on these labels."
-_FILE = "asp_results.json"
-_FORMAT_VERSION = 1
 # Without a budget, a model is clearly worse if it has clearly lost this much, or added the second to a cost.
 _CLEAR_LOSS = 0.02
 _CLEAR_RISE = 0.1
@@ -180,7 +178,7 @@ class Verdict:
 
     def save(self, folder: str | Path) -> None:
         """Write `asp_results.json` into `folder`."""
-        write_json(Path(folder, _FILE), {"format_version": _FORMAT_VERSION} | self.to_dict())
+        write_record(Path(folder, "asp_results.json"), self.to_dict())
 
 
 class Reference:

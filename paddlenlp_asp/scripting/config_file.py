@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, explaining
 from ..files import Json, open_text
 
 MAX_CHARACTERS = 1_000_000
@@ -40,13 +40,11 @@ def read_config(path: Path) -> Json:
         raise ASPError(f"{path} is empty.")
 
     language = "YAML" if path.suffix.lower() in (".yaml", ".yml") else "JSON"
-    try:
+    with explaining(f"{path} is not valid {language}"):
         if language == "YAML":
             entries = yaml.load(text, _YamlLoader)
         else:
             entries = json.loads(text, object_pairs_hook=_without_conflicts)
-    except Exception as error:  # a YAML tag such as `!!int` may raise any type
-        raise ASPError(f"{path} is not valid {language}: {summary(error)}") from None
     if not isinstance(entries, dict):
         raise ASPError(f"{path} must hold a {language} object of names and values.")
 

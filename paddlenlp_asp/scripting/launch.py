@@ -10,7 +10,7 @@ from paddlenlp.trainer import Trainer, TrainingArguments, set_seed
 from paddlenlp.trainer.integrations import INTEGRATION_TO_CALLBACK
 from paddlenlp.utils.log import logger
 
-from ..errors import ASPError, parse_choice, parse_count, parse_number
+from ..errors import ASPError, explaining, parse_choice, parse_count, parse_number
 from ..files import Json
 from ..integrations.paddlenlp.pruning_cost import closing_line
 from ..integrations.paddlenlp.run_folder import checkpoint_to_resume, claim_output_dir
@@ -48,11 +48,9 @@ def set_up(args: TrainingArguments) -> None:
             if getattr(args, switch, False):
                 logger.info(f"Turning {switch} off: it has no CPU kernel.")
                 setattr(args, switch, False)
-    try:
+    with explaining(f"Cannot use the device {args.device!r}", ValueError):
         # On a GPU, this is the one that the launcher gave to this rank.
         paddle.set_device(args.device)
-    except ValueError as error:
-        raise ASPError(f"Cannot use the device {args.device!r}: {error}") from None
     set_seed(args.seed)
 
 

@@ -10,8 +10,9 @@ from statistics import mode
 
 import numpy as np
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
-from ..errors import ASPError, first_few, summary
+from ..errors import ASPError, check_format, first_few, naming_write_errors, summary
 from ..files import LFS_POINTER, Json, read_json, read_optional_json
 from .pickles import named_bfloat16, read_pdparams, read_torch
 
@@ -67,6 +68,20 @@ def open_weights(folder: Path) -> SavedWeights:
         if missing:
             raise ASPError(f"{path} is incomplete: it lists {first_few(missing)}, which no shard has.")
     return weights
+
+
+def save_own_tensors(arrays: dict[str, np.ndarray], path: Path) -> None:
+    """Write a safetensors file of this package's own, with its format version."""
+    with naming_write_errors(path):
+        save_file(arrays, path, {"asp_format_version": "1"})
+
+
+def open_own_tensors(path: Path) -> dict[str, Reader]:
+    """Open a file that `save_own_tensors` has written."""
+    tensors = open_weights(path).tensors
+    with safe_open(path, "np") as file:
+        check_format((file.metadata() or {}).get("asp_format_version"), path)
+    return tensors
 
 
 def weights_file(folder: Path) -> Path:

@@ -7,7 +7,7 @@ from operator import eq
 
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ..errors import ASPError, summary
+from ..errors import ASPError, explaining
 from ..texts import Chat
 
 # More than a token has. WordPiece gives up on a word at 100 characters.
@@ -61,7 +61,7 @@ def chat_ids(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool = F
     template = tokenizer.chat_template
     if not template:
         raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
-    try:
+    with explaining(f"{chat.where} does not fit the model's chat template"):
         if not hasattr(template, "render"):
             return _by_paddles_template(chat, tokenizer, as_prompt)
         text = template.render(
@@ -70,8 +70,6 @@ def chat_ids(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool = F
             add_generation_prompt=as_prompt,
             **tokenizer.special_tokens_map,
         )
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise ASPError(f"{chat.where} does not fit the model's chat template: {summary(error)}") from None
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return encode(tokenizer, text.encode(errors="replace").decode())
 

@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import paddle
-import safetensors
 from paddle import nn
 from paddle.distributed.communication.group import Group
 from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
-from safetensors.numpy import save_file
 
-from ..errors import ASPError, first_few, naming_write_errors
-from ..masks.arrays import to_host
+from ..errors import ASPError, first_few
+from ..masks.arrays import to_host, widen
 from ..metadata import config_metadata, config_of
 from ..models.config import check_original, load_config
 from ..models.pretrained import load_pretrained
@@ -28,15 +26,14 @@ from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import blocks_of, evaluating_with, hooked
 from ..runtime.outputs import IGNORED_LABEL, first_output, inputs_by_name, main_output, predictions
 from ..runtime.ranks import sum_over_ranks
+from ..runtime.tensors import as_tensor
 from ..storage.discovery import TEACHER
 from ..storage.staging import Staging, is_first_on_its_disk
+from ..storage.weights import open_own_tensors, save_own_tensors
 from ..tasks.base import Task, Tokens
 
 Loss: TypeAlias = paddle.Tensor | tuple[paddle.Tensor | None, object] | None
 """What `compute_loss` returns: the loss, or the loss and the outputs. Without labels there may be no loss."""
-
-_FORMAT_VERSION = "1"
-_NAME_IT = "Name the dense model with asp_teacher."
 
 
 class _StudentCall(NamedTuple):
@@ -88,21 +85,16 @@ class Teacher:
         if not path.is_file():
             raise ASPError(
                 f"{checkpoint} has no {path.name}: it was saved without asp_distill, or under another tensor "
-                f"parallel degree. {_NAME_IT}"
+                "parallel degree. Name the dense model with asp_teacher."
             )
         own = _parameters(sparse.model)
-        try:
-            with safetensors.safe_open(path, "np") as file:
-                version = (file.metadata() or {}).get("asp_format_version")
-                if version != _FORMAT_VERSION:
-                    raise ASPError(f"{path} has format {version}, and this release reads {_FORMAT_VERSION}.")
-                missing = own.keys() - file.keys()
-                if missing:
-                    raise ASPError(f"{path} lacks {first_few(sorted(missing))}. {_NAME_IT}")
-                values = {key: paddle.to_tensor(file.get_tensor(key)).astype(own[key].dtype) for key in own}
-        except safetensors.SafetensorError as error:
-            raise ASPError(f"Cannot read {path}: {error}. {_NAME_IT}") from None
-        return cls(sparse, values)
+        saved = open_own_tensors(path)
+        missing = own.keys() - saved
+        if missing:
+            raise ASPError(
+                f"{path} lacks {first_few(sorted(missing))}. Name the dense model with asp_teacher."
+            )
+        return cls(sparse, {name: as_tensor(widen(saved[name]())).astype(own[name].dtype) for name in own})
 
     def save(self, staging: Staging) -> None:
         """Write the weights into a checkpoint. Each tensor-parallel rank has a file of its own."""
@@ -116,9 +108,7 @@ class Teacher:
             os.link(self._last_file, path)
         except OSError:
             # This is the first save, the last file has been deleted, or the disk takes no links.
-            arrays = {name: to_host(value) for name, value in self._values.items()}
-            with naming_write_errors(path):
-                save_file(arrays, path, {"asp_format_version": _FORMAT_VERSION})
+            save_own_tensors({name: to_host(value) for name, value in self._values.items()}, path)
         self._last_file = staging.final / path.name
 
     def blend(self, task: Task, compute_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:

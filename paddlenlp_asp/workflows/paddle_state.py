@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..errors import ASPError, needs_attention, require_paddle
+from ..errors import ASPError, explaining, needs_attention, require_paddle
 from ..runtime.patching import replaced
 
 _MOST_THREADS = 8
@@ -43,10 +43,8 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         stack.callback(paddle.set_default_dtype, paddle.get_default_dtype())
         paddle.set_default_dtype("float32")
         stack.callback(paddle.set_device, paddle.get_device())
-        try:
+        with explaining(f"Cannot use the device {device!r}", ValueError):
             paddle.set_device(device or paddle.get_device())
-        except ValueError as error:
-            raise ASPError(f"Cannot use the device {device!r}: {error}") from None
         if dtype != "float32" and paddle.get_device() == "cpu":
             raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype.")
         if _MAY_USE_ALL_CORES and paddle.distributed.get_world_size() == 1:

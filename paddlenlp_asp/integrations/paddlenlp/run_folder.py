@@ -16,7 +16,7 @@ from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...files import Json, read_optional_json, write_json
+from ...files import Json, read_optional_json, read_record, write_record
 from ...lora import pruned_base
 from ...metadata import config_of, config_owner
 from ...models.config import first_difference
@@ -31,7 +31,6 @@ from .checkpoint_format import check_checkpoint
 from .data_digest import Digestible, digest_of_samples
 
 START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
-_FORMAT_VERSION = 1
 _LOCK = ".training.lock"
 _claimed: ContextVar["RunFolder | None"] = ContextVar("claimed", default=None)
 
@@ -116,8 +115,7 @@ class RunFolder:
 
     def save_record(self, folder: Path, step: int) -> None:
         """Write the run's inputs into a checkpoint, or beside its final model."""
-        record = {"format_version": _FORMAT_VERSION, "inputs": self._inputs, "global_step": step}
-        write_json(folder / INPUTS_FILE, record)
+        write_record(folder / INPUTS_FILE, {"inputs": self._inputs, "global_step": step})
 
     def checkpoint_to_resume(self) -> str | None:
         """Return the last complete checkpoint, or raise if the folder has only a finished model."""
@@ -193,14 +191,10 @@ def saved_run(folder: str | Path | None) -> SavedRun | None:
     """Read what a checkpoint or a final model records of its run, which may be nothing."""
     if folder is None:
         return None
-    path = Path(folder, INPUTS_FILE)
-    record = read_optional_json(path) or {"format_version": _FORMAT_VERSION, "inputs": {}}
-    if record.get("format_version") != _FORMAT_VERSION or not isinstance(record.get("inputs"), dict):
-        raise ASPError(f"{path} has a format that this release cannot read. Upgrade paddlenlp-asp.")
+    record = read_optional_json(Path(folder, TRAINER_STATE_NAME)) | read_record(Path(folder, INPUTS_FILE))
     # A base model of None stands for random weights. Any other None stands for an input that is not known.
-    inputs = {name: value for name, value in record["inputs"].items() if value or name == "model"}
-    state = read_optional_json(Path(folder, TRAINER_STATE_NAME)) | record
-    return SavedRun(Path(folder), inputs, state.get("global_step", 0))
+    inputs = {name: value for name, value in record.get("inputs", {}).items() if value or name == "model"}
+    return SavedRun(Path(folder), inputs, record.get("global_step", 0))
 
 
 def run_folder_of(args: TrainingArguments) -> RunFolder:

@@ -8,14 +8,13 @@ from paddlenlp.trainer.trainer import TRAINING_ARGS_NAME
 
 from ...config import DEFAULTS, ASPConfig
 from ...errors import ASPError, warn_once
-from ...files import Json, read_json, write_json
+from ...files import Json, read_record, write_record
 from ...metadata import Metadata, folder_metadata, model_metadata
 from ...pruning.names import first_match
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...storage.pickles import plain_attributes
 
 _FILE = "asp_settings.json"
-_FORMAT_VERSION = 1
 _OF_RECIPE = ("recipe", "start_step", "decay", "retrain_length")
 _OF_TEACHER = ("distill", "distill_weight")
 _RECORDED = ("method", "calibration_samples", "teacher", *_OF_RECIPE, *_OF_TEACHER)
@@ -32,7 +31,7 @@ def run_settings(trainer: Trainer, keywords: Json) -> ASPConfig:
     checkpoint = trainer.asp_resumed_from
     # With this flag a checkpoint gives only its weights, to a new run.
     if checkpoint and not trainer.args.ignore_load_lr_and_optim:
-        values |= _resumed_settings(values, _read_record(checkpoint, keywords))
+        values |= _resumed_settings(values, _recorded_settings(checkpoint, keywords))
     recorded = folder_metadata(checkpoint) if checkpoint else None
     settings = ASPConfig.parse(**values | _inherited_globs(trainer.model, values, recorded))
     if recorded:
@@ -42,8 +41,7 @@ def run_settings(trainer: Trainer, keywords: Json) -> ASPConfig:
 
 def save_settings(settings: ASPConfig, checkpoint: Path) -> None:
     """Write the settings that a resumed run keeps. The pattern and the globs are in the model's config."""
-    record = {name: getattr(settings, name) for name in _RECORDED}
-    write_json(checkpoint / _FILE, {"format_version": _FORMAT_VERSION, **record})
+    write_record(checkpoint / _FILE, {name: getattr(settings, name) for name in _RECORDED})
 
 
 def _resumed_settings(values: Json, record: Json) -> Json:
@@ -63,17 +61,11 @@ def _resumed_settings(values: Json, record: Json) -> Json:
     return {name: record[name] for name in names if name in record}
 
 
-def _read_record(checkpoint: str, keywords: Json) -> Json:
+def _recorded_settings(checkpoint: str, keywords: Json) -> Json:
     """Return the settings that a checkpoint records, which are none for a dense run. It is collective."""
-    path = Path(checkpoint, _FILE)
     with fail_together():
         is_pruned = folder_metadata(checkpoint) is not None
-        if path.is_file():
-            record = read_json(path)
-            if record.get("format_version") != _FORMAT_VERSION:
-                raise ASPError(f"{path} has a format that this release cannot read. Upgrade paddlenlp-asp.")
-        else:
-            record = _pickled_flags(checkpoint, is_pruned, keywords)
+        record = read_record(Path(checkpoint, _FILE)) or _pickled_flags(checkpoint, is_pruned, keywords)
     if is_pruned:
         # The method has done its work, perhaps under a parallel layout in which this run could not use it.
         record.pop("method", None)

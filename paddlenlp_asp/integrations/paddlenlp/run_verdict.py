@@ -17,7 +17,7 @@ from paddle import nn
 from paddle.io import Dataset
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ...files import Json, read_optional_json, write_json
+from ...files import Json, read_record, write_record
 from ...masks.arrays import to_host
 from ...metadata import config_owner
 from ...models.extras import extras_of
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 
 NEXT_STEP = "Next, train for longer on more varied text, with the dense model as asp_teacher."
 _FILE = "asp_dense_results.json"
-_FORMAT_VERSION = 1
 _TEXT_INPUTS = {"input_ids", "token_type_ids", "attention_mask", "position_ids"}
 # A sample has the first, or the other two.
 _LABELS = ("labels", "start_positions", "end_positions")
@@ -105,7 +104,6 @@ def keep_dense_results(model: nn.Layer, examples: list[EncodedExample], results:
     It is plain JSON, because each checkpoint carries it.
     """
     config_owner(model).asp_dense_results = {
-        "format_version": _FORMAT_VERSION,
         "samples": _digest(examples, results),
         "metrics": [{"rows": metric.rows.tolist(), "chance": metric.chance} for metric in results.metrics],
         "replies": results.replies,
@@ -116,7 +114,7 @@ def save_dense_results(model: nn.Layer, checkpoint: Path) -> None:
     """Write what `keep_dense_results` has kept, if anything, into a checkpoint."""
     record = getattr(config_owner(model), "asp_dense_results", None)
     if record:
-        write_json(checkpoint / _FILE, record)
+        write_record(checkpoint / _FILE, record)
 
 
 def _digest(examples: list[EncodedExample], results: Results) -> str:
@@ -134,7 +132,7 @@ class RunVerdict:
         self._owner = config_owner(self._trainer.model)
         checkpoint = self._trainer.asp_resumed_from
         if checkpoint:
-            self._owner.asp_dense_results = read_optional_json(Path(checkpoint, _FILE))
+            self._owner.asp_dense_results = read_record(Path(checkpoint, _FILE))
 
     @cached_property
     def _task(self) -> Task:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import paddle
 from paddle import distributed, nn
 
-from ...errors import ASPError, summary
+from ...errors import ASPError, explaining
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...metadata import config_of
@@ -35,13 +35,9 @@ def of_first_rank(values: paddle.Tensor) -> paddle.Tensor:
     return values
 
 
-@contextmanager
-def naming_model_errors() -> Iterator[None]:
+def naming_model_errors() -> AbstractContextManager[None]:
     """Turn an error of the user's model, in a forward or a backward pass, into a short message."""
-    try:
-        yield
-    except (TypeError, ValueError, IndexError) as error:
-        raise ASPError(f"The model cannot run on a calibration batch: {summary(error)}") from error
+    return explaining("The model cannot run on a calibration batch", TypeError, ValueError, IndexError)
 
 
 class CalibrationContext:
