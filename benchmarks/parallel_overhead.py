@@ -77,7 +77,7 @@ def train(args: ASPTrainingArguments, turns: Turns) -> int:
     ASPTrainer(model=model, args=args, train_dataset=data, callbacks=[turns]).train()
     turns.other.go.release()
     masks = filter(None, map(mask_of, model.parameters()))
-    return sum(mask.nbytes for mask in masks)
+    return sum(mask.stored.size for mask in masks if mask.stored is not None)
 
 
 def measure(mode: str) -> None:

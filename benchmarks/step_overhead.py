@@ -41,7 +41,7 @@ def main() -> None:
     report("added time, against the update of the pruned weights alone", 100 * added / update, "%")
 
     weights = [sparse.state_dict()[name] for name in pruned]
-    mask_bytes = sum(weight.asp_mask.nbytes for weight in weights)
+    mask_bytes = sum(weight.asp_mask.stored.size for weight in weights)
     report("mask memory", mask_bytes / sum(weight.size for weight in weights), "bytes a weight", at_most=1)
 
 

@@ -82,42 +82,28 @@ def _globs(name: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text))
 
 
-def _setting(default: object, parse: Callable[..., object], description: str) -> Any:
+def _setting(default: object, parse: Callable[..., object]) -> Any:
     """Return a field of `ASPConfig`, whose value `parse(name, value)` checks and converts."""
-    return field(default=default, metadata={"help": description, "parse": parse})
+    return field(default=default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True)
 class ASPConfig:
-    """Validated settings. Build it with `parse`. Each field is also the Trainer flag `asp_<name>`."""
+    """Validated settings. Build it with `parse`. `ASPTrainingArguments` describes each, as `asp_<name>`."""
 
-    pattern: Pattern = flag("2:4", "N weights kept of every M.")
-    mask_algo: str = flag("mask_1d", "mask_1d, or for transposable masks mask_2d_greedy or mask_2d_best.")
-    method: str = _setting(
-        "auto",
-        partial(parse_choice, ("auto", *METHODS)),
-        f"One of {', '.join(METHODS)}. auto is reconstruct for trained weights, and magnitude for new ones.",
-    )
-    recipe: str = _setting("fixed", partial(parse_choice, RECIPES), f"One of {', '.join(RECIPES)}.")
-    start_step: float = _setting(0, _step, "Dense steps before pruning. Below 1, a fraction of the run.")
-    include: tuple[str, ...] = _setting(None, _globs, "Globs of weights to prune besides the default ones.")
-    exclude: tuple[str, ...] = _setting(None, _globs, "Globs of weights to leave dense.")
-    calibration_samples: int | None = _setting(
-        None,
-        _count_or_none,
-        f"Training samples to calibrate on. Default: about {CALIBRATION_TOKENS:,} tokens.",
-    )
-    decay: float = _setting(
-        2.0, partial(parse_number, least=0), "For sr_ste, the weight decay of the pruned weights."
-    )
-    retrain_length: float = _setting(2.0, parse_number, "For retrain, the sparse steps for each dense one.")
-    distill: bool = _setting(False, _boolean, "After pruning, learn from the model as it was just before.")
-    teacher: str | None = _setting(None, _model_name, "Learn from this dense model: a folder or a hub name.")
-    distill_weight: float = _setting(
-        0.5,
-        partial(parse_number, least=0, most=1),
-        "The teacher's share of the loss. At 1, no labels are needed.",
-    )
+    pattern: Pattern = "2:4"  # type: ignore[assignment]
+    mask_algo: str = "mask_1d"
+    method: str = _setting("auto", partial(parse_choice, ("auto", *METHODS)))
+    recipe: str = _setting("fixed", partial(parse_choice, RECIPES))
+    start_step: float = _setting(0, _step)
+    include: tuple[str, ...] = _setting(None, _globs)
+    exclude: tuple[str, ...] = _setting(None, _globs)
+    calibration_samples: int | None = _setting(None, _count_or_none)
+    decay: float = _setting(2.0, partial(parse_number, least=0))
+    retrain_length: float = _setting(2.0, parse_number)
+    distill: bool = _setting(False, _boolean)
+    teacher: str | None = _setting(None, _model_name)
+    distill_weight: float = _setting(0.5, partial(parse_number, least=0, most=1))
 
     @classmethod
     def parse(cls, **settings: Any) -> "ASPConfig":

@@ -14,7 +14,7 @@ PACKAGE = ROOT / "paddlenlp_asp"
 # applies their patches, and they use its masks.
 PLUGIN = ["errors", "files", "texts", "masks", "config", "metadata", "runtime", "patches", "cpu_backend"]
 PLUGIN += ["parallel", "storage", "pruning", "models", "tasks", "scoring", "training", "integrations"]
-COMMANDS = ["data", "formats", "workflows", "cli"]
+COMMANDS = ["command_line", "data", "formats", "workflows", "cli"]
 LAYERS = [*PLUGIN, *COMMANDS, "scripting"]
 LORA_ABOVE_MODELS = ("lora.merging", "lora.pruned_base")
 

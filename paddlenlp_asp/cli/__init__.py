@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
+from ..command_line import Parser
 from ..errors import ASPError, nearest, short_errors
 
 # Ctrl-C must work during these imports too.
@@ -30,13 +31,6 @@ _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, without the usage."""
-
-    def error(self, message: str) -> NoReturn:
-        raise ASPError(f"{message}. See {self.prog} --help.")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and print its result. Return 1 if that is not `ok`, and otherwise 0."""
     if argv is None:
@@ -53,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the `command` that `words` name, and the arguments of its function."""
-    options, unknown = _build_parser().parse_known_args(list(map(_with_underscores, words)))
+    options, unknown = _build_parser().read(words)
     if unknown:
         word = unknown[0].partition("=")[0]
         known = [f"--{name}" for name in vars(options)]
@@ -61,9 +55,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def _build_parser() -> Parser:
     """Make a command of each function, from its signature and its docstring."""
-    parser = _Parser("paddlenlp-asp", description="Make N:M sparse models, and check them.")
+    parser = Parser("paddlenlp-asp", description="Make N:M sparse models, and check them.")
     # A checkout that is not installed has no version.
     with suppress(PackageNotFoundError):
         parser.add_argument("--version", action="version", version=f"%(prog)s {version('paddlenlp-asp')}")
@@ -111,11 +105,3 @@ def _number(text: str) -> float | str:
     with suppress(ValueError):
         return int(text) if text.isdecimal() else float(text)
     return text
-
-
-def _with_underscores(word: str) -> str:
-    """Turn `--output-dir=a-b` into `--output_dir=a-b`."""
-    if not word.startswith("--"):
-        return word
-    name, equals, value = word.removeprefix("--").partition("=")
-    return f"--{name.replace('-', '_')}{equals}{value}"

@@ -92,13 +92,13 @@ class Examples:
             rows = [tuple(message["content"] for message in item.messages)]
         else:
             rows = self._pieces(content_of(item))
-        examples = (self._task.example(row, label, self._encode) for row in rows)
+        examples = (self._task.example(row, label, self._source.maker.of_item) for row in rows)
         return (example for example in examples if example.samples)
 
     def _of_window(self, sample: Sample) -> EncodedExample:
         text = self._task.tokenizer.decode(sample["input_ids"].tolist(), skip_special_tokens=True)
         if self._task.reads_sentences:
-            return self._task.example((text,), None, self._encode)
+            return self._task.example((text,), None, self._source.maker.of_item)
         return EncodedExample((text,), [sample])
 
     def _pieces(self, line: str) -> list[tuple[str, ...]]:
@@ -109,6 +109,3 @@ class Examples:
         if 0 < len(ids) <= room:
             return [(line,)]
         return [(tokenizer.decode(ids[start : start + room]),) for start in range(0, len(ids), room)]
-
-    def _encode(self, texts: tuple[str, ...]) -> list[Sample]:
-        return list(self._source.maker.of_item(texts))

@@ -13,10 +13,10 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddlenlp.peft.lora import lora_layers
 
 from ..errors import ASPError
-from ..pruning.mask_state import apply_mask, kept_elements, mask_of, write
+from ..pruning.mask_state import apply_mask, kept_elements, mask_of
 from ..runtime.layers import substituted
 from ..runtime.patching import replaced, wrap
-from ..runtime.tensors import as_tensor
+from ..runtime.tensors import as_tensor, overwrite
 
 ADAPTERS = (
     lora_layers.LoRALinear,
@@ -87,7 +87,7 @@ def _set_merged(original: Callable[[nn.Layer], None], layer: nn.Layer, merged: b
         update = _masked_update(layer).astype("float32")
         if not merged:
             update = -update
-        write(layer.weight, layer.weight.astype("float32") + update)
+        overwrite(layer.weight, layer.weight.astype("float32") + update)
         apply_mask(layer.weight, keep)
     layer.merged = merged
 

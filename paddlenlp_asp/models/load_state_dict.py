@@ -15,6 +15,7 @@ from ..masks.arrays import dtype_name
 from ..parallel.split import ModelSplit
 from ..pruning.selection import names_by_tensor
 from ..runtime.offload import use_array_as_memory
+from ..runtime.tensors import has_distributed_weights
 from ..storage.weights import Reader
 
 
@@ -130,7 +131,7 @@ def _tensor_parallel_splits(
 ) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
     """Return, for each weight that is split, the function that cuts this rank's shard from it."""
     # A distributed tensor takes the full value, and keeps its own shard.
-    if model.config.tensor_parallel_degree <= 1 or any(weight.is_dist() for weight in model.parameters()):
+    if model.config.tensor_parallel_degree <= 1 or has_distributed_weights(model):
         return {}
     return model.get_tensor_parallel_convert_actions(model.config, names, ignore_error=True)
 

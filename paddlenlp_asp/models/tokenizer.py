@@ -138,14 +138,17 @@ def _load(folder: Path, config: Json) -> PretrainedTokenizerBase:
         return getattr(transformers, saved_class, AutoTokenizer).from_pretrained(str(folder), **options)
 
     model_type = config.get("model_type")
+    backend = read_optional_json(folder / "tokenizer.json")
     family = FAMILIES.get(str(model_type), ModelFamily)
     if saved_class == "BertJapaneseTokenizer":
         tokenizer_class = BertJapaneseTokenizer
-    elif model_type in ("bert", "distilbert", "electra", "ernie") and _is_plain_bert(folder, saved_class):
+    elif model_type in ("bert", "distilbert", "electra", "ernie") and _is_plain_bert(
+        folder, backend, saved_class
+    ):
         tokenizer_class = BertTokenizer
-    elif model_type == "bert" and _backend_model(folder).get("type") == "WordPiece":
+    elif model_type == "bert" and backend.get("model", {}).get("type") == "WordPiece":
         tokenizer_class = BertTokenizerFast
-    elif (folder / "tokenizer.json").is_file():
+    elif backend:
         # This file describes itself completely, whatever class Hugging Face names for it.
         tokenizer_class = PretrainedTokenizerFast
     elif model_type == "roberta" and (folder / "merges.txt").is_file():
@@ -167,16 +170,10 @@ def _load(folder: Path, config: Json) -> PretrainedTokenizerBase:
     return tokenizer
 
 
-def _backend_model(folder: Path) -> Json:
-    """Return the part of `tokenizer.json` that has the algorithm and its vocabulary."""
-    return read_optional_json(folder / "tokenizer.json").get("model", {})
-
-
-def _is_plain_bert(folder: Path, saved_class: str | None) -> bool:
-    """Return whether `vocab.txt` describes the whole tokenizer."""
+def _is_plain_bert(folder: Path, backend: Json, saved_class: str | None) -> bool:
+    """Return whether `vocab.txt` describes the whole tokenizer. `backend` is the `tokenizer.json`, if any."""
     if not (folder / "vocab.txt").is_file():
         return False
-    backend = read_optional_json(folder / "tokenizer.json")
     if not backend and saved_class and not re.match("(Bert|DistilBert|Electra|Ernie)Tokenizer", saved_class):
         warn_once(f"Reading the {saved_class} in {folder} as a BertTokenizer, which may give other ids.")
     model = backend.get("model", {})

@@ -14,6 +14,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenc
 from ..masks import Pattern
 from ..patches.sharding import shared_weights
 from ..runtime.ranks import all_gather_objects
+from ..runtime.tensors import has_distributed_weights
 from .mesh import shard_bounds
 
 Value = TypeVar("Value")
@@ -33,7 +34,7 @@ class ModelSplit:
     @classmethod
     def of(cls, model: nn.Layer) -> "ModelSplit":
         """Return how `model` is split over the ranks."""
-        if any(weight.is_dist() for weight in model.parameters()):
+        if has_distributed_weights(model):
             return cls(meshes=True)
         topology = getattr(fleet.fleet, "_hcg", None)
         if topology is None or distributed.get_world_size() == 1:

@@ -15,6 +15,7 @@ from paddlenlp.transformers import PretrainedModel
 
 from ..runtime.offload import build_without_weights, share_memory
 from ..runtime.outputs import inputs_by_name
+from ..runtime.tensors import has_distributed_weights
 
 
 def fix_for_plain_text(model: nn.Layer) -> None:
@@ -138,8 +139,11 @@ def _resize(model: PretrainedModel, new_num_tokens: int | None = None) -> nn.Emb
 
 def _is_split(model: PretrainedModel) -> bool:
     """Return whether the model's weights are spread over several ranks."""
-    is_distributed = any(weight.is_dist() for weight in model.parameters())
-    return is_distributed or model.config.tensor_parallel_degree > 1 or type(model).__name__.endswith("Pipe")
+    return (
+        has_distributed_weights(model)
+        or model.config.tensor_parallel_degree > 1
+        or type(model).__name__.endswith("Pipe")
+    )
 
 
 def _fit_to_vocabulary(model: PretrainedModel) -> None:

@@ -25,7 +25,7 @@ from ..errors import ASPError
 from ..runtime.outputs import inputs_by_name
 from ..runtime.patching import Overlay, replaced
 from ..runtime.ranks import all_gather_objects
-from ..runtime.tensors import local
+from ..runtime.tensors import local, replicated
 from .kernels import keep_attention_masks
 
 _BACKBONES = ("ModelAuto", "ModelNet")
@@ -112,7 +112,7 @@ def loss_on_all_ranks(loss: paddle.Tensor) -> float:
         return float(loss.astype("float32").mean())
     own = None
     if loss._is_initialized():
-        own = loss_on_all_ranks(_replicated(loss))
+        own = loss_on_all_ranks(local(replicated(loss)))
     return next(found for found in all_gather_objects(own) if found is not None)
 
 
@@ -133,7 +133,7 @@ def _pass_mask_on(
     inputs = inputs_by_name(backbone, args, kwargs)
     for name in ("attention_mask", "position_ids"):
         if inputs.get(name) is not None and inputs[name].is_dist():
-            inputs[name] = _replicated(inputs[name])
+            inputs[name] = local(replicated(inputs[name]))
     if _needs_mask(inputs.get("attention_mask")) and getattr(backbone.config, "use_flash_attention", False):
         kind = type(backbone).__name__
         if not kind.startswith("Llama"):
@@ -156,9 +156,3 @@ def _needs_mask(mask: paddle.Tensor | None) -> bool:
 def _restore_config(backbone: nn.Layer, *_: object) -> None:
     if isinstance(backbone.config, Overlay):
         backbone.config = backbone.config._base
-
-
-def _replicated(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Return the whole of a distributed tensor as a plain one. It is collective."""
-    mesh = tensor.process_mesh
-    return local(distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim))

@@ -14,7 +14,7 @@ from ..masks import Pattern
 from ..masks.arrays import Array, operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
-from ..runtime.tensors import as_tensor, flat_view, moved_to, pack, size_of, unpack
+from ..runtime.tensors import as_tensor, flat_view, moved_to, overwrite, pack, size_of, unpack
 
 _WeightReference = Callable[[], paddle.Tensor]
 """A weak reference to a weight."""
@@ -39,11 +39,6 @@ class MaskState:
         if self.shard.repeated:
             return unpack(self.stored, self.shard.size)
         return self.stored
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the mask takes on this rank."""
-        return 0 if self.stored is None else size_of(self.stored)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MaskState":
         # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
@@ -142,18 +137,11 @@ def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -
     stored, begin = layout.stored(weight)
     size = size_of(stored)
     if size:
-        write(stored, moved_to(flat[begin : begin + size], stored.place))
+        overwrite(stored, moved_to(flat[begin : begin + size], stored.place))
     shard = layout.shard(weight)
     with layout.writing(weight, shard, None) as copies:
         for master, _ in copies[1:]:
-            write(master, flat[shard.begin : shard.begin + shard.size])
-
-
-def write(target: paddle.Tensor, values: paddle.Tensor) -> None:
-    """Write `values` into `target` in place, so that a view of a fused buffer stays a view."""
-    source, _ = operands(values.astype(target.dtype).flatten().contiguous())
-    destination, _ = operands(flat_view(target))
-    destination[:] = source
+            overwrite(master, flat[shard.begin : shard.begin + shard.size])
 
 
 def apply_mask(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:
@@ -178,7 +166,7 @@ def shrink_pruned(tensor: paddle.Tensor, keep: paddle.Tensor, factor: float) -> 
     with paddle.amp.auto_cast(False):
         values, _ = operands(flat_view(tensor).astype("float32"))
         flags, _ = operands(keep)
-        write(tensor, as_tensor(values * (flags.astype("float32") * (1 - factor) + factor)))
+        overwrite(tensor, as_tensor(values * (flags.astype("float32") * (1 - factor) + factor)))
 
 
 def mark_kept_zeros(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:

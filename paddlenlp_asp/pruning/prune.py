@@ -73,7 +73,6 @@ def prune_model(
     if sparse.dense_weights():
         note_unsaved(model)
     if config.calibrated:
-        check_calibration_layout(sparse)
         prune_calibrated(sparse, lambda: calibration, _current_precision())
     sparse.apply_masks()
     guard = UndecoratedGuard()
@@ -85,7 +84,6 @@ def prune_model(
 def prune_offloaded(sparse: SparseModel, calibration: object, journal: Journal | None = None) -> None:
     """Prune a model whose weights stay on the host, in whatever dtype they have."""
     if sparse.settings.calibrated:
-        check_calibration_layout(sparse)
         prune_calibrated(sparse, lambda: calibration, nullcontext, offloaded=True, journal=journal)
     with on_host():
         sparse.apply_masks(store=False)
@@ -107,6 +105,7 @@ def prune_calibrated(
     dense = set(sparse.dense_weights())
     if not dense:
         return
+    check_calibration_layout(sparse)
     candidates = [candidate for candidate in sparse.chosen if candidate.name in dense]
     batches = read_batches(sparse.model, draw())
     context = CalibrationContext(sparse, precision, offloaded)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import paddle
 from paddle import nn
@@ -35,8 +35,13 @@ def _float_tensors(value: object) -> Iterator[paddle.Tensor]:
     if isinstance(value, (tuple, list)):
         for item in value:
             yield from _float_tensors(item)
-    elif isinstance(value, paddle.Tensor) and value.is_floating_point():
+    elif is_float_tensor(value):
         yield value
+
+
+def is_float_tensor(value: object) -> TypeGuard[paddle.Tensor]:
+    """Return whether `value` may be hidden states, logits or a loss."""
+    return isinstance(value, paddle.Tensor) and value.is_floating_point()
 
 
 def forward_parameters(layer: nn.Layer) -> list[inspect.Parameter]:

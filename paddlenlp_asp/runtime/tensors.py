@@ -1,6 +1,5 @@
 """Views of a tensor's memory, and moving it between the host and a device."""
 
-import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +26,17 @@ def size_of(tensor: paddle.Tensor) -> int:
 def local(tensor: paddle.Tensor) -> paddle.Tensor:
     """Return this rank's shard of a distributed tensor, sharing its memory, or any other tensor as it is."""
     return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def replicated(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Give each rank of a distributed tensor's mesh the whole of it. It is collective."""
+    mesh = tensor.process_mesh
+    return paddle.distributed.reshard(tensor, mesh, [paddle.distributed.Replicate()] * mesh.ndim)
+
+
+def has_distributed_weights(model: paddle.nn.Layer) -> bool:
+    """Return whether `model` is one of semi-auto parallel."""
+    return any(weight.is_dist() for weight in model.parameters())
 
 
 def flat_view(tensor: paddle.Tensor, begin: int = 0, size: int | None = None) -> paddle.Tensor:
@@ -70,12 +80,13 @@ def on_current_device(tensor: paddle.Tensor) -> paddle.Tensor:
     return moved_to(tensor, paddle.framework._current_expected_place())
 
 
-def overwrite(target: paddle.Tensor, source: paddle.Tensor) -> None:
-    """Copy between CPU tensors of one size. Unlike `copy_`, it keeps `target` a view of its buffer."""
-    values = source.detach().astype(target.dtype).contiguous()
+def overwrite(target: paddle.Tensor, values: paddle.Tensor) -> None:
+    """Write `values` into `target` in place. Unlike `copy_`, it keeps `target` a view of its buffer."""
     if size_of(values) != size_of(target) or not target.is_contiguous():
-        raise RuntimeError(f"Cannot write {source.shape} values over a tensor of shape {target.shape}.")
-    ctypes.memmove(target.data_ptr(), values.data_ptr(), size_of(values) * values.element_size())
+        raise RuntimeError(f"Cannot write {values.shape} values over a tensor of shape {target.shape}.")
+    source, _ = arrays.operands(flat_view(values.detach().astype(target.dtype).contiguous()))
+    destination, _ = arrays.operands(flat_view(target))
+    destination[:] = source
 
 
 def snapshot(array: np.ndarray) -> paddle.Tensor:

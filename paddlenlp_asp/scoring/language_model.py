@@ -51,7 +51,7 @@ def general_metrics(task: Generate, model: Runner) -> list[Metric]:
     paragraphs = files(__package__).joinpath("general_text.txt").read_text("utf-8").splitlines()
     try:
         maker = SampleMaker(task, None)
-        examples = [EncodedExample((text,), list(maker.of_item((text,)))) for text in paragraphs]
+        examples = [EncodedExample((text,), maker.of_item((text,))) for text in paragraphs]
     except ASPError:
         # The model has no tokenizer, or one that does not fit it.
         return []

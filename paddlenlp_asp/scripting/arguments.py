@@ -3,18 +3,19 @@
 import math
 import re
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
 from pathlib import Path
 from types import UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.argparser import strtobool
 
+from ..command_line import Parser
 from ..errors import ASPError, nearest, parse_choice, short_errors
 from ..files import Json, user_path
 from .config_file import MAX_CHARACTERS, read_config
@@ -30,13 +31,6 @@ class _Setting:
 
     kind: type
     help: str = ""
-
-
-class _Parser(ArgumentParser):
-    """A parser that raises on a mistake, in place of printing its whole usage."""
-
-    def error(self, message: str) -> NoReturn:
-        raise ASPError(message)
 
 
 def parse_arguments(*classes: type, argv: Sequence[str] | None = None, about: str | None = None) -> list[Any]:
@@ -120,7 +114,7 @@ def _read(
 
     With `usage`, the flag `--help` prints the help and exits.
     """
-    parser = _Parser(usage=usage, add_help=bool(usage), allow_abbrev=False, argument_default=SUPPRESS)
+    parser = Parser(usage=usage, add_help=bool(usage), allow_abbrev=False, argument_default=SUPPRESS)
     for name, setting in settings.items():
         if setting.kind is bool:
             parser.add_argument(f"--{name}", nargs="?", const=True, help=setting.help)
@@ -129,17 +123,12 @@ def _read(
             nargs = "*" if get_origin(setting.kind) is list else "+"
             parser.add_argument(f"--{name}", nargs=nargs, metavar="VALUE", help=setting.help)
 
-    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    words = list(sys.argv[1:] if argv is None else argv)
     config = {}
     if words and not words[0].startswith("-"):
         config = read_config(user_path(words.pop(0)))
-    flags, unread = parser.parse_known_args(words)
+    flags, unread = parser.read(words)
     return config | vars(flags), unread
-
-
-def _with_underscores(word: str) -> str:
-    """Respell a flag such as `--max-steps=5` as `--max_steps=5`. Other words stay as they are."""
-    return re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word)
 
 
 def _convert(name: str, value: object, kind: type[Any]) -> object:

@@ -28,7 +28,7 @@ from ..pruning.names import FUSIONS
 from ..pruning.prune import calibration_tokens, prune_model
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
-from ..storage.digest import digest_of_arrays
+from ..storage.digest import digest_of_samples
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
 from ..tasks.sample_maker import Sample, SampleMaker
@@ -155,7 +155,7 @@ class ChatModel:
             multiple = length
         self.collate = partial(collate_chats, multiple=multiple)
         if args.do_train:
-            digest = _digest(self.data["train"])
+            digest = digest_of_samples(self.data["train"])
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
 
     def merge_command(self) -> str:
@@ -261,7 +261,9 @@ class ChatModel:
         # Release d7ac3d3 held samples out by their position. Its runs have learned from all the others.
         by_position = [sample for at, sample in enumerate(samples) if at % every]
         saved = saved_run(earlier_run)
-        is_by_position = saved and saved.inputs.get("data") == _digest(self._in_whole_steps(by_position))
+        is_by_position = saved and saved.inputs.get("data") == digest_of_samples(
+            self._in_whole_steps(by_position)
+        )
         if any(all_gather_objects(is_by_position)):
             train = by_position
             dev = samples[::every]
@@ -277,7 +279,3 @@ class ChatModel:
         if self._args.pipeline_parallel_degree <= 1:
             return samples
         return [*samples, *islice(cycle(samples), -len(samples) % self._args.samples_per_step)]
-
-
-def _digest(samples: list[Sample]) -> str:
-    return digest_of_arrays(values for sample in samples for values in sample.values())

@@ -1,6 +1,5 @@
 """What the scripts for language models share: their flags, their schedule and their scores."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from ..integrations.paddlenlp.trainer import ASPTrainer
 from ..metadata import config_of
 from ..parallel.split import ModelSplit
 from ..runtime.outputs import IGNORED_LABEL, main_output
+from ..tasks.generate import perplexity_of
 from .flags import DEFAULT_ONLY, ScriptArguments
 
 
@@ -67,7 +67,7 @@ class LanguageModelTrainer(ASPTrainer):
     def perplexity(self, data: paddle.io.Dataset, prefix: str) -> dict[str, float]:
         """Evaluate, print the perplexity, and return all metrics."""
         metrics = self.evaluate(data, metric_key_prefix=prefix)
-        perplexity = math.exp(min(metrics[f"{prefix}_loss"], 700))
+        perplexity = perplexity_of(metrics[f"{prefix}_loss"])
         part = "Validation" if prefix == "eval" else "Test"
         print(f"{part} perplexity: {perplexity:.2f}")
         return metrics | {f"{prefix}_perplexity": perplexity}

@@ -51,26 +51,26 @@ class Windows(paddle.io.Dataset):
         return Shuffled(self, samples, seed)
 
 
+@dataclass(eq=False)
 class Shuffled(paddle.io.Dataset):
     """The windows of a whole run, in a random order.
 
     Sample i depends on i and the seed alone, so a resume or another parallel layout sees the same data.
     """
 
-    def __init__(self, windows: Windows, samples: int, seed: int) -> None:
-        self.one_epoch = windows
-        self._samples = samples
-        self._seed = seed
+    one_epoch: Windows
+    samples: int
+    seed: int
 
     def __len__(self) -> int:
-        return self._samples
+        return self.samples
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        if index >= self._samples:
+        if index >= self.samples:
             raise IndexError(index)
         size = len(self.one_epoch)
         epoch, position = divmod(int(index), size)
-        return self.one_epoch.window(_permuted(position, size, f"{self._seed} {epoch}"), epoch)
+        return self.one_epoch.window(_permuted(position, size, f"{self.seed} {epoch}"), epoch)
 
 
 def _permuted(index: int, size: int, key: str) -> int:

@@ -29,6 +29,11 @@ def digest_of_arrays(arrays: Iterable[np.ndarray]) -> str:
     return digest.hexdigest()[:32]
 
 
+def digest_of_samples(samples: Iterable[dict[str, np.ndarray]]) -> str:
+    """Digest all the arrays of some samples."""
+    return digest_of_arrays(values for sample in samples for values in sample.values())
+
+
 def digest_of_files(paths: Iterable[Path]) -> str:
     """Digest the files' contents. Of a file over 1 GiB, that much is read, at even intervals."""
     digest = hashlib.sha256()

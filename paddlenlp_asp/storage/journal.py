@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,19 +16,19 @@ RECORD_SUFFIX = ".stage"
 _Result = TypeVar("_Result")
 
 
+@dataclass
 class Journal:
     """Each stage has a folder in `root`. Once it is finished, a record beside that has its result.
 
     `inputs` is all that decides every stage, in values that JSON can hold.
     """
 
-    def __init__(self, root: Path, inputs: object) -> None:
-        self.root = root
-        self._inputs = inputs
+    root: Path
+    inputs: object
 
     def folder(self, kind: str, *settings: object) -> Path:
         """Return a stage's folder. Other inputs or `settings` give another one."""
-        return self.root / f"{kind}-{digest_of([self._inputs, settings])[:8]}"
+        return self.root / f"{kind}-{digest_of([self.inputs, settings])[:8]}"
 
     def remove(self) -> None:
         """Delete the files that the stages have written, and leave any other."""

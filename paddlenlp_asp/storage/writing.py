@@ -12,7 +12,7 @@ from paddle import distributed, nn
 from ..masks.arrays import to_host
 from ..parallel.mesh import is_on_this_rank
 from ..runtime.ranks import fail_together
-from ..runtime.tensors import host_copy, local
+from ..runtime.tensors import host_copy, local, replicated
 
 
 def write_pdparams(state: dict[str, paddle.Tensor], path: str | Path) -> None:
@@ -61,15 +61,15 @@ def _on_rank_0(tensor: paddle.Tensor) -> paddle.Tensor:
     """Gather a distributed tensor. It is collective, and only rank 0 may use the result."""
     if not tensor.is_dist():
         return tensor
-    mesh = tensor.process_mesh
+    ranks = tensor.process_mesh.process_ids
     with paddle.no_grad():
-        full = distributed.reshard(tensor, mesh, [distributed.Replicate()] * mesh.ndim)
+        full = replicated(tensor)
     if is_on_this_rank(tensor):
         full = local(full)
-    if 0 in mesh.process_ids:
+    if 0 in ranks:
         return full
     # The tensor is on a later pipeline stage.
-    sender = mesh.process_ids[0]
+    sender = ranks[0]
     if distributed.get_rank() == sender:
         distributed.send(full, 0)
     elif distributed.get_rank() == 0:

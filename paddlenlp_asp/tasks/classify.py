@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from .base import Outputs, Task, Tokens
-from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, macro_f1, margins_in, recalls
+from .metrics import EncodedExample, Metric, doubt_of, f1_of_sets, labels_of, macro_f1, margins_in, recalls
 
 _TINY = 1e-300
 
@@ -39,7 +39,7 @@ class Classify(Task):
             doubt = doubt_of(margins_in(np.log(np.add(dense, _TINY))))
             metrics = [Metric("agreement", "Classes that stay", wanted == chosen, doubt=doubt)]
         else:
-            wanted = np.array([example.label for example in examples])
+            wanted = labels_of(examples)
             chance = np.bincount(wanted, minlength=len(own[0]))[chosen].mean() / len(wanted)
             metrics = [
                 Metric("accuracy", "Accuracy", wanted == chosen, chance=chance),

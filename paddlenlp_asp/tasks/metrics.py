@@ -170,9 +170,14 @@ def ranks_of_relevant(gains: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return rankdata(-scores, "max")[gains > 0]
 
 
-def indices_by_text(texts: Iterable[str]) -> dict[str, list[int]]:
-    """Return where each text occurs."""
+def labels_of(examples: list[EncodedExample]) -> np.ndarray:
+    """Return the label of each example, if that is a class or a score."""
+    return np.array([example.label for example in examples])
+
+
+def indices_by_query(examples: list[EncodedExample]) -> list[list[int]]:
+    """Return for each distinct first text the indices of its examples."""
     indices = defaultdict(list)
-    for index, text in enumerate(texts):
-        indices[text].append(index)
-    return indices
+    for index, example in enumerate(examples):
+        indices[example.texts[0]].append(index)
+    return list(indices.values())

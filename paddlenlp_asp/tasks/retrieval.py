@@ -9,8 +9,9 @@ from .metrics import (
     EncodedExample,
     Metric,
     by_query,
-    indices_by_text,
+    indices_by_query,
     kept_share,
+    labels_of,
     ndcg,
     ranks_of_relevant,
     spearman,
@@ -22,8 +23,8 @@ def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) ->
 
     Labels of more than two values, on pairs that mostly have a query of their own, are graded similarities.
     """
-    labels = np.array([example.label for example in examples])
-    queries = _queries(examples)
+    labels = labels_of(examples)
+    queries = indices_by_query(examples)
     if len(set(labels)) > 2 and len(queries) > len(examples) / 2:
         similarities = [query @ passage for query, passage in answers]
         return [spearman("spearman", "Spearman's correlation", labels, similarities)]
@@ -51,7 +52,7 @@ def neighbour_metrics(
     dense_passages, places = _corpus(examples, dense)
     own_passages = _corpus(examples, own)[0]
     shares = []
-    for at, *_ in _queries(examples):
+    for at, *_ in indices_by_query(examples):
         before = dense_passages @ dense[at][0]
         after = own_passages @ own[at][0]
         if len(examples[at].texts) == 1:
@@ -59,11 +60,6 @@ def neighbour_metrics(
             before[places[at]] = after[places[at]] = -np.inf
         shares.append(kept_share(before, after))
     return [by_query("neighbour_overlap", "Nearest neighbours that stay", shares, doubt=RANKING_DOUBT)]
-
-
-def _queries(examples: list[EncodedExample]) -> list[list[int]]:
-    """Return the indices of each distinct query's examples."""
-    return list(indices_by_text(example.texts[0] for example in examples).values())
 
 
 def _corpus(examples: list[EncodedExample], answers: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -32,8 +32,8 @@ class SampleMaker:
         self._names = input_names(task.config)
         self.length = length or min(task.modules.max_length or most, most, _LONGEST_DEFAULT)
 
-    def of_item(self, item: Item) -> Iterator[Sample]:
-        """Yield the samples of one item. A row or a chat is cut off, and running text gives several."""
+    def of_item(self, item: Item) -> list[Sample]:
+        """Return the samples of one item. A row or a chat is cut off, and running text gives several."""
         if isinstance(item, Chunk):
             samples = self._of_chunk(item)
         elif isinstance(item, tuple):
@@ -43,7 +43,7 @@ class SampleMaker:
         else:
             ids = self.ids_of_chat(shortened_chat(item, self.length))
             samples = [self._sample(ids[: self.length])]
-        return (sample for sample in samples if sample["input_ids"].size)
+        return [sample for sample in samples if sample["input_ids"].size]
 
     def of_windows(self, ids: Iterator[int]) -> Iterator[Sample]:
         """Cut a run of ids into full windows. If it is too short for one, that one is shorter."""

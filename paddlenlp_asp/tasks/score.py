@@ -10,8 +10,9 @@ from .metrics import (
     EncodedExample,
     Metric,
     by_query,
-    indices_by_text,
+    indices_by_query,
     kept_share,
+    labels_of,
     ndcg,
     ranks_of_relevant,
     spearman,
@@ -79,7 +80,7 @@ class ScoreText(Task):
         scores = np.concatenate(own)
         queries = _queries(examples, len(scores))
         if examples[0].label is not None:
-            labels = np.array([example.label for example in examples])
+            labels = labels_of(examples)
             correlation = spearman("spearman", "Spearman's correlation", labels, scores)
             return [*_ranking_metrics(queries, labels, scores), correlation]
         dense_scores = np.concatenate(dense)
@@ -122,7 +123,7 @@ class ScoreByModules(ScoreText):
 
 def _queries(examples: list[EncodedExample], score_count: int) -> list[list[int]]:
     """Return the indices of each query's passages, or nothing unless the examples are such a ranking."""
-    groups = indices_by_text(example.texts[0] for example in examples).values()
+    groups = indices_by_query(examples)
     queries = [group for group in groups if len({examples[index].texts for index in group}) > 1]
     # Each passage has one score, and most share their query with another.
     is_ranking = score_count == len(examples) < 2 * sum(map(len, queries))

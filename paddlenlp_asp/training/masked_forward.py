@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 
 import paddle
 from paddle import nn
@@ -24,14 +25,16 @@ def straight_through(weight: paddle.Tensor, keep: paddle.Tensor) -> paddle.Tenso
     return weight - pruned
 
 
+@dataclass(eq=False)
 class MaskedForward:
     """A layer's `forward` on masked weights. Unlike a hook, it runs after the hooks that gather them."""
 
-    def __init__(self, layer: nn.Layer, inner: Callable[..., object], pattern: Pattern, axis: int) -> None:
-        self.layer = layer
-        self.inner = inner
-        self.pattern = pattern
-        self.axis = axis
+    layer: nn.Layer
+    inner: Callable[..., object]
+    pattern: Pattern
+    axis: int
+
+    def __post_init__(self) -> None:
         self.provide: Callable[[paddle.Tensor], paddle.Tensor] = self.mask_by_magnitude
         """Gives the masked copy of a weight. A running recipe puts its own function here."""
 

@@ -15,7 +15,7 @@ from ..errors import ASPError
 from ..files import Json, user_path
 from ..metadata import model_metadata, settings_of
 from ..models.source import Name, check_model_name, digest_of_model
-from ..storage.digest import digest_of_arrays
+from ..storage.digest import digest_of_samples
 from ..storage.journal import Journal
 from ..storage.output_folder import new_folder
 from .common import Result, command_line, workflow
@@ -116,8 +116,13 @@ def prune(
         dense_outputs = [list(map(host_copy, run(batch))) for batch in batches]
         reference = Reference(task, examples, run, DENSE if was_dense else GIVEN)
 
-        inputs = [network.config.to_json_string(), repr(sparse.settings), dtype, digest_of_model(model)]
-        inputs.append(digest_of_arrays(values for sample in samples for values in sample.values()))
+        inputs = [
+            network.config.to_json_string(),
+            repr(sparse.settings),
+            dtype,
+            digest_of_model(model),
+            digest_of_samples(samples),
+        ]
         prune_offloaded(sparse, samples, Journal(finished_blocks, inputs))
 
         comparison = Comparison(task)

@@ -200,7 +200,7 @@ def test_changed_settings_replace_the_originals_in_an_export(tmp_path, capsys):
     config = read(saved / "config.json")
     config["hf_origin"]["format_version"] = 2
     (saved / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ASPError, match="later release"):
+    with pytest.raises(ASPError, match="this release reads format 1"):
         load_pretrained(saved)
 
 

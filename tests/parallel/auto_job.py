@@ -63,7 +63,9 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), shuffle
         logs=logs.entries,
         blocks={name: block(weight) for name, weight in weights.items()},
         masters={name: block(masters[w.name]) for name, w in weights.items() if w.name in masters},
-        mask_bytes=sum(mask.nbytes for mask in map(mask_of, weights.values()) if mask),
+        mask_bytes=sum(
+            mask.stored.size for mask in map(mask_of, weights.values()) if mask and mask.shard.size
+        ),
         sparse_at_forward=watch.sparse,
         notes=[callback.notes for callback in extra],
     )

@@ -225,7 +225,7 @@ def train(folder, entry="flags", config=None, resume=None, callbacks=(), **flags
         masters={name: values(masters[w.name]) for name, w in state.items() if w.name in masters},
         dtypes={str(weight.dtype) for name, weight in state.items() if "_proj" in name},
         tensor_rank=trainer.args.tensor_parallel_rank,
-        mask_bytes=sum(mask.nbytes for mask in masks.values()),
+        mask_bytes=sum(mask.stored.size for mask in masks.values() if mask.shard.size),
         masks={name: mask.keep.numpy() * 1 for name, mask in masks.items() if mask.shard.size},
         parts={name: (mask.shard.begin, mask.shard.size) for name, mask in masks.items()},
         sparse_at_forward=watch.sparse,

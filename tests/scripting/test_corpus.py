@@ -130,7 +130,7 @@ def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"content": "a"}', "Line 2 .* no 'text', only: content"),
         ("a.json", b'{\n"text": "a",}', "not valid JSON: .* line 2"),
         ("a_ids.npy", b"\x93NUMPY\x01\x00\x02\x00{\n", "Cannot read the token ids"),
-        ("a.idx", b"MMIDIDX", r"a\.bin is missing"),
+        ("a.idx", b"MMIDIDX", "Cannot read the token ids at .*a"),
     ],
 )
 def test_bad_corpora(name, content, message, tokenizer, tmp_path):

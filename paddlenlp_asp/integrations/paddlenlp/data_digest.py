@@ -20,7 +20,7 @@ class Digestible(Protocol):
     def digest(self) -> str: ...
 
 
-def digest_of_samples(trainer: Trainer) -> Json:
+def digest_of_training_data(trainer: Trainer) -> Json:
     """Return the entry `samples` of a run's inputs on the first rank, or nothing if it cannot be had.
 
     A stream may be readable only once. PaddleNLP's data sets for pretraining change with `max_steps`.

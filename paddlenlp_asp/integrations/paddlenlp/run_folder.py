@@ -28,7 +28,7 @@ from ...storage.model_folder import INPUTS_FILE, files_of_a_run, finish_killed_s
 from ...storage.output_folder import locked
 from ...storage.run_state import RunState, SavedRun, run_state
 from .checkpoint_format import check_checkpoint
-from .data_digest import Digestible, digest_of_samples
+from .data_digest import Digestible, digest_of_training_data
 
 START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
 _LOCK = ".training.lock"
@@ -81,7 +81,7 @@ class RunFolder:
             remedy = "To start again, do not resume. To go on from it, resume it into another output_dir."
             # Naming a checkpoint in another folder is a choice, which may well be for other data.
             allow_changes = not is_own or getattr(self.args, "allow_changed_inputs", False)
-            self._take_inputs(checkpoint, model, digest_of_samples(trainer), remedy, allow_changes)
+            self._take_inputs(checkpoint, model, digest_of_training_data(trainer), remedy, allow_changes)
         return checkpoint
 
     def check_length(self, checkpoint: str | None, max_steps: int) -> None:

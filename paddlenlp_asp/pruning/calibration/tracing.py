@@ -9,7 +9,7 @@ import paddle
 from paddle import nn
 
 from ...runtime.layers import hooked
-from ...runtime.outputs import first_input, first_output
+from ...runtime.outputs import first_input, first_output, is_float_tensor
 from ..selection import Candidate
 from .batches import CalibrationBatch, Inputs
 from .context import CalibrationContext
@@ -42,7 +42,9 @@ class Chain:
         """The hook after each block."""
         hidden = first_output(output)
         arguments = args[1:], kwargs
-        self.is_linked &= bool(args) and _is_float(args[0]) and _is_float(hidden) and 0 not in hidden.shape
+        self.is_linked &= (
+            bool(args) and is_float_tensor(args[0]) and is_float_tensor(hidden) and 0 not in hidden.shape
+        )
         if self.is_linked and self._called:
             self.is_linked = args[0] is self._last_output
             self.has_same_arguments &= _equal(arguments, self._last_arguments, by_value=False)
@@ -86,7 +88,11 @@ def trace(
     Returns the outermost chains with their groups, and the other groups in the order of their first use.
     """
     layers = context.model.sublayers(include_self=True)
-    chains = [Chain(list(layer.children())) for layer in layers if _is_list(layer)]
+    chains = [
+        Chain(list(layer.children()))
+        for layer in layers
+        if isinstance(layer, (nn.LayerList, nn.Sequential)) and layer
+    ]
     # Inputs are numbered as they come. These are the numbers of those that each layer has read.
     reads: dict[nn.Layer, tuple[int, ...]] = defaultdict(tuple)
     # For each layer, the blocks that were running at every one of its calls.
@@ -182,14 +188,6 @@ def enter_chain(
 
 class _StopForward(Exception):
     """Ends a forward pass at a block."""
-
-
-def _is_list(layer: nn.Layer) -> bool:
-    return isinstance(layer, (nn.LayerList, nn.Sequential)) and len(layer) > 0
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, paddle.Tensor) and value.is_floating_point()
 
 
 def _equal(first: Any, second: Any, by_value: bool = True) -> bool:

@@ -19,7 +19,7 @@ from ...pruning import mask_state
 from ...pruning.selection import Candidate
 from ...runtime.patching import replaced
 from ...runtime.ranks import sum_over_ranks
-from ...runtime.tensors import flat_view, host_copy, local, moved_to, size_of
+from ...runtime.tensors import flat_view, host_copy, local, moved_to, overwrite, size_of
 from ..masked_forward import MaskedForward, straight_through
 from .base import Recipe
 
@@ -93,7 +93,7 @@ class SRSTE(Recipe):
             for weight, values in latent:
                 # Look it up again, because each forward pass of stage 3 replaces a slice.
                 stored = layout.stored(weight)[0]
-                mask_state.write(stored, moved_to(values, stored.place))
+                overwrite(stored, moved_to(values, stored.place))
 
     def metrics(self) -> dict[str, float]:
         """Measure the fraction of the mask that the last update changed, and the density of the mask."""

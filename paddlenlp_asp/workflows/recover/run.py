@@ -31,11 +31,11 @@ from ...models.source import Name
 from ...models.tokenizer import load_tokenizer
 from ...patches.heads import fix_for_plain_text
 from ...patches.resuming import saved_state
-from ...pruning.mask_state import write
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.ranks import fail_together
+from ...runtime.tensors import overwrite
 from ...scoring.comparison import Comparison, predict
 from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of
@@ -223,7 +223,7 @@ class Recovery:
             for chosen in self._sparse.chosen:
                 values = to_host(chosen.weight.astype("float32"))
                 with on_host():
-                    write(stored[chosen.name], paddle.to_tensor(values))
+                    overwrite(stored[chosen.name], paddle.to_tensor(values))
 
         # The verdict has examples of its own: unmasked, in another number, and none if the text is too short.
         reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))

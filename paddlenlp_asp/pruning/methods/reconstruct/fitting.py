@@ -56,37 +56,33 @@ class BlockExample:
         return row_weights(_as_rows(self.target), real=real)
 
 
+@dataclass(eq=False)
 class FittedWeight:
     """This rank's shard of a pruned weight, in float32, with its Adam state.
 
     The learning rate is relative to `scale`, and `spectrum` is that of the layer's inputs.
     """
 
-    def __init__(
-        self,
-        context: CalibrationContext,
-        candidate: Candidate,
-        shard: paddle.Tensor,
-        scale: float,
-        spectrum: Spectrum,
-    ) -> None:
-        self.candidate = candidate
-        self.shard = shard
-        self._context = context
-        self._spectrum = spectrum
+    context: CalibrationContext
+    candidate: Candidate
+    shard: paddle.Tensor
+    scale: float
+    spectrum: Spectrum
+
+    def __post_init__(self) -> None:
         # A pruned value has a step size of zero.
-        self._step_sizes = (abs(as_array(shard)) > 0).astype("float32") * scale
+        self._step_sizes = (abs(as_array(self.shard)) > 0).astype("float32") * self.scale
         self._mean = self._step_sizes * 0
         self._square = self._step_sizes * 0
 
     def put_in_block(self) -> None:
         """Have the block compute with the shard, through a new tensor that collects its gradient."""
-        self._context.use(self.candidate.weight, self.shard)
-        self._context.in_use[self.candidate.weight].stop_gradient = False
+        self.context.use(self.candidate.weight, self.shard)
+        self.context.in_use[self.candidate.weight].stop_gradient = False
 
     def update(self, step: int, rate: float) -> None:
         """Take one Adam step along the collected gradient. `step` counts from 1."""
-        gradient = self._context.in_use[self.candidate.weight].grad
+        gradient = self.context.in_use[self.candidate.weight].grad
         # An expert that no token chose has no gradient, and half precision may overflow.
         if gradient is None:
             return
@@ -113,12 +109,12 @@ class FittedWeight:
         Adam would step along those with all weights at once, which limits the rate, and by another amount in
         each model.
         """
-        split = self._context.split
+        split = self.context.split
         axis = self.candidate.axis
         if split.split_axis(self.candidate.weight) != axis:
-            return self._spectrum.levelled(as_array(gradient), axis)
+            return self.spectrum.levelled(as_array(gradient), axis)
         # The directions run over all inputs, of which this rank has a part.
-        full = self._spectrum.levelled(as_array(split.gathered(gradient, axis)), axis)
+        full = self.spectrum.levelled(as_array(split.gathered(gradient, axis)), axis)
         return as_array(split.local_shard(as_tensor(full), axis))
 
 
