@@ -116,7 +116,7 @@ def explaining(what: str, *kinds: type[Exception]) -> Iterator[None]:
     kinds = kinds or (Exception,)
     try:
         yield
-    except (ASPError, MemoryError):
+    except ASPError:
         raise
     except kinds as error:
         raise ASPError(f"{what}: {summary(error)}") from error

@@ -90,5 +90,5 @@ def _open_bin(index_path: Path, data: Path) -> TokenFile:
             length = int(index.data_offsets[-1])
     dtype = np.dtype(index.dtype)
     if not 0 <= length * dtype.itemsize <= data.stat().st_size:
-        raise ASPError(f"{data} is shorter than its index says.")
+        raise ValueError(f"{data} is shorter than its index says.")
     return TokenFile(data, dtype, length)
