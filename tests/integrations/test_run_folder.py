@@ -11,10 +11,12 @@ from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
 from tests.support import Tokens, assert_same, bert, fresh_names, llama, trainer_for, weights
 
 
-def run(folder, resume=None, model=None, data=None, **flags):
+def run(folder, resume=None, model=None, data=None, teacher=None, **flags):
     """Train for 6 steps, with a checkpoint at step 4, and return the saved weights."""
     flags = {"save_strategy": "steps", "save_steps": 4} | flags
-    trainer = trainer_for(model or llama(), folder, [ASPCallback(method="magnitude")], **flags)
+    trainer = trainer_for(
+        model or llama(), folder, [ASPCallback(method="magnitude", teacher=teacher)], **flags
+    )
     trainer.train_dataset = data or trainer.train_dataset
     trainer.train(resume)
     trainer.save_model()
@@ -103,6 +105,16 @@ def test_a_checkpoint_of_another_base_or_other_labels_is_refused(tmp_path):
         run(out, True, loaded(tmp_path / "base0", id2label={0: "cat", 1: "dog"}))
     for same in (shutil.move(tmp_path / "base0", tmp_path / "moved"), out / "checkpoint-4", out):
         run(out, True, loaded(same))
+
+
+def test_the_callbacks_teacher_stays_where_it_is_and_cannot_be_swapped(tmp_path):
+    teacher = tmp_path / "out/checkpoint-99"
+    for seed, folder in enumerate([teacher, tmp_path / "other"]):
+        llama(seed).save_pretrained(folder)
+    run(tmp_path / "out", teacher=teacher)
+    assert teacher.is_dir()
+    with pytest.raises(ASPError, match="another teacher"):
+        run(tmp_path / "out", tmp_path / "out/checkpoint-4", teacher=tmp_path / "other")
 
 
 def test_the_checkpoint_that_a_new_run_starts_from_stays(tmp_path):

@@ -28,6 +28,7 @@ from ...storage.model_folder import INPUTS_FILE, files_of_a_run, finish_killed_s
 from ...storage.output_folder import locked
 from ...storage.run_state import RunState, SavedRun, run_state
 from .checkpoint_format import check_checkpoint
+from .checks import asp_callbacks
 from .data_digest import Digestible, digest_of_training_data
 
 START_AGAIN = "To start again, pass --overwrite_output_dir or another --output_dir."
@@ -42,6 +43,7 @@ class RunFolder:
         self.args = args
         self.path = Path(args.output_dir)
         self._inputs: Json = {}
+        self._teacher = getattr(args, "asp_teacher", None)
         self._sources: list[Path] = []
         """The folders of the base model and the teacher, which are never moved."""
         self._is_declared = False
@@ -76,6 +78,8 @@ class RunFolder:
         self._holds_earlier_run = not is_own
 
         if not self._is_declared:
+            for callback in asp_callbacks(trainer):
+                self._teacher = callback.asp_settings.get("teacher", self._teacher)
             source = extras_of(config_owner(trainer.model)).source
             model = str(source) if source and weights_in(source) else None
             remedy = "To start again, do not resume. To go on from it, resume it into another output_dir."
@@ -138,13 +142,12 @@ class RunFolder:
         unchecked: Collection[str] = (),
     ) -> None:
         """Add the digests of the base model and the teacher to `inputs`, and compare with the checkpoint."""
-        teacher = getattr(self.args, "asp_teacher", None)
-        self._sources = [Path(name).resolve() for name in (model, teacher) if name]
+        self._sources = [Path(name).resolve() for name in (model, self._teacher) if name]
         with fail_together():
             if self.args.process_index == 0:
                 saved = saved_run(checkpoint)
-                if teacher:
-                    inputs["teacher"] = digest_of_model(teacher)
+                if self._teacher:
+                    inputs["teacher"] = digest_of_model(self._teacher)
                 # A run that loads its own output to resume has not changed its base model.
                 if (model or self._is_declared) and not (checkpoint and self._is_output(model, checkpoint)):
                     inputs["model"] = digest_of_model(model)
