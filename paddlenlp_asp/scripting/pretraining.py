@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddle.io import BatchSampler
+from paddle.io import BatchSampler, DataLoader
 from paddle.optimizer.lr import LRScheduler
 from paddlenlp import transformers
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
@@ -22,6 +22,7 @@ from ..models.tokenizer import copy_tokenizer, load_tokenizer
 from .corpus import Corpus
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, LanguageModelTrainer, apply_arguments, model_class
+from .windows import Shuffled
 
 SMALL_LLAMA = {
     "vocab_size": 2048,
@@ -108,6 +109,15 @@ class AutoPretrainingArguments(PretrainingArguments, ASPAutoTrainingArguments):
 
 class PretrainingTrainer(LanguageModelTrainer):
     """A Trainer that reads its samples in order, and whose rate ends at `min_learning_rate`."""
+
+    def get_train_dataloader(self) -> DataLoader:
+        data = self.train_dataset
+        run = self.asp_active_run()
+        if run and isinstance(data, Shuffled):
+            # A resumed run keeps its checkpoint's recipe, which may take more steps than the flags say.
+            steps = run.sparse.settings.steps_in_all(self.args.max_steps)
+            data.samples = max(data.samples, steps * self.args.samples_per_step)
+        return super().get_train_dataloader()
 
     def _get_train_sampler(self) -> DistributedBatchSampler:
         # The data set shuffles itself. This sampler resumes without reading what it skips.

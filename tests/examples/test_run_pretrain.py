@@ -70,6 +70,14 @@ def test_the_quick_start_learns_a_sparse_model_that_stock_paddlenlp_loads(tmp_pa
     )
 
 
+def test_a_run_that_keeps_its_recipe_reads_the_same_windows(tmp_path):
+    flags = {"asp_method": "magnitude", "max_steps": 4, "save_total_limit": 9}
+    pretrain(tmp_path / "whole", asp_recipe="retrain", **flags)
+    shutil.copytree(tmp_path / "whole/checkpoint-8", tmp_path / "resumed/checkpoint-8")
+    pretrain(tmp_path / "resumed", asp_recipe="fixed", **flags)
+    assert_same(saved(tmp_path / "resumed"), saved(tmp_path / "whole"))
+
+
 @pytest.mark.parametrize("verbose", [False, True])
 def test_paddlenlps_notes_need_verbose_and_its_warnings_do_not(verbose, tmp_path, monkeypatch):
     monkeypatch.setattr(logger.handler, "stream", stream := io.StringIO())
