@@ -46,10 +46,10 @@ def _is_message(message: object) -> bool:
 
 
 def _text_of(content: object, where: str) -> str:
-    """Join a message's content, which is a text, or a list of texts or of objects that have one."""
+    """Join a message's content, which is a text or an object that has one, or a list of those."""
     text = ""
     for part in _as_list(content):
-        if isinstance(content, list) and isinstance(part, dict):
+        if isinstance(part, dict):
             part = part.get("text")
         if not isinstance(part, str):
             raise ASPError(f"{where} has a message that is not text.")

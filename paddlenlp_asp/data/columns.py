@@ -76,9 +76,7 @@ def find_text_columns(table: Table, label: str | None, pairing: Pairing = Pairin
         return sorted(candidates, key=lambda column: not re.search("query|question", plain(column)))
     if not any(cells.values()):
         raise ASPError(f"{table.name} has no examples.")
-    if not candidates:
-        raise ASPError(f"{table.name} has no text among {listed(table)}. Name it with --text_columns.")
-    raise ASPError(f"Which of {listed(table)} in {table.name} is the text? Name it with --text_columns.")
+    raise ASPError(f"{table.name} has no clear text among {listed(table)}. Name it with --text_columns.")
 
 
 def _known_headings(candidates: list[str], pairing: Pairing) -> list[tuple[str, ...]]:

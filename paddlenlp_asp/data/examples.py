@@ -89,7 +89,7 @@ class Examples:
         elif isinstance(item, Chunk):
             rows = self._pieces(item.text)
         elif item.is_pair:
-            rows = [tuple(message["content"] for message in item.messages)]
+            rows = [item.texts]
         else:
             rows = self._pieces(content_of(item))
         examples = (self._task.example(row, label, self._source.maker.of_item) for row in rows)

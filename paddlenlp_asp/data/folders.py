@@ -39,7 +39,7 @@ def corpus_files(folder: Path, encoding: str | None) -> list[Path]:
     everything = files_in(folder)
     descriptions = {path for path in everything if _DESCRIPTION.fullmatch(path.name)}
     formats = {path: _format_of(path, encoding) for path in everything}
-    readable = {path for path in everything if formats[path]}
+    readable = set(filter(formats.get, everything))
     data = readable - descriptions
     if Format.TEXT in map(formats.get, data):
         # Beside prose, a table without a text heading describes the files.

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from ..errors import ASPError, explaining
 from ..files import DECOMPRESSORS, Json, open_text, parse_json_object
 from .delimited import HEAD_CHARACTERS, HEAD_ROWS, LONGEST_RECORD, Header, first_lines, plain
-from .tagged import holds_tagged_words, read_sentences
+from .tagged import holds_tagged_words, read_sentences, with_text
 
 if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
@@ -95,12 +95,7 @@ def open_table(
 
 def conll_table(path: Path, encoding: str | None) -> Table:
     """Open a file of tagged words, whatever its name. A record is a sentence."""
-
-    def rows() -> Records:
-        for number, sentence in read_sentences(path, encoding):
-            yield number, _with_text(sentence)
-
-    return Table(str(path), rows)
+    return Table(str(path), partial(read_sentences, path, encoding))
 
 
 def known_headings(columns: Sequence[str]) -> re.Pattern[str]:
@@ -255,21 +250,13 @@ def _records_in(record: Json) -> list[Json]:
         ]
         if questions:
             return questions
-    return [_with_text(record)]
-
-
-def _with_text(record: Json) -> Json:
-    """Give a record that has only a list of words, as a tagger's data does, their text too."""
-    words = record.get("tokens") or record.get("words")
-    if "text" in record or not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
-        return record
-    return record | {"text": " ".join("".join(word.split()) or "_" for word in words)}
+    return [with_text(record)]
 
 
 def _parquet_records(path: Path) -> Records:
     with _open_parquet(path) as file:
         records = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(_PARQUET_ROWS))
-        yield from enumerate(map(_with_text, records), 1)
+        yield from enumerate(map(with_text, records), 1)
 
 
 def _parquet_classes(path: Path) -> dict[str, list[str]]:

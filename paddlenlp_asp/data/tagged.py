@@ -24,7 +24,7 @@ def holds_tagged_words(lines: list[str]) -> bool:
 
 
 def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json]]:
-    """Yield the number of each sentence's first line, and its `tokens` and `tags`."""
+    """Yield the number of each sentence's first line, and its `tokens`, `tags` and `text`."""
     columns = _columns_in(first_lines(path, encoding))
     word_column, tag_column = _layout(columns, path)
     words: list[str] = []
@@ -34,7 +34,7 @@ def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json
             cells = _cells_in(line)
             if not cells:
                 if words:
-                    yield number - len(words), {"tokens": words, "tags": tags}
+                    yield number - len(words), with_text({"tokens": words, "tags": tags})
                 words = []
                 tags = []
                 continue
@@ -53,6 +53,14 @@ def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json
                 continue
             words.append(cells[word_column])
             tags.append(tag)
+
+
+def with_text(record: Json) -> Json:
+    """Give a record that has only a list of words, as a tagger's data does, their text too."""
+    words = record.get("tokens") or record.get("words")
+    if "text" in record or not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        return record
+    return record | {"text": " ".join("".join(word.split()) or "_" for word in words)}
 
 
 def _layout(columns: list[Column], path: Path) -> tuple[int, int]:

@@ -67,27 +67,28 @@ def _open(prefix: str) -> TokenFile:
             ids = np.lib.format.open_memmap(array, "r")
             tokens = TokenFile(array, ids.dtype, ids.size, ids.offset)
         else:
-            tokens = _open_bin(Path(f"{prefix}.idx"), Path(f"{prefix}.bin"))
+            tokens = _open_bin(prefix)
     if tokens.dtype.kind not in "iu":
         raise ASPError(f"{tokens.path} holds {tokens.dtype}, not token ids.")
     return tokens
 
 
-def _open_bin(index_path: Path, data: Path) -> TokenFile:
+def _open_bin(prefix: str) -> TokenFile:
     """Read the type and the number of the ids with PaddleNLP's index readers, which print as they go."""
     from paddlenlp.data.indexed_dataset import IndexedDataset, MMapIndexedDataset
 
-    with index_path.open("rb") as file, redirect_stdout(io.StringIO()):
+    with open(f"{prefix}.idx", "rb") as file, redirect_stdout(io.StringIO()):
         if file.read(7) == b"MMIDIDX":
-            index = MMapIndexedDataset.Index(str(index_path), skip_warmup=True)
+            index = MMapIndexedDataset.Index(file.name, skip_warmup=True)
             length = 0
             if len(index):
                 # The last document starts at this byte, and has this many ids.
                 start, size = index[-1]
                 length = int(start) // np.dtype(index.dtype).itemsize + int(size)
         else:
-            index = IndexedDataset(str(data).removesuffix(".bin"))
+            index = IndexedDataset(prefix)
             length = int(index.data_offsets[-1])
+    data = Path(f"{prefix}.bin")
     dtype = np.dtype(index.dtype)
     if not 0 <= length * dtype.itemsize <= data.stat().st_size:
         raise ValueError(f"{data} is shorter than its index says.")

@@ -119,7 +119,7 @@ def test_a_doubtful_column_is_asked_about(tmp_path):
         [user, *record.values()]
         for user, record in zip(["Al Wu", "Bo Li", "Cy Ho", "Di Ng"], RECORDS, strict=True)
     ]
-    with pytest.raises(ASPError, match=r"Which of 'user', 'review', 'label' .* --text_columns"):
+    with pytest.raises(ASPError, match=r"no clear text among 'user', 'review', 'label'.* --text_columns"):
         read(tmp_path, delimited([["user", "review", "label"], *rows]))
 
 
