@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from argparse import SUPPRESS, ArgumentTypeError
+from argparse import SUPPRESS
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
@@ -16,7 +16,7 @@ from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.argparser import strtobool
 
 from ..command_line import Parser
-from ..errors import ASPError, nearest, parse_choice, short_errors
+from ..errors import ASPError, explaining, nearest, parse_choice, short_errors
 from ..files import Json, user_path
 from .config_file import MAX_CHARACTERS, read_config
 from .console import set_verbosity
@@ -154,12 +154,10 @@ def _convert(name: str, value: object, kind: type[Any]) -> object:
         return _number(name, text, kind)
     if issubclass(kind, Enum):
         return parse_choice([member.value for member in kind], name, text)
-    try:
+    with explaining(f"--{name}"):
         if kind is bool:
             return strtobool({"on": "true", "off": "false"}.get(text.lower(), text))
         return kind(text)
-    except (ArgumentTypeError, TypeError, ValueError) as error:
-        raise ASPError(f"--{name}: {error}") from None
 
 
 def _number(name: str, text: str, kind: type) -> float:

@@ -143,7 +143,7 @@ def _counts(tokens: int, length: int, fractions: list[float], name: str) -> list
 def _weighted_names(input_dir: str) -> list[tuple[float | None, str]]:
     """Return the names in `weight path weight path ...`, or else `input_dir` itself with no weight."""
     words = input_dir.split()
-    if len(words) < 2 or len(words) % 2 or os.path.exists(input_dir):
+    if not words or len(words) % 2 or os.path.exists(input_dir):
         return [(None, input_dir)]
     try:
         weights = [float(word) for word in words[::2]]
@@ -161,7 +161,7 @@ def _split_fractions(shares: str) -> list[float]:
         numbers = [float(share) for share in re.split(r"[,/\s]+", shares.strip())]
     except ValueError:
         numbers = []
-    if not 0 < len(numbers) <= 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
+    if len(numbers) > 3 or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
         raise ASPError(f"split must be up to three shares, such as 949,50,1, not {shares!r}.")
     return [number / sum(numbers) for number in [*numbers, 0, 0][:3]]
 

@@ -76,19 +76,17 @@ def _config_of_trained_head(name: str) -> PretrainedConfig | None:
     shape = open_weights(folder).shapes.get("classifier.bias") if folder else None
     if not shape:
         return None
-    if shape[0] != config.num_labels:
-        config.num_labels = shape[0]
+    # The config keeps its names if it has as many.
+    config.num_labels = shape[0]
     return config
 
 
 def _for_head(data: LabelledData, config: PretrainedConfig, name: str) -> LabelledData:
     problem_type = problem_type_of(config)
     if problem_type != data.problem_type or (problem_type == REGRESSION and config.num_labels > 1):
-        outputs = (
-            "one output" if config.num_labels == 1 else f"{config.num_labels} outputs for {problem_type}"
-        )
         raise ASPError(
-            f"The trained head of {name} has {outputs}, which does not fit the labels. {_NEW_HEAD}"
+            f"The trained head of {name} is for {problem_type} with num_labels {config.num_labels}, "
+            f"which does not fit the labels. {_NEW_HEAD}"
         )
     try:
         return data.for_head(config)

@@ -12,12 +12,13 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import IntervalStrategy
 from paddlenlp.transformers import PretrainedConfig
 
-from ..config import PATTERN_SETTINGS, flag
+from ..config import flag
 from ..data.samples import spread_rows
 from ..data.split import hold_out
 from ..errors import ASPError, parse_count, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model, saved_run
+from ..integrations.paddlenlp.run_settings import flags_of
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
 from ..lora.pruned_base import FOLDER as PRUNED_BASE
 from ..metadata import model_metadata, settings_of
@@ -181,7 +182,7 @@ class ChatModel:
                 "Pruning would not fit the adapter in lora_path. Merge it first, by `export --adapter`."
             )
         samples = self.data["train"]
-        count = self._args.asp_calibration_samples
+        count = settings.calibration_samples
         chosen = spread_rows(samples, count or len(samples))
         if not count:
             chosen = first_tokens(chosen, calibration_tokens(self._sparse))
@@ -235,8 +236,7 @@ class ChatModel:
         task = self._task
         args = self._args
         self.model, self.tokenizer = load_pretrained(self.base, model_class(args), config=config)
-        flags = {name: getattr(args, f"asp_{name}") for name in (*PATTERN_SETTINGS, "method")}
-        flags = {name: value for name, value in flags.items() if value is not None}
+        flags = {name: value for name, value in flags_of(args).items() if value is not None}
         settings = settings_of(model_metadata(self.model), flags).with_method_for(trained=True)
         self._sparse = SparseModel(self.model, settings, checks=args.asp)
         self._prunes = bool(args.asp and args.do_train and self._sparse.dense_weights())

@@ -184,8 +184,7 @@ def get_config(
     elif model_args.continue_training:
         raise ASPError("continue_training needs model_name_or_path.")
     else:
-        sizes = SMALL_LLAMA | {name: overrides[name] for name in SMALL_LLAMA if name in overrides}
-        config = transformers.LlamaConfig(**sizes, max_position_embeddings=length)
+        config = transformers.LlamaConfig(**SMALL_LLAMA | overrides, max_position_embeddings=length)
         if tokenizer is not None:
             for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
                 setattr(config, name, getattr(tokenizer, name))

@@ -55,8 +55,7 @@ class Problem(paddle.nn.Layer):
     def _measure(self, labels: np.ndarray, logits: np.ndarray) -> list[float]:
         from sklearn.metrics import matthews_corrcoef
 
-        chosen = logits.argmax(-1)
-        rows = np.column_stack([labels, chosen])
+        rows = np.column_stack([labels, logits.argmax(-1)])
         # With two classes, GLUE reports the F1 of the second.
         f1 = np.nan_to_num(f1_by_class(rows)[1]) if len(self.labels) == 2 else macro_f1(rows)
         return [np.equal(*rows.T).mean(), f1, matthews_corrcoef(*rows.T)]

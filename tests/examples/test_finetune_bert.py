@@ -156,7 +156,10 @@ def test_a_trained_head_keeps_its_weights_and_its_order(labels, settings, with_h
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"num_labels": 1}, "has one output"), ({"id2label": {0: "cat", 1: "dog"}}, "the model has cat, dog")],
+    [
+        ({"num_labels": 1}, "with num_labels 1"),
+        ({"id2label": {0: "cat", 1: "dog"}}, "the model has cat, dog"),
+    ],
 )
 def test_a_head_that_does_not_fit_is_replaced_only_on_request(config, message, settings, with_head):
     head = with_head(settings, **config)
