@@ -121,8 +121,8 @@ class ASPConfig:
                 values[setting.name] = parse(setting.name, values[setting.name])
         if values["recipe"] == "retrain" and values["start_step"]:
             raise ASPError("retrain prunes at the end of the dense run, so it takes no start_step.")
-        distill = values["distill"] or bool(values["teacher"])
-        values.update(pattern=pattern, mask_algo=pattern.algo, distill=distill)
+        values["distill"] |= bool(values["teacher"])
+        values.update(pattern=pattern, mask_algo=pattern.algo)
         return cls(**values)
 
     @property
@@ -145,8 +145,12 @@ class ASPConfig:
 
     def pattern_settings(self) -> Json:
         """Return the settings that say which weights have which pattern."""
-        globs = {"include": sorted(self.include), "exclude": sorted(self.exclude)}
-        return {"pattern": str(self.pattern), "mask_algo": self.mask_algo, **globs}
+        return {
+            "pattern": str(self.pattern),
+            "mask_algo": self.mask_algo,
+            "include": sorted(self.include),
+            "exclude": sorted(self.exclude),
+        }
 
     def steps_in_all(self, max_steps: int) -> int:
         """Return how many steps a run takes that would take `max_steps` if it were dense."""

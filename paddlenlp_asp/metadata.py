@@ -203,8 +203,13 @@ def config_metadata(config: Json, source: str = "the checkpoint's config.json") 
     except ASPError as error:
         # Without this prefix it would read as a complaint about the user's own flags.
         raise ASPError(f'"{KEY}" in {source} is damaged. {str(error)[:300]}') from None
-    is_hf = stored.get("layout") == "hf"
-    return Metadata(settings, bool(stored.get("latent")), weights, is_hf, bool(stored.get("rotated")))
+    return Metadata(
+        settings,
+        latent=bool(stored.get("latent")),
+        weights=weights,
+        hf=stored.get("layout") == "hf",
+        rotated=bool(stored.get("rotated")),
+    )
 
 
 def _config_entries(model: nn.Layer) -> Json:
