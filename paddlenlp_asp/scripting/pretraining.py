@@ -110,14 +110,14 @@ class AutoPretrainingArguments(PretrainingArguments, ASPAutoTrainingArguments):
 class PretrainingTrainer(LanguageModelTrainer):
     """A Trainer that reads its samples in order, and whose rate ends at `min_learning_rate`."""
 
-    def get_train_dataloader(self) -> DataLoader:
+    def get_train_dataloader(self, *args: object, **kwargs: object) -> DataLoader:
         data = self.train_dataset
         run = self.asp_active_run()
         if run and isinstance(data, Shuffled):
             # A resumed run keeps its checkpoint's recipe, which may take more steps than the flags say.
             steps = run.sparse.settings.steps_in_all(self.args.max_steps)
             data.samples = max(data.samples, steps * self.args.samples_per_step)
-        return super().get_train_dataloader()
+        return super().get_train_dataloader(*args, **kwargs)
 
     def _get_train_sampler(self) -> DistributedBatchSampler:
         # The data set shuffles itself. This sampler resumes without reading what it skips.
