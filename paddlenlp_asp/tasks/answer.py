@@ -94,8 +94,8 @@ class Answer(Task):
     def change(self, dense: AnswerSpan, own: AnswerSpan) -> float:
         return 1 - compute_f1(dense.text, own.text)
 
-    def show(self, dense: AnswerSpan, own: AnswerSpan) -> tuple[str, str]:
-        return dense.text, own.text
+    def _in_words(self, span: AnswerSpan) -> str:
+        return span.text
 
 
 def _texts_in(label: str) -> list[str]:

@@ -20,7 +20,7 @@ from ..runtime.outputs import real_tokens
 from ..texts import Pairing
 from .divergence import divergence, relative_error, weighted_mean
 from .labels import Classes, RowError
-from .metrics import EncodedExample, Metric, ratio
+from .metrics import EncodedExample, Metric, hit_rows, ratio
 from .modules import Modules
 
 Outputs = list[paddle.Tensor]
@@ -190,20 +190,22 @@ class Task:
 
     def answer(self, example: EncodedExample, found: list[np.ndarray]) -> Any:
         """Return what the model says to an example, given `by_sample` of each of its samples."""
-        return np.concatenate(found).ravel()
+        return np.concatenate(found).ravel()[example.scored]
 
     def metrics(self, examples: list[EncodedExample], dense: list[Any], own: list[Any]) -> list[Metric]:
         """Score `own` by the labels, or else by the answers `dense`. The first is the main metric."""
-        rows = [((wanted == found).sum(), len(wanted)) for wanted, found in zip(dense, own, strict=True)]
-        return [Metric("agreement", "Choices that stay", np.array(rows), ratio, doubt=0)]
+        return [Metric("agreement", "Choices that stay", hit_rows(dense, own), ratio, doubt=0)]
 
     def change(self, dense: Any, own: Any) -> float:
         """Return how far apart two answers are."""
-        return float(np.sum(dense != own))
+        return np.sum(dense != own)
 
     def show(self, dense: Any, own: Any) -> tuple[str, str]:
         """Return two answers in words."""
-        return self.tokenizer.decode(dense.tolist()), self.tokenizer.decode(own.tolist())
+        return self._in_words(dense), self._in_words(own)
+
+    def _in_words(self, answer: Any) -> str:
+        return self.tokenizer.decode(answer.tolist())
 
     def _choices(self, outputs: Outputs, tokens: Tokens) -> np.ndarray:
         """Return a row for each text or real token: its likeliest class, or whether it has each label."""

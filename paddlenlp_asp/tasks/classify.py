@@ -48,10 +48,7 @@ class Classify(Task):
         return metrics + recalls(wanted[:, None], chosen[:, None], self.classes.names.__getitem__)
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
-        return float(abs(dense - own).max())
-
-    def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
-        return self._in_words(dense), self._in_words(own)
+        return abs(dense - own).max()
 
     def _chosen(self, chances: np.ndarray) -> set[int]:
         return {int(chances.argmax())}

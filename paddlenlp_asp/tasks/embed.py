@@ -83,7 +83,7 @@ class Embed(Task):
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
         from sklearn.metrics.pairwise import paired_cosine_distances
 
-        return float(paired_cosine_distances(dense, own).max())
+        return paired_cosine_distances(dense, own).max()
 
     def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
         return "Its vector", f"A cosine of {1 - self.change(dense, own):.3f} to it"

@@ -36,9 +36,6 @@ class Generate(Task):
         means = super().scores(values)
         return means | {name: perplexity_of(loss) for name, loss in means.items() if "perplexity" in name}
 
-    def read_label(self, label: str) -> None:
-        """Ignore a label, because the text is its own."""
-
     def by_sample(self, outputs: Outputs, tokens: Tokens) -> list[np.ndarray]:
         ends = np.cumsum(to_host(tokens.real).sum(1) - 1)
         return np.split(token_losses(outputs[0], tokens), ends[:-1])
@@ -49,9 +46,6 @@ class Generate(Task):
         """Score the tokens that have a label. In PaddleNLP, the label at a position is the next token."""
         return EncodedExample((), [sample], scored=labels[real][:-1] != IGNORED_LABEL)
 
-    def answer(self, example: EncodedExample, found: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate(found)[example.scored]
-
     def metrics(
         self, examples: list[EncodedExample], dense: list[np.ndarray], own: list[np.ndarray]
     ) -> list[Metric]:
@@ -60,13 +54,10 @@ class Generate(Task):
         return [Metric("perplexity", "Perplexity", rows, _perplexity_of_rows, tokens, is_cost=True)]
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
-        return float((own - dense).sum() / max(len(own), 1))
+        return (own - dense).sum() / max(len(own), 1)
 
-    def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
-        return (
-            f"Perplexity {perplexity_of(dense.mean()):,.1f}",
-            f"Perplexity {perplexity_of(own.mean()):,.1f}",
-        )
+    def _in_words(self, losses: np.ndarray) -> str:
+        return f"Perplexity {perplexity_of(losses.mean()):,.1f}"
 
 
 def token_losses(logits: paddle.Tensor, tokens: Tokens) -> np.ndarray:

@@ -77,13 +77,18 @@ def doubt_of(margins: Sequence[float] | np.ndarray) -> float:
     if not len(margins):
         return 0.0
     near_ties = np.mean(np.less(margins, _NEAR_TIE * np.median(margins)))
-    return float(_DOUBT_FACTOR * near_ties**_DOUBT_POWER)
+    return _DOUBT_FACTOR * near_ties**_DOUBT_POWER
 
 
 def ratio(rows: np.ndarray) -> float:
     """Divide the sum of the first column by that of the second. With nothing to count, all is right."""
     part, whole = rows.sum(0)
     return part / whole if whole else 1.0
+
+
+def hit_rows(wanted: list[np.ndarray], found: list[np.ndarray]) -> np.ndarray:
+    """Return a row for each text, whose `ratio` is the share of the `wanted` choices that were `found`."""
+    return np.array([((a == b).sum(), len(a)) for a, b in zip(wanted, found, strict=True)])
 
 
 def f1_by_class(rows: np.ndarray) -> np.ndarray:
@@ -153,9 +158,9 @@ def rank_correlation(rows: np.ndarray) -> float:
     return spearmanr(*rows.T).statistic if np.ptp(rows, 0).all() else 0.0
 
 
-def spearman(name: str, title: str, wanted: ArrayLike, found: ArrayLike) -> Metric:
+def spearman(wanted: ArrayLike, found: ArrayLike) -> Metric:
     """Return Spearman's correlation between labels and scores."""
-    return Metric(name, title, np.stack([wanted, found], 1), rank_correlation)
+    return Metric("spearman", "Spearman's correlation", np.stack([wanted, found], 1), rank_correlation)
 
 
 def ndcg(gains: np.ndarray, scores: np.ndarray) -> float:

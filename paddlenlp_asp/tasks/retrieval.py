@@ -27,7 +27,7 @@ def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) ->
     queries = indices_by_query(examples)
     if len(set(labels)) > 2 and len(queries) > len(examples) / 2:
         similarities = [query @ passage for query, passage in answers]
-        return [spearman("spearman", "Spearman's correlation", labels, similarities)]
+        return [spearman(labels, similarities)]
     passages, places = _corpus(examples, answers)
     rows = []
     for pairs in queries:
@@ -39,10 +39,7 @@ def search_metrics(examples: list[EncodedExample], answers: list[np.ndarray]) ->
     if not rows:
         raise ASPError("No pair has a label above 0, so no query has a passage to find.")
     of_ndcg, of_recall = np.array(rows).T
-    return [
-        by_query("ndcg_at_10", "nDCG@10", of_ndcg),
-        Metric("recall_at_10", "Recall@10", of_recall, count=len(rows)),
-    ]
+    return [by_query("ndcg_at_10", "nDCG@10", of_ndcg), Metric("recall_at_10", "Recall@10", of_recall)]
 
 
 def neighbour_metrics(

@@ -81,8 +81,7 @@ class ScoreText(Task):
         queries = _queries(examples, len(scores))
         if examples[0].label is not None:
             labels = labels_of(examples)
-            correlation = spearman("spearman", "Spearman's correlation", labels, scores)
-            return [*_ranking_metrics(queries, labels, scores), correlation]
+            return [*_ranking_metrics(queries, labels, scores), spearman(labels, scores)]
         dense_scores = np.concatenate(dense)
         if queries:
             overlaps = [kept_share(dense_scores[query], scores[query]) for query in queries]
@@ -90,7 +89,7 @@ class ScoreText(Task):
         return [_order_agreement(dense_scores, scores)]
 
     def change(self, dense: np.ndarray, own: np.ndarray) -> float:
-        return float(abs(dense - own).max())
+        return abs(dense - own).max()
 
     def show(self, dense: np.ndarray, own: np.ndarray) -> tuple[str, str]:
         worst = abs(dense - own).argmax()
