@@ -57,10 +57,10 @@ def passes_wrongly(claimed: Verdict, labelled: Score, perfect: Verdict) -> list[
 def climb(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     ladder = LADDERS[name](options.data, work := options.work / name)
     without_labels, with_labels = references_for(ladder, options.half, Rung(ladder, "dense", work))
-    perfect, rungs = without_labels.verdict(None)[0], []
+    perfect, rungs = without_labels.verdict(None), []
     for damage in RUNGS:
         model = Rung(ladder, damage, work)
-        claimed, labelled = without_labels.verdict(model)[0], with_labels.verdict(model)[0].scores[0]
+        claimed, labelled = without_labels.verdict(model), with_labels.verdict(model).scores[0]
         model.save()
         estimate, changed = claimed.scores[:2]
         cells = (f"{name}, {labelled.dense:.3f}", damage, f"{changed.loss:.1%}")

@@ -60,7 +60,6 @@ def general_metrics(task: Generate, model: Runner) -> list[Metric]:
     return [replace(metric, name=GENERAL, title="Perplexity on general text")]
 
 
-@paddle.no_grad()
 def general_replies(task: Generate, model: Runner) -> dict[str, str]:
     """Return the likeliest reply to each built-in prompt. The model must have a tokenizer."""
     tokenizer = task.tokenizer

@@ -54,7 +54,6 @@ class Score:
         return f"{self.loss:.2%} ({low:.2%} to {high:.2%})"
 
 
-@paddle.no_grad()
 def answers_of(
     task: Task, examples: list[EncodedExample], *models: Runner, comparison: Comparison | None = None
 ) -> list[list[Any]]:

@@ -1,6 +1,6 @@
 """The verdict on a sparse model, with which every run that prunes ends."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class Verdict:
     reference: str = DENSE
     change_tolerance: float = 1
     """As in `Task`."""
+    answers: list[tuple[EncodedExample, object, object]] = field(
+        default_factory=list, repr=False, compare=False
+    )
+    """If it comes from a `Reference`: each example, with that one's answer and the model's own."""
 
     @classmethod
     def between(
@@ -194,17 +198,18 @@ class Reference:
         (self.answers,) = answers_of(task, self.examples, model)
         self.results = self._results(model, self.answers)
 
-    def verdict(self, model: Runner | None) -> tuple[Verdict, list[Any]]:
-        """Return the verdict on `model`, or for None on the reference itself, and its answers."""
+    def verdict(self, model: Runner | None) -> Verdict:
+        """Return the verdict on `model`, or for None on the reference itself."""
+        if self.task.obstacle():
+            return Verdict(self.task.obstacle())
         answers = self.answers
         results = self.results
         if model is not None:
             (answers,) = answers_of(self.task, self.examples, model)
             results = self._results(model, answers)
-        if self.task.obstacle():
-            return Verdict(self.task.obstacle()), answers
         basis = f"{len(self.examples):,} held-out examples" if self.examples else "built-in text"
-        return Verdict.between(self.task, self.results, results, basis, self.name), answers
+        verdict = Verdict.between(self.task, self.results, results, basis, self.name)
+        return replace(verdict, answers=list(zip(self.examples, self.answers, answers, strict=True)))
 
     def _results(self, model: Runner, answers: list[Any]) -> Results:
         metrics = self.task.metrics(self.examples, self.answers, answers) if answers else []

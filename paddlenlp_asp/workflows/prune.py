@@ -129,7 +129,7 @@ def prune(
         for batch, outputs in zip(batches, dense_outputs, strict=True):
             comparison.add(batch, outputs, run(batch))
         distances = comparison.result() if batches else {}
-        verdict, _ = reference.verdict(run)
+        verdict = reference.verdict(run)
         verdict.save(folder)
         save_in_source_format(sparse, tokenizer, folder, dtype, as_paddle=format == "paddle")
     shutil.rmtree(finished_blocks, ignore_errors=True)

@@ -178,7 +178,7 @@ class RunVerdict:
         examples = self._examples()
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
             reference = Reference(self._task, examples, runner_with(self._trainer.model, teacher.value_of))
-            verdict = reference.verdict(self._runner())[0]
+            verdict = reference.verdict(self._runner())
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
     def _results(self, examples: list[EncodedExample]) -> Results:

@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 from ...data.examples import Examples
 from ...data.samples import Samples
@@ -66,14 +66,6 @@ class Goal:
     target: Target | None = None
     max_loss: float | None = None
     max_steps: int | None = None
-
-
-class Judgement(NamedTuple):
-    """A model's verdict and answers, with the reference that it was compared with."""
-
-    verdict: Verdict
-    answers: list[Any]
-    reference: Reference
 
 
 class Job:
@@ -200,17 +192,18 @@ class ScoringText:
     @cached_property
     def dense_verdict(self) -> Verdict:
         """The verdict on a model that has lost nothing. It shows what this text can tell at best."""
-        return self.judge(None).verdict
+        return self.judge(None)
 
-    def judge(self, model: Runner | None) -> Judgement:
+    def judge(self, model: Runner | None) -> Verdict:
         """Compare `model` with the job's own, or for None that with itself."""
         size = 1
         while True:
-            reference = self._reference(size)
-            verdict, answers = reference.verdict(model)
+            verdict = self._reference(size).verdict(model)
             size *= 2
-            if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(answers):
-                return Judgement(verdict, answers, reference)
+            if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(
+                verdict.answers
+            ):
+                return verdict
 
     def _read_examples(self, size: int) -> list[EncodedExample]:
         """Return `size` times the usual number of examples, without those that repeat."""

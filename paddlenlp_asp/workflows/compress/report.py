@@ -21,10 +21,11 @@ from ...pruning.report import table
 from ...scoring.scores import Runner, Score
 from ...scoring.verdict import DENSE, GIVEN, Verdict
 from ...storage.journal import file_digests
+from ...tasks.base import Task
 from ..plots import layer_map
 from .budget import decide
 from .earlier_run import PAGE, SPARSE_MODEL
-from .job import Job, Judgement
+from .job import Job
 from .search import Attempt, Search
 from .shipping import export_dense, runner_of
 
@@ -51,13 +52,12 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         for name, folder in folders.items():
             verdict = job.reporting.dense_verdict
             if name != "dense":
-                verdict = search.judge_for_report(folder).verdict
+                verdict = search.judge_for_report(folder)
             scores = list(map(asdict, verdict.scores))
             models[name] = {"bytes": _weight_bytes(folder), "milliseconds": times[name], "scores": scores}
         layers = search.layers
 
-    judgement = search.judge_for_report(chosen.folder)
-    verdict = judgement.verdict
+    verdict = search.judge_for_report(chosen.folder)
     ok, sentence = decide(verdict, job.budget, job.reporting.dense_verdict)
     if ok and not chosen.is_within_budget:
         ok = False
@@ -74,7 +74,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "max_loss": job.budget,
         "sparse_share": chosen.sparse_share,
         "has_labels": job.data.labelled is not None,
-        "examples": len(judgement.answers),
+        "examples": len(verdict.answers),
         "timed": f"{size} texts of {length} tokens on {runtime}",
         "speed": speed_in_words(times, runtime, job.target, verdict.reference),
         "models": models,
@@ -95,7 +95,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "files": file_digests(chosen.folder),
     }
     # Tuples become lists, as when a later run reads the report.
-    return json.loads(json.dumps(report)), _largest_changes(judgement)
+    return json.loads(json.dumps(report)), _largest_changes(job.task, verdict)
 
 
 def summary_of(report: Json, output: Path) -> str:
@@ -177,19 +177,13 @@ def _model_rows(report: Json, verdict: Verdict) -> list[tuple[str, ...]]:
     return rows
 
 
-def _largest_changes(judgement: Judgement) -> list[Json]:
+def _largest_changes(task: Task, verdict: Verdict) -> list[Json]:
     """Return the examples whose answers have changed most, each with its texts and its two answers."""
-    _, answers, reference = judgement
-    task = reference.task
-    sizes = list(map(task.change, reference.answers, answers))
-    largest = heapq.nlargest(_CHANGES_SHOWN, range(len(sizes)), key=lambda index: sizes[index])
+    largest = heapq.nlargest(_CHANGES_SHOWN, verdict.answers, key=lambda row: task.change(*row[1:]))
     return [
-        {
-            "texts": reference.examples[index].texts,
-            "answers": task.show(reference.answers[index], answers[index]),
-        }
-        for index in largest
-        if sizes[index] > 0
+        {"texts": example.texts, "answers": task.show(dense, own)}
+        for example, dense, own in largest
+        if task.change(dense, own) > 0
     ]
 
 

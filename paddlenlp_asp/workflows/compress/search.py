@@ -156,7 +156,7 @@ class Search:
         """Return whether both parts of the text accept it. The report's is read only if the other does."""
         if not attempt.is_chosen:
             return False
-        verdict = self.judge_for_report(attempt.folder).verdict
+        verdict = self.judge_for_report(attempt.folder)
         ok, reason = decide(verdict, self.job.budget, self.job.reporting.dense_verdict)
         if not ok:
             print(f"But it fails on the text for the report. {reason}")

@@ -62,12 +62,12 @@ def export_and_score(job: Job, model: Name, folder: Path, most_in_float: float) 
     float_layers = []
     _export(job, model, folder)
     if job.format == "hf":
-        verdict = before_int8 = judge(runner_of(folder)).verdict
+        verdict = before_int8 = judge(runner_of(folder))
     else:
         with _quantizing(job, folder) as quantizer:
-            verdict = before_int8 = judge(runner_of(folder)).verdict
+            verdict = before_int8 = judge(runner_of(folder))
             if excess(verdict, budget) > 1:
-                before_int8 = judge(quantizer.reference).verdict
+                before_int8 = judge(quantizer.reference)
             for share in _FLOAT_SHARES:
                 int8_is_the_cause = excess(before_int8, budget) <= 1 < excess(verdict, budget)
                 if share > most_in_float or not int8_is_the_cause:
@@ -75,7 +75,7 @@ def export_and_score(job: Job, model: Name, folder: Path, most_in_float: float) 
                 # An activation does about the same harm in each attempt, so it is measured once.
                 harm = run_stage(job.journal.folder("activations", job.target), quantizer.harm)
                 quantizer.write(harm, share)
-                verdict = judge(runner_of(folder)).verdict
+                verdict = judge(runner_of(folder))
         float_layers = quantizer.in_float
 
     claim = verdict.claim()

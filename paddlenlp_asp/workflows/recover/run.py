@@ -227,7 +227,7 @@ class Recovery:
 
         # The verdict has examples of its own: unmasked, in another number, and none if the text is too short.
         reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
-        verdict, _ = reference.verdict(partial(predict, model))
+        verdict = reference.verdict(partial(predict, model))
         with replacing_model(self._output) as folder:
             verdict.save(folder)
             sparse = SparseModel(model, self._settings)
