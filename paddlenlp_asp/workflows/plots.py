@@ -51,8 +51,10 @@ def draw_layer_costs(layers: list[Json], measure: str, label: str, path: Path) -
         names = [_short_name(layer["name"]) for layer in shown]
         axes.barh(range(len(shown)), [layer[measure] for layer in shown], tick_label=names, color=_BLUE)
         axes.margins(y=0.01)
-        axes.set_xlabel(f"{label} with this layer alone pruned")
-        axes.set_title(f"The layers that hurt most ({len(shown)} of {len(layers)})")
+        axes.set(
+            xlabel=f"{label} with this layer alone pruned",
+            title=f"The layers that hurt most ({len(shown)} of {len(layers)})",
+        )
 
 
 def draw_check(check: FileCheck, path: Path) -> None:
@@ -69,9 +71,13 @@ def _draw_densities(axes: Axes, check: FileCheck) -> None:
     axes.bar(range(len(weights)), [weight.density for weight in weights], color=list(map(_colour, weights)))
     axes.locator_params("x", integer=True)
     axes.axhline(pattern.n / pattern.m, color="black", linewidth=0.8, linestyle="--")
-    axes.set(xlabel="Weight, in the table's order", ylabel="Fraction of non-zero values", ylim=(0, 1.18))
     passed = sum(not weight.failed for weight in check.checked)
-    axes.set_title(f"{passed} of {len(check.checked)} checked weights are {pattern}")
+    axes.set(
+        title=f"{passed} of {len(check.checked)} checked weights are {pattern}",
+        xlabel="Weight, in the table's order",
+        ylabel="Fraction of non-zero values",
+        ylim=(0, 1.18),
+    )
     patches = [Patch(color=colour) for colour in (_BLUE, _RED, _GREY)]
     axes.legend(patches, ["has the pattern", "fails", "skipped"], ncols=3, loc="upper center", frameon=False)
 
@@ -81,8 +87,12 @@ def _draw_mask(axes: Axes, name: str, mask: np.ndarray, group_size: int) -> None
     axes.imshow(mask, cmap="Blues", vmin=0, vmax=1.25, interpolation="nearest")
     for row in range(group_size, inputs, group_size):
         axes.axhline(row - 0.5, color="black", linewidth=0.6)
-    axes.set(xlabel="Output", xticks=range(0, outputs, 8))
-    axes.set(ylabel=f"Input, in groups of {group_size}", yticks=range(0, inputs, group_size))
+    axes.set(
+        xlabel="Output",
+        xticks=range(0, outputs, 8),
+        ylabel=f"Input, in groups of {group_size}",
+        yticks=range(0, inputs, group_size),
+    )
     axes.set_title(f"Non-zero values in a corner of\n{_short_name(name)}", fontsize=10)
 
 
