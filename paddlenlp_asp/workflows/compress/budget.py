@@ -17,9 +17,9 @@ _HOPELESS = 3
 _LOST_PART = 2
 
 
-def can_tell(verdict: Verdict, budget: float | None) -> bool:
+def can_tell(verdict: Verdict, budget: float) -> bool:
     """Return whether the text is enough to rule out twice the budget."""
-    return budget is None or verdict.scores[0].loss_interval[1] <= 2 * budget
+    return verdict.scores[0].loss_interval[1] <= 2 * budget
 
 
 def needs_more_text(verdict: Verdict, budget: float | None) -> bool:
@@ -55,9 +55,12 @@ def decide(verdict: Verdict, budget: float | None, of_dense: Verdict) -> tuple[b
         return False, f"{claim} The text is too little to tell whether that is within {limit}. {advice}"
     if main.loss > budget:
         return False, f"{claim} That is over {limit}."
-    if any(score.loss > most for score, most in verdict.limits(budget)):
-        most = f"{100 * budget * verdict.change_tolerance:g}%"
-        return False, f"{claim} Without --eval_file, {limit} lets only {most} of the answers change."
+    for score, most in verdict.limits(budget):
+        if score.loss > most:
+            return (
+                False,
+                f"{claim} Without --eval_file, {limit} lets only {100 * most:g}% of the answers change.",
+            )
     return True, f"{claim} That is within {limit}."
 
 

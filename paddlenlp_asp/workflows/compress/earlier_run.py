@@ -21,11 +21,10 @@ def own_report(output: Path) -> Json:
 
 
 def check_output_dir(output: Path) -> None:
-    """Raise if `output` has files, and is not the folder of an earlier run."""
-    if output.exists() and not output.is_dir():
-        raise ASPError(f"{output} is a file. Give a folder as output_dir.")
+    """Raise if `output` is a file or has files, and is not the folder of an earlier run."""
+    is_taken = output.is_file() or any(output.glob("[!.]*"))
     has_work = any(output.glob(f"{WORK}/*{RECORD_SUFFIX}"))
-    if any(output.glob("[!.]*")) and not (has_work or own_report(output)):
+    if is_taken and not (has_work or own_report(output)):
         raise ASPError(f"{output} exists and is not an empty folder. Remove it or give another --output_dir.")
 
 

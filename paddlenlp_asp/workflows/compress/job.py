@@ -48,66 +48,64 @@ _TOKENS_OF_A_LANGUAGE_MODEL = 16_384
 
 
 @dataclass(frozen=True)
-class Data:
-    """The user's texts, and how much of them to read. A run goes on only with the same ones."""
-
-    text: Text
-    labelled: Text | None = None
-    label_column: str | None = None
-    num_samples: int | None = None
-    max_seq_length: int | None = None
-
-
-@dataclass(frozen=True)
 class Goal:
     """What to ship, and at what cost. None is the default. An unfinished run may go on with another goal."""
 
-    format: Literal["onnx", "hf"] | None = None
-    target: Target | None = None
-    max_loss: float | None = None
-    max_steps: int | None = None
+    format: Literal["onnx", "hf"] | None
+    target: Target | None
+    max_loss: float | None
+    max_steps: int | None
 
 
+@dataclass
 class Job:
     """A loaded model, its text in three parts, and the goal with its defaults filled in.
 
     Building it checks all that can be checked quickly, and writes nothing.
+
+    Attributes:
+        wanted: The goal as the user gave it. `goal` has it with the defaults, as the report records it.
+        training_text: The part to calibrate and to train on.
+        choosing: The part that chooses between the attempts.
+        reporting: The part that the report is about.
     """
 
-    training_text: Text
-    """The part to calibrate and to train on."""
-    choosing: ScoringText
-    """The part that chooses between the attempts."""
-    reporting: ScoringText
-    """The part that the report is about."""
+    model: Name
+    output: Path
+    wanted: Goal
+    # The user's texts, and how much of them to read. A run goes on only with the same ones.
+    text: Text
+    labelled: Text | None
+    label_column: str | None
+    num_samples: int | None
+    max_seq_length: int | None
 
-    def __init__(self, model: Name, data: Data, goal: Goal, output: Path) -> None:
-        self.model = model
-        self.data = data
-        self.output = output
-        self.network, tokenizer = load_offloaded(model)
+    def __post_init__(self) -> None:
+        self.network, tokenizer = load_offloaded(self.model)
         self.task = task_of(self.network, tokenizer)
         if self.task.obstacle():
-            raise ASPError(f"{model} cannot be scored: {self.task.obstacle()} `prune` works all the same.")
-        self._choose_format(goal)
-        self.budget = goal.max_loss
+            raise ASPError(
+                f"{self.model} cannot be scored: {self.task.obstacle()} `prune` works all the same."
+            )
+        self._choose_format()
+        self.budget = self.wanted.max_loss
         if self.budget is None and not isinstance(self.task, Generate):
             self.budget = _USUAL_BUDGET
         self.sparse = SparseModel(self.network, settings_of(model_metadata(self.network), {}))
         self.is_pruned = not self.sparse.dense_weights()
 
         self.inputs = self._describe_inputs()
-        self.journal = Journal(output / WORK, self.inputs)
+        self.journal = Journal(self.output / WORK, self.inputs)
         self._split_text()
         enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
         self.samples, _ = self.samples_of(self.training_text).split(tokens=enough)
         steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
-        self.most_steps = goal.max_steps or min(steps, _MOST_STEPS)
+        self.most_steps = self.wanted.max_steps or min(steps, _MOST_STEPS)
         self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps))
 
     def samples_of(self, text: Text) -> Samples:
         """Return `text` as this model reads it."""
-        return Samples(text, self.task, self.data.max_seq_length)
+        return Samples(text, self.task, self.max_seq_length)
 
     def block_sizes(self) -> dict[str, int]:
         """Return the size of each weight of the blocks' Linear layers, by its name."""
@@ -117,41 +115,40 @@ class Job:
             if entry.pruned or re.search("excluded by|not a multiple", str(entry.reason))
         }
 
-    def _choose_format(self, goal: Goal) -> None:
+    def _choose_format(self) -> None:
         """Set the `format` and the `target`, and check that the model can be exported so."""
         kind = type(self.network)
         config = self.network.config
         usual: Literal["onnx", "hf"] = "onnx" if can_be_a_graph(kind, config) else "hf"
-        self.format = goal.format or usual
-        self.target: Target = goal.target or "cpu"
+        self.format = self.wanted.format or usual
+        self.target: Target = self.wanted.target or "cpu"
         check_class(kind, config, self.format)
         if self.format == "onnx":
             require_onnx(None)
-        elif goal.target:
+        elif self.wanted.target:
             raise ASPError("--target is for an ONNX file, and this model is saved in Hugging Face's format.")
 
     def _describe_inputs(self) -> Json:
         """Return the digests and the settings that tell this run's work from another's."""
-        data = self.data
         inputs = {
             "model": digest_of_model(self.model),
             "config": _digest_of_settings(self.model),
             "labels": None,
-            "text_file": data.text.digest(self.task.pairing),
+            "text_file": self.text.digest(self.task.pairing),
             "eval_file": None,
-            "label_column": data.label_column,
-            "num_samples": data.num_samples,
-            "max_seq_length": data.max_seq_length,
+            "label_column": self.label_column,
+            "num_samples": self.num_samples,
+            "max_seq_length": self.max_seq_length,
         }
-        if data.labelled:
-            inputs["labels"] = _digest_of_cells(data.labelled)
-            inputs["eval_file"] = data.labelled.digest(self.task.pairing)
+        if self.labelled:
+            inputs["labels"] = _digest_of_cells(self.labelled)
+            inputs["eval_file"] = self.labelled.digest(self.task.pairing)
         return inputs
 
     def _split_text(self) -> None:
         """Learn from half of the text and score on its other quarters, unless there is a file to score on."""
-        text = self.data.text
-        scored = self.data.labelled or text
+        text = self.text
+        scored = self.labelled or text
         # The size of each of the two parts to score on.
         quarters = 1
         if self.inputs["eval_file"] in (None, self.inputs["text_file"]):
@@ -174,7 +171,7 @@ class Job:
 
     def _leave_out(self, scored: Text) -> None:
         """Learn from all of the text but the rows of `scored`."""
-        self.training_text = self.data.text.only(Part(without=self.samples_of(scored).keys()))
+        self.training_text = self.text.only(Part(without=self.samples_of(scored).keys()))
 
     def _has_text_to_learn_from(self) -> bool:
         return len(self.samples_of(self.training_text).first(2)) == 2
@@ -185,7 +182,7 @@ class ScoringText:
 
     def __init__(self, job: Job, text: Text) -> None:
         self._job = job
-        self._source = Examples(job.samples_of(text), job.data.labelled is not None, job.data.label_column)
+        self._source = Examples(job.samples_of(text), job.labelled is not None, job.label_column)
         self.examples = cache(self._read_examples)
         self._reference = cache(self._measure_reference)
 

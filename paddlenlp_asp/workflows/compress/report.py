@@ -73,10 +73,10 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "compressed": verdict.scores[0].pruned,
         "max_loss": job.budget,
         "sparse_share": chosen.sparse_share,
-        "has_labels": job.data.labelled is not None,
+        "has_labels": job.labelled is not None,
         "examples": len(verdict.answers),
         "timed": f"{size} texts of {length} tokens on {runtime}",
-        "speed": speed_in_words(times, runtime, job.target, verdict.reference),
+        "speed": speed_in_words(times, runtime, verdict.reference),
         "models": models,
         "dense_layers": chosen.dense_layers,
         "float_layers": chosen.float_layers,
@@ -133,7 +133,7 @@ def html_of(report: Json, changes: list[Json]) -> str:
     )
 
 
-def speed_in_words(times: dict[str, float], runtime: str, target: str, reference: str = DENSE) -> str:
+def speed_in_words(times: dict[str, float], runtime: str, reference: str) -> str:
     """Say how much faster the compressed model is, and whether sparsity is the cause."""
     if "dense_int8" not in times:
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
@@ -148,10 +148,7 @@ def speed_in_words(times: dict[str, float], runtime: str, target: str, reference
         return f"{line} That is {gain_over_int8:.1f} times the speed of dense INT8."
     else:
         line += f" That is {gain_over_int8:.1f} times the speed of dense INT8, but no sparse kernel has run."
-    line += " 2:4 pays only on a GPU with sparse tensor cores"
-    if target != "tensorrt":
-        line += ", with --target tensorrt"
-    return f"{line}."
+    return f"{line} 2:4 pays only on a GPU with sparse tensor cores, with --target tensorrt."
 
 
 def _public_name(model: Name) -> str:
@@ -213,8 +210,6 @@ def _weight_bytes(folder: Path) -> int:
 def _share_in_words(report: Json) -> str:
     line = f"{report['sparse_share']:.0%} of the blocks' weights are sparse."
     count = len(report["float_layers"])
-    if count == 1:
-        line += " One MatMul computes in float."
-    elif count:
-        line += f" {count} MatMuls compute in float."
+    if count:
+        line += f" MatMuls that compute in float: {count}."
     return line

@@ -65,7 +65,7 @@ def test_the_page_is_self_contained_and_shows_text_as_text(finished):
 
 @pytest.mark.parametrize(("runtime", "credited"), [(CPU, False), (CUDA, False), (TENSORRT, True)])
 def test_only_sparse_kernels_get_the_credit_for_a_gain_in_speed(runtime, credited):
-    words = speed_in_words({"dense": 30, "dense_int8": 12, "compressed": 10}, runtime, "tensorrt")
+    words = speed_in_words({"dense": 30, "dense_int8": 12, "compressed": 10}, runtime, "dense")
     assert "1.2 times the speed of dense INT8" in words and ("no sparse kernel" not in words) == credited
 
 
