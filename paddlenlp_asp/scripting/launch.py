@@ -18,6 +18,7 @@ from ..integrations.paddlenlp.run_verdict import NEXT_STEP
 from ..metadata import model_metadata
 from ..patches.kernels import GPU_KERNELS
 from ..pruning.sparse_model import SparseModel
+from ..runtime.ranks import all_gather_objects
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -83,7 +84,7 @@ def model_to_evaluate(args: TrainingArguments) -> str | None:
         It is None if there is none of them.
     """
     is_finished = any(Path(args.output_dir, name).is_file() for name in ("config.json", "lora_config.json"))
-    if is_finished and not args.resume_from_checkpoint:
+    if any(all_gather_objects(is_finished)) and not args.resume_from_checkpoint:
         return args.output_dir
     return checkpoint_to_resume(args)
 

@@ -23,6 +23,8 @@ from .output_folder import finish_files, flush, locked
 from .side_files import CHAT_TEMPLATE, EMBEDDER_FILES, TOKENIZER_FILES, UNUSED_TENSORS
 from .staging import is_first_on_its_disk, mark_busy
 
+Stamp = tuple[int, int]
+"""A file's inode and time, which tell it from a later one of the same name."""
 INPUTS_FILE = "asp_inputs.json"
 _STAGING_PREFIX = ".saving-model-"
 _LOCK = ".saving-model.lock"
@@ -76,12 +78,12 @@ def together(writers: Sequence[Group | None]) -> AbstractContextManager[None]:
 
 @contextmanager
 def replacing_model(
-    folder: Path, writers: Sequence[Group | None] = (), is_own: bool = False
+    folder: Path, writers: Sequence[Group | None] = (), own_saves: set[Stamp] | None = None
 ) -> Iterator[Path]:
     """Yield an empty folder, whose files then replace those in `folder` all at once.
 
     It is collective over the groups of `writers`. A model with other weights that is in `folder` is set
-    aside, unless it `is_own`, which means that the same run has saved it.
+    aside, unless its files are among the `own_saves` of the same run. This save is added to those.
     """
     name = uuid4().hex[:8]
     for group in writers:
@@ -103,7 +105,7 @@ def replacing_model(
         yield staging / "new"
         with together(writers):
             if leads:
-                _replace_model(folder, staging, is_own)
+                _replace_model(folder, staging, set() if own_saves is None else own_saves)
 
 
 def finish_killed_saves(folder: Path, but: Path | None = None) -> None:
@@ -112,7 +114,7 @@ def finish_killed_saves(folder: Path, but: Path | None = None) -> None:
         _finish_replacing(folder, staging)
 
 
-def _replace_model(folder: Path, staging: Path, is_own: bool) -> None:
+def _replace_model(folder: Path, staging: Path, own_saves: set[Stamp]) -> None:
     """Move the files of `staging/new` into `folder`, and set aside the weights that they outdate."""
     new = staging / "new"
     finish_files(new)
@@ -120,8 +122,11 @@ def _replace_model(folder: Path, staging: Path, is_own: bool) -> None:
     outdated = _outdated_by(names, folder)
     replaced = [name for name in names if (folder / name).exists()]
     to_set_aside = outdated
-    if not is_own and (outdated or _has_other_weights(folder, new)):
-        to_set_aside = replaced + outdated
+    for path in weights_in(folder):
+        is_foreign = path.name in replaced + outdated and _stamp(path) not in own_saves
+        if is_foreign and (path.name in outdated or not filecmp.cmp(path, new / path.name, shallow=False)):
+            to_set_aside = replaced + outdated
+    own_saves.update(map(_stamp, weights_in(new)))
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
 
@@ -164,13 +169,9 @@ def _finish_replacing(folder: Path, staging: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _has_other_weights(folder: Path, new: Path) -> bool:
-    """Return whether a weights file in `new` would replace one in `folder` that has other content."""
-    for path in weights_in(new):
-        old = folder / path.name
-        if old.exists() and not filecmp.cmp(old, path, shallow=False):
-            return True
-    return False
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _outdated_by(names: list[str], folder: Path) -> list[str]:

@@ -36,6 +36,10 @@ class SavedRun:
     inputs: Json
     step: int = 0
 
+    def changed(self, inputs: Json) -> list[str]:
+        """Return the names of the `inputs` for which it records another value."""
+        return [name for name, value in inputs.items() if self.inputs.get(name, value) != value]
+
 
 def run_state(
     inputs: Json,
@@ -57,7 +61,7 @@ def run_state(
     if latest is None:
         return RunState.NEW
 
-    changed = [name for name, value in inputs.items() if latest.inputs.get(name, value) != value]
+    changed = latest.changed(inputs)
     if changed:
         changes = first_few(_WORDS.get(name, f"another {name}") for name in changed)
         message = f"{latest.place} is of another run, which had {changes}."

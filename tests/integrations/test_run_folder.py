@@ -54,10 +54,34 @@ def test_the_same_model_and_a_trainers_own_saves_leave_no_copies(tmp_path):
     first = run(tmp_path)
     assert_same(run(tmp_path, True), first)
     trainer = trainer_for(llama(), tmp_path / "other", [ASPCallback])
-    trainer.save_model()
     trainer.train()
     trainer.save_model()
-    assert not list(tmp_path.rglob("overwritten*"))
+    trainer.model.lm_head.weight.set_value(trainer.model.lm_head.weight * 2)
+    trainer.save_model()
+    assert not list(tmp_path.rglob("overwritten/model*"))
+
+
+def test_no_order_of_runs_and_saves_loses_a_model_or_a_verdict(tmp_path):
+    first, second = (trainer_for(llama(seed), tmp_path, [ASPCallback]) for seed in (0, 1))
+    models = []
+    for trainer in (first, second, first):
+        trainer.train()
+        trainer.save_model()
+        models.append(saved(tmp_path))
+    second.save_model()
+    aside = sorted(path.parent for path in tmp_path.glob("overwritten*/config.json"))
+    for folder, model in zip(aside, models, strict=True):
+        assert_same(saved(folder), model)
+    assert len(list(tmp_path.rglob("asp_results.json"))) == 3
+
+
+def test_a_stopped_run_resumes_beside_a_longer_one_of_other_data(tmp_path):
+    run(tmp_path, max_steps=9)
+    flags = {"save_strategy": "steps", "save_steps": 4, "max_steps": 4}
+    stopped = trainer_for(llama(), tmp_path, [ASPCallback(method="magnitude")], **flags)
+    stopped.train_dataset = other_tokens()
+    stopped.train()
+    assert_same(run(tmp_path, True, data=other_tokens(), max_steps=4), saved(tmp_path / "checkpoint-4"))
 
 
 @pytest.mark.parametrize("max_steps", [2, 4, 5])

@@ -42,7 +42,6 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
         """Each write waits for the one before, and fails if that has. So the last one stands for all."""
-        self._saved_folders: set[Path] = set()
         logger.logger.addFilter(name_final_folders)
         write_shards_through(trainer, self._submit, self.wait)
 
@@ -91,18 +90,16 @@ class Checkpointer:
     @contextmanager
     def atomic_model(self, folder: str) -> Iterator[str]:
         """Send a `save_model` to a staging folder, whose files then replace those in `folder` all at once."""
-        path = Path(folder).resolve()
         writers = _writer_groups(self._trainer.args)
         # An asynchronous checkpoint may still be on its way, and its outcome is kept apart.
         with (
             replaced(self, "_last_write", None),
             replaced(self, "_holds_failures", True),
-            replacing_model(Path(folder), writers, is_own=path in self._saved_folders) as staged,
+            replacing_model(Path(folder), writers, self._trainer.asp_folder.own_saves) as staged,
         ):
             yield str(staged)
             with together(writers):
                 self._finish_writing()
-        self._saved_folders.add(path)
 
     def write_state(
         self, save: Callable[..., None], state: object, path: str, *args: object, **kwargs: object

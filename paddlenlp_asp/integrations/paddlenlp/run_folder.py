@@ -24,7 +24,14 @@ from ...models.extras import extras_of
 from ...models.source import digest_of_model
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...storage.discovery import checkpoints_in, last_complete_checkpoint
-from ...storage.model_folder import INPUTS_FILE, files_of_a_run, finish_killed_saves, set_aside, weights_in
+from ...storage.model_folder import (
+    INPUTS_FILE,
+    Stamp,
+    files_of_a_run,
+    finish_killed_saves,
+    set_aside,
+    weights_in,
+)
 from ...storage.output_folder import locked
 from ...storage.run_state import RunState, SavedRun, run_state
 from .checkpoint_format import check_checkpoint
@@ -42,6 +49,8 @@ class RunFolder:
     def __init__(self, args: TrainingArguments) -> None:
         self.args = args
         self.path = Path(args.output_dir)
+        self.own_saves: set[Stamp] = set()
+        """The weights files that this run has saved, which its later saves may replace."""
         self._inputs: Json = {}
         self._teacher = getattr(args, "asp_teacher", None)
         self._sources: list[Path] = []
@@ -74,7 +83,8 @@ class RunFolder:
             check_checkpoint(self.args, checkpoint)
             with fail_together():
                 check_same_model(checkpoint, config_of(trainer.model))
-        is_own = checkpoint is not None and Path(checkpoint).parent.resolve() == self.path.resolve()
+        is_here = checkpoint is not None and Path(checkpoint).parent.resolve() == self.path.resolve()
+        is_own = any(all_gather_objects(is_here))
         self._holds_earlier_run = not is_own
 
         if not self._is_declared:
@@ -94,15 +104,18 @@ class RunFolder:
             if self._holds_earlier_run or self.args.process_index != 0:
                 return
             model = self._finished_model()
+            # Another run's model is set aside by the save.
+            if model is None or model.changed(self._inputs):
+                return
             state = run_state({}, model, saved_run(checkpoint), START_AGAIN)
-            if model and state is RunState.FINISHED and max_steps < model.step:
+            if state is RunState.FINISHED and max_steps < model.step:
                 raise ASPError(
                     f"{self.path} holds a finished model of step {model.step}, and this run would replace it "
                     f"with one of step {max_steps}. To use that model, set do_train to false. {START_AGAIN}"
                 )
 
     def set_earlier_run_aside(self) -> None:
-        """Move an earlier run's checkpoints away, so that they cannot pass for this run's.
+        """Move an earlier run's checkpoints and verdict away, so that they cannot pass for this run's.
 
         Call it when the run has passed its checks. The earlier model stays until a save sets it aside, unless
         a script overwrites the folder.
@@ -178,7 +191,8 @@ class RunFolder:
         names = sorted(name for name in checkpoints_in(self.path) if not self._is_source(self.path / name))
         if self._is_declared and self.args.overwrite_output_dir and not self._is_source(self.path):
             return files_of_a_run(self.path) + names
-        return names
+        # This run writes its verdict before it saves its model.
+        return [path.name for path in self.path.glob("asp_results.json")] + names
 
     def _is_source(self, folder: Path) -> bool:
         return folder.resolve() in self._sources

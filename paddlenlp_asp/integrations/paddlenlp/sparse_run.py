@@ -24,7 +24,7 @@ from ...pruning.prune import dry_run_calibration, prune_calibrated
 from ...pruning.sparse_model import SparseModel
 from ...pruning.trained import why_trained
 from ...runtime.layers import hooked
-from ...runtime.ranks import fail_together
+from ...runtime.ranks import all_gather_objects, fail_together
 from ...scoring.verdict import Verdict
 from ...storage.staging import Staging
 from ...tasks import task_of
@@ -162,7 +162,8 @@ class SparseRun:
     def _take_over_weights(self, checkpoint: str | None) -> bool:
         """Stop an earlier run's recipe, and keep the weights' masks. Return whether pruning is past."""
         sparse = self.sparse
-        metadata = starting_metadata(sparse.model, checkpoint)
+        # On machines with disks of their own, only some ranks see the checkpoint's config.
+        metadata = max(all_gather_objects(starting_metadata(sparse.model, checkpoint)), key=bool)
         # An interrupted run of this Trainer may have left latent weights.
         is_latent = self._is_latent and not checkpoint
         if metadata:
