@@ -9,20 +9,24 @@ import sentencepiece
 from paddlenlp.transformers import LlamaTokenizer
 
 from ..data.text import Text
-from ..errors import ASPError, explaining
+from ..errors import ASPError
 
 # Training holds its sample in memory.
 _SAMPLE_CHARACTERS = 8_000_000
 _SENTENCE_CHARACTERS = 1000
+# One token for each byte and three special ones come before any that is learned.
+_SMALLEST_VOCABULARY = 300
 
 
 def build_tokenizer(texts: Sequence[Text], vocab_size: int, folder: Path) -> LlamaTokenizer:
     """Learn a lossless BPE vocabulary of at most `vocab_size`, and save it in `folder`."""
+    if vocab_size < _SMALLEST_VOCABULARY:
+        raise ASPError(f"vocab_size must be at least {_SMALLEST_VOCABULARY} to build a tokenizer.")
     sentences = [line for text in texts for line in _sample(text, _SAMPLE_CHARACTERS // len(texts))]
     if not sentences:
         raise ASPError(f"The corpus is empty: {texts[0].name} has no text.")
     model = io.BytesIO()
-    with explaining(f"vocab_size {vocab_size} seems too small for the corpus's characters", RuntimeError):
+    try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences),
             model_writer=model,
@@ -37,6 +41,10 @@ def build_tokenizer(texts: Sequence[Text], vocab_size: int, folder: Path) -> Lla
             num_threads=1,
             minloglevel=2,
         )
+    except RuntimeError as error:
+        if "required_chars" not in str(error):
+            raise
+        raise ASPError(f"vocab_size {vocab_size} is too small for the corpus's characters.") from None
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "sentencepiece.bpe.model")
         path.write_bytes(model.getvalue())

@@ -182,7 +182,7 @@ def test_the_smollm2_config(tmp_path):
         ({"report_to": "foo"}, "Unknown report_to"),
         ({"input_dir": "/"}, "inside input_dir"),
         ({"do_predict": True}, "no data for do_predict"),
-        ({"vocab_size": 100}, "vocab_size 100 seems too small"),
+        ({"vocab_size": 100}, "at least 300"),
         ({"resume_from_checkpoint": "/nowhere"}, "not a folder"),
     ],
 )
