@@ -4,7 +4,6 @@
         --train_file train.conll --validation_file dev.conll --output_dir out
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 # First, because it says what to install if Paddle is missing.
@@ -14,10 +13,9 @@ from paddlenlp_asp import scripting
 from paddle import nn
 from paddlenlp.data import DataCollatorForTokenClassification
 from paddlenlp.trainer import Trainer, TrainingArguments
-from paddlenlp.transformers import AutoModelForTokenClassification
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from paddlenlp_asp import ASPCallback, ASPError, load_pretrained
+from paddlenlp_asp import ASPCallback, ASPError
 
 IGNORED = -100
 
@@ -34,6 +32,7 @@ class TaskArguments:
 @dataclass
 class Arguments(TrainingArguments):
     do_train: bool = True
+    allow_changed_inputs: bool = False
 
 
 def encode(
@@ -60,19 +59,17 @@ def main() -> None:
     task, args = scripting.parse_arguments(TaskArguments, Arguments, about=__doc__)
     if args.do_predict or args.do_export or not args.do_train:
         raise ASPError("This example only trains and evaluates: leave out the do_* flags.")
-    scripting.set_up(args)
-    checkpoint = scripting.checkpoint_to_resume(args)
+    if task.max_seq_length < 3:
+        raise ASPError("max_seq_length must be at least 3.")
+    with scripting.running(args) as checkpoint:
+        run(task, args, checkpoint)
+
+
+def run(task: TaskArguments, args: Arguments, checkpoint: str | None) -> None:
     data = scripting.read_tagged_files(task.train_file, task.validation_file, task.encoding)
-    config = scripting.load_config(checkpoint or task.model_name_or_path)
-    # A head that has all these tags already keeps their order.
-    with suppress(ASPError):
-        data = data.for_head(config)
-    model, tokenizer = load_pretrained(
-        task.model_name_or_path,
-        AutoModelForTokenClassification,
-        id2label=dict(enumerate(data.labels)),
-        label2id={tag: index for index, tag in enumerate(data.labels)},
-    )
+    model, tokenizer, data = scripting.load_tagger(task.model_name_or_path, data, checkpoint)
+    # This compares all of the data. The callback by itself compares only some samples.
+    scripting.check_same_inputs(args, checkpoint, task.model_name_or_path, data, args.allow_changed_inputs)
     length = min(task.max_seq_length, scripting.longest_input(model.config))
 
     trainer = Trainer(

@@ -321,6 +321,9 @@ def _read_sentences(
     problem_type = problem_type or find_problem_type(train.rows, plain(train.label_column))
     problem_type = parse_choice((SINGLE_LABEL, MULTI_LABEL, REGRESSION), "problem_type", problem_type)
     check_none_missing(train.rows + validation.rows, may_be_empty=problem_type == MULTI_LABEL)
+    if problem_type == MULTI_LABEL and not train.holds_flags:
+        # A short file may have only lists such as [0, 1].
+        validation.holds_flags = False
     return LabelledData([train, validation], problem_type, Classes(_labels_of_new_head(train, problem_type)))
 
 

@@ -12,15 +12,15 @@ from .delimited import first_lines
 
 _ENTITY_TAG = re.compile(r"O|[BIESLUMW][-_]\S+|\S+-[BIESLUMW]")
 _WORD_NUMBER = re.compile(r"[\d.-]+")
+# A line that is no word: the start of a document, or a header such as `token label`.
+_NO_WORD = re.compile(r"-DOCSTART-|(?i:(word|token)s?\s.*\b(ner_?)?(tag|label)s?\s*$)")
 
 Column = tuple[str, ...]
 
 
 def holds_tagged_words(lines: list[str]) -> bool:
     """Return whether the first lines of a file have a column of entity tags."""
-    # Without an `O`, they could be a table's ids, such as `S-12`.
-    candidates = [column for column in _columns_in(lines)[1:] if "O" in column and len(column) > 1]
-    return 1 in map(_share_of_tags, candidates)
+    return any(map(_has_only_tags, _columns_in(lines)))
 
 
 def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json]]:
@@ -48,7 +48,7 @@ def read_sentences(path: Path, encoding: str | None) -> Iterator[tuple[int, Json
                 raise ASPError(
                     f"Line {number} of {path} has {len(cells)} columns, and the others have {len(columns)}."
                 )
-            if word_column and not cells[0].isdecimal():
+            if 0 < word_column < tag_column and not cells[0].isdecimal():
                 # CoNLL-U gives `del` the number `1-2`, above the lines of its words `de` and `el`.
                 continue
             words.append(cells[word_column])
@@ -67,6 +67,8 @@ def _layout(columns: list[Column], path: Path) -> tuple[int, int]:
     """Return the index of the column of words, and that of the column of tags."""
     if len(columns) < 2:
         raise ASPError(f"{path} is no CoNLL file: each line needs a word and its tag.")
+    if _has_only_tags(columns[0]):
+        return 1, 0
     if len(columns) == 2:
         return 0, 1
     is_numbered = all(map(_WORD_NUMBER.fullmatch, columns[0]))
@@ -85,20 +87,25 @@ def _layout(columns: list[Column], path: Path) -> tuple[int, int]:
 
 def _columns_in(lines: list[str]) -> list[Column]:
     """Return the columns that most of these lines have, without the lines that may be comments."""
-    rows = [_cells_in(line) for line in lines if not line.startswith(("#", "-DOCSTART-"))]
+    rows = [_cells_in(line) for line in lines if not (line.startswith("#") or _NO_WORD.match(line))]
     width = median_low(map(len, rows or [[]]))
     return list(islice(zip_longest(*rows, fillvalue=""), width))
 
 
 def _cells_in(line: str) -> list[str]:
     """Split a line. One that ends a sentence has no cells."""
-    if line.isspace() or line.startswith("-DOCSTART-"):
+    if line.isspace() or _NO_WORD.match(line):
         return []
     if "\t" in line.strip():
         return [cell.strip() for cell in line.rstrip().split("\t")]
     cells = line.split()
     # Files that tag each character also tag the spaces.
     return ["", *cells] if len(cells) == 1 and line[0].isspace() else cells
+
+
+def _has_only_tags(column: Column) -> bool:
+    # Without an `O`, they could be a table's ids, such as `S-12`.
+    return "O" in column and len(column) > 1 and _share_of_tags(column) == 1
 
 
 def _share_of_tags(column: Column) -> float:

@@ -24,7 +24,7 @@ with short_errors():
     from .arguments import check_command_line, is_set, parse_arguments
     from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
     from .corpus import Corpus
-    from .heads import load_classifier
+    from .heads import load_classifier, load_tagger
     from .instruction_tuning import ChatModel, InstructionArguments, TuningArguments
     from .language_model import LanguageModelTrainer
     from .launch import model_to_evaluate, report_sparsity, running, set_up

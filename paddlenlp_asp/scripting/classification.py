@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..config import flag
 from ..data.labels import Example, LabelledData, read_labelled_dataset, read_labelled_files, read_unlabelled
-from ..errors import ASPError, tell_once
+from ..errors import ASPError, parse_number, tell_once
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model
 from ..masks.arrays import to_host
 from ..models.config import input_names, load_config, longest_input
@@ -92,6 +92,8 @@ class Classifier:
     """
 
     def __init__(self, task: ClassifierArguments, args: FinetuningArguments, checkpoint: str | None) -> None:
+        # A pair has three special tokens.
+        parse_number("max_seq_length", task.max_seq_length, least=4)
         _check_files(task, args)
         trained = None if args.do_train else model_to_evaluate(args)
         if trained:

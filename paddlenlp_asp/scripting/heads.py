@@ -2,24 +2,30 @@
 
 from contextlib import suppress
 
-from paddlenlp.transformers import AutoModelForSequenceClassification, PretrainedConfig, PretrainedModel
+from paddlenlp.transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    PretrainedConfig,
+    PretrainedModel,
+)
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..data.labels import LabelledData
-from ..errors import ASPError
+from ..errors import ASPError, tell_once
 from ..models.config import load_config
 from ..models.pretrained import load_pretrained
 from ..models.source import find_folder
 from ..storage.weights import open_weights
 from ..tasks.labels import REGRESSION, SINGLE_LABEL
 
+_Loaded = tuple[PretrainedModel, PretrainedTokenizerBase, LabelledData]
 _OTHER_HEADS = ("TokenClassification", "QuestionAnswering", "MultipleChoice")
 _NEW_HEAD = "To replace the head with a random one, pass --new_head true."
 
 
 def load_classifier(
     name: str, data: LabelledData, new_head: bool = False, checkpoint: str | None = None
-) -> tuple[PretrainedModel, PretrainedTokenizerBase, LabelledData]:
+) -> _Loaded:
     """Load a sentence classifier for `data`. A trained head is kept, with its labels in their order.
 
     Args:
@@ -39,12 +45,43 @@ def load_classifier(
         config = _config_of_trained_head(name)
         if config:
             data = _for_head(data, config, name)
+    return _load(name, AutoModelForSequenceClassification, data, new_head, problem_type=data.problem_type)
+
+
+def load_tagger(name: str, data: LabelledData, checkpoint: str | None = None) -> _Loaded:
+    """Load a tagger for `data`. A trained head is kept if it has all the tags, and replaced if it does not.
+
+    Args:
+        name: A model's folder or hub name.
+        data: The sentences that it will learn from.
+        checkpoint: The checkpoint that will be resumed, if any. It brings a head of its own.
+
+    Returns:
+        The model, its tokenizer, and `data` with the tag ids of the model's head.
+    """
+    config = load_config(checkpoint or name)
+    new_head = False
+    if "TokenClassification" in str(config.architectures):
+        try:
+            data = data.for_head(config)
+        except ASPError:
+            tell_once(f"The head of {checkpoint or name} lacks some of the tags, so it is replaced.")
+            new_head = True
+    if all(tag.removeprefix("LABEL_").isdecimal() for tag in data.labels):
+        raise ASPError(
+            "The tags are numbers, and nothing says which is O. Give their names, or a Parquet file that "
+            "`datasets` has saved."
+        )
+    return _load(name, AutoModelForTokenClassification, data, new_head)
+
+
+def _load(name: str, model_class: type, data: LabelledData, new_head: bool, **config: str) -> _Loaded:
     model, tokenizer = load_pretrained(
         name,
-        AutoModelForSequenceClassification,
+        model_class,
         id2label=dict(enumerate(data.labels)),
         label2id={label: index for index, label in enumerate(data.labels)},
-        problem_type=data.problem_type,
+        **config,
     )
     if new_head:
         _reset_head(model)

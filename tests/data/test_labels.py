@@ -182,6 +182,8 @@ LAYOUTS = {
     "MultiCoNER": ("# id 7f\tdomain=en\n", "{word} _ _ {tag}"),
     "Universal NER": ("# sent_id = 1\n", "{number}\t{word}\t{tag}\t-\tnote"),
     "GermEval": ("#\thttp://example.org\t[2009-10-17]\n", "{number}\t{word}\t{tag}\tO"),
+    "MIT Movie": ("", "{tag}\t{word}"),
+    "a header": ("Token\tLabel\n", "{word}\t{tag}"),
     "notes": ("", "{word}\t{tag}\t0.5"),
 }
 
@@ -203,6 +205,15 @@ def test_tagged_files_as_they_are_published(layout, name, tmp_path):
         == read_texts(file)
         == [("# José #1",), ("#tag 2",), ("a b",)]
     )
+
+
+def test_a_short_validation_file_lists_ids_as_the_training_file_does(tmp_path):
+    def rows(*labels):
+        return "\n".join(json.dumps({"text": "a film", "label": label}) for label in labels)
+
+    files = written(tmp_path, "a.jsonl", rows([0, 2], [1], [2])), written(tmp_path, "b.jsonl", rows([0, 1]))
+    data = read_labelled_files(*files, None, None, problem_type="multi_label_classification")
+    assert data.validation[0].label == (0, 1)
 
 
 def test_a_line_for_a_range_of_words_is_no_word(tmp_path):

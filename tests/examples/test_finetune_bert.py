@@ -286,6 +286,32 @@ def test_a_tagger_reads_a_published_file_and_does_not_resume_on_another(settings
         settings["train_file"].write_text(sentence.replace(old, new) * 8, "latin-1")
         with pytest.raises(ASPError, match=message):
             run_example("finetune_tagger", **settings)
+    run_example("finetune_tagger", overwrite_output_dir=True, **settings)
+    aside = {path.name for path in (settings["output_dir"] / "overwritten").iterdir()}
+    assert {"config.json", "checkpoint-3", "asp_results.json"} <= aside
+
+
+def test_a_taggers_head_is_kept_only_for_its_own_tags(settings, tmp_path):
+    def load(name, *tags):
+        settings["train_file"].with_suffix(".conll").write_text("".join(f"film {tag}\n" for tag in tags))
+        file = str(settings["train_file"].with_suffix(".conll"))
+        return scripting.load_tagger(str(name), scripting.read_tagged_files(file, file))
+
+    first, _, _ = load(settings["model_name_or_path"], "B-LOC", "B-PER", "O")
+    first.save_pretrained(tmp_path / "tagger")
+    head = first.classifier.weight.numpy()
+    for tags, ids in [(("O", "B-PER"), (2, 1)), (("2", "0"), (2, 0))]:
+        model, _, data = load(tmp_path / "tagger", *tags)
+        assert (model.classifier.weight.numpy() == head).all() and data.train[0].label == ids
+    assert (load(tmp_path / "tagger", "B-PER", "B-WORK", "O")[0].classifier.weight.numpy() != head).all()
+    with pytest.raises(ASPError, match="tags are numbers"):
+        load(settings["model_name_or_path"], "0", "1")
+
+
+@pytest.mark.parametrize("script", ["finetune_bert", "finetune_tagger"])
+def test_a_length_that_holds_no_word_is_refused(script, settings):
+    with pytest.raises(ASPError, match="max_seq_length must be"):
+        run_example(script, **settings | {"max_seq_length": 0})
 
 
 def test_predictions_spell_each_label_as_the_data_does(settings):
