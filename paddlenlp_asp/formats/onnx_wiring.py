@@ -63,8 +63,9 @@ class Wiring:
         """Return a tensor's values. A quantized matrix is shifted by its zero point, so its zeros are 0."""
         array = read_tensor(self.tensors[name], self._folder)
         if array.size == 1:
-            # Attention masks are filled with an infinite scalar.
+            # Attention masks are filled with an infinite scalar, so that is made finite. A NaN stays.
             return np.nan_to_num(np.float32(array).reshape(1), nan=np.nan)
+        # The node that reads a quantized matrix has its zero point, which may be one for each channel.
         for node in self._values[name].consumers():
             zero_point = self.tensors.get(_zero_point_of(node))
             if array.ndim > 1 and zero_point is not None:

@@ -15,20 +15,33 @@ _CHARACTERS_PER_TOKEN = 128
 
 
 def shortened(text: str, tokens: int) -> str:
-    """Cut the middle out of a very long text that is about to be truncated to `tokens` tokens.
+    """Cut the middle out of a very long text that is about to be truncated.
 
     A tokenizer reads all of a text before it truncates, which takes many times the text's memory.
     Both ends stay, because it may truncate on either side. A text that becomes windows must stay whole.
+
+    Args:
+        text: The text.
+        tokens: The number of tokens that it will be truncated to.
+
+    Returns:
+        A text that gives the same tokens after that truncation.
     """
     characters = tokens * _CHARACTERS_PER_TOKEN
     if len(text) <= 2 * characters:
         return text
-    # Some tokenizers drop blank space, so it does not count. Others keep it, so enough of each run stays.
-    text = re.sub(rf"(?<!\s)(\s{{{characters}}})\s+", r"\1", text)
-    beginning = re.compile(rf"\A(?:\s*\S){{0,{characters}}}\s*")
-    start = beginning.findall(text)[0]
-    rest_backwards = text.removeprefix(start)[::-1]
-    return start + beginning.findall(rest_backwards)[0][::-1]
+    # Some tokenizers drop blank space, so it does not count. Others keep it, so each run of it is only cut.
+    long_blank = re.compile(rf"(?<!\s)(\s{{{characters}}})\s+")
+    text = long_blank.sub(r"\1", text)
+    start = _beginning(text, characters)
+    # The end of the rest is the beginning of the reversed rest.
+    reversed_end = _beginning(text.removeprefix(start)[::-1], characters)
+    return start + reversed_end[::-1]
+
+
+def _beginning(text: str, characters: int) -> str:
+    """Return the beginning of `text` that has this many characters besides its blank space."""
+    return re.findall(rf"\A(?:\s*\S){{0,{characters}}}\s*", text)[0]
 
 
 def shortened_chat(chat: Chat, tokens: int) -> Chat:

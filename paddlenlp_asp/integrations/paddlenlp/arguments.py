@@ -1,4 +1,10 @@
-"""The Trainer's flags. Stored `training_args.bin` files name this module, so it must not move."""
+"""The Trainer's flags.
+
+`ASPTrainingArguments` declares each flag, and checks them all as soon as it is built. `ASPTrainer` adds the
+callback if `asp` is true, and `run_settings.py` turns the `asp_*` flags into the run's `ASPConfig`.
+
+Stored `training_args.bin` files name this module, so it must not move.
+"""
 
 import warnings
 from dataclasses import dataclass

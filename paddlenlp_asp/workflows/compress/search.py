@@ -72,6 +72,8 @@ class Search:
         self._dense_layers: list[str] = []
         self.judge_for_report = cache(lambda folder: job.reporting.judge(runner_of(folder)))
         """Judges the export in a folder on the part of the text for the report."""
+        # The time left is estimated from each stage's tokens. The dense model is scored on both parts of the
+        # text, each at its first size. `_recover` fills in its own tokens.
         scored = tokens_in(job.choosing.examples(1))
         calibrated = min(calibration_tokens(job.sparse), tokens_in(job.samples))
         self.progress = Progress(

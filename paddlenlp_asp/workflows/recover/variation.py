@@ -7,6 +7,7 @@ from ...pruning.methods.reconstruct.variation import rare_tokens, varied_rows
 from ...tasks.sample_maker import Sample
 
 _UNCHANGED_EVERY = 4
+_RENAMED_SHARE = 0.5
 _SHORTEST_PASSAGE = 3
 _MOST_TOKENS = 1 << 22
 
@@ -36,6 +37,7 @@ class VariedBatches(paddle.io.Dataset):
         return self._count
 
     def __getitem__(self, index: int) -> Sample:
+        """Return one of the user's batches, or a variant of it, by the pass that `index` falls in."""
         passes, position = divmod(int(index), len(self._batches))
         batch = self._batches[position]
         if passes % _UNCHANGED_EVERY == 0 or self._is_rare is None:
@@ -43,8 +45,9 @@ class VariedBatches(paddle.io.Dataset):
         random = np.random.default_rng(index)
         ids = batch["input_ids"]
         rows = self._passages(ids.shape, random)
-        if random.random() < 0.5:
+        if random.random() < _RENAMED_SHARE:
             renamed = varied_rows(rows, self._is_rare, random)
+            # A word keeps its own id if its new one is that of a special token.
             rows = np.where(np.isin(renamed, self._special_ids), rows, renamed)
         return batch | {"input_ids": np.where(self._is_text(batch), rows, ids)}
 

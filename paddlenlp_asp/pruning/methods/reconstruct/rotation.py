@@ -53,10 +53,12 @@ def rotate_heads(
         # The rows of both are the heads' channels.
         values = context.matrix(value).T
         outputs = context.matrix(output)
-        if len(output_group) > 1 or len(values) % attention.head_size or len(outputs) % len(values):
+        has_whole_heads = len(values) % attention.head_size == 0 and len(outputs) % len(values) == 0
+        # The rotation changes the output projection's input, which no other layer may read.
+        if len(output_group) > 1 or not has_whole_heads:
             continue
         if attention.value.bias is None:
-            biases = values[:, 0] * 0
+            biases = library(values).zeros_like(values[:, 0])
         else:
             biases = as_array(context.full(attention.value.bias))
         biases = biases.reshape([-1, 1, attention.head_size, 1])
@@ -69,11 +71,16 @@ def rotate_heads(
         context.use(value.weight, context.shard(value, _rotated(values, rotations).T))
         context.use(output.weight, context.shard(output, _rotated(outputs, rotations)))
         after = _outputs_of(attention.output, block, trial)
-        if len(before) == 1 and ((before[0] - after[0]) ** 2).sum() <= _ROUNDING * (before[0] ** 2).sum():
+        if _is_unchanged(before, after):
             context.sparse.rotated = True
             output_hessian[:] = _rotated(_rotated(output_hessian, rotations).T, rotations)
         else:
             context.in_use = unrotated
+
+
+def _is_unchanged(before: list[Array], after: list[Array]) -> bool:
+    """Return whether a layer has run once, and its output differs by no more than rounding."""
+    return len(before) == 1 and ((before[0] - after[0]) ** 2).sum() <= _ROUNDING * (before[0] ** 2).sum()
 
 
 def _outputs_of(layer: nn.Layer, block: nn.Layer, trial: BlockInput) -> list[Array]:
