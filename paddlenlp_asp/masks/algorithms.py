@@ -61,8 +61,8 @@ def _ranks(lanes: list[Array], ops: NumpyOps) -> list[Array]:
     ranks: list[Array] = list(reversed(range(len(lanes))))
     for earlier, later in combinations(range(len(lanes)), 2):
         wins = ops.counter(lanes[earlier] >= lanes[later])
-        ranks[earlier] = ranks[earlier] - wins
-        ranks[later] = ranks[later] + wins
+        ranks[earlier] -= wins
+        ranks[later] += wins
     return ranks
 
 
@@ -73,7 +73,7 @@ def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
     walk would take, so each round takes all such entries at once.
     """
     m = len(blocks)
-    column_rank = ops.xp.stack(_ranks([blocks[i] for i in range(m)], ops), 0)
+    column_rank = ops.xp.stack(_ranks(list(blocks), ops), 0)
     row_rank = ops.xp.stack(_ranks([blocks[:, i] for i in range(m)], ops), 1)
     keep = row_rank < 0  # All are False.
     available = ~keep
@@ -85,7 +85,7 @@ def _greedy(blocks: Array, n: int, ops: NumpyOps) -> Array:
         in_column = column_rank + penalty
         in_row = row_rank + penalty
         leads = (in_column == ops.smallest(in_column, 0)) & (in_row == ops.smallest(in_row, 1))
-        keep = keep | (available & leads)
+        keep |= available & leads
         available = ~keep & (ops.count(keep, 0) < n) & (ops.count(keep, 1) < n)
     return keep
 
@@ -101,7 +101,7 @@ def _best(blocks: Array, n: int, ops: NumpyOps) -> Array:
     own_bits = ops.constant(1 << np.arange(m * m, dtype=np.int64)[::-1].reshape(m, m, 1))
     highest = -ops.smallest(-blocks.reshape([m * m, -1]), 0)[0].astype("float64")
     # Dividing by a power of two rounds nothing. The tiny term stands in for a block of zeros.
-    highest = highest + ops.constant(np.array([1e-300]))
+    highest += ops.constant(np.array([1e-300]))
     unit = (highest.view("int64") & ops.constant(np.array([_EXPONENT_BITS]))).view("float64")
     totals: dict[tuple[int, ...], Array] = {(0,) * m: 0}
     for row in range(m):

@@ -103,10 +103,6 @@ class NumpyOps:
             for tile in tiles:
                 work(tile)
 
-    def finite(self, magnitudes: Array) -> bool:
-        """Return whether none of these absolute values is NaN or infinite."""
-        return bool(np.isfinite(magnitudes.max()))
-
     def known_empty(self, flags: Array) -> bool:
         """Return whether no flag is set, if that can be told without waiting for a device."""
         return not flags.any()
@@ -143,10 +139,6 @@ class NumpyOps:
         """Return a NumPy array in the form that the other operations take."""
         return array
 
-    def empty_mask(self, weight: Array) -> Array:
-        """Return a boolean array of the shape of `weight`, to be filled in."""
-        return np.empty(weight.shape, bool)
-
 
 class PaddleOps(NumpyOps):
     """The same operations on a tensor's own device."""
@@ -164,9 +156,6 @@ class PaddleOps(NumpyOps):
         if dtype_name(array) == "float64":
             return array
         return array.astype("float32")
-
-    def finite(self, magnitudes: Array) -> bool:
-        return bool(magnitudes.isfinite().all())
 
     def known_empty(self, flags: Array) -> bool:
         return False
@@ -196,9 +185,6 @@ class PaddleOps(NumpyOps):
 
     def constant(self, array: np.ndarray) -> Array:
         return self.xp.to_tensor(array, place=self._place)
-
-    def empty_mask(self, weight: Array) -> Array:
-        return self.xp.zeros_like(weight, dtype="bool")
 
 
 def operands(weight: Array) -> tuple[Array, NumpyOps]:

@@ -19,7 +19,7 @@ class Pattern:
     algo: str = "mask_1d"
 
     @classmethod
-    def parse(cls, text: str, algo: str = "mask_1d") -> "Pattern":
+    def parse(cls, text: str, algo: str) -> "Pattern":
         """Return the pattern that a text such as `2:4` names, or raise if `algo` cannot make it."""
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", str(text))
         if not match or not 0 < int(match[1]) < int(match[2]):

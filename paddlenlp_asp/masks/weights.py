@@ -125,7 +125,7 @@ def first_bad_group(weight: np.ndarray, pattern: Pattern, axis: int) -> Index:
 
 def is_finite(weight: Array) -> bool:
     """Return whether no value is NaN or infinite."""
-    return all(ops.finite(abs(values)) for values, ops in _chunks(weight))
+    return all(ops.xp.isfinite(values).all() for values, ops in _chunks(weight))
 
 
 def count_nonzero(weight: Array) -> Array:
@@ -153,7 +153,7 @@ def _reduction_axis(weight: Array) -> int:
 
 def _checked_magnitudes(values: Array, ops: NumpyOps) -> Array:
     magnitudes = abs(values)
-    if not ops.finite(magnitudes):
+    if not ops.xp.isfinite(magnitudes).all():
         raise ASPError("The weight holds NaN or infinite values.")
     return magnitudes
 
@@ -170,7 +170,7 @@ def _mask(weight: Array, pattern: Pattern, axis: int, score: Importance, spread:
     if problem:
         raise ASPError(f"A weight of shape {list(weight.shape)} cannot be {pattern}: {problem}.")
     source, ops = operands(weight)
-    mask = ops.empty_mask(source)
+    mask = ops.xp.zeros_like(source, dtype="bool")
 
     def fill(index: Index) -> None:
         tile = source[index]
