@@ -23,7 +23,7 @@ from ..metadata import KEY, config_of, is_rotated, model_metadata, set_metadata
 from ..pruning.attention import attentions_in
 from ..pruning.mask_state import attach_mask, mask_of
 from ..pruning.selection import reduction_axis
-from ..runtime.patching import wrap
+from ..runtime.patching import run_before, wrap
 from .masking import ADAPTERS, adapters_of, is_masked, mask_updates
 from .prefix import check_prefixes
 from .unsupported import check_lora_config, reject_on_pruned_layer
@@ -46,9 +46,9 @@ def enable_adapter_masks() -> None:
     mask_updates()
     wrap(LoRAModel, "__init__", _add_adapters)
     wrap(LoRAModel, "from_pretrained", _load_adapters)
-    wrap(LoRAModel, "save_pretrained", _save_adapters)
+    run_before(LoRAModel, "save_pretrained", _add_notice)
     for cls in (LoKrModel, VeRAModel):
-        wrap(cls, "_find_and_replace_module", reject_on_pruned_layer)
+        run_before(cls, "_find_and_replace_module", reject_on_pruned_layer)
     check_prefixes()
 
 
@@ -113,13 +113,6 @@ def _add_adapters(
     mark_masked_adapters(self, pattern)
 
 
-def _save_adapters(save: Callable[..., None], model: LoRAModel, *args: object, **kwargs: object) -> None:
-    """Add the notice before a save: the model inside may have been pruned by itself, which cannot add it."""
-    if _masked_adapters(model):
-        _add_notice(model)
-    save(model, *args, **kwargs)
-
-
 def _load_adapters(
     load: Callable[..., LoRAModel], cls: type, model: nn.Layer, lora_path: str, **kwargs: object
 ) -> LoRAModel:
@@ -141,8 +134,10 @@ def _masked_adapters(model: nn.Layer) -> list[nn.Layer]:
     return list(filter(is_masked, adapters_of(model)))
 
 
-def _add_notice(model: LoRAModel) -> None:
-    model.lora_config = replace(model.lora_config, enable_lora_list=_NOTICE)
+def _add_notice(model: LoRAModel, *_: object, **__: object) -> None:
+    """Mark the config of masked adapters. A save does so too: the model inside may have been pruned alone."""
+    if _masked_adapters(model):
+        model.lora_config = replace(model.lora_config, enable_lora_list=_NOTICE)
 
 
 def _corner(model: nn.Layer) -> list[list[float]]:

@@ -82,10 +82,8 @@ def load_merged(
 
 def _weights_file(folder: Path) -> Path:
     """Return the file that holds an adapter's weights, or raise if `folder` is not an adapter's."""
-    if not folder.is_dir():
-        raise ASPError(f"{folder} is no folder.")
     if not (folder / "lora_config.json").is_file():
-        raise ASPError(f"{folder} has no lora_config.json, so it holds no PaddleNLP adapter.")
+        raise ASPError(f"{folder} is not the folder of a PaddleNLP adapter: it has no lora_config.json.")
     files = [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]
     if not files:
         raise ASPError(

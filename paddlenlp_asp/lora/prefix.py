@@ -5,7 +5,6 @@ Pruning may rotate them. A prefix that is saved on a rotated model gets a mark o
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 import paddle
@@ -16,7 +15,7 @@ from ..errors import ASPError
 from ..files import read_json, write_json
 from ..metadata import is_rotated
 from ..pruning.attention import attentions_in
-from ..runtime.patching import wrap
+from ..runtime.patching import run_after, run_before
 
 _FILE = "prefix_config.json"
 _MARK = "asp_rotated_v1"
@@ -25,10 +24,10 @@ _MARK = "asp_rotated_v1"
 @functools.cache
 def check_prefixes() -> None:
     """Have PaddleNLP mark each prefix that it saves, and check the mark of each that it loads."""
-    wrap(PrefixModelForCausalLM, "__init__", _add_prefix)
-    wrap(PrefixModelForCausalLM, "from_pretrained", _load_prefix)
+    run_after(PrefixModelForCausalLM, "__init__", _note_mark)
+    run_before(PrefixModelForCausalLM, "from_pretrained", _check_mark)
     # A unified checkpoint saves the config without calling the model.
-    wrap(PrefixConfig, "save_pretrained", _save_config)
+    run_after(PrefixConfig, "save_pretrained", _save_mark)
 
 
 def _mark_of(model: nn.Layer) -> bool | list[list[bool]]:
@@ -45,27 +44,16 @@ def _mark_of(model: nn.Layer) -> bool | list[list[bool]]:
     return (attention.value.weight[:16, :4].astype("float32") != 0).tolist()
 
 
-def _add_prefix(
-    init: Callable[..., None], self: PrefixModelForCausalLM, *args: object, **kwargs: object
-) -> None:
-    init(self, *args, **kwargs)
+def _note_mark(self: PrefixModelForCausalLM, *_: object, **__: object) -> None:
     self.prefix_config.asp_mark = _mark_of(self)
 
 
-def _save_config(save: Callable[..., None], config: PrefixConfig, save_directory: str) -> None:
-    save(config, save_directory)
+def _save_mark(config: PrefixConfig, save_directory: str) -> None:
     if getattr(config, "asp_mark", False):
         write_json(Path(save_directory, _FILE), config.to_dict() | {_MARK: config.asp_mark})
 
 
-def _load_prefix(
-    load: Callable[..., PrefixModelForCausalLM],
-    cls: type,
-    model: nn.Layer,
-    prefix_path: str,
-    *args: object,
-    **kwargs: object,
-) -> PrefixModelForCausalLM:
+def _check_mark(cls: type, model: nn.Layer, prefix_path: str, *_: object, **__: object) -> None:
     saved = read_json(Path(prefix_path, _FILE)).get(_MARK, False)
     current = _mark_of(model)
     # Where a corner is missing, it is enough that both models are rotated.
@@ -76,4 +64,3 @@ def _load_prefix(
             "heads of one of the two. Tune the prefix on this model, or prune with --method sparsegpt, which "
             "rotates nothing."
         )
-    return load(cls, model, prefix_path, *args, **kwargs)

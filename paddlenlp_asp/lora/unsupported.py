@@ -1,7 +1,6 @@
 """Rejecting the adapters that cannot be masked. With one, a layer would compute with a dense weight."""
 
 import re
-from collections.abc import Callable
 
 import paddle
 from paddle import nn
@@ -48,14 +47,11 @@ def check_adapters(model: nn.Layer, chosen: list[Candidate], include: tuple[str,
             raise ASPError(f"{error} If the adapter only follows the layer, name that weight in include.")
 
 
-def reject_on_pruned_layer(
-    replace_layer: Callable[..., None], owner: nn.Layer, model: nn.Layer, name: str, *args: object
-) -> None:
+def reject_on_pruned_layer(owner: nn.Layer, model: nn.Layer, name: str, *_: object) -> None:
     """Raise before a `LoKrModel` or a `VeRAModel` puts its adapter on the layer `name`, if that is pruned."""
     layer = dict(model.named_sublayers())[name]
     if mask_of(getattr(layer, "weight", None)):
         raise _cannot_mask(owner, name)
-    replace_layer(owner, model, name, *args)
 
 
 def _is_lora(layer: nn.Layer) -> bool:
