@@ -53,7 +53,7 @@ class Teacher:
         self._split = sparse.split
         self._share = sparse.settings.distill_weight
         self._values = values
-        self._by_id = {id(weight): values[name] for name, weight in _parameters(self._model).items()}
+        self._by_weight = {weight: values[name] for name, weight in _parameters(self._model).items()}
         self._last_file: Path | str = ""
         self._loss_sums: dict[str, paddle.Tensor] = defaultdict(float)
         self._batches = 0
@@ -150,7 +150,7 @@ class Teacher:
 
     def value_of(self, weight: paddle.Tensor) -> paddle.Tensor:
         """Return the teacher's value of one of the student's weights."""
-        return self._by_id[id(weight)]
+        return self._by_weight[weight]
 
     @contextmanager
     def _hidden_states(self, task: Task) -> Iterator[list[paddle.Tensor]]:

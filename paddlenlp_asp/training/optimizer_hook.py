@@ -32,8 +32,15 @@ from ..parallel.layout import ParamShard
 from ..parallel.mesh import is_on_this_rank
 from ..parallel.sharded import check_optimizer, fix_sharded_optimizer, layout_of
 from ..patches.loss_scaling import fix_user_scalers
-from ..pruning import mask_state
-from ..pruning.mask_state import MaskState, invalidate_mask, mask_of, zero_pruned
+from ..pruning.mask_state import (
+    MaskState,
+    attach_layout,
+    invalidate_mask,
+    mask_of,
+    prune_weight,
+    restore_kept_zeros,
+    zero_pruned,
+)
 from ..pruning.static_graph import decorate_static
 from ..runtime import optimizers
 from ..runtime.optimizers import on_distributed_load
@@ -83,10 +90,10 @@ class OptimizerMaskHook:
         self._optimizer = optimizer
         """The outermost wrapper that is known."""
         self._hooked: list[Optimizer] = []
-        self._weights: dict[int, paddle.Tensor] = {}
-        self._by_holder: dict[str, list[paddle.Tensor]] = {}
-        """The weights to mask, by the name of the tensor that the optimizer updates: often a fused buffer."""
-        self._latent_shards: dict[int, ParamShard] = {}
+        self._weights: dict[paddle.Tensor, None] = {}
+        """An ordered set, so that all ranks go through the weights alike."""
+        self._by_holder: dict[str, dict[paddle.Tensor, ParamShard]] = {}
+        """The shards to mask, by the name of the tensor that the optimizer updates: often a fused buffer."""
         self._recipe: Recipe | None = None
         self._is_outdated = True
         """Whether `_by_holder` must be built again."""
@@ -101,10 +108,9 @@ class OptimizerMaskHook:
         check_optimizer(self._optimizer)
         fix_sharded_optimizer(self._optimizer)
         self.layout = layout_of(self._optimizer)
-        for weight in optimizers.parameters(optimizer):
-            self._weights[id(weight)] = weight
-        for weight in self._weights.values():
-            mask_state.attach_layout(weight, self.layout)
+        self._weights |= dict.fromkeys(optimizers.parameters(optimizer))
+        for weight in self._weights:
+            attach_layout(weight, self.layout)
         if paddle.distributed.get_world_size() > 1:
             fix_user_scalers()
             on_distributed_load(invalidate_mask)
@@ -153,13 +159,13 @@ class OptimizerMaskHook:
         """Zero the pruned values in this rank's shards, inside the tensors that have just been updated."""
         self._has_masked = True
         for holder in holders:
-            for weight in self._by_holder.get(holder, ()):
+            for weight, shard in self._by_holder.get(holder, {}).items():
                 mask = mask_of(weight)
                 if mask:
                     self.layout.update(weight, mask.shard, mask.keep, zero_pruned)
                 elif self._recipe:
                     rate = _innermost(self._optimizer).get_lr()
-                    self._recipe.after_update(weight, self.layout, self._latent_shards[id(weight)], rate)
+                    self._recipe.after_update(weight, self.layout, shard, rate)
 
     # Keeping the masks up to date.
 
@@ -185,21 +191,20 @@ class OptimizerMaskHook:
         unread = [weight for weight, mask in self._masks() if not mask.in_use]
         if unread:
             layout.finish_gathers()
-            mask_state.restore_kept_zeros(unread, layout)
+            restore_kept_zeros(unread, layout)
 
-        self._by_holder = defaultdict(list)
+        self._by_holder = defaultdict(dict)
         for weight, mask in self._masks():
             if not mask.in_use or mask.shard != layout.shard(weight):
                 layout.finish_gathers()
-                mask = mask_state.prune_weight(weight, mask.pattern, mask.axis, layout)
+                mask = prune_weight(weight, mask.pattern, mask.axis, layout)
                 mask.in_use = True
-            self._by_holder[mask.shard.holder].append(weight)
+            self._by_holder[mask.shard.holder][weight] = mask.shard
         if self._recipe and self._recipe.latent:
             for chosen in self._recipe.sparse.chosen:
                 # Look it up now: during an update, sharding gives a distributed weight other placements.
                 shard = layout.shard(chosen.weight)
-                self._latent_shards[id(chosen.weight)] = shard
-                self._by_holder[shard.holder].append(chosen.weight)
+                self._by_holder[shard.holder][chosen.weight] = shard
 
         if self.expects_masks:
             self._check_for_missing_masks()
@@ -207,7 +212,7 @@ class OptimizerMaskHook:
 
     def _check_for_missing_masks(self) -> None:
         """Raise if a weight has lost its mask, as the copies that `shard_tensor` makes have. Warn of none."""
-        for weight in self._weights.values():
+        for weight in self._weights:
             unmasked = weight.ndim == 2 and not weight.stop_gradient and not mask_of(weight)
             if not (unmasked and weight.is_dist() and is_on_this_rank(weight)):
                 continue
@@ -218,9 +223,9 @@ class OptimizerMaskHook:
             logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
 
     def _invalidate_masks(self) -> None:
-        for weight in self._weights.values():
+        for weight in self._weights:
             invalidate_mask(weight)
 
     def _masks(self) -> list[tuple[paddle.Tensor, MaskState]]:
         """Return each weight that has a mask, with that mask."""
-        return [(weight, mask) for weight in self._weights.values() if (mask := mask_of(weight))]
+        return [(weight, mask) for weight in self._weights if (mask := mask_of(weight))]

@@ -30,8 +30,9 @@ class SRSTE(Recipe):
     latent = True
 
     def start(self) -> None:
-        self._chosen = {id(candidate.weight): candidate for candidate in self.sparse.chosen}
-        self._masks: dict[int, paddle.Tensor] = {}
+        self._axes = {candidate.weight: candidate.axis for candidate in self.sparse.chosen}
+        """The reduction axis of each chosen weight."""
+        self._masks: dict[paddle.Tensor, paddle.Tensor] = {}
         """The flat masks that the present step's forward passes use."""
         self._frozen = False
         self._in_place = False
@@ -64,10 +65,10 @@ class SRSTE(Recipe):
 
     def after_update(self, weight: paddle.Tensor, layout: Layout, shard: ParamShard, rate: float) -> None:
         """Decay the pruned values. While the masks are frozen, set them to zero, so that no mask moves."""
-        if id(weight) not in self._masks:
+        if weight not in self._masks:
             return
         factor = 0.0 if self._frozen else 1 - min(self.sparse.settings.decay * rate, 1.0)
-        mask = flat_view(self._masks[id(weight)], shard.begin, shard.size)
+        mask = flat_view(self._masks[weight], shard.begin, shard.size)
         layout.update(weight, shard, mask, partial(mask_state.shrink_pruned, factor=factor))
 
     @contextmanager
@@ -79,12 +80,12 @@ class SRSTE(Recipe):
         layout = self.sparse.layout()
         latent = []
         try:
-            for candidate in self.sparse.chosen:
-                keep = self._mask(candidate, layout.full(candidate.weight))
-                stored, begin = layout.stored(candidate.weight)
+            for weight in self._axes:
+                keep = self._mask(weight, layout.full(weight))
+                stored, begin = layout.stored(weight)
                 size = size_of(stored)
                 if size:
-                    latent.append((candidate.weight, host_copy(stored)))
+                    latent.append((weight, host_copy(stored)))
                     mask_state.zero_pruned(stored, flat_view(keep, begin, size))
             self._in_place = True
             yield
@@ -99,9 +100,8 @@ class SRSTE(Recipe):
         """Measure the fraction of the mask that the last update changed, and the density of the mask."""
         layout = self.sparse.layout()
         flips = used = size = 0
-        for key, before in self._masks.items():
-            candidate = self._chosen[key]
-            now, ops = operands(self._mask(candidate, layout.full(candidate.weight)))
+        for weight, before in self._masks.items():
+            now, ops = operands(self._mask(weight, layout.full(weight)))
             then = operands(before)[0]
             flips += ops.total(now ^ then)
             used += ops.total(then)
@@ -117,19 +117,18 @@ class SRSTE(Recipe):
         self._masks.clear()
 
     def _note_gradient(self, candidate: Candidate, _: paddle.Tensor) -> None:
-        if id(candidate.weight) not in self._masks:
+        if candidate.weight not in self._masks:
             self._bypassed = candidate.name
 
-    def _mask(self, candidate: Candidate, values: paddle.Tensor) -> paddle.Tensor:
-        return flat_view(unchecked_mask(values, self.sparse.pattern, candidate.axis))
+    def _mask(self, weight: paddle.Tensor, values: paddle.Tensor) -> paddle.Tensor:
+        return flat_view(unchecked_mask(values, self.sparse.pattern, self._axes[weight]))
 
     def _masked(self, weight: paddle.Tensor) -> paddle.Tensor:
         """Return what a layer computes with in the place of `weight`."""
         # A teacher's weights pass through here too, and are not among the chosen ones.
-        candidate = self._chosen.get(id(weight))
-        if candidate is None or self._in_place:
+        if weight not in self._axes or self._in_place:
             return weight
-        if id(weight) not in self._masks:
+        if weight not in self._masks:
             with paddle.amp.auto_cast(False):
-                self._masks[id(weight)] = self._mask(candidate, local(weight))
-        return straight_through(weight, self._masks[id(weight)])
+                self._masks[weight] = self._mask(weight, local(weight))
+        return straight_through(weight, self._masks[weight])
