@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ class MaskState:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MaskState":
         # Paddle copies a parameter's attributes on every move between devices. Nothing writes to `stored`.
-        return MaskState(self.pattern, self.axis, self.shard, self.stored, adopted=self.adopted)
+        return replace(self, in_use=False)
 
 
 def mask_of(weight: paddle.Tensor) -> MaskState | None:
@@ -193,8 +193,7 @@ class UndecoratedGuard:
     Trainer. One that `prune_model` has pruned is free to turn dense, with one warning.
     """
 
-    def __init__(self) -> None:
-        self._has_warned = False
+    _has_warned = False
 
     def watch(self, name: str, weight: paddle.Tensor) -> None:
         """Look at each gradient of `weight` from now on."""

@@ -38,7 +38,7 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
     check_every_save()
     pattern = metadata.settings.pattern
     candidates = find_candidates(model, metadata.settings)
-    recorded = {candidate.name for candidate in recorded_in(metadata, model, candidates)}
+    recorded = set(recorded_in(metadata, model, candidates))
     guard = UndecoratedGuard()
     dense = []
     for candidate in candidates:
@@ -47,10 +47,10 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
         values = local(candidate.weight)
         if has_pattern(values, pattern, candidate.axis):
             # Zeros alone have any pattern.
-            if candidate.name in recorded or count_nonzero(values):
+            if candidate in recorded or count_nonzero(values):
                 adopt_mask(candidate.weight, pattern, candidate.axis)
                 guard.watch(candidate.name, candidate.weight)
-        elif candidate.name in recorded:
+        elif candidate in recorded:
             dense.append(candidate.name)
     if dense:
         logger.warning(f"{source} is labelled {pattern}, but these weights are not: {first_few(dense)}.")

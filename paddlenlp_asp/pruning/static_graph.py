@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ..errors import ASPError, first_few
 from ..masks import Pattern
 from ..masks.weights import is_finite, pruning_mask
 from ..runtime.optimizers import master_weight
-from ..runtime.patching import wrap
+from ..runtime.patching import run_after, run_before, wrap
 from .names import first_match
 from .report import PruneReport, WeightReport
 from .selection import check_report
@@ -116,7 +117,7 @@ def _prune(name: str, pattern: Pattern, axis: int) -> None:
     # Ask the scope and not the Program, which may be a clone for testing.
     if _stored(name + _MASK) is not None:
         _store(name + _MASK, keep)
-        note = json.dumps([pattern.n, pattern.m, pattern.algo, axis]).encode()
+        note = json.dumps([astuple(pattern), axis]).encode()
         _store(name + _NOTE, np.array(list(note), np.uint8))
 
 
@@ -147,9 +148,9 @@ def _patch_static_api() -> None:
     """Keep masks out of checkpoints, read them from loaded weights, and warn of a dense Program."""
     wrap(static.pir_io, "get_pir_parameters", _variables_without_masks)
     wrap(static.io, "get_pir_parameters", _variables_without_masks)
-    wrap(static.io, "load_pir", _load_and_prune_again)
-    wrap(static, "set_program_state", _load_and_prune_again)
-    wrap(static.Executor, "run", _run_and_warn_if_dense)
+    run_after(static.io, "load_pir", _prune_again)
+    run_after(static, "set_program_state", _prune_again)
+    run_before(static.Executor, "run", _warn_if_dense)
 
 
 def _variables_without_masks(
@@ -160,34 +161,28 @@ def _variables_without_masks(
     return parameters, [variable for variable in others if not variable.name.endswith(_MASK)]
 
 
-def _load_and_prune_again(
-    load: Callable[..., None], program: pir.Program, *args: object, **kwargs: object
-) -> None:
-    load(program, *args, **kwargs)
+def _prune_again(program: pir.Program, *_: object, **__: object) -> None:
+    """After a load, prune each weight as it was pruned before."""
     if not isinstance(program, pir.Program):
         return
     for weight in program.global_block().all_parameters():
         note = _stored(weight.name + _NOTE)
         if note is not None:
-            n, m, algo, axis = json.loads(np.array(note).tobytes())
-            _prune(weight.name, Pattern(n, m, algo), axis)
+            pattern_fields, axis = json.loads(np.array(note).tobytes())
+            _prune(weight.name, Pattern(*pattern_fields), axis)
 
 
-def _run_and_warn_if_dense(
-    run: Callable[..., object],
-    executor: static.Executor,
-    program: pir.Program | None = None,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    """Run a Program. At its first run, warn if its masks are still all ones."""
-    running = static.default_main_program() if program is None else program
-    if isinstance(running, pir.Program) and not hasattr(running, "asp_has_run"):
-        running.asp_has_run = True
-        masks = [_stored(name) for name in _variable_names(running) if name.endswith(_MASK)]
+def _warn_if_dense(
+    executor: static.Executor, program: pir.Program | None = None, *_: object, **__: object
+) -> None:
+    """Before the first run of a Program, warn if its masks are still all ones."""
+    if program is None:
+        program = static.default_main_program()
+    if isinstance(program, pir.Program) and not hasattr(program, "asp_has_run"):
+        program.asp_has_run = True
+        masks = [_stored(name) for name in _variable_names(program) if name.endswith(_MASK)]
         if masks and all(mask is not None and np.array(mask).all() for mask in masks):
             logger.warning("The decorated Program has no pruned weight: it trains dense until prune_model.")
-    return run(executor, program, *args, **kwargs)
 
 
 # The operations of a Program.

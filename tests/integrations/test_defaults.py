@@ -263,7 +263,8 @@ def test_early_stopping_starts_the_sparse_phase_with_new_patience(strategy, tmp_
 
 
 def assert_says_what_to_do(message):
-    assert "`paddlenlp-asp prune MODEL --calibration_file" in message and 'asp_method="magnitude"' in message
+    assert "`paddlenlp-asp prune MODEL --method reconstruct --calibration_file" in message
+    assert 'asp_method="magnitude"' in message
 
 
 def test_lora_on_a_dense_base_stops_before_the_first_step(tmp_path):

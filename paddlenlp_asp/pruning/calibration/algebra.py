@@ -13,6 +13,11 @@ def as_array(tensor: paddle.Tensor) -> Array:
     return operands(tensor.detach().astype("float32").contiguous())[0]
 
 
+def as_rows(states: paddle.Tensor) -> Array:
+    """Return `as_array(states)` with a row for each token."""
+    return as_array(states).reshape([-1, states.shape[-1]])
+
+
 def library(array: Array) -> ModuleType:
     """Return the module whose functions take `array`. Both spell alike all that the solvers use."""
     return paddle if is_tensor(array) else np

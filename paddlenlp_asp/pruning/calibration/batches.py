@@ -17,10 +17,11 @@ from paddle import nn
 from paddle.io import Dataset, IterableDataset
 
 from ...errors import ASPError
-from ...masks.arrays import is_tensor, to_host
+from ...masks.arrays import Array, is_tensor, to_host
 from ...metadata import config_of
 from ...runtime.outputs import first_input, forward_parameters, inputs_by_name, real_tokens
 from ...runtime.tensors import size_of
+from .algebra import as_array
 
 BATCH_TOKENS = 1024
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
@@ -49,11 +50,11 @@ class CalibrationBatch:
     def has_real_tokens(self) -> bool:
         return self.real is None or bool(self.real.sum() > 0)
 
-    def real_rows(self, count: int) -> paddle.Tensor | None:
+    def real_rows(self, count: int) -> Array | None:
         """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
         if self.real is None or size_of(self.real) != count:
             return None
-        return self.real.reshape([-1, 1])
+        return as_array(self.real).reshape([-1, 1])
 
     def map_tensors(self, change: Callable[[paddle.Tensor], paddle.Tensor]) -> "CalibrationBatch":
         """Return the batch with `change` applied to each of its tensors, `real` included."""

@@ -1,8 +1,11 @@
 """The Hessian `X.T @ X` of each layer's inputs, summed batch by batch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import paddle
 from paddle import nn
@@ -10,30 +13,25 @@ from paddle import nn
 from ...errors import ASPError
 from ...masks.arrays import Array
 from ...masks.weights import is_finite
-from ...parallel.split import ModelSplit
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input
-from .algebra import as_array, row_weights
+from .algebra import as_rows, row_weights
 from .batches import CalibrationBatch, Inputs
 from .tracing import Group
+
+if TYPE_CHECKING:
+    from ..methods.base import Method
 
 # A row is long if its squared length is over this many times the median.
 _LONG_ROW = 2
 
 
 class HessianAccumulator:
-    """Sums one Hessian for each group of layers, from the inputs of the group's first layer.
+    """Sums the Hessian that `method` needs for each group, from the inputs of the group's first layer."""
 
-    With `diagonal`, it sums only the diagonals. With `limits_long_rows`, a very long input is scaled down.
-    """
-
-    def __init__(
-        self, split: ModelSplit, groups: list[Group], diagonal: bool, limits_long_rows: bool
-    ) -> None:
-        self._split = split
+    def __init__(self, method: Method, groups: list[Group]) -> None:
+        self._method = method
         self._groups = {group[0].layer: group for group in groups}
-        self._diagonal = diagonal
-        self._limits_long_rows = limits_long_rows
         self._sums: dict[str, Array] = {}
 
     def watching(self, batch: CalibrationBatch) -> AbstractContextManager[None]:
@@ -61,16 +59,14 @@ class HessianAccumulator:
         # An expert may be called on no token.
         if 0 in inputs.shape:
             return
-        with paddle.no_grad(), paddle.amp.auto_cast(False):
-            inputs = self._split.full_input(layer, inputs)
-            rows = inputs.detach().reshape([-1, inputs.shape[-1]])
+        with paddle.amp.auto_cast(False):
+            rows = as_rows(self._method.context.split.full_input(layer, inputs))
             real = batch.real_rows(len(rows))
             if real is not None:
-                rows = paddle.gather(rows, paddle.nonzero(real.flatten()).flatten())
-            rows = as_array(rows)
-            if self._limits_long_rows:
+                rows = rows[real.flatten() > 0]
+            if self._method.limits_long_rows:
                 rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
-            hessian = (rows * rows).sum(0) if self._diagonal else rows.T @ rows
+            hessian = (rows * rows).sum(0) if self._method.diagonal_hessian else rows.T @ rows
             name = self._groups[layer][0].name
             hessian += self._sums.get(name, 0)
             self._sums[name] = hessian

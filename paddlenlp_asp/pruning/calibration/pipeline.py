@@ -19,6 +19,7 @@ from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import CalibrationBatch, sample_length, split_batches, without_padding
 from .context import CalibrationContext
+from .hessian import HessianAccumulator
 from .saved_blocks import restore_block, save_block
 from .tracing import BlockInput, Group, enter_chain, trace
 
@@ -44,11 +45,11 @@ def check_calibration_layout(sparse: SparseModel) -> None:
 
 def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
     """Return the error for a case in which no calibrated method works, with what to do instead."""
-    method = "" if settings.method == "reconstruct" else f"--method {settings.method} "
     return ASPError(
         f"{settings.method} cannot calibrate {where}. Prune first, with `paddlenlp-asp prune MODEL "
-        f"{method}--calibration_file TEXT --output_dir pruned`, and train the saved model: it keeps its "
-        'mask. asp_method="magnitude" forces pruning without calibration, which loses far more accuracy.'
+        f"--method {settings.method} --calibration_file TEXT --output_dir pruned`, and train the saved "
+        'model: it keeps its mask. asp_method="magnitude" forces pruning without calibration, which loses '
+        "far more accuracy."
     )
 
 
@@ -123,7 +124,7 @@ def _prune_in_order(
         # Free the hidden states before the next chain's are made.
         del inputs
     for groups in _within_budget(context.split, loose):
-        hessians = method.accumulator(groups)
+        hessians = HessianAccumulator(method, groups)
         for batch in batches:
             with hessians.watching(batch):
                 context.run(batch)

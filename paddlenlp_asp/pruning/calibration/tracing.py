@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -20,19 +20,19 @@ _Arguments = tuple[tuple[object, ...], Inputs]
 """The positional and keyword arguments of a block, besides the hidden states."""
 
 
+@dataclass
 class Chain:
     """A list of blocks, which is a chain as long as each runs once, on the output of the one before."""
 
-    def __init__(self, blocks: list[nn.Layer]) -> None:
-        self.blocks = blocks
-        self.groups: list[list[Group]] = []
-        """For each block, up to the last that has any, the groups that run in it and nowhere else."""
-        self.is_linked = True
-        self.has_same_arguments = True
-        self.running: nn.Layer | None = None
-        self._called: list[nn.Layer] = []
-        self._last_output: paddle.Tensor | None = None
-        self._last_arguments: _Arguments | None = None
+    blocks: list[nn.Layer]
+    groups: list[list[Group]] = field(default_factory=list)
+    """For each block, up to the last that has any, the groups that run in it and nowhere else."""
+    is_linked: bool = True
+    has_same_arguments: bool = True
+    running: nn.Layer | None = None
+    _called: list[nn.Layer] = field(default_factory=list)
+    _last_output: paddle.Tensor | None = None
+    _last_arguments: _Arguments | None = None
 
     def enter(self, block: nn.Layer, *_: object) -> None:
         """The hook before each block."""
@@ -197,9 +197,7 @@ def _equal(first: Any, second: Any, by_value: bool = True) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, dict):
-        return first.keys() == second.keys() and all(
-            _equal(first[key], second[key], by_value) for key in first
-        )
+        return _equal(list(first.items()), list(second.items()), by_value)
     if isinstance(first, (tuple, list)):
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(_equal(*pair, by_value) for pair in pairs)

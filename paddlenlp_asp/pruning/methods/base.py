@@ -54,15 +54,11 @@ class Method(ABC):
 
         Returns the weights that it has pruned.
         """
-        hessians = self.accumulator(groups)
+        hessians = HessianAccumulator(self, groups)
         for block_input in inputs:
             with hessians.watching(block_input.batch):
                 block_input.run(block)
         return self.prune_layers(hessians)
-
-    def accumulator(self, groups: list[Group]) -> HessianAccumulator:
-        """Return an empty sum of the Hessians that this method needs."""
-        return HessianAccumulator(self.context.split, groups, self.diagonal_hessian, self.limits_long_rows)
 
     def prune_layers(self, hessians: HessianAccumulator) -> list[Candidate]:
         """Prune each layer for which `hessians` has seen data, and return the weights of those."""

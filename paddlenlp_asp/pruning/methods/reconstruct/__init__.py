@@ -13,6 +13,7 @@ from paddle import nn
 
 from ....masks.arrays import Array
 from ...calibration.batches import CalibrationBatch
+from ...calibration.hessian import HessianAccumulator
 from ...calibration.tracing import BlockInput, Group
 from ...selection import Candidate
 from ..base import Method
@@ -45,7 +46,7 @@ class Reconstruct(Method):
 
     def prune_block(self, block: nn.Layer, groups: list[Group], inputs: list[BlockInput]) -> list[Candidate]:
         """Move the dense model's states through the block, and prune it to turn `inputs` into the same."""
-        accumulator = self.accumulator(groups)
+        accumulator = HessianAccumulator(self, groups)
         examples = []
         for block_input, dense in zip(inputs, self._dense, strict=True):
             with accumulator.watching(dense.batch):

@@ -34,7 +34,7 @@ def admm(weight: Array, hessian: Array, spectrum: Spectrum, pattern: Pattern) ->
     dual = dense * 0
     last_penalty = _PENALTIES[0]
     for penalty in _PENALTIES:
-        dual = dual * (last_penalty / penalty)
+        dual *= last_penalty / penalty
         last_penalty = penalty
         change = solved - dense
         gradient = (

@@ -11,7 +11,7 @@ from paddle import nn
 from ....masks.arrays import Array
 from ....masks.weights import is_finite
 from ....runtime.tensors import as_tensor
-from ...calibration.algebra import as_array, library, mean_or_one, row_weights
+from ...calibration.algebra import as_array, as_rows, library, mean_or_one, row_weights
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext, naming_model_errors
 from ...calibration.tracing import BlockInput
@@ -43,7 +43,7 @@ class BlockExample:
 
     def error_of(self, output: paddle.Tensor) -> Array:
         """Return `output` minus the target, with a row for each token."""
-        return _as_rows(output) - _as_rows(self.target)
+        return as_rows(output) - as_rows(self.target)
 
     def token_weights(self) -> Array:
         """Return a column with each token's weight in the loss.
@@ -51,9 +51,7 @@ class BlockExample:
         A long output counts by its relative error, which is what the next normalisation passes on.
         """
         real = self.input.batch.real_rows(self.rows)
-        if real is not None:
-            real = as_array(real)
-        return row_weights(_as_rows(self.target), real=real)
+        return row_weights(as_rows(self.target), real=real)
 
 
 @dataclass(eq=False)
@@ -181,16 +179,12 @@ def _channel_weights(examples: list[BlockExample]) -> Array:
     total: Array = 0
     squares: Array = 0
     for example in examples:
-        rows = _as_rows(example.target)
+        rows = as_rows(example.target)
         # Padding and very long rows do not count.
         counted = (example.token_weights() > 0.25).astype("float32")
-        count = count + counted.sum()
-        total = total + (rows * counted).sum(0)
-        squares = squares + (rows * rows * counted).sum(0)
+        count += counted.sum()
+        total += (rows * counted).sum(0)
+        squares += (rows * rows * counted).sum(0)
     variances = abs(squares / count - (total / count) ** 2)
     inverses = 1 / (variances + 0.01 * mean_or_one(variances))
     return inverses / inverses.mean()
-
-
-def _as_rows(states: paddle.Tensor) -> Array:
-    return as_array(states).reshape([-1, states.shape[-1]])

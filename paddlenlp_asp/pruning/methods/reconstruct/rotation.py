@@ -118,10 +118,10 @@ def _search(values: Array, outputs: Array, hessian: Array, biases: Array, patter
         rows, lost = _rows_and_pruned(outputs, rotations, energies, pattern, axis=0)
         lost_by_row = (lost * lost).sum(3)[..., None]
         gradient = ((lost * energies) @ _transposed(rows) + lost_by_row * turned).sum(1)[:, None]
-        gradient = gradient / _head_totals(lost_by_row * energies)
+        gradient /= _head_totals(lost_by_row * energies)
         # And that of the value projection's.
         rows, lost = _rows_and_pruned(values, rotations, 1, pattern, axis=1)
-        gradient = gradient + _VALUE_SHARE * (lost @ _transposed(rows)) / _head_totals(lost * lost)
+        gradient += _VALUE_SHARE * (lost @ _transposed(rows)) / _head_totals(lost * lost)
 
         velocity = _MOMENTUM * velocity + projection @ (gradient - _transposed(gradient)) @ projection
         rate = _RATE * (1 - step / steps) * (size / _head_totals(velocity * velocity)) ** 0.5
