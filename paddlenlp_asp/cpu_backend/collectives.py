@@ -5,23 +5,17 @@ reductions return inf in silence. All of gloo's operations are synchronous.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.core import ProcessGroupGloo as Gloo
 from paddle.base.core import ReduceOp
+from paddle.base.core import task as Task
 
 from ..runtime.patching import patch, wrap
 from ..runtime.tensors import HALF, flat_view, overwrite, size_of
 from .half_precision import in_fp32
-
-
-class Task(Protocol):
-    """What an operation of a process group returns."""
-
-    def wait(self) -> bool: ...
 
 
 class Done:
@@ -137,8 +131,5 @@ def _all_gather_partial(group: Gloo, out: Tensor, source: Tensor, count: int, in
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    """Return a flat copy of tensors of one size."""
-    joined = paddle.empty([sum(map(size_of, tensors))], tensors[0].dtype)
-    for index, tensor in enumerate(tensors):
-        overwrite(chunk_of(joined, len(tensors), index), tensor)
-    return joined
+    """Return a copy of tensors of one size, with a row for each."""
+    return paddle.stack([flat_view(tensor.contiguous()) for tensor in tensors])

@@ -40,7 +40,7 @@ def install() -> None:
     patch(auto_cast, "_update_list", lambda *_: (set(), operations))
     wrap(_C_ops, "adamw_", _adamw)
     wrap(_C_ops, "check_finite_and_unscale_", _unscale)
-    wrap(_legacy_C_ops, "check_finite_and_unscale", _legacy_unscale)
+    patch(_legacy_C_ops, "check_finite_and_unscale", _legacy_unscale)
     wrap(paddle.DataParallel, "forward", _data_parallel_forward)
     for clip in (paddle.nn.ClipGradByGlobalNorm, HybridParallelClipGrad, GroupShardedClipGrad):
         wrap(clip, "_dygraph_clip", _clip)
@@ -91,11 +91,8 @@ def _unscale(unscale: Callable[..., _Unscaled], gradients: list[Tensor], scale: 
     return gradients, overflow
 
 
-def _legacy_unscale(
-    unscale: Callable[..., _Unscaled], gradients: list[Tensor], scale: Tensor, out: list[Tensor], flag: Tensor
-) -> _Unscaled:
-    if not any(gradient.dtype in HALF for gradient in gradients):
-        return unscale(gradients, scale, out, flag)
+def _legacy_unscale(gradients: list[Tensor], scale: Tensor, out: list[Tensor], flag: Tensor) -> _Unscaled:
+    """Unscale in place, since every caller in Paddle gives `gradients` as `out`."""
     overwrite(flag, _C_ops.check_finite_and_unscale_(gradients, scale)[1])
     return out, flag
 
