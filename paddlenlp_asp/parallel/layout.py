@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import paddle
 from paddle.optimizer import Optimizer
@@ -32,11 +33,15 @@ class ParamShard:
     """For a distributed tensor, the bounds of this rank's block."""
 
 
+@dataclass
 class Layout:
     """The layout without sharding, in which this rank updates all that it holds of every weight."""
 
-    def __init__(self, optimizer: Optimizer | None = None) -> None:
-        self._updaters = optimizers.updaters(optimizer)
+    _optimizer: Optimizer | None
+
+    @cached_property
+    def _updaters(self) -> list[Optimizer]:
+        return optimizers.updaters(self._optimizer)
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
         """Return the part of `weight` that this rank updates, which may be empty."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from ..errors import ASPError, nearest, parse_choice
+from ..errors import ASPError, explaining, parse_choice
 
 _STAGES = ("stage1", "stage2", "stage3", "offload")
 
@@ -13,10 +13,8 @@ _STAGES = ("stage1", "stage2", "stage3", "offload")
 def option_words(flag: str, value: object) -> list[str]:
     """Return the words of a `*_config` flag. Spaces, commas, a list and a JSON list all mean the same."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
+        with explaining(f"{flag} starts as a JSON list, but is not one", ValueError, RecursionError):
             value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ASPError(f"{flag} starts as a JSON list, but is not one: {value[:80]!r}") from None
     entries = value if isinstance(value, (list, tuple, set)) else [value or ""]
     words = []
     for entry in entries:
@@ -70,9 +68,7 @@ class ShardingOptions:
         known = [field.name for field in fields(cls)]
         words = option_words("sharding_parallel_config", value)
         for word in words:
-            if word not in known:
-                hint = nearest(word, known) or f" Choose from {', '.join(known)}."
-                raise ASPError(f"Unknown sharding_parallel_config option {word!r}.{hint}")
+            parse_choice(known, "sharding_parallel_config option", word)
         return cls(**dict.fromkeys(words, True))
 
     def __str__(self) -> str:

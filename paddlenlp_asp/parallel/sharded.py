@@ -1,5 +1,7 @@
 """The layouts of Paddle's sharding stages."""
 
+from dataclasses import dataclass
+
 import paddle
 from paddle import distributed, nn
 from paddle.distributed.communication.group import Group
@@ -56,7 +58,7 @@ def fix_sharded_optimizer(optimizer: Optimizer) -> None:
 def layout_in(model: nn.Layer) -> Layout:
     """Return the layout of a model whose optimizer is unknown. Only stage 3 moves the weights themselves."""
     wrapper = sharding.wrapper_around(model)
-    return layout_of(wrapper._optim) if wrapper else Layout()
+    return layout_of(wrapper._optim) if wrapper else Layout(None)
 
 
 def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamShard:
@@ -65,13 +67,12 @@ def _clipped(weight: paddle.Tensor, begin: int, end: int, holder: str) -> ParamS
     return ParamShard(begin, size, holder) if size > 0 else EMPTY_SHARD
 
 
+@dataclass
 class WholeWeights(Layout):
     """In stages 1 and 2, one rank updates a full weight and broadcasts it."""
 
-    def __init__(self, optimizer: Optimizer, sharder: WholeWeightOptimizer, group: Group) -> None:
-        super().__init__(optimizer)
-        self._sharder = sharder
-        self._group = group
+    _sharder: WholeWeightOptimizer
+    _group: Group
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
         owner = self._sharder._param2rank.get(weight.name, self._group.rank)
@@ -102,12 +103,11 @@ class Stage1(WholeWeights):
         return shard
 
 
+@dataclass
 class SplitParam(Layout):
     """Each rank updates a flat slice of a bucket of weights. A slice may start inside a group."""
 
-    def __init__(self, optimizer: Optimizer, sharder: SplitParamOptimizer) -> None:
-        super().__init__(optimizer)
-        self._sharder = sharder
+    _sharder: SplitParamOptimizer
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
         buckets = self._sharder.param2bucket.get(weight.name)
@@ -125,12 +125,11 @@ class SplitParam(Layout):
             bucket.sync_params()
 
 
+@dataclass
 class Stage3(Layout):
     """Between uses, a rank holds only its flat slice of a large weight. Small weights stay unsharded."""
 
-    def __init__(self, optimizer: Optimizer, wrapper: GroupShardedStage3) -> None:
-        super().__init__(optimizer)
-        self._wrapper = wrapper
+    _wrapper: GroupShardedStage3
 
     def shard(self, weight: paddle.Tensor) -> ParamShard:
         slices = self._wrapper._param2buffer.get(weight.name)

@@ -156,7 +156,7 @@ class SparseModel:
         nonzero = 0
         total = 0
         for candidate in self.chosen:
-            layout = layout_for(candidate.weight) or Layout()
+            layout = layout_for(candidate.weight) or Layout(None)
             shard = layout.shard(candidate.weight)
             if shard.size:
                 nonzero += count_nonzero(layout.values(candidate.weight, shard))

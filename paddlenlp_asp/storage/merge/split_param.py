@@ -8,7 +8,7 @@ It fixes two faults of PaddleNLP's unified checkpoint:
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import paddle
@@ -50,6 +50,7 @@ class _Unmerged:
         return np.int64(math.prod(self.weight.shape))
 
 
+@dataclass
 class OptimizerMerge:
     """The two steps in which PaddleNLP merges an optimizer's state for one save.
 
@@ -59,11 +60,10 @@ class OptimizerMerge:
     and saves it.
     """
 
-    def __init__(self, args: TrainingArguments, budget: int) -> None:
-        self._args = args
-        self._budget = budget
-        self._own_slices: State = {}
-        self._slices_wait = False
+    _args: TrainingArguments
+    _budget: int
+    _own_slices: State = field(default_factory=dict)
+    _slices_wait: bool = False
 
     def gather_slices(self, optimizer: Optimizer, quantization: str = "O0") -> tuple[State, State | None]:
         """Return the moments and the master weights that this rank saves. It is collective."""
