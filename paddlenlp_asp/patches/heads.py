@@ -151,7 +151,6 @@ def _fit_to_vocabulary(model: PretrainedModel) -> None:
     with paddle.utils.unique_name.guard():
         wanted = build_without_weights(type(model), model.config).state_dict()
     state = model.state_dict()
-    layers = dict(model.named_sublayers(include_self=True))
     tied_names = defaultdict(list)
     for name, weight in wanted.items():
         if name in state and state[name].ndim == weight.ndim and model.config.vocab_size in weight.shape:
@@ -167,7 +166,7 @@ def _fit_to_vocabulary(model: PretrainedModel) -> None:
         share_memory(weight, _resized(weight.detach(), shape))
         for name in names:
             layer, _, attribute = name.rpartition(".")
-            setattr(layers[layer], attribute, weight)
+            setattr(model.get_sublayer(layer), attribute, weight)
 
 
 def _resized(values: paddle.Tensor, shape: list[int]) -> paddle.Tensor:

@@ -80,7 +80,7 @@ def _unscale(scaler: GradScaler, optimizer: Optimizer) -> None:
     if state["state"] is not OptimizerState.INIT:
         raise RuntimeError("unscale_() has been called on this optimizer since the last update().")
     by_dtype = defaultdict(list)
-    for weight in {id(weight): weight for weight in optimizers.parameters(optimizer)}.values():
+    for weight in dict.fromkeys(optimizers.parameters(optimizer)):
         gradient = getattr(weight, "main_grad", None)
         if gradient is None:
             gradient = weight._grad_ivar()

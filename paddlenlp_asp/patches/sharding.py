@@ -8,6 +8,7 @@
 - A pipeline counts a weight that its stages share twice in the gradient norm.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -35,8 +36,7 @@ def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
     for layer in model.sublayers(include_self=True):
         for hook in layer._forward_pre_hooks.values():
             if is_gathering_hook(hook):
-                cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
-                return cells["self"].cell_contents
+                return inspect.getclosurevars(hook).nonlocals["self"]
     return None
 
 

@@ -26,11 +26,6 @@ def calling_trainer(args: TrainingArguments) -> Trainer:
     raise RuntimeError("ASPCallback was called by something other than a PaddleNLP Trainer.")
 
 
-def trainer_in_train() -> Trainer | None:
-    """Return the Trainer whose `train()` is running, if any."""
-    return next(calling_objects(Trainer.train), None)
-
-
 def notice_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
     """Call `notice` with each Trainer whose `add_callback` is given `cls`. Call it when a `cls` is built.
 
@@ -45,8 +40,8 @@ def notice_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
 @functools.cache
 def _watch_add_callback(cls: type, notice: Callable[[Trainer], None]) -> None:
     def notice_trainer(handler: CallbackHandler, callback: object) -> None:
-        trainer = next(calling_objects(Trainer.add_callback), None)
-        if trainer and isinstance(callback, cls):
-            notice(trainer)
+        if isinstance(callback, cls):
+            for trainer in calling_objects(Trainer.add_callback):
+                notice(trainer)
 
     run_after(CallbackHandler, "add_callback", notice_trainer)

@@ -2,8 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 import paddle
@@ -15,15 +14,9 @@ from ..masks.arrays import to_host
 from .tensors import on_current_device
 
 
-@contextmanager
-def on_host() -> Iterator[None]:
+def on_host() -> AbstractContextManager[None]:
     """Make the CPU the current device inside."""
-    device = paddle.get_device()
-    paddle.set_device("cpu")
-    try:
-        yield
-    finally:
-        paddle.set_device(device)
+    return paddle.device.device_guard("cpu")
 
 
 def build_without_weights(model_class: type[PretrainedModel], config: PretrainedConfig) -> PretrainedModel:

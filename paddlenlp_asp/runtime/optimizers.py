@@ -101,12 +101,6 @@ def master_weight(updater: Optimizer, name: str) -> paddle.Tensor | None:
     return getattr(updater, "_master_weights", {}).get(name)
 
 
-def around_step(updater: Optimizer, step: Callable[..., object], before_load: Callable[[], None]) -> None:
-    """Make `updater.step(...)` call `step(original, ...)`, and run `before_load` before a state is loaded."""
-    wrap(updater, "step", step)
-    run_before(updater, "set_state_dict", lambda *_, **__: before_load())
-
-
 class _Update(Enum):
     """Who is running an update of the weights."""
 

@@ -25,7 +25,6 @@ class Staging:
         self.root = Path(output_dir, FOLDER)
         self.folder = self.root / name
         self.final = Path(output_dir, name)
-        self._marker = self.folder / f"{_BUSY}{distributed.get_rank()}"
         self.writes_shared_files = False
 
     def begin(self) -> None:
@@ -34,7 +33,7 @@ class Staging:
             shutil.rmtree(self.root, ignore_errors=True)
         with fail_together():
             self.folder.mkdir(parents=True, exist_ok=True)
-            mark_busy(self.folder)
+            self._marker = mark_busy(self.folder)
         self.writes_shared_files = is_first_on_its_disk(self.folder)
 
     def finish(self) -> None:
@@ -74,9 +73,11 @@ def name_final_folders(record: logging.LogRecord) -> bool:
     return True
 
 
-def mark_busy(folder: Path) -> None:
-    """Leave this rank's marker in a staging folder."""
-    (folder / f"{_BUSY}{distributed.get_rank()}").touch()
+def mark_busy(folder: Path) -> Path:
+    """Leave this rank's marker in a staging folder, and return it."""
+    marker = folder / f"{_BUSY}{distributed.get_rank()}"
+    marker.touch()
+    return marker
 
 
 def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:

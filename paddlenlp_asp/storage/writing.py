@@ -44,7 +44,7 @@ def save_config(model: nn.Layer, folder: str | Path) -> None:
         config.save_pretrained(str(folder))
 
 
-def save_unsharded_model(model: nn.Layer, folder: str) -> None:
+def save_unsharded_model(model: nn.Layer, folder: Path) -> None:
     """Save an ordinary PaddleNLP model. A device holds only one unsharded weight at a time."""
     state = {}
     for name, tensor in model.state_dict().items():

@@ -44,7 +44,7 @@ from ..pruning.mask_state import (
 from ..pruning.static_graph import decorate_static
 from ..runtime import optimizers
 from ..runtime.optimizers import on_distributed_load
-from ..runtime.patching import replaced
+from ..runtime.patching import replaced, run_before, wrap
 from ..runtime.tensors import local
 from .recipes.base import Recipe
 
@@ -118,7 +118,8 @@ class OptimizerMaskHook:
             if updater not in self._hooked:
                 self._hooked.append(updater)
                 optimizers.around_update(updater, self._before_update, self._mask_weights)
-                optimizers.around_step(updater, self._step, self._invalidate_masks)
+                wrap(updater, "step", self._step)
+                run_before(updater, "set_state_dict", lambda *_, **__: self._invalidate_masks())
         self._is_outdated = True
 
     def follow_recipe(self, recipe: Recipe | None) -> None:

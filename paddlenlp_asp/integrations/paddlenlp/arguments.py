@@ -18,7 +18,7 @@ from ...cpu_backend import enable_cpu_parallel
 from ...errors import ASPError, parse_number
 from ...parallel.options import ShardingOptions, check_degrees, option_words, parse_stages
 from ...parallel.overlap import check_overlap
-from ...runtime.call_stack import trainer_in_train
+from ...runtime.call_stack import calling_objects
 from .checkpointing import DEFAULT_MERGE_CHUNK_MB
 from .checks import keeps_pattern
 from .run_settings import flags_of
@@ -116,14 +116,10 @@ class ASPTrainingArguments(TrainingArguments):
     def train_batch_size(self) -> int:
         # Every train() reads this first, which is the only chance to stop a stock Trainer that would
         # ignore the flag and train dense.
-        if self.asp or self.use_casual_mask:
-            trainer = trainer_in_train()
-            if trainer and trainer.args is self:
-                self._check_trainer(trainer)
+        trainer: Trainer | None = next(calling_objects(Trainer.train), None)
+        if trainer and trainer.args is self:
+            if self.asp and not keeps_pattern(trainer):
+                raise ASPError("asp is true, but this Trainer ignores it: use ASPTrainer or add ASPCallback.")
+            if self.use_casual_mask and not hasattr(trainer, "asp_checkpointer"):
+                warnings.warn("This Trainer ignores use_casual_mask: use ASPTrainer.", stacklevel=1)
         return super().train_batch_size
-
-    def _check_trainer(self, trainer: Trainer) -> None:
-        if self.asp and not keeps_pattern(trainer):
-            raise ASPError("asp is true, but this Trainer ignores it: use ASPTrainer or add ASPCallback.")
-        if self.use_casual_mask and not hasattr(trainer, "asp_checkpointer"):
-            warnings.warn("This Trainer ignores use_casual_mask: use ASPTrainer.", stacklevel=1)

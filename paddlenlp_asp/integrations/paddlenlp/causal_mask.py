@@ -17,7 +17,7 @@ from ...runtime.outputs import IGNORED_LABEL, inputs_by_name
 _SWITCH = "USE_CASUAL_MASK"
 
 
-def skip_causal_masks(model: nn.Layer, traced: bool = False) -> None:
+def skip_causal_masks(model: nn.Layer, traced: bool) -> None:
     """Make `model` skip the mask for each batch that needs none, or warn that it cannot.
 
     `traced` says that the model goes through `to_static`.

@@ -88,16 +88,16 @@ class Checkpointer:
             self.wait()
 
     @contextmanager
-    def atomic_model(self, folder: str) -> Iterator[str]:
+    def atomic_model(self, folder: Path) -> Iterator[Path]:
         """Send a `save_model` to a staging folder, whose files then replace those in `folder` all at once."""
         writers = _writer_groups(self._trainer.args)
         # An asynchronous checkpoint may still be on its way, and its outcome is kept apart.
         with (
             replaced(self, "_last_write", None),
             replaced(self, "_holds_failures", True),
-            replacing_model(Path(folder), writers, self._trainer.asp_folder.own_saves) as staged,
+            replacing_model(folder, writers, self._trainer.asp_folder.own_saves) as staged,
         ):
-            yield str(staged)
+            yield staged
             with together(writers):
                 self._finish_writing()
 

@@ -4,7 +4,6 @@
 and applies the fixes of `patches/` that the model needs.
 """
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
@@ -290,8 +289,7 @@ class ASPTrainerMixin(_Trainer):
     def _save_atomically(
         self, metadata: Metadata | None, folder: Path, *args: object, **kwargs: object
     ) -> object:
-        with self.asp_checkpointer.atomic_model(os.fspath(folder)) as name:
-            staged = Path(name)
+        with self.asp_checkpointer.atomic_model(folder) as staged:
             result = self._write_model(staged, *args, **kwargs)
             if self.args.process_index == 0:
                 _save_missing_metadata(self.model, staged, metadata)
@@ -305,7 +303,7 @@ class ASPTrainerMixin(_Trainer):
         with semi_auto.one_writer(self, is_first):
             result = super()._save(str(folder), *args, **kwargs)
         if self.args.enable_auto_parallel and not self.args.to_static:
-            save_unsharded_model(self.model, str(folder))
+            save_unsharded_model(self.model, folder)
             if is_first:
                 save_unused(self.model, folder)
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -73,13 +74,13 @@ def failing_softly() -> Iterator[None]:
         logger.warning(f"Cannot measure what pruning costs: {type(error).__name__}: {summary(error)}")
 
 
+@dataclass
 class LossProbe:
     """Measures the loss on the batches that are held out of calibration. All its methods are collective."""
 
-    def __init__(self, run: SparseRun) -> None:
-        self._run = run
-        self._batches: list[Any] | None = None
-        """None until they are drawn. Empty once a measurement has failed, so that it warns only once."""
+    _run: SparseRun
+    _batches: list[Any] | None = None
+    """None until they are drawn. Empty once a measurement has failed, so that it warns only once."""
 
     def measure(self, name: str) -> dict[str, float]:
         """Return the loss under the key `name`, or nothing if this Trainer has no way to give it."""

@@ -38,7 +38,7 @@ from ...tasks.metrics import EncodedExample, Metric
 from ...training.distillation import Teacher, base_of
 from .calibration_data import apart_from_training, as_arrays, shuffled
 from .checks import mode_without_layers
-from .pruning_cost import LossProbe, failing_softly
+from .pruning_cost import failing_softly
 
 if TYPE_CHECKING:
     from .sparse_run import SparseRun
@@ -125,10 +125,9 @@ def _digest(examples: list[EncodedExample], results: Results) -> str:
 class RunVerdict:
     """Judges one run on the Trainer's `eval_dataset`, or else on its training data. It is collective."""
 
-    def __init__(self, run: SparseRun, probe: LossProbe) -> None:
+    def __init__(self, run: SparseRun) -> None:
         self._run = run
         self._trainer = run.trainer
-        self._probe = probe
         self._owner = config_owner(self._trainer.model)
         checkpoint = self._trainer.asp_resumed_from
         if checkpoint:
@@ -186,7 +185,7 @@ class RunVerdict:
         if examples:
             with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
                 return results_on(self._task, examples, self._runner())
-        losses = self._probe.losses()
+        losses = self._run.probe.losses()
         if not losses:
             return Results([])
         return Results([Metric("training_loss", "Loss", np.array(losses), is_cost=True)])

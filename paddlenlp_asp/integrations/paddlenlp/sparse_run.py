@@ -126,8 +126,8 @@ class SparseRun:
         self._dense_steps = self._planned_recipe.dense_steps
         self._optimizer = trainer.optimizer
         self._zeros_marked_at = None
-        self._probe = LossProbe(self)
-        self._judge = RunVerdict(self, self._probe)
+        self.probe = LossProbe(self)
+        self._judge = RunVerdict(self)
         self.losses = {}
 
         is_pruned = self._take_over_weights(checkpoint)
@@ -280,7 +280,7 @@ class SparseRun:
         trainer.state.max_steps = recipe.max_steps
         trainer.callback_handler.call_optional_event("on_prune_begin")
 
-        dense_loss = self._probe.measure(DENSE)
+        dense_loss = self.probe.measure(DENSE)
         if dense_loss and (self._step or why_trained(sparse)):
             self._judge.measure_dense()
         if sparse.settings.distill and not self.teacher:
@@ -292,7 +292,7 @@ class SparseRun:
         self._switch_to(recipe)
 
         if dense_loss:
-            entry |= dense_loss | self._probe.measure(PRUNED)
+            entry |= dense_loss | self.probe.measure(PRUNED)
         if entry:
             trainer.log(entry)
         keep_base(trainer, sparse)
@@ -404,7 +404,7 @@ class SparseRun:
         trainer = self.trainer
         self.losses = logged_losses(trainer)
         if self.losses:
-            self.losses |= self._probe.measure(FINAL)
+            self.losses |= self.probe.measure(FINAL)
         try:
             line = closing_line(self.sparse, self.losses)
         except ASPError as error:
