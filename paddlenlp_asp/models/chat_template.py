@@ -15,8 +15,7 @@ from ..errors import ASPError, warn_once
 from ..files import Json, open_text, read_optional_json
 from ..storage.side_files import CHAT_TEMPLATE
 
-_GENERATION_START = re.compile(r"(\{%[-+]?\s*)generation(?=\s*[-+]?%\})")
-_GENERATION_END = re.compile(r"(\{%[-+]?\s*)endgeneration(?=\s*[-+]?%\})")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})")
 # PaddleNLP's own loader fails on these tags.
 _UNSUPPORTED_TAGS = re.compile(r"\{%[-+]?\s*(generation|break|continue)\b")
 
@@ -71,8 +70,8 @@ def _set_template(tokenizer: PretrainedTokenizerBase, template: str | Json) -> N
     if not isinstance(template, str) or os.path.isfile(template):
         type(tokenizer).init_chat_template(tokenizer, template)
         return
-    # The generation tag only marks the answers in a chat, and renders what is inside it.
-    plain = _GENERATION_START.sub(r"\1if true", _GENERATION_END.sub(r"\1endif", template))
+    # The generation tag only marks the answers in a chat, and renders what is inside it, as `with` does.
+    plain = _GENERATION_TAG.sub(r"\1with", template)
     try:
         tokenizer.chat_template = _SANDBOX.from_string(plain)
     except TemplateSyntaxError as error:
