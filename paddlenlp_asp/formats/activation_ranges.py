@@ -42,7 +42,7 @@ class Histogram:
         # An ordinary value is the 90th percentile of those that are not zero.
         below = np.cumsum(self._counts[1:])
         ordinary = _MAGNITUDES[1 + np.searchsorted(below, 0.9 * below[-1])]
-        return float(self._squared_error(limit) / ordinary**2)
+        return self._squared_error(limit) / ordinary**2
 
     def _squared_error(self, limit: float) -> float:
         """Return the mean squared error of rounding and clipping, if `limit` becomes 127."""
@@ -50,4 +50,4 @@ class Histogram:
         values = _MAGNITUDES[seen]
         step = limit / LARGEST_INT8
         errors = np.minimum(np.rint(values / step), LARGEST_INT8) * step - values
-        return float(errors**2 @ self._counts[seen] / (self._counts.sum() or 1))
+        return errors**2 @ self._counts[seen] / (self._counts.sum() or 1)

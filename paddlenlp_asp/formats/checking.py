@@ -183,8 +183,6 @@ def _mask_corner(array: np.ndarray, axis: int) -> np.ndarray:
     return widen(matrix.swapaxes(0, axis)[:32, :64]) != 0
 
 
-def _layer_order(name: str) -> list[str]:
+def _layer_order(name: str) -> str:
     """Return a sort key by which layer 2 comes before layer 10."""
-    parts = re.split(r"([0-9]+)", name)
-    parts[1::2] = [number.zfill(20) for number in parts[1::2]]
-    return parts
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)

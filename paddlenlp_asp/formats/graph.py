@@ -1,6 +1,5 @@
 """An encoder as a static graph, with its batch size and length left open."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -15,9 +14,9 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
 from ..data.text import BUILT_IN, Text
-from ..errors import ASPError, first_few, summary, warn_once
+from ..errors import ASPError, first_few, warn_once
 from ..masks.arrays import to_host
-from ..models.config import is_backbone, is_encoder, longest_input, text_inputs
+from ..models.config import input_names, is_backbone, is_encoder, longest_input, text_inputs
 from ..models.origin import origin_of
 from ..patches.graphs import fix_for_graph
 from ..tasks.modules import Modules
@@ -132,29 +131,16 @@ def _own_outputs(model: PretrainedModel) -> list[str]:
         return ["logits"]
     # PaddleNLP gives a random pooler to a model that comes without one.
     origin = origin_of(model.config)
-    if getattr(model, "pooler", None) is None or (origin and not origin.has_pooler):
+    if getattr(model, "pooler", None) is None or (origin and not origin.get("has_pooler")):
         return ["last_hidden_state"]
     return ["last_hidden_state", "pooler_output"]
 
 
-def can_be_a_graph(model_class: type[PretrainedModel], config: PretrainedConfig) -> bool:
+def can_be_a_graph(config: PretrainedConfig) -> bool:
     """Return whether the model is an encoder that needs only text."""
-    names = inspect.signature(model_class.forward).parameters.keys()
+    names = input_names(config)
     takes_text = {"input_ids", "attention_mask"} <= names and "decoder_input_ids" not in names
     return is_encoder(config) and takes_text
-
-
-@contextmanager
-def naming_conversion_errors(model: PretrainedModel) -> Iterator[None]:
-    """Turn an error in the tracing of `model` into a short one that names its class."""
-    try:
-        yield
-    except (ASPError, OSError, MemoryError):
-        raise
-    except Exception as error:  # a model's own code may raise anything on a graph's symbolic shapes
-        # Paddle puts the model's own traceback before the cause.
-        cause = summary(Exception(str(error).rpartition("<--- HERE")[2].rpartition("\n\n    ")[2]))
-        raise ASPError(f"This {type(model).__name__} cannot become a graph: {cause}") from error
 
 
 @contextmanager

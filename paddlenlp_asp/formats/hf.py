@@ -9,6 +9,7 @@ from ..files import Json, write_json
 from ..masks.arrays import to_host
 from ..metadata import KEY, WEIGHTS_FILE_KEY
 from ..models import origin
+from ..models.config import saved_class_name
 from ..models.extras import extras_of
 from ..models.families import family_to_export, imported_config
 from ..models.families.base import ModelFamily
@@ -64,15 +65,9 @@ def write_hf(model: PretrainedModel, folder: Path, dtype: str, sparse: SparseMod
 
 
 def _sources(model: PretrainedModel, family: ModelFamily) -> Sources:
-    """Map the names. A tied weight comes once, and the parts of a fused one come in their order."""
-    order = {part: index for parts in family.fused.values() for index, part in enumerate(parts)}
-
-    def place_in_fused(name: str) -> int:
-        layer = name.rpartition(".")[0].rpartition(".")[2]
-        return order.get(layer, 0)
-
+    """Map the names. A tied weight comes once, and a model holds the parts of a fused one in their order."""
     sources: Sources = {}
-    for name in sorted(dict(model.named_parameters()), key=place_in_fused):
+    for name, _ in model.named_parameters():
         hf_name = family.export_name(name, model)
         if hf_name:
             sources.setdefault(hf_name, []).append(name)
@@ -87,10 +82,10 @@ def hf_config(model: PretrainedModel) -> Json:
     source = origin.origin_of(model.config)
     if not source:
         return now
-    imported = imported_config(source.config)
-    at_import = _settings(imported, (imported.architectures or [kind])[0], family)
+    imported = imported_config(source["config"])
+    at_import = _settings(imported, saved_class_name(imported) or kind, family)
     dropped = at_import.keys() - now.keys()
-    original = {name: value for name, value in source.config.items() if name not in dropped}
+    original = {name: value for name, value in source["config"].items() if name not in dropped}
     changed = {name: value for name, value in now.items() if (name, value) not in at_import.items()}
     return original | changed | {"architectures": now["architectures"]}
 

@@ -13,7 +13,7 @@ from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
 from ..config import DTYPES
-from ..errors import ASPError
+from ..errors import ASPError, summary
 from ..files import Json, read_json, write_json
 from ..lora.merging import load_merged
 from ..masks.arrays import to_host
@@ -29,7 +29,7 @@ from ..pruning.names import FUSIONS
 from ..pruning.sparse_model import SparseModel
 from ..storage.weights import open_weights
 from .accounting import fused_names
-from .graph import Graph, can_be_a_graph, naming_conversion_errors
+from .graph import Graph, can_be_a_graph
 from .hf import hf_config, write_hf
 from .inference import write_inference
 from .onnx import write_onnx
@@ -53,9 +53,9 @@ def load_for_export(
         model, tokenizer = load_merged(name, adapter, switches)
     else:
         # Fail before the slow load. An adapter may bring another class.
-        check_class(resolve_class(config, None), config, format)
+        check_class(config, format)
         model, tokenizer = load_pretrained(name, None, **switches)
-    check_class(type(model), model.config, format)
+    check_class(model.config, format)
 
     # A saved config does not always say that its weights were fused, so their names decide.
     matrices = [name for name, weight in model.state_dict().items() if weight.ndim > 1]
@@ -94,15 +94,14 @@ def _unfused_globs(patterns: tuple[str, ...], fused: dict[str, str]) -> tuple[st
     return tuple(unfused)
 
 
-def check_class(model_class: type[PretrainedModel], config: PretrainedConfig, format: str) -> None:
-    """Raise unless this class of model can be written in `format`."""
+def check_class(config: PretrainedConfig, format: str) -> None:
+    """Raise unless the class of model that `config` names can be written in `format`."""
+    kind = resolve_class(config, None).__name__
     family = family_of(config)
     if format == "hf":
-        family_to_export(model_class.__name__)
-    elif format != "paddle" and not can_be_a_graph(model_class, config):
-        raise ASPError(
-            f"Only BERT-like models export as a graph, not a {model_class.__name__}: use --format hf."
-        )
+        family_to_export(kind)
+    elif format != "paddle" and not can_be_a_graph(config):
+        raise ASPError(f"Only BERT-like models export as a graph, not a {kind}: use --format hf.")
     elif format == "inference" and family and not family.runs_in_paddle_inference:
         raise ASPError(f"Paddle Inference cannot run {family.title}: use --format onnx.")
 
@@ -131,7 +130,7 @@ def write_model(
     if tokenizer is not None:
         try:
             if format == "inference":
-                tokenizer.save_pretrained(str(folder))
+                tokenizer.save_pretrained(folder)
             else:
                 write_tokenizer(tokenizer, model.config, folder)
             has_tokenizer = True
@@ -172,8 +171,14 @@ def _write_graph(
 ) -> None:
     """Write an encoder for ONNX or for Paddle Inference, with its configs and its unused tensors."""
     write = write_onnx if format == "onnx" else write_inference
-    with naming_conversion_errors(model):
+    try:
         write(Graph(model, tokenizer), folder, dtype)
+    except (ASPError, OSError, MemoryError):
+        raise
+    except Exception as error:  # a model's own code may raise anything on a graph's symbolic shapes
+        # Paddle puts the model's own traceback before the cause.
+        cause = summary(Exception(str(error).rpartition("<--- HERE")[2].rpartition("\n\n    ")[2]))
+        raise ASPError(f"This {type(model).__name__} cannot become a graph: {cause}") from error
     model.config.to_json_file(folder / "model_config.json")
     save_unused(model, folder)
     if format == "onnx":

@@ -50,7 +50,7 @@ class QDQGraph:
             raise ASPError("The model's graph has no MatMul with a weight, so nothing can be quantized.")
         tables = [name for name, role in self._wiring.roles.items() if role == EMBEDDING]
         # The largest table is the word embedding.
-        self._words = max(tables, key=lambda name: self._wiring.tensors[name].size, default=None)
+        self._words = max(tables, key=lambda name: self._wiring.tensors[name].size, default="")
 
     def with_ranges(self, ranges: Ranges) -> ir.Model:
         """Return the quantized draft, in float32. The MatMuls of an input without a range stay in float."""
@@ -93,12 +93,11 @@ class QDQGraph:
 
     def _quantize_words(self, graph: ir.Graph, gather: ir.Node) -> None:
         """Look the rows of the word embedding up in INT8, and dequantize only those."""
-        name = name_of(gather.inputs[0])
         # A table that the head shares would be dequantized in full for every batch.
-        if self.for_tensorrt or len(graph.initializers[name].uses()) > 1:
+        if self.for_tensorrt or len(graph.initializers[self._words].uses()) > 1:
             return
         # Given the zero point, onnxruntime would dequantize the entire table too.
-        table, scale, _ = self._add_int8(graph, name)
+        table, scale, _ = self._add_int8(graph, self._words)
         gather.replace_input_with(0, table)
         rows = gather.outputs[0]
         Tape(graph).op("DequantizeLinear", [rows, scale], output=detach(rows))

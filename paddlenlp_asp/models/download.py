@@ -13,14 +13,13 @@ from ..errors import ASPError, warn_once
 from ..storage.side_files import UNUSED_TENSORS, may_be_needed
 from ..storage.weights import WEIGHT_FILES, shard_files
 
-_INDEXES = [file for file in WEIGHT_FILES if file.endswith(".json")]
 _ALWAYS_FETCHED = [
     "config.json",
     "model_config.json",
     "asp.json",
     "lora_config.json",
     UNUSED_TENSORS,
-    *_INDEXES,
+    *(file for file in WEIGHT_FILES if file.endswith(".json")),
 ]
 
 

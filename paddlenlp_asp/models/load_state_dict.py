@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddlenlp.transformers import PretrainedModel
@@ -11,7 +10,7 @@ from paddlenlp.utils.log import logger
 
 from ..config import DTYPES
 from ..errors import ASPError, first_few
-from ..masks.arrays import dtype_name
+from ..masks.arrays import dtype_name, host_dtype
 from ..parallel.split import ModelSplit
 from ..pruning.selection import names_by_tensor
 from ..runtime.offload import use_array_as_memory
@@ -57,7 +56,7 @@ def load_state_dict(
             array = readers[0]()
             if name in splits:
                 array = splits[name](array)
-            if list(array.shape) == list(target.shape):
+            if list(array.shape) == target.shape:
                 assign(target, array, as_stored and target in parameters)
                 continue
             if not may_be_new:
@@ -143,7 +142,5 @@ def assign(target: paddle.Tensor, array: np.ndarray, as_stored: bool = False) ->
         if array.dtype.name in DTYPES:
             dtype = array.dtype.name
         use_array_as_memory(target, np.array(array, dtype, order="C"))
-    elif dtype == "bfloat16":
-        target.set_value(np.array(array, ml_dtypes.bfloat16, order="C").view(np.uint16))
     else:
-        target.set_value(np.asarray(array, dtype, order="C"))
+        target.set_value(np.asarray(array, dtype, order="C").view(host_dtype(target)))

@@ -26,7 +26,7 @@ def write_paddle_folder(
     """
     # PaddleNLP would copy each tensor, but it writes an array as it is.
     arrays = {name: to_host(weight) for name, weight in weights.items()}
-    model.save_pretrained(str(folder), state_dict=arrays, safe_serialization=safetensors)
+    model.save_pretrained(folder, state_dict=arrays, safe_serialization=safetensors)
     if tokenizer is not None:
-        tokenizer.save_pretrained(str(folder))
+        tokenizer.save_pretrained(folder)
     save_extras(model, tokenizer, folder)

@@ -17,12 +17,12 @@ from ..pruning.metadata_checks import adopt_masks
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, is_empty
 from ..storage.side_files import UNUSED_TENSORS
-from ..storage.weights import Reader, open_own_tensors, open_weights
-from . import origin
+from ..storage.weights import open_own_tensors, open_weights
 from .config import override, resolve_class, saved_class_name, saved_config
 from .extras import load_extras
 from .families import family_of, family_to_import, fix_arithmetic, hf_config_in
 from .load_state_dict import load_state_dict
+from .origin import origin_of
 from .source import Name, find_folder
 from .tokenizer import load_tokenizer, tokenizer_in
 
@@ -61,7 +61,11 @@ def load_model(
     saved_class = saved_class_name(saved)
 
     if folder and weights:
-        tensors = _imported_tensors(weights.tensors, hf_config, saved_class, config)
+        tensors = weights.tensors
+        if hf_config:
+            tensors = family_to_import(hf_config).import_tensors(tensors, hf_config, saved_class)
+            # A config of the caller's own may have no such record, and then gets none.
+            origin_of(config)["has_pooler"] = "pooler.dense.weight" in tensors
         if (folder / UNUSED_TENSORS).is_file():
             tensors |= open_own_tensors(folder / UNUSED_TENSORS) | tensors
         tokenizer = tokenizer_in(folder)
@@ -111,18 +115,6 @@ def _with_overrides(saved: PretrainedConfig, overrides: Json) -> PretrainedConfi
 
 def _depth(config: PretrainedConfig) -> int | None:
     return getattr(config, "num_hidden_layers", None)
-
-
-def _imported_tensors(
-    tensors: dict[str, Reader], hf_config: Json, saved_class: str, config: PretrainedConfig
-) -> dict[str, Reader]:
-    """Translate the tensors of a Hugging Face model, and record in `config` whether they have a pooler."""
-    if not hf_config:
-        return tensors
-    tensors = family_to_import(hf_config).import_tensors(tensors, hf_config, saved_class)
-    if origin.origin_of(config):
-        getattr(config, origin.KEY)["has_pooler"] = "pooler.dense.weight" in tensors
-    return tensors
 
 
 def _build(

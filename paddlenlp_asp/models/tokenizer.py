@@ -101,7 +101,7 @@ def copy_tokenizer(checkpoint: str | None, folder: Path) -> PretrainedTokenizerB
     tokenizer = tokenizer_in(Path(checkpoint)) if checkpoint else None
     if tokenizer is None:
         return None
-    tokenizer.save_pretrained(str(folder))
+    tokenizer.save_pretrained(folder)
     return type(tokenizer).from_pretrained(str(folder))
 
 

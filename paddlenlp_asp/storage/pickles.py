@@ -10,7 +10,7 @@ from itertools import pairwise
 from operator import index
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, Any, ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -76,8 +76,7 @@ class _Saved:
         if code not in _NUMBER_TYPES:
             return None
         values = np.frombuffer(data, np.dtype(code).newbyteorder(dtype.state[1]))
-        order: Literal["F", "C"] = "F" if is_fortran else "C"
-        return values.astype(code, copy=False).reshape(shape, order=order)
+        return values.astype(code, copy=False).reshape(shape, order="F" if is_fortran else "C")
 
 
 def read_pdparams(path: Path) -> dict[str, np.ndarray]:

@@ -41,7 +41,7 @@ def save_config(model: nn.Layer, folder: str | Path) -> None:
         config = copy.deepcopy(model.config)
         name = type(model).__name__.removesuffix("Auto").removesuffix("3D")
         config.update({"tensor_parallel_degree": 1, "tensor_parallel_rank": 0, "architectures": [name]})
-        config.save_pretrained(str(folder))
+        config.save_pretrained(folder)
 
 
 def save_unsharded_model(model: nn.Layer, folder: Path) -> None:

@@ -1,7 +1,6 @@
 """The table of docs/models.md. `python -m tests.models.family_table` prints it."""
 
 from paddlenlp_asp.formats.graph import can_be_a_graph
-from paddlenlp_asp.models.config import resolve_class
 from paddlenlp_asp.models.families import FAMILIES
 
 HEADER = [
@@ -15,7 +14,7 @@ OTHERS = (
 
 def formats(family):
     config = family.config_class()
-    if not can_be_a_graph(resolve_class(config, None), config):
+    if not can_be_a_graph(config):
         return "`hf`"
     return "`hf`, `onnx`" + ", `inference`" * family.runs_in_paddle_inference
 

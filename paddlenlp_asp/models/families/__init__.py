@@ -73,7 +73,7 @@ def imported_config(hf_config: Json) -> PretrainedConfig:
     config = family.import_config(hf_config)
     original = dict(hf_config)
     record = original.pop(metadata.KEY, None)
-    config[origin.KEY] = origin.Origin(original).to_dict()
+    config[origin.KEY] = origin.new_origin(original)
     if isinstance(record, dict):
         # Its list of weights has the names and the axes of transformers.
         config[metadata.KEY] = {name: record[name] for name in record if name not in ("weights", "layout")}

@@ -63,8 +63,7 @@ class Encoder(ModelFamily):
 
     def export_name(self, name: str, model: PretrainedModel) -> str | None:
         # PaddleNLP gives every class a pooler. One that is neither used nor loaded is random.
-        if ".pooler." in name and type(model).__name__.endswith(_WITHOUT_POOLER):
-            origin = origin_of(model.config)
-            if not (origin and origin.has_pooler):
-                return None
+        is_unused_pooler = ".pooler." in name and type(model).__name__.endswith(_WITHOUT_POOLER)
+        if is_unused_pooler and not origin_of(model.config).get("has_pooler"):
+            return None
         return super().export_name(name, model)

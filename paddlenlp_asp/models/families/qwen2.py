@@ -33,4 +33,3 @@ class Qwen3(Qwen2):
     config_class = Qwen3Config
     classes = same("Qwen3Model", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification")
     hf_only = Qwen2.hf_only | {"attention_bias": False}
-    hf_defaults = {"head_dim": 128}

@@ -117,12 +117,11 @@ class Job:
 
     def _choose_format(self) -> None:
         """Set the `format` and the `target`, and check that the model can be exported so."""
-        kind = type(self.network)
         config = self.network.config
-        usual: Literal["onnx", "hf"] = "onnx" if can_be_a_graph(kind, config) else "hf"
+        usual: Literal["onnx", "hf"] = "onnx" if can_be_a_graph(config) else "hf"
         self.format = self.wanted.format or usual
         self.target: Target = self.wanted.target or "cpu"
-        check_class(kind, config, self.format)
+        check_class(config, self.format)
         if self.format == "onnx":
             require_onnx(None)
         elif self.wanted.target:
