@@ -1,8 +1,10 @@
 """An ONNX file as saved weights. Importing this needs neither Paddle nor the packages for ONNX."""
 
 import json
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -55,7 +57,7 @@ def open_onnx(path: Path) -> tuple[SavedWeights, dict[str, int | str], Metadata 
             weight = name
         saved.tensors[weight] = partial(read, name)
         # One value is no matrix, however many axes it has.
-        saved.shapes[weight] = () if tensor.size == 1 else tuple(tensor.shape.numpy())
+        saved.shapes[weight] = () if tensor.size == 1 else tuple(cast(Iterable[int], tensor.shape))
         if name in wiring.roles:
             roles[weight] = wiring.roles[name]
     if record is not None:

@@ -64,8 +64,8 @@ def load_model(
         tensors = weights.tensors
         if hf_config:
             tensors = family_to_import(hf_config).import_tensors(tensors, hf_config, saved_class)
-            # A config of the caller's own may have no such record, and then gets none.
-            origin_of(config)["has_pooler"] = "pooler.dense.weight" in tensors
+            if origin_of(config):
+                origin_of(config)["has_pooler"] = "pooler.dense.weight" in tensors
         if (folder / UNUSED_TENSORS).is_file():
             tensors |= open_own_tensors(folder / UNUSED_TENSORS) | tensors
         tokenizer = tokenizer_in(folder)

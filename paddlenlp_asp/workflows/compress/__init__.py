@@ -65,12 +65,12 @@ def compress(
     labelled = optional_text(eval_file, encoding, text_columns)
     with using_paddle(device), naming_write_errors(output):
         from ...storage.model_folder import finish_killed_saves
-        from .job import Goal, Job
+        from .job import Data, Goal, Job
         from .output import search_and_ship
         from .report import summary_of
 
-        goal = Goal(format, target, max_loss, max_steps)
-        job = Job(model, output, goal, text, labelled, label_column, num_samples, max_seq_length)
+        data = Data(text, labelled, label_column, num_samples, max_seq_length)
+        job = Job(model, data, Goal(format, target, max_loss, max_steps), output)
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)

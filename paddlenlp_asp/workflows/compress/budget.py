@@ -57,10 +57,8 @@ def decide(verdict: Verdict, budget: float | None, of_dense: Verdict) -> tuple[b
         return False, f"{claim} That is over {limit}."
     for score, most in verdict.limits(budget):
         if score.loss > most:
-            return (
-                False,
-                f"{claim} Without --eval_file, {limit} lets only {100 * most:g}% of the answers change.",
-            )
+            reason = f"Without --eval_file, {limit} lets only {100 * most:g}% of the answers change."
+            return False, f"{claim} {reason}"
     return True, f"{claim} That is within {limit}."
 
 

@@ -48,6 +48,17 @@ _TOKENS_OF_A_LANGUAGE_MODEL = 16_384
 
 
 @dataclass(frozen=True)
+class Data:
+    """The user's texts, and how much of them to read. A run goes on only with the same ones."""
+
+    text: Text
+    labelled: Text | None = None
+    label_column: str | None = None
+    num_samples: int | None = None
+    max_seq_length: int | None = None
+
+
+@dataclass(frozen=True)
 class Goal:
     """What to ship, and at what cost. None is the default. An unfinished run may go on with another goal."""
 
@@ -71,14 +82,9 @@ class Job:
     """
 
     model: Name
-    output: Path
+    data: Data
     wanted: Goal
-    # The user's texts, and how much of them to read. A run goes on only with the same ones.
-    text: Text
-    labelled: Text | None
-    label_column: str | None
-    num_samples: int | None
-    max_seq_length: int | None
+    output: Path
 
     def __post_init__(self) -> None:
         self.network, tokenizer = load_offloaded(self.model)
@@ -105,7 +111,7 @@ class Job:
 
     def samples_of(self, text: Text) -> Samples:
         """Return `text` as this model reads it."""
-        return Samples(text, self.task, self.max_seq_length)
+        return Samples(text, self.task, self.data.max_seq_length)
 
     def block_sizes(self) -> dict[str, int]:
         """Return the size of each weight of the blocks' Linear layers, by its name."""
@@ -133,21 +139,21 @@ class Job:
             "model": digest_of_model(self.model),
             "config": _digest_of_settings(self.model),
             "labels": None,
-            "text_file": self.text.digest(self.task.pairing),
+            "text_file": self.data.text.digest(self.task.pairing),
             "eval_file": None,
-            "label_column": self.label_column,
-            "num_samples": self.num_samples,
-            "max_seq_length": self.max_seq_length,
+            "label_column": self.data.label_column,
+            "num_samples": self.data.num_samples,
+            "max_seq_length": self.data.max_seq_length,
         }
-        if self.labelled:
-            inputs["labels"] = _digest_of_cells(self.labelled)
-            inputs["eval_file"] = self.labelled.digest(self.task.pairing)
+        if self.data.labelled:
+            inputs["labels"] = _digest_of_cells(self.data.labelled)
+            inputs["eval_file"] = self.data.labelled.digest(self.task.pairing)
         return inputs
 
     def _split_text(self) -> None:
         """Learn from half of the text and score on its other quarters, unless there is a file to score on."""
-        text = self.text
-        scored = self.labelled or text
+        text = self.data.text
+        scored = self.data.labelled or text
         # The size of each of the two parts to score on.
         quarters = 1
         if self.inputs["eval_file"] in (None, self.inputs["text_file"]):
@@ -170,7 +176,7 @@ class Job:
 
     def _leave_out(self, scored: Text) -> None:
         """Learn from all of the text but the rows of `scored`."""
-        self.training_text = self.text.only(Part(without=self.samples_of(scored).keys()))
+        self.training_text = self.data.text.only(Part(without=self.samples_of(scored).keys()))
 
     def _has_text_to_learn_from(self) -> bool:
         return len(self.samples_of(self.training_text).first(2)) == 2
@@ -181,7 +187,7 @@ class ScoringText:
 
     def __init__(self, job: Job, text: Text) -> None:
         self._job = job
-        self._source = Examples(job.samples_of(text), job.labelled is not None, job.label_column)
+        self._source = Examples(job.samples_of(text), job.data.labelled is not None, job.data.label_column)
         self.examples = cache(self._read_examples)
         self._reference = cache(self._measure_reference)
 
@@ -196,9 +202,10 @@ class ScoringText:
         while True:
             verdict = self._reference(size).verdict(model)
             size *= 2
-            if not needs_more_text(verdict, self._job.budget) or len(self.examples(size)) == len(
-                verdict.answers
-            ):
+            if not needs_more_text(verdict, self._job.budget):
+                return verdict
+            if len(self.examples(size)) == len(verdict.answers):
+                # The text has no more.
                 return verdict
 
     def _read_examples(self, size: int) -> list[EncodedExample]:

@@ -73,7 +73,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "compressed": verdict.scores[0].pruned,
         "max_loss": job.budget,
         "sparse_share": chosen.sparse_share,
-        "has_labels": job.labelled is not None,
+        "has_labels": job.data.labelled is not None,
         "examples": len(verdict.answers),
         "timed": f"{size} texts of {length} tokens on {runtime}",
         "speed": speed_in_words(times, runtime, verdict.reference),

@@ -204,8 +204,8 @@ class Search:
                     calibration_file=job.training_text,
                     output_dir=folder,
                     exclude=[*job.sparse.settings.exclude, *map(escape, dense_layers)],
-                    num_samples=job.num_samples,
-                    max_seq_length=job.max_seq_length,
+                    num_samples=job.data.num_samples,
+                    max_seq_length=job.data.max_seq_length,
                 )
 
         run_stage(folder, write)
@@ -229,7 +229,7 @@ class Search:
                     train_file=job.training_text,
                     output_dir=folder,
                     max_steps=steps,
-                    max_seq_length=job.max_seq_length,
+                    max_seq_length=job.data.max_seq_length,
                     batch_tokens=STEP_TOKENS,
                 ).distances
 

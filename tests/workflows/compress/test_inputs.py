@@ -5,7 +5,7 @@ import pytest
 
 from paddlenlp_asp.data.samples import Samples
 from paddlenlp_asp.data.text import Part, Text
-from paddlenlp_asp.workflows.compress.job import Goal, Job
+from paddlenlp_asp.workflows.compress.job import Data, Goal, Job
 from tests.workflows.support import assert_rejected, build, run, samples_of, save, sentences
 
 
@@ -35,8 +35,7 @@ def test_an_embedder_does_not_learn_from_the_passages_that_score_it(scored, tmp_
     model = save(build("BertModel"), tmp_path / "model", pruned=False, tokenizer=True)
     passages = list(dict.fromkeys(sentences(200)))
     pairs = list(zip(sentences(scored, 1), passages, strict=False))
-    goal = Goal("hf", None, None, None)
-    job = Job(model, tmp_path / "out", goal, Text(passages), Text(pairs), None, None, None)
+    job = Job(model, Data(Text(passages), Text(pairs)), Goal(format="hf"), tmp_path / "out")
     learned = {row[0] for row in job.samples_of(job.training_text).rows()}
     searched = {one.texts[1] for part in (job.choosing, job.reporting) for one in part.examples(1)}
     assert learned.isdisjoint(searched) and learned | searched == set(passages)
