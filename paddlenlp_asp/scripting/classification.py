@@ -33,7 +33,12 @@ _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 @dataclass
 class ClassifierArguments:
-    """The flags of `finetune_bert.py` for its model and its data. Each field's help describes it."""
+    """The flags of `finetune_bert.py` for its model and its data.
+
+    Args:
+        model_name_or_path: The model to tune. Each field is a flag, and has its help beside its default.
+        train_file: The labelled table to tune it on.
+    """
 
     model_name_or_path: str = flag("", "A PaddleNLP or Hugging Face model: a folder or a hub name.")
     train_file: str | None = flag(None, "CSV, TSV, JSON Lines or Parquet.")
@@ -53,7 +58,11 @@ class ClassifierArguments:
 
 @dataclass
 class FinetuningArguments(ScriptArguments):
-    """The Trainer's flags, with the defaults of `finetune_bert.py`. Each field's help describes it."""
+    """The Trainer's flags, with the defaults of `finetune_bert.py`.
+
+    Args:
+        output_dir: The run's folder. The other fields are those of `ASPTrainingArguments`, and those below.
+    """
 
     do_train: bool = flag(True, "If false, take the model in output_dir, if there is one.")
     do_eval: bool | None = flag(None, "Score the validation data. Default: at the end, if there is some.")

@@ -62,10 +62,10 @@ class Data:
 class Goal:
     """What to ship, and at what cost. None is the default. An unfinished run may go on with another goal."""
 
-    format: Literal["onnx", "hf"] | None
-    target: Target | None
-    max_loss: float | None
-    max_steps: int | None
+    format: Literal["onnx", "hf"] | None = None
+    target: Target | None = None
+    max_loss: float | None = None
+    max_steps: int | None = None
 
 
 @dataclass
