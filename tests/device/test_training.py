@@ -156,7 +156,7 @@ class WritesOnlyOnTheDevice(TrainerCallback):
             assert tensor.place.is_custom_place()
             return write(tensor, *args)
 
-        for name in ("write", "zero_pruned", "mark_kept_zeros"):
+        for name in ("overwrite", "zero_pruned", "mark_kept_zeros"):
             wrap(mask_state, name, on_the_device)
 
     def on_save(self, *_, optimizer, **__):
