@@ -93,8 +93,11 @@ def _add_option(parser: argparse.ArgumentParser, parameter: inspect.Parameter, h
         settings["type"] = _number
     elif get_origin(types[0]) is Literal:
         settings["choices"] = get_args(types[0])
-    required = parameter.default is parameter.empty
-    parser.add_argument(f"--{parameter.name}", default=parameter.default, required=required, **settings)
+    if parameter.default is parameter.empty:
+        settings["required"] = True
+    else:
+        settings["default"] = parameter.default
+    parser.add_argument(f"--{parameter.name}", **settings)
 
 
 def _number(text: str) -> float | str:
