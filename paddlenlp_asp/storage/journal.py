@@ -50,9 +50,10 @@ def is_finished(folder: Path) -> bool:
 
 def run_stage(folder: Path, run: Callable[[], _Result]) -> _Result:
     """Call `run`, which may write `folder`, unless the stage is finished. Return its result, from JSON."""
-    if not is_finished(folder):
-        record_stage(folder, run())
-    return stage_result(folder)
+    if is_finished(folder):
+        return stage_result(folder)
+    record_stage(folder, run())
+    return read_json(folder.with_suffix(RECORD_SUFFIX))["result"]
 
 
 def record_stage(folder: Path, result: object) -> None:
