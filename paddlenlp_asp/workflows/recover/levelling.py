@@ -8,7 +8,7 @@ from functools import partial
 import paddle
 from paddle import nn
 
-from ...pruning.calibration.algebra import as_array, row_weights
+from ...pruning.calibration.algebra import as_array, as_rows, row_weights
 from ...pruning.methods.reconstruct.spectrum import Spectrum
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import evaluating_with, hooked
@@ -30,7 +30,7 @@ def level_gradients(sparse: SparseModel, batch: Sample) -> None:
         if states.shape[:-1] == real.shape:
             states = states[real]
         with paddle.amp.auto_cast(False):
-            values = as_array(states.reshape([-1, states.shape[-1]]))
+            values = as_rows(states)
             spectrum = Spectrum.strongest_in(values * row_weights(values) ** 0.5)
         chosen = unmeasured.pop(layer)
         chosen.weight.register_hook(partial(_levelled, spectrum, chosen.axis))
