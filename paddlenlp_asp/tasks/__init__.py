@@ -11,6 +11,7 @@ from .classify import Classify, MultiLabel
 from .embed import Embed
 from .fill_mask import FillMask
 from .generate import Generate
+from .labels import MULTI_LABEL, REGRESSION
 from .modules import Modules
 from .score import ScoreByModules, ScoreText
 from .tag import Tag
@@ -36,10 +37,10 @@ def _task_class(model: nn.Layer, modules: Modules) -> type[Task]:
         return ScoreText
     config = config_of(model)
     problem = getattr(config, "problem_type", None)
-    if "Classification" in name and config and (config.num_labels == 1 or problem == "regression"):
+    if "Classification" in name and config and (config.num_labels == 1 or problem == REGRESSION):
         return ScoreText
     if name.endswith("SequenceClassification"):
-        return MultiLabel if problem == "multi_label_classification" else Classify
+        return MultiLabel if problem == MULTI_LABEL else Classify
     if name.endswith("TokenClassification"):
         return Tag
     if name.endswith("QuestionAnswering"):

@@ -19,7 +19,7 @@ from ..parallel.split import ModelSplit
 from ..runtime.outputs import real_tokens
 from ..texts import Pairing
 from .divergence import divergence, relative_error, weighted_mean
-from .labels import Classes, RowError
+from .labels import MULTI_LABEL, Classes, RowError
 from .metrics import EncodedExample, Metric, hit_rows, ratio
 from .modules import Modules
 
@@ -211,9 +211,6 @@ class Task:
         """Return a row for each text or real token: its likeliest class, or whether it has each label."""
         choices = []
         for logits in self.output(outputs, tokens):
-            if self._problem == "multi_label_classification":
-                chosen = logits > 0
-            else:
-                chosen = logits.argmax(-1, keepdim=True)
+            chosen = logits > 0 if self._problem == MULTI_LABEL else logits.argmax(-1, keepdim=True)
             choices.append(tokens.without_padding(chosen))
         return np.concatenate(choices)

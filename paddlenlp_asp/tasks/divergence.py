@@ -6,6 +6,7 @@ from paddle.nn.functional import softmax
 
 from ..parallel.split import ModelSplit
 from ..runtime.tensors import row_chunks
+from .labels import MULTI_LABEL, REGRESSION
 
 
 def divergence(
@@ -19,11 +20,11 @@ def divergence(
 
     `split` has the tensor-parallel group over which the last axis is cut, if it is.
     """
-    if problem_type == "multi_label_classification":
+    if problem_type == MULTI_LABEL:
         # Each label is a choice of two.
         logits = paddle.stack([logits, paddle.zeros_like(logits)], -1)
         wanted = paddle.stack([wanted, paddle.zeros_like(wanted)], -1)
-    if logits.shape[-1] == 1 or problem_type == "regression":
+    if logits.shape[-1] == 1 or problem_type == REGRESSION:
         terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
     else:
         terms = _KLDivergence.apply(logits, wanted.detach(), split)
