@@ -12,13 +12,12 @@ from ..config import ASPConfig
 from ..errors import ASPError
 from ..files import Json
 from ..metadata import Metadata, absent_from_blocks, without_indices
-from ..pruning.names import FUSIONS, dense_by_name, first_match
+from ..pruning.names import FUSIONS, UNKNOWN_KIND, dense_by_name, first_match
 
 Shape = tuple[int, ...]
 Role = int | str
 """A pruned weight's reduction axis, or the reason why a weight may be dense."""
 
-_UNKNOWN = "not a Linear or convolution weight"
 _HEADS = ("task head", "LM head", "pooler")
 _EMBEDDING = re.compile(
     r"(embeddings?|embed_\w+|\w*_emb|emb|embed|wte|wpe|shared|relative_attention_bias)\.weight$"
@@ -85,12 +84,12 @@ def account_for(
     for name, shape in shapes.items():
         if len(shape) == 1 and shape[0] > widest:
             # No bias is this long: it holds flattened weights.
-            accounts[name] = Account(0, _why_skipped(name, backbone, settings, _UNKNOWN))
+            accounts[name] = Account(0, _why_skipped(name, backbone, settings, UNKNOWN_KIND))
         if len(shape) < 2 or 0 in shape:
             continue
         role = metadata.of_weight(name)
         if layout == "onnx":
-            role = _role_in_graph(name, role, graph_roles.get(name, _UNKNOWN))
+            role = _role_in_graph(name, role, graph_roles.get(name, UNKNOWN_KIND))
         elif role is None and name in routers:
             role = "router"
 
@@ -100,7 +99,7 @@ def account_for(
         else:
             axis = _guess_axis(name, shape, is_hf, config)
             if not skipped and _is_stacked_or_packed(name, shape, axis, settings):
-                skipped = _UNKNOWN
+                skipped = UNKNOWN_KIND
         accounts[name] = Account(axis, skipped or settings.pattern.shape_problem(shape, axis))
 
     # The names in an ONNX file may not tell its heads apart.
@@ -131,12 +130,12 @@ def _why_skipped(name: str, backbone: str, settings: ASPConfig, role: Role | Non
     if role and not role.startswith("excluded"):
         return role
     if _EMBEDDING.search(name):
-        return _UNKNOWN if _IN_BLOCK.search(name) else "embedding"
+        return UNKNOWN_KIND if _IN_BLOCK.search(name) else "embedding"
     reason = dense_by_name(name)
     if reason:
         return reason
     if not _WEIGHT.search(name):
-        return _UNKNOWN
+        return UNKNOWN_KIND
     if not name.startswith(backbone):
         return "task head"
     return None
@@ -188,7 +187,7 @@ def _too_large_to_skip(
     for name, account in accounts.items():
         if sorted(shapes[name]) == word_embedding:
             # This is the LM head, under whatever name. Only one unknown matrix may pass for it.
-            if account.skipped != _UNKNOWN:
+            if account.skipped != UNKNOWN_KIND:
                 continue
             if not has_unknown_lm_head:
                 has_unknown_lm_head = True
@@ -196,7 +195,7 @@ def _too_large_to_skip(
         if account.skipped in _HEADS:
             head = "" if heads_count_as_one else name.partition(".")[0]
             heads[head].append(name)
-        elif account.skipped in (_UNKNOWN, "not floating point") and not _NO_LAYER.search(name):
+        elif account.skipped in (UNKNOWN_KIND, "not floating point") and not _NO_LAYER.search(name):
             unknown.append(name)
 
     too_large = unknown
@@ -215,7 +214,7 @@ def _too_large_to_skip(
 
 def has_known_layout(name: str, shape: Shape, doubt: str) -> bool:
     """Return whether the pattern can clear a weight in doubt. Along a guessed axis, it proves nothing."""
-    return doubt != _UNKNOWN and len(shape) != 3 and not _PACKED.search(name)
+    return doubt != UNKNOWN_KIND and len(shape) != 3 and not _PACKED.search(name)
 
 
 def fused_names(names: Collection[str], stored_names: Collection[str]) -> dict[str, str]:

@@ -7,6 +7,9 @@ from fnmatch import fnmatchcase
 from ..config import ASPConfig
 from ..errors import ASPError, first_few
 
+UNKNOWN_KIND = "not a Linear or convolution weight"
+"""Why a weight of no known kind stays dense. Saved models record these words, and `verify` reads them."""
+
 # For models whose structure does not tell the backbone from the rest.
 _DENSE_BY_NAME = {
     "lm_head": "LM head",

@@ -15,7 +15,7 @@ from ..config import ASPConfig
 from ..errors import ASPError, first_few
 from ..metadata import Metadata, find_config
 from ..parallel.split import ModelSplit
-from .names import check_globs, dense_by_name, first_match
+from .names import UNKNOWN_KIND, check_globs, dense_by_name, first_match
 from .report import PruneReport
 
 _LINEAR = (
@@ -168,4 +168,4 @@ def _dense_by_default(weight: paddle.Tensor, name: str, layers: list[nn.Layer], 
         return "task head"
     if isinstance(layers[0], _LINEAR + _CONVOLUTION + _TRANSPOSED_CONVOLUTION) and weight is layers[0].weight:
         return None
-    return "not a Linear or convolution weight"
+    return UNKNOWN_KIND

@@ -23,7 +23,7 @@ from ..masks import Pattern
 from ..masks.weights import is_finite, pruning_mask
 from ..runtime.optimizers import master_weight
 from ..runtime.patching import run_after, run_before, wrap
-from .names import first_match
+from .names import UNKNOWN_KIND, first_match
 from .report import PruneReport, WeightReport
 from .selection import check_report
 
@@ -103,7 +103,7 @@ def _entry(weight: pir.Value, settings: ASPConfig) -> WeightReport:
     elif is_embedding and (axis is None or not first_match(settings.include, [weight.name])):
         reason = "embedding"
     elif axis is None:
-        reason = "not a Linear or convolution weight"
+        reason = UNKNOWN_KIND
     else:
         reason = settings.pattern.shape_problem(weight.shape, axis)
     return WeightReport(weight.name, tuple(weight.shape), reason, axis or 0)
