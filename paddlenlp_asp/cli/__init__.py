@@ -17,6 +17,7 @@ with short_errors():
     from .. import bench, compare, compress, evaluate, export, prune, recover, verify
     from ..workflows.common import Result
     from ..workflows.options import types_in
+    from ..workflows.paddle_state import owns_process
 
 # Each command has its function, and an example for its help.
 _COMMANDS: dict[str, tuple[Callable[..., Result], str]] = {
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with short_errors():
         options = vars(parse(argv))
         function, _ = _COMMANDS[options.pop("command")]
+        owns_process.set(True)
         result = function(**options)
         # Of several ranks, only the first has something to print.
         if str(result):

@@ -19,6 +19,7 @@ from ..metadata import model_metadata
 from ..patches.kernels import GPU_KERNELS
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
+from ..runtime.speed import keep_freed_memory, without_views
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -59,6 +60,8 @@ def set_up(args: TrainingArguments) -> None:
 def running(args: TrainingArguments) -> Iterator[str | None]:
     """Call `set_up`, and if the run trains, keep other runs out of `output_dir` inside a `with` block.
 
+    On a CPU, it also makes Paddle and the allocator faster. Load the model inside the block.
+
     Args:
         args: The run's arguments.
 
@@ -66,11 +69,13 @@ def running(args: TrainingArguments) -> Iterator[str | None]:
         A context manager, which gives the checkpoint to resume from, or None.
     """
     set_up(args)
-    if args.do_train:
-        with claim_output_dir(args):
-            yield checkpoint_to_resume(args)
-    else:
-        yield None
+    keep_freed_memory()
+    with without_views():
+        if args.do_train:
+            with claim_output_dir(args):
+                yield checkpoint_to_resume(args)
+        else:
+            yield None
 
 
 def model_to_evaluate(args: TrainingArguments) -> str | None:

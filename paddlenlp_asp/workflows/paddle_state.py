@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 from ..errors import ASPError, explaining, needs_attention, require_paddle
 from ..runtime.patching import replaced
@@ -12,6 +13,8 @@ from ..runtime.patching import replaced
 _MOST_THREADS = 8
 # Paddle sets this variable when it is imported, so it is read before.
 _MAY_USE_ALL_CORES = "OMP_NUM_THREADS" not in os.environ
+owns_process = ContextVar("owns_process", default=False)
+"""Whether a command is running, which unlike a function may change the process for good."""
 
 
 @contextmanager
@@ -32,6 +35,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         from paddlenlp.utils.log import logger
 
         from ..runtime.random_state import own_random_state
+        from ..runtime.speed import keep_freed_memory, without_views
 
         # They also put filters of their own in front.
         warnings.simplefilter("ignore")
@@ -49,5 +53,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
             raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype.")
         if _MAY_USE_ALL_CORES and paddle.distributed.get_world_size() == 1:
             paddle.base.core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
-        with own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad():
+        if owns_process.get():
+            keep_freed_memory()
+        with without_views(), own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad():
             yield

@@ -34,6 +34,7 @@ def state():
         logging.root.manager.disable,
         [signal.getsignal(number) for number in signal.valid_signals()],
         (paddle.get_default_dtype(), paddle.in_dynamic_mode(), paddle.is_grad_enabled()),
+        (paddle.get_flags("FLAGS_use_stride_kernel"), paddle.base.core.get_cublas_switch()),
         (random.getstate(), np.random.get_state()[1].tobytes(), list(warnings.filters)),
     )
 

@@ -1,0 +1,47 @@
+"""Settings of Paddle and of the allocator for speed. The import sets only those of `blas.py`."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import paddle
+from paddle.base import core
+from paddle.base.framework import flag_guard
+
+# glibc's numbers for these two settings of `mallopt`.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_KEPT_BYTES = 1 << 30
+
+
+def without_views() -> AbstractContextManager[None]:
+    """On a CPU, have a transpose or a slice copy its values at once inside.
+
+    Paddle's CPU kernels copy such a view anyway, and by a far slower kernel. A view that was made before
+    cannot be used inside, so this is only for code that loads its own model.
+    """
+    if paddle.get_device() == "cpu":
+        return flag_guard("FLAGS_use_stride_kernel", False)
+    return nullcontext()
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, have the allocator reuse the memory of large tensors, and not ask the system for each.
+
+    This cannot be undone, so it is only for a process that is ours.
+    """
+    if paddle.get_device() == "cpu" and sys.platform == "linux":
+        for setting in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)
+
+
+@contextmanager
+def using_tensor_cores() -> Iterator[None]:
+    """Have a GPU multiply float32 matrices in TF32 inside. It is for learning, and never for scoring."""
+    before = core.get_cublas_switch()
+    core.set_cublas_switch(True)
+    try:
+        yield
+    finally:
+        core.set_cublas_switch(before)
