@@ -7,7 +7,7 @@ from paddle import nn
 from paddlenlp import transformers
 
 from paddlenlp_asp import ASPCallback, prune_model
-from paddlenlp_asp.pruning.methods import base
+from paddlenlp_asp.pruning.calibration.hessian import HessianAccumulator
 from tests.support import SIZES, assert_same, bert, fresh_names, is_2_4, llama, trainer_for, weights
 
 METHODS = ["wanda", "sparsegpt", "reconstruct"]
@@ -85,14 +85,15 @@ def gathered(monkeypatch):
     """Returns a function that prunes by wanda, and gives each layer's sums of squared inputs."""
 
     def prune(model, batches):
-        found, prune_layers = {}, base.Method.prune_layers
+        found, take = {}, HessianAccumulator.take
 
-        def noting(self, hessians):
-            found.update({name: np.array(total) for name, total in hessians._sums.items()})
-            return prune_layers(self, hessians)
+        def noting(self):
+            for group, total in take(self):
+                found[group[0].name] = total.numpy()
+                yield group, total
 
         with monkeypatch.context() as patch:
-            patch.setattr(base.Method, "prune_layers", noting)
+            patch.setattr(HessianAccumulator, "take", noting)
             prune_model(model, method="wanda", calibration=batches)
         return found
 

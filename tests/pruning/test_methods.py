@@ -8,20 +8,18 @@ import pytest
 
 from paddlenlp_asp import ASPError, check_sparsity, create_mask
 from paddlenlp_asp.masks import Pattern
-from paddlenlp_asp.pruning.calibration.algebra import as_array
 from paddlenlp_asp.pruning.calibration.batches import CalibrationBatch
 from paddlenlp_asp.pruning.methods.reconstruct.admm import admm
 from paddlenlp_asp.pruning.methods.reconstruct.spectrum import Spectrum
 from paddlenlp_asp.pruning.methods.reconstruct.variation import varied_copies
 from paddlenlp_asp.pruning.methods.sparsegpt import inverse_factor, sparsegpt
 from paddlenlp_asp.pruning.methods.wanda import wanda
-from paddlenlp_asp.runtime.tensors import as_tensor
 
 TWO_FOUR = Pattern(2, 4)
 
 
 def problem(seed, inputs=72, outputs=24, rows=400):
-    """Correlated inputs of unequal size. 72 of them span two of SparseGPT's panels."""
+    """Correlated inputs of unequal size. 72 of them span three of SparseGPT's panels."""
     random = np.random.default_rng(seed)
     mixing = np.eye(inputs) + random.normal(size=(inputs, 6)) @ random.normal(size=(6, inputs)) / 4
     data = random.normal(size=(rows, inputs)) @ mixing * random.lognormal(0, 0.5, inputs)
@@ -29,14 +27,14 @@ def problem(seed, inputs=72, outputs=24, rows=400):
 
 
 def solve(method, weight, data, pattern=TWO_FOUR):
-    weight, hessian = (as_array(paddle.to_tensor(matrix)) for matrix in (weight, data.T @ data))
+    weight, hessian = map(paddle.to_tensor, (weight, data.T @ data))
     if method == "wanda":
-        result = wanda(weight, as_array(paddle.to_tensor((data**2).sum(0))), pattern)
+        result = wanda(weight, paddle.to_tensor((data**2).sum(0)), pattern)
     elif method == "sparsegpt":
         result = sparsegpt(weight, inverse_factor(hessian), pattern)
     else:
         result = admm(weight, hessian, Spectrum.of(hessian), pattern)
-    return as_tensor(result).numpy()
+    return result.numpy()
 
 
 def test_wanda_keeps_the_largest_products_unchanged(code_path):
@@ -62,10 +60,10 @@ def test_sparsegpt_equals_optimal_brain_surgeon_input_by_input(code_path):
 
 def test_sparsegpt_damps_more_when_rounding_left_the_gram_matrix_indefinite(code_path):
     hessian = np.float32([[1, 1.05], [1.05, 1]])
-    factor = as_tensor(inverse_factor(as_array(paddle.to_tensor(hessian)))).numpy()
+    factor = inverse_factor(paddle.to_tensor(hessian)).numpy()
     np.testing.assert_allclose(factor.T @ factor, np.linalg.inv(hessian + 0.1 * np.eye(2)), rtol=1e-4)
     with pytest.raises(ASPError, match="cannot factorise"):
-        inverse_factor(as_array(paddle.to_tensor(np.float32([[1, 3], [3, 1]]))))
+        inverse_factor(paddle.to_tensor(np.float32([[1, 3], [3, 1]])))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -130,8 +128,12 @@ def test_levelling_shrinks_only_the_dominant_directions_of_a_gradient(seed):
     inputs = random.normal(size=(512, 32)) + 5 * random.normal(size=(512, 7)) @ random.normal(size=(7, 32))
     scales = np.linalg.norm(inputs, axis=0)[:, None]
     values, vectors = np.linalg.eigh(inputs.T @ inputs / scales / scales.T)
-    for spectrum in (Spectrum.of(inputs.T @ inputs).strongest(), Spectrum.strongest_in(inputs)):
-        lengths = np.linalg.norm(spectrum.levelled(vectors * scales), axis=0)
+    rows = paddle.to_tensor(inputs, "float32")
+    gradient = paddle.to_tensor(vectors * scales, "float32")
+    for spectrum in (Spectrum.of(rows.T @ rows), Spectrum.strongest_in(rows)):
+        levelled = spectrum.leveller().levelled(gradient).numpy()
+        np.testing.assert_allclose(spectrum.leveller().levelled(gradient.T, axis=1).T, levelled, atol=1e-4)
+        lengths = np.linalg.norm(levelled / scales, axis=0)
         np.testing.assert_allclose(lengths, np.minimum((values[-8] + 0.25) / (values + 0.25), 1), atol=0.01)
 
 

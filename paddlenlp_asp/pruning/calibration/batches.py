@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 from paddle.io import Dataset, IterableDataset
 
 from ...errors import ASPError
-from ...masks.arrays import Array, is_tensor, to_host
+from ...masks.arrays import is_tensor, to_host
 from ...metadata import config_of
 from ...runtime.outputs import first_input, forward_parameters, inputs_by_name, real_tokens
 from ...runtime.tensors import size_of
-from .algebra import as_array
 
 BATCH_TOKENS = 1024
 _LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
@@ -41,7 +40,7 @@ class CalibrationBatch:
 
     args: tuple[object, ...]
     kwargs: Inputs
-    real: paddle.Tensor | None = None
+    real: Tensor | None = None
     """For each sample and token, 0.0 if it is padding and 1.0 if not. None if the batch has no padding."""
     is_varied: bool = False
     """Whether a method has made it up from the user's data."""
@@ -50,13 +49,13 @@ class CalibrationBatch:
     def has_real_tokens(self) -> bool:
         return self.real is None or bool(self.real.sum() > 0)
 
-    def real_rows(self, count: int) -> Array | None:
+    def real_rows(self, count: int) -> Tensor | None:
         """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
         if self.real is None or size_of(self.real) != count:
             return None
-        return as_array(self.real).reshape([-1, 1])
+        return self.real.reshape([-1, 1])
 
-    def map_tensors(self, change: Callable[[paddle.Tensor], paddle.Tensor]) -> "CalibrationBatch":
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "CalibrationBatch":
         """Return the batch with `change` applied to each of its tensors, `real` included."""
 
         def apply(value: object) -> object:
@@ -68,7 +67,7 @@ class CalibrationBatch:
 
 def read_batches(model: nn.Layer, calibration: object) -> list[CalibrationBatch]:
     """Return the batches in an iterable, a data set, one dict of inputs, or one array of samples."""
-    if isinstance(calibration, (np.ndarray, paddle.Tensor)):
+    if isinstance(calibration, (np.ndarray, Tensor)):
         rows = paddle.atleast_2d(_as_input(calibration))
         is_features = rows.ndim == 2 and rows.is_floating_point()
         size = _FEATURE_ROWS if is_features else 1
@@ -120,7 +119,7 @@ def _read_batch(model: nn.Layer, inputs: object) -> CalibrationBatch:
 
 def _as_input(value: object) -> Any:
     """Return an array of numbers as a tensor on the current device, and any other value as it is."""
-    if isinstance(value, paddle.Tensor):
+    if isinstance(value, Tensor):
         return value.detach().to(paddle.get_device())
     if not isinstance(value, (np.ndarray, list, tuple)):
         return value
@@ -236,7 +235,7 @@ def split_batches(batches: list[CalibrationBatch], fewest: int) -> list[Calibrat
     return [batch for batch in smaller if batch.has_real_tokens]
 
 
-def _cut(rows: int, start: int, size: int, tensor: paddle.Tensor) -> paddle.Tensor:
+def _cut(rows: int, start: int, size: int, tensor: Tensor) -> Tensor:
     """Return `size` rows from `start`, or all of a tensor that has no row for each of the batch's `rows`."""
     if tensor.shape[:1] != [rows]:
         return tensor

@@ -4,28 +4,25 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import paddle
-from paddle import distributed, nn
+from paddle import Tensor, distributed, nn
 
 from ...errors import ASPError, explaining
-from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...metadata import config_of
 from ...patches.kernels import fix_kernel_switches
 from ...runtime.layers import evaluating_with
 from ...runtime.offload import fetched
 from ...runtime.patching import replaced
-from ...runtime.tensors import as_tensor
 from ..mask_state import write_weight
 from ..selection import Candidate
 from ..sparse_model import SparseModel
-from .algebra import as_array
 from .batches import CalibrationBatch, Inputs
 
 Precision = Callable[[], AbstractContextManager[object]]
 """Returns the `auto_cast` in which the model runs, or a context that does nothing."""
 
 
-def of_first_rank(values: paddle.Tensor) -> paddle.Tensor:
+def of_first_rank(values: Tensor) -> Tensor:
     """Overwrite `values` with those of the first rank, and return them.
 
     Ranks may have seen other data, and a GPU does not round the same way twice.
@@ -50,10 +47,10 @@ class CalibrationContext:
         self.sparse = sparse
         self.model = sparse.model
         self.split = sparse.split
-        self.in_use: dict[paddle.Tensor, paddle.Tensor] = {}
+        self.in_use: dict[Tensor, Tensor] = {}
         """For each parameter of the block that is held, the tensor with which the block computes."""
         fix_kernel_switches(config_of(self.model))
-        self._fetch = fetched if offloaded else paddle.Tensor.detach
+        self._fetch = fetched if offloaded else Tensor.detach
         self._layout = sparse.layout()
         self._precision = precision
 
@@ -75,7 +72,7 @@ class CalibrationContext:
         finally:
             self.in_use = {}
 
-    def use(self, weight: paddle.Tensor, shard: paddle.Tensor) -> None:
+    def use(self, weight: Tensor, shard: Tensor) -> None:
         """Have the held block compute with `shard` in the place of `weight`. The model is unchanged."""
         self.in_use[weight] = shard.astype(self.in_use[weight].dtype).detach()
 
@@ -89,27 +86,27 @@ class CalibrationContext:
         with naming_model_errors():
             self.call(self.model, batch.args, batch.kwargs)
 
-    def full(self, weight: paddle.Tensor) -> paddle.Tensor:
+    def full(self, weight: Tensor) -> Tensor:
         """Return a parameter, joined from all tensor-parallel ranks."""
         return self.split.gathered(self._value(weight), self.split.split_axis(weight))
 
-    def matrix(self, candidate: Candidate) -> Array:
+    def matrix(self, candidate: Candidate) -> Tensor:
         """Return the full weight as `[inputs, outputs]`."""
         full = self.full(candidate.weight)
         if candidate.axis:
             full = full.T
-        return as_array(full)
+        return full.astype("float32").contiguous()
 
-    def shard(self, candidate: Candidate, matrix: Array) -> paddle.Tensor:
+    def shard(self, candidate: Candidate, matrix: Tensor) -> Tensor:
         """Return this rank's shard of a full weight `[inputs, outputs]`, in float32."""
         # Check once, here, because a check inside a solver's loop makes the host wait for the device.
         if not is_finite(matrix):
             raise ASPError(f"Pruning {candidate.name} gave NaN or infinite values, which were not written.")
         if candidate.axis:
             matrix = matrix.T
-        return self.split.local_shard(as_tensor(matrix), self.split.split_axis(candidate.weight)).contiguous()
+        return self.split.local_shard(matrix, self.split.split_axis(candidate.weight)).contiguous()
 
-    def commit(self, candidate: Candidate, shard: paddle.Tensor) -> None:
+    def commit(self, candidate: Candidate, shard: Tensor) -> None:
         """Write a pruned `shard` into the model. All replicas get the values of the first one."""
         weight = candidate.weight
         axis = self.split.split_axis(weight)
@@ -118,7 +115,7 @@ class CalibrationContext:
         if weight in self.in_use:
             self.in_use[weight] = self._fetch(shard.astype(weight.dtype))
 
-    def _value(self, weight: paddle.Tensor) -> paddle.Tensor:
+    def _value(self, weight: Tensor) -> Tensor:
         if weight in self.in_use:
             return self.in_use[weight]
         return self._fetch(self._layout.full(weight))

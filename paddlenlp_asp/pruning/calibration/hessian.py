@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ...errors import ASPError
-from ...masks.arrays import Array
 from ...masks.weights import is_finite
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input
-from .algebra import as_rows, row_weights
+from .algebra import as_rows, column_sums, row_weights
 from .batches import CalibrationBatch, Inputs
 from .tracing import Group
 
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 # A row is long if its squared length is over this many times the median.
 _LONG_ROW = 2
+# More or lower bands would save a little more arithmetic, in products that run more slowly.
+_MOST_BANDS = 8
+_LOWEST_BAND = 192
 
 
 class HessianAccumulator:
@@ -32,20 +35,20 @@ class HessianAccumulator:
     def __init__(self, method: Method, groups: list[Group]) -> None:
         self._method = method
         self._groups = {group[0].layer: group for group in groups}
-        self._sums: dict[str, Array] = {}
+        self._sums: dict[str, list[Tensor]] = {}
 
     def watching(self, batch: CalibrationBatch) -> AbstractContextManager[None]:
         """Add the inputs that the layers get inside, where the model or a block runs on `batch`."""
         return hooked(list(self._groups), partial(self._add, batch))
 
-    def take(self) -> Iterator[tuple[Group, Array]]:
+    def take(self) -> Iterator[tuple[Group, Tensor]]:
         """Yield each group that has run together with its Hessian, which is freed after use."""
-        for name, hessian in self._sums.items():
-            if not is_finite(hessian):
+        for name, parts in self._sums.items():
+            if not all(map(is_finite, parts)):
                 raise ASPError(f"Calibration gave NaN or infinite inputs to {name}. Its block is unchanged.")
         for group in self._groups.values():
             if group[0].name in self._sums:
-                yield group, self._sums.pop(group[0].name)
+                yield group, _symmetric(self._sums.pop(group[0].name))
 
     def _add(
         self,
@@ -65,8 +68,27 @@ class HessianAccumulator:
             if real is not None:
                 rows = rows[real.flatten() > 0]
             if self._method.limits_long_rows:
-                rows = rows * row_weights(rows, limit=_LONG_ROW) ** 0.5
-            hessian = (rows * rows).sum(0) if self._method.diagonal_hessian else rows.T @ rows
-            name = self._groups[layer][0].name
-            hessian += self._sums.get(name, 0)
-            self._sums[name] = hessian
+                rows = rows * row_weights(rows, limit=_LONG_ROW).sqrt()
+            parts = [column_sums(rows.square())] if self._method.diagonal_hessian else _upper_bands(rows)
+            totals = self._sums.setdefault(self._groups[layer][0].name, parts)
+            if totals is not parts:
+                for total, part in zip(totals, parts, strict=True):
+                    total.add_(part)
+
+
+def _upper_bands(rows: Tensor) -> list[Tensor]:
+    """Return `rows.T @ rows` in bands that each start at the diagonal. The rest would only repeat them."""
+    inputs = rows.shape[1]
+    height = max(math.ceil(inputs / _MOST_BANDS), _LOWEST_BAND)
+    return [
+        rows[:, at : at + height].matmul(rows[:, at:], transpose_x=True) for at in range(0, inputs, height)
+    ]
+
+
+def _symmetric(bands: list[Tensor]) -> Tensor:
+    """Return the matrix that has these `_upper_bands`."""
+    matrix = bands.pop()
+    while bands:
+        band = bands.pop()
+        matrix = paddle.concat([band, paddle.concat([band[:, len(band) :].T, matrix], 1)])
+    return matrix

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from paddle import nn
+from paddle import Tensor, nn
 
-from ...masks.arrays import Array
 from ..calibration.batches import CalibrationBatch
 from ..calibration.context import CalibrationContext
 from ..calibration.hessian import HessianAccumulator
@@ -33,7 +32,7 @@ class Method(ABC):
         self.pattern = context.sparse.pattern
 
     @abstractmethod
-    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+    def solver(self, hessian: Tensor) -> Callable[[Tensor], Tensor]:
         """Return a function from a dense weight `[inputs, outputs]` to a sparse one.
 
         `hessian` is `X.T @ X` over the layer's inputs. Layers that read the same input share one solver.

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from paddle import Tensor
+
 from ...masks import Pattern
-from ...masks.arrays import Array
 from ...masks.weights import magnitude_mask
 from ..calibration.algebra import masked, mean_or_one
 from .base import Method
@@ -18,11 +19,11 @@ class Wanda(Method):
 
     diagonal_hessian = True
 
-    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+    def solver(self, hessian: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(wanda, energies=hessian, pattern=self.pattern)
 
 
-def wanda(weight: Array, energies: Array, pattern: Pattern) -> Array:
+def wanda(weight: Tensor, energies: Tensor, pattern: Pattern) -> Tensor:
     """Prune a `weight` of shape `[inputs, outputs]`. `energies` holds each input's sum of squares."""
     norms = (energies / mean_or_one(energies) + _FLOOR) ** 0.5
     return masked(weight, magnitude_mask(weight * norms[:, None], pattern, 0))

@@ -8,12 +8,12 @@ from functools import partial
 import paddle
 from paddle import nn
 
-from ...pruning.calibration.algebra import as_array, as_rows, row_weights
-from ...pruning.methods.reconstruct.spectrum import Spectrum
+from ...pruning.calibration.algebra import as_rows, row_weights
+from ...pruning.methods.reconstruct.spectrum import Leveller, Spectrum
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import evaluating_with, hooked
 from ...runtime.outputs import first_input, real_tokens
-from ...runtime.tensors import as_inputs, as_tensor
+from ...runtime.tensors import as_inputs
 from ...tasks.sample_maker import Sample
 
 
@@ -33,7 +33,7 @@ def level_gradients(sparse: SparseModel, batch: Sample) -> None:
             values = as_rows(states)
             spectrum = Spectrum.strongest_in(values * row_weights(values) ** 0.5)
         chosen = unmeasured.pop(layer)
-        chosen.weight.register_hook(partial(_levelled, spectrum, chosen.axis))
+        chosen.weight.register_hook(partial(_levelled, spectrum.leveller(), chosen.axis))
 
     with (
         paddle.no_grad(),
@@ -43,8 +43,6 @@ def level_gradients(sparse: SparseModel, batch: Sample) -> None:
         sparse.model(**inputs)
 
 
-def _levelled(spectrum: Spectrum, axis: int, gradient: paddle.Tensor) -> paddle.Tensor:
-    """Level a gradient whose inputs run along `axis`. A `Spectrum` takes them along the first one."""
+def _levelled(leveller: Leveller, axis: int, gradient: paddle.Tensor) -> paddle.Tensor:
     with paddle.no_grad(), paddle.amp.auto_cast(False):
-        result = spectrum.levelled(as_array(gradient.T if axis else gradient)) * spectrum.scales[:, None]
-        return as_tensor(result.T if axis else result).astype(gradient.dtype)
+        return leveller.levelled(gradient.astype("float32"), axis).astype(gradient.dtype)

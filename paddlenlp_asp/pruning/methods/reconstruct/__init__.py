@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
 
-from paddle import nn
+from paddle import Tensor, nn
 
-from ....masks.arrays import Array
 from ...calibration.batches import CalibrationBatch
 from ...calibration.hessian import HessianAccumulator
 from ...calibration.tracing import BlockInput, Group
@@ -31,7 +30,7 @@ class Reconstruct(Method):
     sequence_parallel = False
     limits_long_rows = True
 
-    def solver(self, hessian: Array) -> Callable[[Array], Array]:
+    def solver(self, hessian: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(admm, hessian=hessian, spectrum=Spectrum.of(hessian), pattern=self.pattern)
 
     def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
@@ -61,7 +60,7 @@ class Reconstruct(Method):
             self.context.commit(weight.candidate, weight.shard)
         return [weight.candidate for weight in weights]
 
-    def _solved(self, hessians: list[tuple[Group, Array]]) -> Iterator[FittedWeight]:
+    def _solved(self, hessians: list[tuple[Group, Tensor]]) -> Iterator[FittedWeight]:
         """Prune each weight by ADMM. This empties `hessians`, so that each is freed after use."""
         while hessians:
             group, hessian = hessians.pop(0)
@@ -69,5 +68,5 @@ class Reconstruct(Method):
             for candidate in group:
                 dense = self.context.matrix(candidate)
                 shard = self.context.shard(candidate, admm(dense, hessian, spectrum, self.pattern))
-                root_mean_square = float((dense * dense).mean()) ** 0.5
-                yield FittedWeight(self.context, candidate, shard, root_mean_square, spectrum.strongest())
+                root_mean_square = float(dense.square().mean()) ** 0.5
+                yield FittedWeight(self.context, candidate, shard, root_mean_square, spectrum.leveller())

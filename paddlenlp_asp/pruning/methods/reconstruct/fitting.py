@@ -3,20 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
-from ....masks.arrays import Array
 from ....masks.weights import is_finite
-from ....runtime.tensors import as_tensor
-from ...calibration.algebra import as_array, as_rows, library, mean_or_one, row_weights
+from ...calibration.algebra import as_rows, mean_or_one, row_weights
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext, naming_model_errors
 from ...calibration.tracing import BlockInput
 from ...selection import Candidate
-from .spectrum import Spectrum
+from .spectrum import Leveller
 
 FEWEST_STEPS = 32
 """The steps in a pass, if the data can be split that finely."""
@@ -28,6 +27,7 @@ _WARMUP_STEPS = 4
 # Adam's betas. With so few steps, more momentum overshoots.
 _BETA1 = 0.4
 _BETA2 = 0.99
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -35,43 +35,43 @@ class BlockExample:
     """For one batch, the block's input in the pruned model and its output in the dense one."""
 
     input: BlockInput
-    target: paddle.Tensor
+    target: Tensor
 
     @property
     def rows(self) -> int:
         return math.prod(self.target.shape[:-1])
 
-    def error_of(self, output: paddle.Tensor) -> Array:
-        """Return `output` minus the target, with a row for each token."""
-        return as_rows(output) - as_rows(self.target)
-
-    def token_weights(self) -> Array:
-        """Return a column with each token's weight in the loss.
+    @cached_property
+    def token_weights(self) -> Tensor:
+        """A column with each token's weight in the loss.
 
         A long output counts by its relative error, which is what the next normalisation passes on.
         """
-        real = self.input.batch.real_rows(self.rows)
-        return row_weights(as_rows(self.target), real=real)
+        return row_weights(as_rows(self.target), real=self.input.batch.real_rows(self.rows))
+
+    def error_of(self, output: Tensor) -> Tensor:
+        """Return `output` minus the target, with a row for each token."""
+        return as_rows(output) - as_rows(self.target)
 
 
 @dataclass(eq=False)
 class FittedWeight:
     """This rank's shard of a pruned weight, in float32, with its Adam state.
 
-    The learning rate is relative to `scale`, and `spectrum` is that of the layer's inputs.
+    The learning rate is relative to `scale`.
     """
 
     context: CalibrationContext
     candidate: Candidate
-    shard: paddle.Tensor
+    shard: Tensor
     scale: float
-    spectrum: Spectrum
+    leveller: Leveller
 
     def __post_init__(self) -> None:
         # A pruned value has a step size of zero.
-        self._step_sizes = (abs(as_array(self.shard)) > 0).astype("float32") * self.scale
-        self._mean = self._step_sizes * 0
-        self._square = self._step_sizes * 0
+        self._step_sizes = (self.shard.abs() > 0).astype("float32") * self.scale
+        self._mean = paddle.zeros_like(self.shard)
+        self._square = paddle.zeros_like(self.shard)
 
     def put_in_block(self) -> None:
         """Have the block compute with the shard, through a new tensor that collects its gradient."""
@@ -84,24 +84,17 @@ class FittedWeight:
         # An expert that no token chose has no gradient, and half precision may overflow.
         if gradient is None:
             return
-        gradient = self._levelled(gradient)
-        if not is_finite(gradient):
+        gradient = self._levelled(gradient.astype("float32"))
+        if not is_finite(gradient.sum()):
             return
         # In place, because on a CPU a temporary costs as much as the arithmetic.
-        self._mean *= _BETA1
-        self._mean += gradient
-        gradient *= gradient
-        self._square *= _BETA2
-        self._square += gradient
-        change = library(gradient).sqrt(self._square)
-        change += 1e-20
-        change = self._mean / change
-        change *= self._step_sizes
-        change *= -rate * (1 - _BETA1) / (1 - _BETA1**step) * ((1 - _BETA2**step) / (1 - _BETA2)) ** 0.5
-        change += as_array(self.shard)
-        self.shard = as_tensor(change)
+        self._mean.scale_(_BETA1).add_(gradient)
+        self._square.scale_(_BETA2, _TINY).add_(gradient.square_())
+        rate *= (1 - _BETA1) / (1 - _BETA1**step) * ((1 - _BETA2**step) / (1 - _BETA2)) ** 0.5
+        change = self._square.rsqrt().multiply_(self._mean).multiply_(self._step_sizes)
+        self.shard = change.scale_(-rate).add_(self.shard)
 
-    def _levelled(self, gradient: paddle.Tensor) -> Array:
+    def _levelled(self, gradient: Tensor) -> Tensor:
         """Take out of the gradient most of the few directions that dominate the layer's inputs.
 
         Adam would step along those with all weights at once, which limits the rate, and by another amount in
@@ -110,10 +103,11 @@ class FittedWeight:
         split = self.context.split
         axis = self.candidate.axis
         if split.split_axis(self.candidate.weight) != axis:
-            return self.spectrum.levelled(as_array(gradient), axis)
+            return self.leveller.levelled(gradient, axis)
         # The directions run over all inputs, of which this rank has a part.
-        full = self.spectrum.levelled(as_array(split.gathered(gradient, axis)), axis)
-        return as_array(split.local_shard(as_tensor(full), axis))
+        return split.local_shard(
+            self.leveller.levelled(split.gathered(gradient, axis), axis), axis
+        ).contiguous()
 
 
 def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[BlockExample]) -> None:
@@ -126,7 +120,7 @@ def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[Block
         total = 0.0
         for example in steps[-1]:
             error = example.error_of(example.input.run(block))
-            total += float((error * error * example.token_weights() * channel_weights).sum())
+            total += float((error * error * example.token_weights * channel_weights).sum())
         return total
 
     for weight in weights:
@@ -145,16 +139,16 @@ def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[Block
             weight.shard = start[weight]
 
 
-def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Array) -> None:
+def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Tensor) -> None:
     """Add up the gradients of the weighted squared error of `examples`."""
     scale = sum(example.rows for example in examples) ** -0.5
     for example in examples:
         with paddle.enable_grad():
             output = example.input.run(block)
         if not output.stop_gradient:
-            gradient = example.error_of(output) * (example.token_weights() * scale) * channel_weights
+            gradient = example.error_of(output) * (example.token_weights * scale) * channel_weights
             with naming_model_errors():
-                output.backward(as_tensor(gradient).reshape(output.shape).astype(output.dtype))
+                output.backward(gradient.reshape(output.shape).astype(output.dtype))
 
 
 def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
@@ -173,18 +167,18 @@ def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
             together = []
 
 
-def _channel_weights(examples: list[BlockExample]) -> Array:
+def _channel_weights(examples: list[BlockExample]) -> Tensor:
     """Return the inverse of each output channel's variance, so that a few large channels do not rule."""
-    count: Array = 0
-    total: Array = 0
-    squares: Array = 0
+    count: Tensor = 0
+    total: Tensor = 0
+    squares: Tensor = 0
     for example in examples:
         rows = as_rows(example.target)
         # Padding and very long rows do not count.
-        counted = (example.token_weights() > 0.25).astype("float32")
+        counted = (example.token_weights > 0.25).astype("float32").flatten()
         count += counted.sum()
-        total += (rows * counted).sum(0)
-        squares += (rows * rows * counted).sum(0)
+        total += counted @ rows
+        squares += counted @ rows.square()
     variances = abs(squares / count - (total / count) ** 2)
     inverses = 1 / (variances + 0.01 * mean_or_one(variances))
     return inverses / inverses.mean()

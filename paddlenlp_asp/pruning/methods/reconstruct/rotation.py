@@ -8,16 +8,15 @@ share a value head.
 """
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ....masks import Pattern
-from ....masks.arrays import Array
 from ....masks.weights import unchecked_mask
 from ....runtime.layers import hooked
 from ....runtime.outputs import first_output
-from ....runtime.tensors import as_tensor
+from ....runtime.tensors import overwrite
 from ...attention import attentions_in
-from ...calibration.algebra import as_array, library
+from ...calibration.algebra import as_rows
 from ...calibration.context import CalibrationContext, of_first_rank
 from ...calibration.tracing import BlockInput, Group
 
@@ -34,7 +33,7 @@ _TINY = 1e-30
 
 
 def rotate_heads(
-    context: CalibrationContext, block: nn.Layer, hessians: list[tuple[Group, Array]], trial: BlockInput
+    context: CalibrationContext, block: nn.Layer, hessians: list[tuple[Group, Tensor]], trial: BlockInput
 ) -> None:
     """Rotate the weights that `context` has in use, and the output projections' `hessians` in place.
 
@@ -58,13 +57,13 @@ def rotate_heads(
         if len(output_group) > 1 or not has_whole_heads:
             continue
         if attention.value.bias is None:
-            biases = library(values).zeros_like(values[:, 0])
+            biases = paddle.zeros_like(values[:, 0])
         else:
-            biases = as_array(context.full(attention.value.bias))
+            biases = context.full(attention.value.bias).astype("float32")
         biases = biases.reshape([-1, 1, attention.head_size, 1])
-        weighted_values = values * library(values).diag(value_hessian) ** 0.5
+        weighted_values = values * value_hessian.diag().sqrt()
         rotations = _search(weighted_values, outputs, output_hessian, biases, context.sparse.pattern)
-        rotations = as_array(of_first_rank(as_tensor(rotations)))
+        rotations = of_first_rank(rotations)
 
         unrotated = dict(context.in_use)
         before = _outputs_of(attention.output, block, trial)
@@ -73,38 +72,39 @@ def rotate_heads(
         after = _outputs_of(attention.output, block, trial)
         if _is_unchanged(before, after):
             context.sparse.rotated = True
-            output_hessian[:] = _rotated(_rotated(output_hessian, rotations).T, rotations)
+            overwrite(output_hessian, _rotated(_rotated(output_hessian, rotations).T, rotations))
         else:
             context.in_use = unrotated
 
 
-def _is_unchanged(before: list[Array], after: list[Array]) -> bool:
+def _is_unchanged(before: list[Tensor], after: list[Tensor]) -> bool:
     """Return whether a layer has run once, and its output differs by no more than rounding."""
-    return len(before) == 1 and ((before[0] - after[0]) ** 2).sum() <= _ROUNDING * (before[0] ** 2).sum()
+    return len(before) == 1 and (before[0] - after[0]).square().sum() <= _ROUNDING * before[0].square().sum()
 
 
-def _outputs_of(layer: nn.Layer, block: nn.Layer, trial: BlockInput) -> list[Array]:
+def _outputs_of(layer: nn.Layer, block: nn.Layer, trial: BlockInput) -> list[Tensor]:
     """Run `block`, and return the output of each call of its `layer`."""
     outputs = []
 
-    def note_output(*call: paddle.Tensor) -> None:
-        outputs.append(as_array(first_output(call[-1])))
+    def note_output(*call: Tensor) -> None:
+        outputs.append(as_rows(first_output(call[-1])))
 
     with hooked([layer], note_output):
         trial.run(block)
     return outputs
 
 
-def _search(values: Array, outputs: Array, hessian: Array, biases: Array, pattern: Pattern) -> Array:
+def _search(values: Tensor, outputs: Tensor, hessian: Tensor, biases: Tensor, pattern: Pattern) -> Tensor:
     """Return rotations that lower the sum of the pruned weights' Wanda scores, by gradient descent.
 
     `hessian` is the output projection's. Each rotation leaves its head's bias where it is.
     """
-    xp = library(values)
     heads, _, size, _ = biases.shape
-    head_hessians = xp.stack([hessian[at : at + size, at : at + size] for at in range(0, len(hessian), size)])
+    head_hessians = paddle.stack(
+        [hessian[at : at + size, at : at + size] for at in range(0, len(hessian), size)]
+    )
     head_hessians = head_hessians.reshape([heads, -1, size, size])
-    identity = xp.eye(size, dtype=values.dtype)
+    identity = paddle.eye(size, dtype=values.dtype)
     # This projects on the directions that are orthogonal to the bias.
     projection = identity - biases * _transposed(biases) / _head_totals(biases * biases)
     velocity = 0 * projection
@@ -112,47 +112,48 @@ def _search(values: Array, outputs: Array, hessian: Array, biases: Array, patter
     steps = min(size, _MOST_STEPS)
     for step in range(steps):
         turned = rotations @ head_hessians @ _transposed(rotations)
-        energies = abs((turned * identity).sum(3)[..., None])
+        energies = turned.diagonal(0, 2, 3).abs()[..., None]
 
         # The gradient of the output projection's relative loss.
-        rows, lost = _rows_and_pruned(outputs, rotations, energies, pattern, axis=0)
-        lost_by_row = (lost * lost).sum(3)[..., None]
-        gradient = ((lost * energies) @ _transposed(rows) + lost_by_row * turned).sum(1)[:, None]
+        rows, lost = _rows_and_pruned(outputs, rotations, energies.sqrt(), pattern, axis=0)
+        products = lost.matmul(rows, transpose_y=True)
+        lost_by_row = products.diagonal(0, 2, 3)[..., None]
+        gradient = (products * energies + turned * lost_by_row).sum(1, keepdim=True)
         gradient /= _head_totals(lost_by_row * energies)
         # And that of the value projection's.
         rows, lost = _rows_and_pruned(values, rotations, 1, pattern, axis=1)
-        gradient += _VALUE_SHARE * (lost @ _transposed(rows)) / _head_totals(lost * lost)
+        gradient += _VALUE_SHARE * lost.matmul(rows, transpose_y=True) / _head_totals(lost.square())
 
         velocity = _MOMENTUM * velocity + projection @ (gradient - _transposed(gradient)) @ projection
         rate = _RATE * (1 - step / steps) * (size / _head_totals(velocity * velocity)) ** 0.5
         # The Cayley transform turns a skew-symmetric step into a rotation.
         half = velocity * (rate / 2)
-        rotations = xp.linalg.solve(identity + half, identity - half) @ rotations
+        rotations = paddle.linalg.solve(identity + half, identity - half) @ rotations
     return rotations
 
 
 def _rows_and_pruned(
-    weight: Array, rotations: Array, energies: Array | int, pattern: Pattern, axis: int
-) -> tuple[Array, Array]:
+    weight: Tensor, rotations: Tensor, norms: Tensor | int, pattern: Pattern, axis: int
+) -> tuple[Tensor, Tensor]:
     """Return the rotated weight by head, and the part of it that pruning along `axis` would remove."""
     rows = _rotated_by_head(weight, rotations)
-    keep = unchecked_mask((rows * energies**0.5).reshape(weight.shape), pattern, axis)
+    keep = unchecked_mask((rows * norms).reshape(weight.shape), pattern, axis)
     return rows, rows * (~keep).astype(rows.dtype).reshape(rows.shape)
 
 
-def _rotated(matrix: Array, rotations: Array) -> Array:
+def _rotated(matrix: Tensor, rotations: Tensor) -> Tensor:
     return _rotated_by_head(matrix, rotations).reshape(matrix.shape)
 
 
-def _rotated_by_head(matrix: Array, rotations: Array) -> Array:
+def _rotated_by_head(matrix: Tensor, rotations: Tensor) -> Tensor:
     """Split the rows by value head and then by the query heads that share it, and rotate each part."""
     return rotations @ matrix.reshape([len(rotations), -1, rotations.shape[-1], matrix.shape[1]])
 
 
-def _head_totals(values: Array) -> Array:
+def _head_totals(values: Tensor) -> Tensor:
     """Return the sum for each value head, as a divisor that is never zero."""
-    return values.sum((1, 2, 3)).reshape([-1, 1, 1, 1]) + _TINY
+    return values.flatten(1).sum(1).reshape([-1, 1, 1, 1]) + _TINY
 
 
-def _transposed(matrices: Array) -> Array:
+def _transposed(matrices: Tensor) -> Tensor:
     return matrices.transpose([0, 1, 3, 2])

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import paddle
+from paddle import Tensor
 
-from ....masks.arrays import Array
-from ...calibration.algebra import copy_of, library, mean_or_one
+from ...calibration.algebra import column_sums, mean_or_one
 
 DAMPING = 0.25
 """Added to the scaled Hessian's diagonal. It is high, because that keeps a solution from overfitting."""
@@ -22,50 +23,63 @@ _ITERATIONS = 4
 
 
 @dataclass(frozen=True)
-class Spectrum:
-    """The top of the eigensystem of a damped Hessian whose rows and columns are divided by `scales`."""
+class Leveller:
+    """Shrinks a weight's gradient, in each dominant direction of the inputs, to the weakest one's level."""
 
-    scales: Array
-    values: Array
-    vectors: Array
+    directions: Tensor
+    excess: Tensor
 
-    @classmethod
-    def of(cls, hessian: Array) -> "Spectrum":
-        """Return as many directions as `admm` needs."""
-        return cls._estimated(hessian.__matmul__, library(hessian).diag(hessian), _SOLVED)
-
-    @classmethod
-    def strongest_in(cls, rows: Array) -> "Spectrum":
-        """Return `of(rows.T @ rows).strongest()`, without forming that matrix."""
-        return cls._estimated(lambda basis: rows.T @ (rows @ basis), (rows * rows).sum(0), _LEVELLED)
-
-    def strongest(self) -> "Spectrum":
-        """Return the part that levels gradients."""
-        return Spectrum(self.scales, self.values[-_LEVELLED:], copy_of(self.vectors[:, -_LEVELLED:]))
-
-    def levelled(self, gradient: Array, axis: int = 0) -> Array:
-        """Shrink a gradient, whose inputs run along `axis`, in each direction to the weakest one's level."""
+    def levelled(self, gradient: Tensor, axis: int = 0) -> Tensor:
+        """Return a levelled copy of a gradient whose inputs run along `axis`."""
         if axis:
-            return self.levelled(gradient.T).T
-        scaled = gradient / self.scales[:, None]
-        excess = 1 - self.values[:1] / self.values
-        scaled -= self.vectors @ (excess[:, None] * (self.vectors.T @ scaled))
-        return scaled
+            return gradient.addmm(gradient @ self.directions.T, self.excess.T, alpha=-1.0)
+        return gradient.addmm(self.excess, self.directions @ gradient, alpha=-1.0)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The top of the eigensystem of a damped Hessian whose rows and columns are divided by `scales`.
+
+    `scales` is a column, and the strongest direction comes last.
+    """
+
+    scales: Tensor
+    values: Tensor
+    vectors: Tensor
 
     @classmethod
-    def _estimated(cls, times_hessian: Callable[[Array], Array], diagonal: Array, most: int) -> "Spectrum":
-        """Find up to `most` directions of the Hessian that has this `diagonal` and this product."""
-        xp = library(diagonal)
-        size = len(diagonal)
-        median = float(xp.median(diagonal)) or mean_or_one(diagonal)
-        scales = (diagonal + _FLOOR * median) ** 0.5
+    def of(cls, hessian: Tensor) -> "Spectrum":
+        """Return as many directions as `admm` needs."""
+        return cls._estimated(hessian.matmul, hessian.diag(), _SOLVED)
 
-        def times(basis: Array) -> Array:
-            return times_hessian(basis / scales[:, None]) / scales[:, None]
+    @classmethod
+    def strongest_in(cls, rows: Tensor) -> "Spectrum":
+        """Return the directions of `rows.T @ rows` that a `Leveller` needs, without forming that matrix."""
+        return cls._estimated(
+            lambda basis: rows.matmul(rows @ basis, transpose_x=True), column_sums(rows.square()), _LEVELLED
+        )
+
+    def leveller(self) -> Leveller:
+        """Return the leveller for the strongest directions."""
+        values = self.values[-_LEVELLED:]
+        vectors = self.vectors[:, -_LEVELLED:]
+        return Leveller(
+            (vectors / self.scales).T.contiguous(), vectors * self.scales * (1 - values[0] / values)
+        )
+
+    @classmethod
+    def _estimated(cls, times_hessian: Callable[[Tensor], Tensor], diagonal: Tensor, most: int) -> "Spectrum":
+        """Find up to `most` directions of the Hessian that has this `diagonal` and this product."""
+        size = len(diagonal)
+        median = float(diagonal.median()) or mean_or_one(diagonal)
+        scales = (diagonal + _FLOOR * median).sqrt()[:, None]
+
+        def times(basis: Tensor) -> Tensor:
+            return times_hessian(basis / scales) / scales
 
         shape = size, max(min(most, size // 4), 1)
-        basis = xp.asarray(np.random.default_rng(0).standard_normal(shape, "float32"))
+        basis = paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, "float32"))
         for _ in range(_ITERATIONS):
-            basis = xp.linalg.qr(times(basis))[0]
-        values, rotation = xp.linalg.eigh(basis.T @ times(basis))
-        return cls(scales, abs(values) + DAMPING, basis @ rotation)
+            basis = paddle.linalg.qr(times(basis))[0]
+        values, rotation = paddle.linalg.eigh(basis.matmul(times(basis), transpose_x=True))
+        return cls(scales, values.abs() + DAMPING, basis @ rotation)
