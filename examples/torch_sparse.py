@@ -3,22 +3,168 @@
     python torch_sparse.py FOLDER
 
 FOLDER comes from `paddlenlp-asp export --format hf`. This script needs only torch and transformers.
+To serve a model, take `converted` and `Graphed` from it, and use them as `compare_models` does.
 """
 
 import argparse
 import copy
+import statistics
 import sys
+import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 import transformers
-from torch.sparse import to_sparse_semi_structured
-from torch.utils.benchmark import Timer
+from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
+DEVICE = "cuda"
 # cuSPARSELt takes half-precision matrices whose sizes are multiples of this.
 MULTIPLE = 16
 MOST_ERROR = 0.05
+LEAST_GAIN = 1.05
+# Layers of one shape are timed in a row, as in a model. One alone would always find its weight in the cache.
+LAYERS_TIMED = 8
+
+
+class SparseLinear(torch.nn.Module):
+    """A Linear layer on cuSPARSELt, which adds the bias and writes a contiguous output in the same kernel.
+
+    It calls the operators behind `to_sparse_semi_structured`. Up to PyTorch 2.12, that function's layers
+    return a transposed view, which fused attention refuses.
+    """
+
+    out_dtype: torch.dtype | None = None
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, algorithm: int = 0) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch._cslt_compress(weight.contiguous()))
+        self.bias = bias
+        self.algorithm = algorithm
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+        count = len(rows)
+        if count % MULTIPLE:
+            rows = pad(rows, (0, 0, 0, -count % MULTIPLE))
+        outputs = torch._cslt_sparse_mm(
+            self.weight,
+            rows.T,
+            bias=self.bias,
+            out_dtype=self.out_dtype,
+            transpose_result=True,
+            alg_id=self.algorithm,
+        )
+        return outputs[:count].view(*inputs.shape[:-1], -1)
+
+
+class Graphed:
+    """A model that is recorded as a CUDA graph, for inputs of one shape. Each call overwrites the last output.
+
+    PyTorch plans a sparse kernel again at every call, which often takes longer than the kernel itself.
+    A graph replays the kernels alone.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Callable, **inputs: torch.Tensor) -> None:
+        # The graph holds only the addresses of the weights, so the model must stay alive.
+        self.model = model
+        self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
+        # The libraries set themselves up in the first call, which a graph cannot record.
+        model(**self.inputs)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.output = model(**self.inputs)
+
+    def __call__(self, **inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Run the model. An input that is not given keeps its last value."""
+        for name, tensor in inputs.items():
+            if tensor.shape != self.inputs[name].shape:
+                raise ValueError(f"The graph needs {name} of the shape {list(self.inputs[name].shape)}.")
+            self.inputs[name].copy_(tensor)
+        self.graph.replay()
+        return self.output
+
+
+@torch.no_grad()
+def milliseconds(*runs: Callable, turns: int = 5, turn_ms: float = 50) -> list[float]:
+    """Return the median time of each function. They take turns, because a GPU's clock follows its load."""
+
+    def mean_time(run: Callable, repeats: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start) / repeats
+
+    # The first call warms up, and the second tells how many calls fill a turn.
+    for run in runs:
+        run()
+    repeats = [1 + int(turn_ms / mean_time(run, 1)) for run in runs]
+    times = [list(map(mean_time, runs, repeats)) for _ in range(turns)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def check(found: torch.Tensor, wanted: torch.Tensor) -> None:
+    """Raise if a sparse output differs from the dense one by more than rounding explains."""
+    error = float((found.float() - wanted.float()).norm() / wanted.float().norm())
+    if not error <= MOST_ERROR:
+        raise ValueError(f"The sparse outputs differ from the dense ones by {error:.1%}.")
+
+
+def graph_of_layers(layers: list[Callable], rows: torch.Tensor) -> Graphed:
+    """Return a graph that runs each layer on the same rows, and gives the last one's output."""
+
+    def run() -> tuple[torch.Tensor]:
+        for layer in layers[:-1]:
+            layer(rows)
+        return (layers[-1](rows),)
+
+    return Graphed(run)
+
+
+def tune(dense: list[Callable], sparse: list[SparseLinear], rows: torch.Tensor) -> float:
+    """Give the sparse layers cuSPARSELt's fastest algorithm for these rows, and return their gain.
+
+    Its default algorithm is often slower than dense. Its own search, in version 0.8, can end in an illegal
+    instruction, after which the process cannot use the GPU.
+    """
+
+    def graph_with(algorithm: int) -> Graphed:
+        for layer in sparse:
+            layer.algorithm = algorithm
+        return graph_of_layers(sparse, rows)
+
+    times = []
+    for algorithm in range(algorithm_count(sparse[0], rows)):
+        times += milliseconds(graph_with(algorithm), turns=1, turn_ms=3)
+    fastest = graph_with(times.index(min(times)))
+    baseline = graph_of_layers(dense, rows)
+    check(fastest()[0], baseline()[0])
+    before, after = milliseconds(baseline, fastest)
+    return before / after
+
+
+ALGORITHM_COUNTS: dict[torch.dtype, int] = {}
+
+
+@torch.no_grad()
+def algorithm_count(layer: SparseLinear, rows: torch.Tensor) -> int:
+    """Return how many algorithms cuSPARSELt has for this dtype. It prints a line as it refuses the next one."""
+    if rows.dtype not in ALGORITHM_COUNTS:
+        ALGORITHM_COUNTS[rows.dtype] = 36
+        for algorithm in range(36):
+            layer.algorithm = algorithm
+            try:
+                layer(rows)
+            except RuntimeError as error:
+                if "AlgSetAttribute" not in str(error):
+                    raise
+                ALGORITHM_COUNTS[rows.dtype] = algorithm
+                break
+    return ALGORITHM_COUNTS[rows.dtype]
 
 
 def sparse_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -37,36 +183,53 @@ def sparse_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
             continue
         fits = all(size % MULTIPLE == 0 for size in weight.shape)
         if fits and (weight != 0).reshape(-1, 4).sum(1).max() <= 2:
-            found[name] = weight.detach().contiguous()
+            found[name] = weight.detach()
     return found
 
 
-def converted(
-    model: torch.nn.Module, pack: Callable[[torch.Tensor], torch.Tensor] = to_sparse_semi_structured
-) -> torch.nn.Module:
-    """Return a copy in which each sparse weight is packed. All other layers stay as they are."""
-    model = copy.deepcopy(model)
-    for name, weight in sparse_weights(model).items():
-        layer = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-        layer.weight = torch.nn.Parameter(pack(weight), requires_grad=False)
-        layer.bias = model.get_submodule(name).bias
-        model.set_submodule(name, layer)
-    return model
+def converted(model: torch.nn.Module, tokens: int = 4096) -> torch.nn.Module:
+    """Return a copy that runs sparse each shape of layer that gains by it, at so many tokens a batch.
+
+    The model must be on the GPU, in half precision. The copy shares the weights that stay dense.
+    """
+    weights = sparse_weights(model)
+    names_by_shape = defaultdict(list)
+    for name, weight in weights.items():
+        names_by_shape[weight.shape].append(name)
+
+    result = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    for shape, names in names_by_shape.items():
+        dense = [model.get_submodule(name) for name in names]
+        sparse = [SparseLinear(weights[name], model.get_submodule(name).bias) for name in names]
+        rows = torch.randn(tokens, shape[1], device=DEVICE, dtype=weights[names[0]].dtype)
+        if tune(dense[:LAYERS_TIMED], sparse[:LAYERS_TIMED], rows) >= LEAST_GAIN:
+            for name, layer in zip(names, sparse, strict=True):
+                layer.algorithm = sparse[0].algorithm
+                result.set_submodule(name, layer)
+    return result
 
 
-@torch.no_grad()
-def error_of(sparse: torch.nn.Module, dense: torch.nn.Module, ids: torch.Tensor) -> float:
-    """Return the difference between the two models' outputs, relative to the dense one's."""
-    found = sparse(ids)[0].float()
-    wanted = dense(ids)[0].float()
-    return float((found - wanted).norm() / wanted.norm())
+def converted_count(model: torch.nn.Module) -> int:
+    """Return how many of the model's layers run sparse."""
+    return sum(isinstance(layer, SparseLinear) for layer in model.modules())
 
 
-@torch.no_grad()
-def milliseconds(model: torch.nn.Module, ids: torch.Tensor) -> float:
-    """Return the median time for one batch. The timer warms up, and waits for the GPU."""
-    timer = Timer("model(ids)", globals={"model": model, "ids": ids})
-    return 1000 * timer.blocked_autorange(min_run_time=1).median
+def compare_models(dense: torch.nn.Module, sparse: torch.nn.Module, ids: torch.Tensor) -> list[float]:
+    """Return both models' milliseconds for a batch, each as a CUDA graph, after a check of the outputs."""
+    graphs = [Graphed(model, input_ids=torch.zeros_like(ids)) for model in (dense, sparse)]
+    with torch.no_grad():
+        wanted = dense(input_ids=ids)[0]
+    for graph in graphs:
+        check(graph(input_ids=ids)[0], wanted)
+    return milliseconds(*graphs, turn_ms=200)
+
+
+def require_sparse_kernels() -> None:
+    """Exit unless this machine and this build of PyTorch have the kernels."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
+        sys.exit("The sparse kernels need an NVIDIA GPU of the Ampere generation or later.")
+    if not torch.backends.cusparselt.is_available():
+        sys.exit("This build of PyTorch has no cuSPARSELt.")
 
 
 def main() -> None:
@@ -77,26 +240,28 @@ def main() -> None:
     options = parser.parse_args()
 
     config = transformers.AutoConfig.from_pretrained(options.folder)
+    config.use_cache = False
     model_class = getattr(transformers, config.architectures[0])
-    dense = model_class.from_pretrained(options.folder, dtype="auto").eval()
+    dense = model_class.from_pretrained(options.folder, config=config, dtype="auto").eval()
     count = len(sparse_weights(dense))
     if not count:
         sys.exit(f"No weight has the 2:4 pattern and sizes that are multiples of {MULTIPLE}.")
     print(f"{count} weights can use the sparse kernels.")
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
-        sys.exit("The sparse kernels need an NVIDIA GPU of the Ampere generation or later.")
+    require_sparse_kernels()
 
     dtype = torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float16
-    dense = dense.to("cuda", dtype)
-    sparse = converted(dense)
+    dense = dense.to(DEVICE, dtype)
     for size in options.batch_sizes:
-        ids = torch.randint(config.vocab_size, (size, options.max_seq_length), device="cuda")
-        error = error_of(sparse, dense, ids)
-        if not error <= MOST_ERROR:
-            sys.exit(f"The converted model's outputs differ by {error:.1%}. Do not use it.")
-        before = milliseconds(dense, ids)
-        after = milliseconds(sparse, ids)
-        print(f"Batch of {size}: dense {before:.2f} ms, sparse {after:.2f} ms, gain {before / after:.2f}x")
+        ids = torch.randint(config.vocab_size, (size, options.max_seq_length), device=DEVICE)
+        sparse = converted(dense, ids.numel())
+        if converted_count(sparse):
+            before, after = compare_models(dense, sparse, ids)
+            times = f"Dense {before:.2f} ms, sparse {after:.2f} ms, gain {before / after:.2f}x"
+            print(f"Batch of {size}: {converted_count(sparse)} layers gain. {times}")
+        else:
+            print(f"Batch of {size}: no layer gains, so run the model dense.")
+        # Free the packed weights before the next ones are made.
+        del sparse
 
 
 if __name__ == "__main__":

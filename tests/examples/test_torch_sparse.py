@@ -1,3 +1,5 @@
+"""The example and its benchmark run whole here, on the stand-in kernels and the clock of in_torch.py."""
+
 import os
 import subprocess
 
@@ -7,22 +9,48 @@ from paddlenlp_asp import export
 from tests.support import ROOT
 from tests.workflows.support import build, save
 
+pytestmark = pytest.mark.transformers
 
-@pytest.mark.transformers
-def test_only_weights_with_the_pattern_and_a_supported_shape_are_converted(tmp_path):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 1}
-    llama = save(
-        build("LlamaForCausalLM", intermediate_size=24, **sizes), tmp_path / "llama", exclude="*k_proj*"
-    )
-    gpt = save(build("GPTForCausalLM", intermediate_size=128, **sizes), tmp_path / "gpt", exclude="*linear2*")
-    folders = [export(source, format="hf", output_dir=f"{source}-hf").output_dir for source in (llama, gpt)]
-    command = [
-        os.environ["TRANSFORMERS_PYTHON"],
-        ROOT / "tests/examples/in_torch.py",
-        ROOT / "examples/torch_sparse.py",
-    ]
-    done = subprocess.run([*command, *folders], capture_output=True, text=True)
-    assert [line.split() for line in done.stdout.splitlines()] == [
-        [f"model.layers.0.self_attn.{name}_proj" for name in "qvo"],
-        [f"transformer.h.0.{name}" for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc")],
+
+def in_torch(*words):
+    command = [os.environ["TRANSFORMERS_PYTHON"], ROOT / "tests/examples/in_torch.py", *words]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def exported(folder, name, width, mlp_width, **settings):
+    model = build(name, hidden_size=width, intermediate_size=mlp_width, num_hidden_layers=1)
+    return export(save(model, folder, **settings), format="hf", output_dir=f"{folder}-hf").output_dir
+
+
+def test_only_layers_with_the_pattern_a_supported_shape_and_a_gain_are_converted(tmp_path):
+    llama = exported(tmp_path / "llama", "LlamaForCausalLM", 96, 24, exclude="*k_proj*")
+    gpt = exported(tmp_path / "gpt", "GPTForCausalLM", 64, 128, exclude="*linear2*")
+    narrow = exported(tmp_path / "narrow", "LlamaForCausalLM", 32, 64)
+    done = in_torch("right", "example", llama, gpt, narrow)
+    assert done.stdout.splitlines() == [
+        "3 weights can use the sparse kernels.",
+        "Batch of 1: 3 layers gain. Dense 480.00 ms, sparse 420.00 ms, gain 1.14x",
+        "3 weights can use the sparse kernels.",
+        "Batch of 1: 2 layers gain. Dense 300.00 ms, sparse 260.00 ms, gain 1.15x",
+        "7 weights can use the sparse kernels.",
+        "Batch of 1: no layer gains, so run the model dense.",
     ], done.stderr[-3000:]
+
+
+def test_the_benchmark_prints_its_tables():
+    done = in_torch("right", "benchmark")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.startswith("No card, PyTorch")
+    assert {
+        "| Narrow | 16 | – | – | – |",
+        "| BERT | 32 | 1.05 (420.0 ms) | 1.05 (420.0 ms) | 1.05 |",
+        "| Llama | 128 | 1.31 (420.0 ms) | 1.31 (420.0 ms) | 1.31 |",
+        "| 32 → 128 | 1.50 | 1.50 | 1.50 | 1.50 |",
+        "| 128 → 32 | 0.67 | 0.67 | 0.67 | 0.67 |",
+    } <= set(done.stdout.splitlines()), done.stdout
+
+
+def test_a_wrong_kernel_gets_no_figure():
+    done = in_torch("bias", "benchmark")
+    assert "The sparse outputs differ from the dense ones" in done.stderr
+    assert done.returncode and "| Narrow" not in done.stdout
