@@ -4,9 +4,9 @@
 
 It needs only torch and transformers, and downloads nothing: the weights are random, with the 2:4 pattern.
 The conversion, the timer and the check of the outputs are those of examples/torch_sparse.py.
-Dense and sparse hold the same weights, and take turns as CUDA graphs. The sparse side has cuSPARSELt's fastest
-algorithm, and the dense side the one that cuBLAS chooses. Both INT8 products write INT32, because PyTorch's
-dense one can write nothing else.
+Dense and sparse hold the same weights, and take turns. Layers run as CUDA graphs, and each model runs with
+or without one, whichever is faster for it. The sparse side has cuSPARSELt's fastest algorithm, and the dense
+side the one that cuBLAS chooses. Both INT8 products write INT32, which is all that PyTorch's dense one can.
 """
 
 import sys
@@ -110,11 +110,10 @@ def model_gains(config: transformers.PretrainedConfig) -> list[str]:
             cells.append("–")
             continue
         ids = torch.randint(config.vocab_size, (count // LENGTH, LENGTH), device=torch_sparse.DEVICE)
-        before, after = torch_sparse.compare_models(dense, sparse, ids)
-        cells.append(f"{before / after:.2f} ({before:.1f} ms)")
+        times = torch_sparse.compare_models(dense, sparse, ids)
+        cells.append(f"{times.gain:.2f} ({times.fastest_dense:.1f} ms)")
         if count == TOKENS[-1]:
-            before, after = torch_sparse.milliseconds(partial(dense, ids), partial(sparse, ids), turn_ms=200)
-            eager = f"{before / after:.2f}"
+            eager = f"{times.dense / times.sparse:.2f}"
     return [*cells, eager]
 
 

@@ -3,16 +3,19 @@
     python torch_sparse.py FOLDER
 
 FOLDER comes from `paddlenlp-asp export --format hf`. This script needs only torch and transformers.
-To serve a model, take `converted` and `Graphed` from it, and use them as `compare_models` does.
+To serve a model, import `converted` and `Graphed` from it.
 """
 
 import argparse
 import copy
+import math
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -26,6 +29,8 @@ MOST_ERROR = 0.05
 LEAST_GAIN = 1.05
 # Layers of one shape are timed in a row, as in a model. One alone would always find its weight in the cache.
 LAYERS_TIMED = 8
+MOST_ALGORITHMS = 36
+ALGORITHM_COUNTS: dict[torch.dtype, int] = {}
 
 
 class SparseLinear(torch.nn.Module):
@@ -60,7 +65,7 @@ class SparseLinear(torch.nn.Module):
 
 
 class Graphed:
-    """A model that is recorded as a CUDA graph, for inputs of one shape. Each call overwrites the last output.
+    """A model recorded as a CUDA graph, for inputs of one shape. Each call overwrites the last output.
 
     PyTorch plans a sparse kernel again at every call, which often takes longer than the kernel itself.
     A graph replays the kernels alone.
@@ -147,15 +152,12 @@ def tune(dense: list[Callable], sparse: list[SparseLinear], rows: torch.Tensor) 
     return before / after
 
 
-ALGORITHM_COUNTS: dict[torch.dtype, int] = {}
-
-
 @torch.no_grad()
 def algorithm_count(layer: SparseLinear, rows: torch.Tensor) -> int:
-    """Return how many algorithms cuSPARSELt has for this dtype. It prints a line as it refuses the next one."""
+    """Return how many algorithms to try. It is kept, because cuSPARSELt prints a line at each refusal."""
     if rows.dtype not in ALGORITHM_COUNTS:
-        ALGORITHM_COUNTS[rows.dtype] = 36
-        for algorithm in range(36):
+        ALGORITHM_COUNTS[rows.dtype] = MOST_ALGORITHMS
+        for algorithm in range(MOST_ALGORITHMS):
             layer.algorithm = algorithm
             try:
                 layer(rows)
@@ -214,14 +216,48 @@ def converted_count(model: torch.nn.Module) -> int:
     return sum(isinstance(layer, SparseLinear) for layer in model.modules())
 
 
-def compare_models(dense: torch.nn.Module, sparse: torch.nn.Module, ids: torch.Tensor) -> list[float]:
-    """Return both models' milliseconds for a batch, each as a CUDA graph, after a check of the outputs."""
-    graphs = [Graphed(model, input_ids=torch.zeros_like(ids)) for model in (dense, sparse)]
-    with torch.no_grad():
-        wanted = dense(input_ids=ids)[0]
-    for graph in graphs:
-        check(graph(input_ids=ids)[0], wanted)
-    return milliseconds(*graphs, turn_ms=200)
+class Times(NamedTuple):
+    """Milliseconds for a batch. Those of the graphs are infinite if the model cannot be recorded."""
+
+    dense: float
+    sparse: float
+    dense_graph: float = math.inf
+    sparse_graph: float = math.inf
+
+    @property
+    def fastest_dense(self) -> float:
+        """A graph can be the slower way, because transformers cannot skip the attention mask in it."""
+        return min(self.dense, self.dense_graph)
+
+    @property
+    def gain(self) -> float:
+        return self.fastest_dense / min(self.sparse, self.sparse_graph)
+
+
+@torch.no_grad()
+def compare_models(dense: torch.nn.Module, sparse: torch.nn.Module, ids: torch.Tensor) -> Times:
+    """Check the outputs of both models, as they are and as CUDA graphs, and return their times."""
+    models: list[Callable] = [dense, sparse]
+    try:
+        models += [Graphed(model, input_ids=torch.zeros_like(ids)) for model in (dense, sparse)]
+    except RuntimeError as error:
+        # A graph cannot capture a model that copies from the host as it runs, as DeBERTa does.
+        if "captur" not in str(error):
+            raise
+    runs = [partial(model, input_ids=ids) for model in models]
+    wanted = runs[0]()[0]
+    for run in runs[1:]:
+        check(run()[0], wanted)
+    return Times(*milliseconds(*runs, turn_ms=100))
+
+
+def print_times(times: Times) -> None:
+    print(f"  Without a graph: dense {times.dense:.2f} ms, sparse {times.sparse:.2f} ms")
+    if math.isinf(times.sparse_graph):
+        print("  This model cannot be recorded as a CUDA graph.")
+    else:
+        print(f"  As a CUDA graph: dense {times.dense_graph:.2f} ms, sparse {times.sparse_graph:.2f} ms")
+    print(f"  Gain, with each model run in its faster way: {times.gain:.2f}x")
 
 
 def require_sparse_kernels() -> None:
@@ -255,9 +291,8 @@ def main() -> None:
         ids = torch.randint(config.vocab_size, (size, options.max_seq_length), device=DEVICE)
         sparse = converted(dense, ids.numel())
         if converted_count(sparse):
-            before, after = compare_models(dense, sparse, ids)
-            times = f"Dense {before:.2f} ms, sparse {after:.2f} ms, gain {before / after:.2f}x"
-            print(f"Batch of {size}: {converted_count(sparse)} layers gain. {times}")
+            print(f"Batch of {size}: {converted_count(sparse)} layers are faster sparse.")
+            print_times(compare_models(dense, sparse, ids))
         else:
             print(f"Batch of {size}: no layer gains, so run the model dense.")
         # Free the packed weights before the next ones are made.

@@ -3,8 +3,9 @@
     python in_torch.py KERNELS example FOLDER...
     python in_torch.py KERNELS benchmark
 
-The stand-in kernels keep cuSPARSELt's rules, and are `right` or lose the `bias`. Time is counted, not measured:
-a dense product takes 60 ms, and a sparse one 90 ms, or 40 ms with one algorithm if it has 96 outputs or more.
+The stand-in kernels keep cuSPARSELt's rules, and are `right` or lose the `bias`. Time is counted: a dense
+product takes 60 ms, and a sparse one 90 ms, or 40 ms with one algorithm if it has 96 outputs or more.
+Outside a graph, a sparse one takes 30 ms more. A graph of GPT-2 fails, as that of DeBERTa does on a GPU.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import sparse_kernels  # noqa: E402
 import torch_sparse  # noqa: E402
 
 kernels, script, *words = sys.argv[1:]
-clock = SimpleNamespace(seconds=0.0)
+clock = SimpleNamespace(seconds=0.0, in_graph=False)
 
 
 @torch.library.impl("aten::_cslt_compress", "cpu")
@@ -38,6 +39,8 @@ def product(weight, columns, bias=None, alpha=None, out_dtype=None, transpose_re
         raise RuntimeError("CUDA error: invalid value when calling `cusparseLtMatmulAlgSetAttribute`")
     assert columns.shape[1] % 16 == 0 and columns.T.is_contiguous()
     clock.seconds += 0.04 if alg_id == 1 and len(weight) >= 96 else 0.09
+    if not clock.in_graph:
+        clock.seconds += 0.03
     result = weight.float() @ columns.float()
     if bias is not None and kernels != "bias":
         result += bias[:, None]
@@ -57,11 +60,15 @@ class Graph:
     """It replays by calling the model again, on the tensors that were recorded."""
 
     def replay(self):
+        clock.in_graph = True
         self.owner.output[0].copy_(self.owner.model(**self.owner.inputs)[0])
+        clock.in_graph = False
 
 
 class Graphed(torch_sparse.Graphed):
     def __init__(self, model, **inputs):
+        if type(model).__name__.startswith("GPT2"):
+            raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
         super().__init__(torch.no_grad()(model), **inputs)
         self.graph.owner = self
 

@@ -29,9 +29,15 @@ def test_only_layers_with_the_pattern_a_supported_shape_and_a_gain_are_converted
     done = in_torch("right", "example", llama, gpt, narrow)
     assert done.stdout.splitlines() == [
         "3 weights can use the sparse kernels.",
-        "Batch of 1: 3 layers gain. Dense 480.00 ms, sparse 420.00 ms, gain 1.14x",
+        "Batch of 1: 3 layers are faster sparse.",
+        "  Without a graph: dense 480.00 ms, sparse 510.00 ms",
+        "  As a CUDA graph: dense 480.00 ms, sparse 420.00 ms",
+        "  Gain, with each model run in its faster way: 1.14x",
         "3 weights can use the sparse kernels.",
-        "Batch of 1: 2 layers gain. Dense 300.00 ms, sparse 260.00 ms, gain 1.15x",
+        "Batch of 1: 2 layers are faster sparse.",
+        "  Without a graph: dense 300.00 ms, sparse 320.00 ms",
+        "  This model cannot be recorded as a CUDA graph.",
+        "  Gain, with each model run in its faster way: 0.94x",
         "7 weights can use the sparse kernels.",
         "Batch of 1: no layer gains, so run the model dense.",
     ], done.stderr[-3000:]
@@ -43,8 +49,8 @@ def test_the_benchmark_prints_its_tables():
     assert done.stdout.startswith("No card, PyTorch")
     assert {
         "| Narrow | 16 | – | – | – |",
-        "| BERT | 32 | 1.05 (420.0 ms) | 1.05 (420.0 ms) | 1.05 |",
-        "| Llama | 128 | 1.31 (420.0 ms) | 1.31 (420.0 ms) | 1.31 |",
+        "| BERT | 32 | 1.05 (420.0 ms) | 1.05 (420.0 ms) | 0.98 |",
+        "| Llama | 128 | 1.31 (420.0 ms) | 1.31 (420.0 ms) | 0.89 |",
         "| 32 → 128 | 1.50 | 1.50 | 1.50 | 1.50 |",
         "| 128 → 32 | 0.67 | 0.67 | 0.67 | 0.67 |",
     } <= set(done.stdout.splitlines()), done.stdout
