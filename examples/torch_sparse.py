@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -119,7 +119,7 @@ def check(found: torch.Tensor, wanted: torch.Tensor) -> None:
         raise ValueError(f"The sparse outputs differ from the dense ones by {error:.1%}.")
 
 
-def graph_of_layers(layers: list[Callable], rows: torch.Tensor) -> Graphed:
+def graph_of_layers(layers: Sequence[Callable], rows: torch.Tensor) -> Graphed:
     """Return a graph that runs each layer on the same rows, and gives the last one's output."""
 
     def run() -> tuple[torch.Tensor]:
@@ -130,7 +130,7 @@ def graph_of_layers(layers: list[Callable], rows: torch.Tensor) -> Graphed:
     return Graphed(run)
 
 
-def tune(dense: list[Callable], sparse: list[SparseLinear], rows: torch.Tensor) -> float:
+def tune(dense: Sequence[Callable], sparse: list[SparseLinear], rows: torch.Tensor) -> float:
     """Give the sparse layers cuSPARSELt's fastest algorithm for these rows, and return their gain.
 
     Its default algorithm is often slower than dense. Its own search, in version 0.8, can end in an illegal
