@@ -63,7 +63,9 @@ def measure(name: str, options: argparse.Namespace) -> None:
         run_command("prune", dense, "--method", "magnitude", "--output_dir", pruned)
     starts, ends, limits = [], [], []
 
-    def timed(step: Callable[..., object], trainer: ASPTrainer, model: nn.Layer, batch: dict, **more: object) -> object:
+    def timed(
+        step: Callable[..., object], trainer: ASPTrainer, model: nn.Layer, batch: dict, **more: object
+    ) -> object:
         """A step lasts until the next begins, so the optimizer and the Trainer's own work count."""
         ends.append(time.process_time())
         if len(starts) > options.steps:

@@ -1,53 +1,51 @@
-"""Where to clip an activation for INT8. A wide range rounds coarsely, and a narrow one cuts outliers off."""
+"""The ranges of an activation's channels, and the factors that let one INT8 scale serve them all.
+
+A few channels of a transformer are up to a hundred times as large as the others. With one scale for all,
+the others would round to zero.
+"""
 
 import numpy as np
+import paddle
+from onnxruntime import InferenceSession
+from tqdm import tqdm
 
-LARGEST_INT8 = 127
-# Each range is that of the least error times this factor, and at most the largest value.
-CALIBRATIONS = {"least error": 1.0, "least error times 1.25": 1.25, "largest value": np.inf}
-# A bin for each finite bfloat16 value, so that one pass serves for values of any size.
-_BINS = 0x7F80
-_MAGNITUDES = (np.arange(_BINS, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+from ..scoring.comparison import tokens_of
+from ..tasks.batches import Batch
+from .onnx_runtime import run_onnx
+
+_TINY = 1e-6
+# At 0 the input keeps all of the excess, and at 1 the weight gets it. From 0.5 to 0.75, the error is alike.
+_SMOOTHING = 0.7
 
 
-class Histogram:
-    """The magnitudes that one activation has taken.
+def measure_extremes(session: InferenceSession, batches: list[Batch]) -> dict[str, np.ndarray]:
+    """Return two rows for each output of `session`: the least and the greatest value of each channel.
 
-    Each token's error counts relative to that token's size. A few tokens, such as separators, have values a
-    hundred times the others', and would otherwise set a range in which most values round to zero.
+    The range between them includes zero. Padding does not count.
     """
+    extremes: dict[str, np.ndarray] = {}
+    for batch in tqdm(batches, desc="Calibrating", unit=" batches"):
+        tokens = tokens_of(batch)
+        for output, values in zip(session.get_outputs(), run_onnx(session, batch), strict=True):
+            rows = tokens.without_padding(paddle.to_tensor(values))
+            low, high = extremes.get(output.name, (-_TINY, _TINY))
+            extremes[output.name] = np.stack([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))])
+    return extremes
 
-    def __init__(self) -> None:
-        self._counts = np.zeros(_BINS)
 
-    def add(self, tokens: np.ndarray) -> None:
-        """Count the values of `tokens`, which is `[tokens, channels]`."""
-        # The upper 16 bits of a float32 are its bfloat16 value.
-        bins = np.abs(tokens, dtype=np.float32).ravel().view(np.uint32) >> 16
-        sizes = np.square(tokens, dtype=np.float64).mean(1)
-        weights = np.repeat(1 / np.where(sizes > 0, sizes, np.inf), tokens.shape[1])
-        self._counts += np.bincount(bins, weights, _BINS)[:_BINS]
+def channel_peaks(extremes: np.ndarray) -> np.ndarray:
+    """Return each channel's largest magnitude, and at least the median of those.
 
-    def range(self, calibration: str) -> float:
-        """Return the magnitude that becomes 127."""
-        if not self._counts[1:].any():
-            return 1.0
-        # The upper edge of the last bin that has a count.
-        largest = _MAGNITUDES[np.flatnonzero(self._counts)[-1]] * (1 + 2**-7)
-        best = min(largest * np.geomspace(1 / 256, 1, 100), key=self._squared_error)
-        return float(min(best * CALIBRATIONS[calibration], largest))
+    A channel that is quiet on this text may not be so on another.
+    """
+    peaks = abs(extremes).max(0)
+    return np.maximum(peaks, np.median(peaks))
 
-    def noise(self, limit: float) -> float:
-        """Return the squared error of INT8, relative to an ordinary value, which outliers do not inflate."""
-        # An ordinary value is the 90th percentile of those that are not zero.
-        below = np.cumsum(self._counts[1:])
-        ordinary = _MAGNITUDES[1 + np.searchsorted(below, 0.9 * below[-1])]
-        return self._squared_error(limit) / ordinary**2
 
-    def _squared_error(self, limit: float) -> float:
-        """Return the mean squared error of rounding and clipping, if `limit` becomes 127."""
-        seen = np.flatnonzero(self._counts)
-        values = _MAGNITUDES[seen]
-        step = limit / LARGEST_INT8
-        errors = np.minimum(np.rint(values / step), LARGEST_INT8) * step - values
-        return errors**2 @ self._counts[seen] / (self._counts.sum() or 1)
+def smoothing_factors(extremes: np.ndarray) -> np.ndarray:
+    """Return what to divide each channel of a layer's input by, and to multiply its row of the weight by.
+
+    As in SmoothQuant (Xiao et al., 2023), a large channel passes a part of its excess on to the weight.
+    """
+    peaks = channel_peaks(extremes)
+    return (peaks / peaks.min()) ** _SMOOTHING

@@ -65,10 +65,11 @@ class Scratch:
 
     def save(self, draft: ir.Model, path: Path) -> None:
         """Write one file, or if that would be too large, `path` with the weights in one file beside it."""
+        # A session may have mapped the old one, so that is not written over.
+        Path(f"{path}_data").unlink(missing_ok=True)
         if sum(tensor.nbytes for tensor in draft.graph.initializers.tensors()) > _LARGEST_FILE_BYTES:
             _save_with_data_file(draft, path)
             return
-        Path(f"{path}_data").unlink(missing_ok=True)
         proto = ir.to_proto(draft)
         onnx.load_external_data_for_model(proto, str(self.folder))
         onnx.save(proto, path)

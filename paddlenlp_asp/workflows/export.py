@@ -12,6 +12,7 @@ from .options import Dtype, Target, Words, explicit_settings, optional_text
 from .paddle_state import using_paddle
 
 _INT8_SAMPLES = 512
+_INT8_TOKENS = 16_384
 # Runtimes that look through a folder for an .onnx file do not find this one.
 _REJECTED = "model.onnx.rejected"
 
@@ -49,7 +50,7 @@ def export(
         quantize: For onnx, make the weights and the activations INT8.
         target: For int8, the runtime to shape the graph for. Only tensorrt gets sparse kernels. Default: cpu.
         calibration_file: For int8, text like that which the model will see.
-        num_samples: For int8, the rows or lines to calibrate on. Default: 512.
+        num_samples: For int8, the rows or lines to calibrate on. Default: 512, or about 16,384 tokens.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
         encoding: The file's encoding, such as gb18030. Default: detected.
@@ -81,6 +82,7 @@ def export(
         from ..formats.model import load_for_export, write_model
         from ..formats.onnx import require_onnx
         from ..tasks import task_of
+        from ..tasks.batches import first_tokens
 
         if format == "onnx":
             require_onnx(dtype)
@@ -94,6 +96,8 @@ def export(
         if text:
             task = task_of(sparse.model, tokenizer)
             samples = Samples(text, task, max_seq_length).take(num_samples or _INT8_SAMPLES)
+            if not num_samples:
+                samples = first_tokens(samples, _INT8_TOKENS)
         # The quantizer starts from float32. ONNX runtimes lack bfloat16 kernels, and float16 its range.
         if quantize or (format, default_dtype) == ("onnx", "bfloat16"):
             default_dtype = "float32"
@@ -102,9 +106,11 @@ def export(
         report = ""
         is_poor = False
         if quantize:
-            from ..formats.quantization import quantize_file
+            from ..formats.quantization import quantize_and_check
 
-            scores, report, is_poor = quantize_file(folder / "model.onnx", task, samples, target or "cpu")
+            scores, report, is_poor = quantize_and_check(
+                folder / "model.onnx", task, samples, target or "cpu"
+            )
         if is_poor:
             (folder / "model.onnx").rename(folder / _REJECTED)
     if is_poor:

@@ -8,8 +8,6 @@ from onnx.numpy_helper import to_array
 from polygraphy.tools.sparse import SparsityPruner
 
 from paddlenlp_asp import load_pretrained
-from paddlenlp_asp.formats import quantization
-from paddlenlp_asp.formats.activation_ranges import CALIBRATIONS, Histogram
 from tests.formats.test_export import FEED, logits
 from tests.support import weights
 from tests.workflows.support import WORDS, assert_rejected, build, run, save, succeed
@@ -47,15 +45,9 @@ def quantized_matmuls(path):
     onnx.checker.check_model(model := onnx.load(path), full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
     arrays = {tensor.name: to_array(tensor) for tensor in model.graph.initializer}
-    makers = {node.output[0]: node for node in model.graph.node if node.op_type == "DequantizeLinear"}
-    for node in model.graph.node:
-        if "uantizeLinear" in node.op_type and len(node.input) > 2:
-            assert arrays[node.input[2]].dtype == np.int8 and not arrays[node.input[2]].any()
-    return {
-        maker.input[0].removesuffix("_quantized"): (arrays[maker.input[0]], arrays[maker.input[1]])
-        for node in model.graph.node
-        if node.op_type == "MatMul" and node.input[0] in makers and (maker := makers.get(node.input[1]))
-    }
+    names = [node.input[1] for node in model.graph.node if node.op_type == "MatMulInteger"]
+    weights = [name.removesuffix("_quantized") for name in names]
+    return {name: (arrays[f"{name}_quantized"], arrays[f"{name}_scale"]) for name in weights}
 
 
 def error(path, model):
@@ -79,8 +71,7 @@ def error(path, model):
 )
 @pytest.mark.slow
 @pytest.mark.exhaustive(cases="(Electra|XLMRoberta).*")
-def test_each_family_is_symmetric_per_channel_and_still_sparse(name, text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(quantization, "_GOOD", np.inf)
+def test_each_family_is_quantized_by_channel_and_still_sparse(name, text, tmp_path, capsys):
     source = saved(build(name), tmp_path)
     model = load_pretrained(source)[0]
     path, printed = export(capsys, source, text)
@@ -91,9 +82,9 @@ def test_each_family_is_symmetric_per_channel_and_still_sparse(name, text, tmp_p
     assert len(matmuls) >= 12 and matmuls.keys() == pruned.keys()
     for name, (values, scales) in matmuls.items():
         assert values.dtype == np.int8 and not values[pruned[name] == 0].any()
-        sums = pruned[name].reshape(-1, 2, len(scales)).sum(1)
-        np.testing.assert_allclose(scales, abs(np.r_[pruned[name], sums]).max(0) / 127, rtol=1e-5)
-        assert (abs(values * scales - pruned[name]) <= 0.501 * scales).all()
+        # Each row has been multiplied by a factor of its own.
+        rows = zip(values * scales, pruned[name], strict=True)
+        assert all(np.corrcoef(found, wanted)[0, 1] > 0.99 for found, wanted in rows if wanted.any())
     assert 0 < error(path, model) < 0.05
     verdict = run(capsys, "verify", shutil.move(path, tmp_path), "--json").json()
     tables = [found for found in verdict["weights"] if found["skipped"] == "embedding"]
@@ -110,7 +101,7 @@ def test_onnxruntime_computes_each_matmul_in_integers(text, tmp_path, capsys):
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     onnxruntime.InferenceSession(path, options)
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
-    assert kinds.count("MatMulIntegerToFloat") == 12 and "12 of 12 MatMuls" in printed
+    assert kinds.count("MatMulIntegerToFloat") == 12 and "All 12 Linear layers" in printed
     assert sorted(file.name for file in path.parent.glob("*.onnx*")) == ["model.onnx"]
 
 
@@ -129,20 +120,22 @@ def test_no_sum_overflows_on_a_cpu_without_vnni(text, tmp_path, capsys):
     assert np.square(in_integers - in_float).sum() < 1e-4 * np.square(in_float).sum()
 
 
-def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(quantization, "_GOOD", np.inf)
+def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, tmp_path, capsys):
     model = build("BertForSequenceClassification")
-    path, _ = export(capsys, saved(model, tmp_path), text, "--target", "tensorrt")
+    path, printed = export(
+        capsys, saved(model, tmp_path, exclude="*.0.linear1.*"), text, "--target", "tensorrt"
+    )
+    assert "All 12 Linear layers" in printed and "A sparse kernel can take 11 of them" in printed
     onnx.checker.check_model(graph := onnx.shape_inference.infer_shapes(onnx.load(path)), full_check=True)
     types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.graph.value_info}
     makers = {node.output[0]: node for node in graph.graph.node}
     arrays = {tensor.name: to_array(tensor) for tensor in graph.graph.initializer}
 
-    def first_beyond_epilogue(name):
+    def first_beyond_bias(name):
         readers = [node for node in graph.graph.node if name in node.input]
-        epilogue = [node for node in readers if node.op_type in ("Add", "Identity", "Mul", "Div", "Erf")]
+        epilogue = [node for node in readers if node.op_type in ("Add", "Identity")]
         return {node.op_type for node in readers if node not in epilogue}.union(
-            *(first_beyond_epilogue(node.output[0]) for node in epilogue)
+            *(first_beyond_bias(node.output[0]) for node in epilogue)
         )
 
     matmuls = [
@@ -160,37 +153,46 @@ def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, t
             and zeros.dtype == np.int8
             and not zeros.any()
         )
-        assert first_beyond_epilogue(node.output[0]) == {"QuantizeLinear"}
+        assert first_beyond_bias(node.output[0]) == {"QuantizeLinear"}
     heavy = [node for node in graph.graph.node if node.op_type in ("MatMul", "Softmax", "LayerNormalization")]
     assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
     (oracle := SparsityPruner(graph)).check()
-    assert len(oracle.sparse_tensors) == run(capsys, "verify", path, "--json").json()["checked"] == 12
+    assert len(oracle.sparse_tensors) == run(capsys, "verify", path, "--json").json()["checked"] == 11
     assert 0 < error(path, model) < 0.05
 
 
-def with_outliers(layers):
-    """One channel of these layers' MLPs is huge for every token, and unused."""
+def with_outliers():
+    """In each MLP, one channel is a thousand times as large as the others, and its weights are small."""
     model = build("BertModel")
-    for layer in (model.encoder.layers[at] for at in layers):
+    for layer in model.encoder.layers:
         bias, weight = layer.linear1.bias.numpy(), layer.linear2.weight.numpy()
-        bias[0], weight[0] = 1e4, 0
+        bias[0] = 1000
+        weight[0] /= 1000
         layer.linear1.bias.set_value(bias)
         layer.linear2.weight.set_value(weight)
     return model
 
 
-def test_a_matmul_that_no_range_suits_stays_in_float(text, tmp_path, capsys):
-    path, printed = export(capsys, saved(model := with_outliers([1]), tmp_path), text)
-    assert (
-        len(quantized_matmuls(path)) == 11 and "Left in float: encoder.layers.1.linear2.weight.\n" in printed
-    )
-    assert (verdict := run(capsys, "verify", path, "--json").json())["ok"] and verdict["checked"] == 12
+@pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+def test_a_huge_channel_leaves_the_others_their_precision(target, text, tmp_path, capsys):
+    model = with_outliers()
+    path, printed = export(capsys, saved(model, tmp_path), text, "--target", target)
+    assert "All 12 Linear layers" in printed and run(capsys, "verify", path, "--json").json()["checked"] == 12
     assert error(path, model) < 0.02
 
 
+def test_an_answer_does_not_depend_on_the_batch_or_its_padding(text, tmp_path, capsys):
+    path, _ = export(capsys, saved(build("BertForSequenceClassification"), tmp_path), text)
+    session = onnxruntime.InferenceSession(path)
+    together = session.run(None, FEED)[0]
+    for row, length in enumerate(FEED["attention_mask"].sum(1)):
+        alone = session.run(None, {name: values[None, row, :length] for name, values in FEED.items()})[0]
+        np.testing.assert_allclose(alone[0], together[row], atol=1e-5)
+
+
 def test_a_poor_file_fails_and_does_not_get_the_usual_name(text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(quantization, "_LEAST_GAIN", 1)
-    source, output = saved(model := with_outliers([0, 1]), tmp_path), tmp_path / "int8"
+    monkeypatch.setattr("paddlenlp_asp.formats.activation_ranges._SMOOTHING", 0)
+    source, output = saved(model := with_outliers(), tmp_path), tmp_path / "int8"
     result = run(capsys, "export", source, *INT8, "--calibration_file", text, "--output_dir", output)
     assert result.status == 1 and "agrees poorly" in result.err.splitlines()[-1]
     assert not list(output.glob("*.onnx")) and error(output / "model.onnx.rejected", model) > 0.05
@@ -202,23 +204,6 @@ def test_a_half_model_with_one_line_of_text(text, tmp_path, capsys):
     path, printed = export(capsys, saved(model, tmp_path, exclude="*.0.linear1.*"), text)
     assert "On 1 calibration sample, as the file has no others" in printed
     assert run(capsys, "verify", path, "--json").json()["checked"] == 11
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_ranges_scale_with_the_values_and_one_huge_token_does_not_set_them(seed):
-    def ranges(*parts):
-        histogram = Histogram()
-        for part in parts:
-            histogram.add(part)
-        return np.array([histogram.range(name) for name in CALIBRATIONS])
-
-    random = np.random.default_rng(seed)
-    tokens, scale = np.float32(random.laplace(size=(500, 64))), np.float32(2.0 ** random.integers(-30, 30))
-    plain = ranges(tokens)
-    assert (np.diff(plain) >= 0).all() and 1 <= plain[-1] / abs(tokens).max() < 1.01
-    np.testing.assert_allclose(ranges(scale * tokens[250:], scale * tokens[:250], 0 * tokens), scale * plain)
-    assert ranges(tokens, 50 * tokens[:1])[0] < 2 * plain[0]
-    assert (ranges(0 * tokens) > 0).all()
 
 
 @pytest.mark.parametrize(

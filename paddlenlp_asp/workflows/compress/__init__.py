@@ -66,6 +66,7 @@ def compress(
     with using_paddle(device), naming_write_errors(output):
         from ...storage.model_folder import finish_killed_saves
         from .job import Data, Goal, Job
+        from .notices import tell_what_to_expect
         from .output import search_and_ship
         from .report import summary_of
 
@@ -76,6 +77,7 @@ def compress(
             finish_killed_saves(output)
             report = finished_report(output, job.inputs, job.goal)
             if report is None:
+                tell_what_to_expect(job)
                 report = search_and_ship(job)
             if report["ok"]:
                 job.journal.remove()

@@ -79,13 +79,13 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "speed": speed_in_words(times, runtime, verdict.reference),
         "models": models,
         "dense_layers": chosen.dense_layers,
-        "float_layers": chosen.float_layers,
+        "float_layers": [],
         "layers": layers,
         "attempts": [
             {
                 "sparse_share": attempt.sparse_share,
                 "steps": attempt.steps,
-                "float_layers": len(attempt.float_layers),
+                "float_layers": 0,
                 "loss": attempt.loss,
             }
             for attempt in search.attempts
@@ -101,7 +101,8 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
 def summary_of(report: Json, output: Path) -> str:
     """Return what the command prints."""
     verdict = _verdict_in(report)
-    lines = [*verdict.details(), "", table(_model_rows(report, verdict)), _share_in_words(report)]
+    share = f"{report['sparse_share']:.0%} of the blocks' weights are sparse."
+    lines = [*verdict.details(), "", table(_model_rows(report, verdict)), share]
     notes = [report["speed"], f"The report is {output / PAGE}."]
     if report["ok"]:
         notes.append(f"The model is in {output}.")
@@ -127,7 +128,6 @@ def html_of(report: Json, changes: list[Json]) -> str:
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         report,
         tables=[verdict.rows(), _model_rows(report, verdict)],
-        share=_share_in_words(report),
         changes=changes,
         picture=base64.b64encode(picture).decode(),
     )
@@ -205,11 +205,3 @@ def _milliseconds(folders: dict[str, Path], job: Job, size: int, length: int) ->
 def _weight_bytes(folder: Path) -> int:
     paths = [*folder.glob("model.onnx*"), *folder.glob("model*.safetensors")]
     return sum(path.stat().st_size for path in paths)
-
-
-def _share_in_words(report: Json) -> str:
-    line = f"{report['sparse_share']:.0%} of the blocks' weights are sparse."
-    count = len(report["float_layers"])
-    if count:
-        line += f" MatMuls that compute in float: {count}."
-    return line

@@ -1,7 +1,7 @@
 """The search for the sparsest model within the budget.
 
-The remedies come in the order of what they cost the user. A longer recovery costs only this run's time, an
-activation in float costs some speed, and a dense layer costs sparsity, which is the aim.
+The remedies come in the order of what they cost the user. A longer recovery costs only this run's time, and
+a dense layer costs sparsity, which is the aim.
 """
 
 import shutil
@@ -35,8 +35,6 @@ _USUAL_GAIN = 1.3
 _MOST_GAIN = 2
 # If the first recovery removes less than this share of the distance, a longer one gains too little to show.
 _LEAST_PROGRESS = 0.05
-# While a longer recovery is still to come, no more than this share of the activations goes into float.
-_EARLY_FLOAT_SHARE = 0.25
 _LAYER_TOKENS = 2048
 
 
@@ -50,7 +48,6 @@ class Attempt:
     steps: int
     dense_layers: list[str]
     sparse_share: float
-    float_layers: list[str]
     loss: float
     claim: str
     is_within_budget: bool
@@ -125,7 +122,7 @@ class Search:
         while True:
             _, distances = self._recover([first_steps])
             longer_may_help = allows_longer and min(distances) < (1 - _LEAST_PROGRESS) * distances[0]
-            attempt = self._attempt([first_steps], _EARLY_FLOAT_SHARE if longer_may_help else 1)
+            attempt = self._attempt([first_steps])
             if self._passes(attempt):
                 return attempt
 
@@ -164,21 +161,19 @@ class Search:
             print(f"But it fails on the text for the report. {reason}")
         return ok
 
-    def _attempt(self, recoveries: list[int], most_in_float: float = 1) -> Attempt:
+    def _attempt(self, recoveries: list[int]) -> Attempt:
         """Prune, recover, export and score. Without `recoveries`, the job's own model is exported."""
         job = self.job
         dense_layers = self._dense_layers.copy()
         model = job.model
         if recoveries:
             model, _ = self._recover(recoveries)
-        folder = job.journal.folder(
-            "shipped", dense_layers, recoveries, job.format, job.target, job.budget, most_in_float
-        )
+        folder = job.journal.folder("shipped", dense_layers, recoveries, job.format, job.target, job.budget)
 
         def ship() -> Json:
             title = f"Exporting as {job.format}, and scoring the export"
             with self.progress.stage("exporting", title), atomic_folder(folder, exist_ok=True) as new:
-                return export_and_score(job, model, new, most_in_float)
+                return export_and_score(job, model, new)
 
         share = share_of(set(job.sparse.report.pruned).difference(dense_layers), job.block_sizes())
         attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **run_stage(folder, ship))

@@ -1,11 +1,8 @@
-"""A model as the file that would ship, with as few activations in float as the budget allows."""
+"""A model as the file that would ship, and that file's score."""
 
-from __future__ import annotations
-
-from contextlib import AbstractContextManager
+import shutil
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...files import Json
 from ...formats.onnx import onnx_runner
@@ -16,16 +13,14 @@ from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...storage.journal import run_stage
 from ...storage.output_folder import atomic_folder
+from ...tasks.batches import first_tokens
 from ..export import export
 from ..options import Dtype
 from .budget import decide, excess
 from .job import Job
 
-if TYPE_CHECKING:
-    from ...formats.quantization import Quantizer
-
-_INT8_SAMPLES = 384
-_FLOAT_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+# Three times as many gave no better file.
+_INT8_TOKENS = 4096
 
 
 def runner_of(folder: Path) -> Runner:
@@ -42,54 +37,28 @@ def export_dense(job: Job, in_int8: bool = False) -> Path:
 
     def write() -> None:
         with atomic_folder(folder, exist_ok=True) as new:
-            _export(job, job.model, new)
             if in_int8:
-                with _quantizing(job, new):
-                    pass
+                shutil.copytree(export_dense(job), new, dirs_exist_ok=True)
+                _quantize(job, new)
+            else:
+                _export(job, job.model, new)
 
     run_stage(folder, write)
     return folder
 
 
-def export_and_score(job: Job, model: Name, folder: Path, most_in_float: float) -> Json:
-    """Export `model` to `folder`, and return what an `Attempt` records of it.
-
-    If INT8 alone misses the budget, more and more activations stay in float, up to the share `most_in_float`.
-    The other remedies go by the loss before INT8, which is measured only if the export misses the budget.
-    """
-    budget = job.budget
-    judge = job.choosing.judge
-    float_layers = []
+def export_and_score(job: Job, model: Name, folder: Path) -> Json:
+    """Export `model` to `folder`, and return what an `Attempt` records of it."""
     _export(job, model, folder)
-    if job.format == "hf":
-        verdict = before_int8 = judge(runner_of(folder))
-    else:
-        with _quantizing(job, folder) as quantizer:
-            verdict = before_int8 = judge(runner_of(folder))
-            if excess(verdict, budget) > 1:
-                before_int8 = judge(quantizer.reference)
-            for share in _FLOAT_SHARES:
-                int8_is_the_cause = excess(before_int8, budget) <= 1 < excess(verdict, budget)
-                if share > most_in_float or not int8_is_the_cause:
-                    break
-                # An activation does about the same harm in each attempt, so it is measured once.
-                harm = run_stage(job.journal.folder("activations", job.target), quantizer.harm)
-                quantizer.write(harm, share)
-                verdict = judge(runner_of(folder))
-        float_layers = quantizer.in_float
-
-    claim = verdict.claim()
-    loss = verdict.scores[0].loss
-    loss_before_int8 = before_int8.scores[0].loss
-    if loss_before_int8 < loss:
-        claim += f" The loss is {loss_before_int8:.2%} before INT8."
+    if job.format == "onnx":
+        _quantize(job, folder)
+    verdict = job.choosing.judge(runner_of(folder))
     return {
-        "float_layers": float_layers,
-        "loss": loss,
-        "claim": claim,
-        "is_chosen": excess(verdict, budget) <= 1,
-        "is_within_budget": decide(verdict, budget, job.choosing.dense_verdict)[0],
-        "excess": excess(before_int8, budget),
+        "loss": verdict.scores[0].loss,
+        "claim": verdict.claim(),
+        "is_chosen": excess(verdict, job.budget) <= 1,
+        "is_within_budget": decide(verdict, job.budget, job.choosing.dense_verdict)[0],
+        "excess": excess(verdict, job.budget),
     }
 
 
@@ -99,8 +68,8 @@ def _export(job: Job, model: Name, folder: Path) -> None:
     export(model, format=job.format, dtype=dtype, allow_dense=model == job.model, output_dir=folder)
 
 
-def _quantizing(job: Job, folder: Path) -> AbstractContextManager[Quantizer]:
+def _quantize(job: Job, folder: Path) -> None:
     # The packages for ONNX are optional.
-    from ...formats.quantization import quantizing
+    from ...formats.quantization import quantize_file
 
-    return quantizing(folder / "model.onnx", job.task, job.samples[:_INT8_SAMPLES], job.target)
+    quantize_file(folder / "model.onnx", first_tokens(job.samples, _INT8_TOKENS), job.target)

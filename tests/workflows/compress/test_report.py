@@ -1,6 +1,8 @@
 """What `compress` ships, and what it reports."""
 
 import json
+import shlex
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -13,6 +15,7 @@ from tests.workflows.support import (
     classifier,
     contents,
     sentences,
+    succeed,
 )
 
 
@@ -41,6 +44,17 @@ def test_the_reported_loss_is_the_files_on_text_that_nothing_learned_from(dense,
     parts = [quarters_of(options["text_file"], dense, *bounds) for bounds in ((0, 1), (1, 2), (2, 4))]
     assert sum(map(len, parts)) == len(set().union(*parts)) == 200 and result.examples == len(parts[1])
     assert compare(dense, out / "model.onnx", text_file=parts[1]).loss == pytest.approx(result.loss)
+
+
+def test_a_run_for_a_cpu_starts_with_a_command_for_dense_int8(dense, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.output.search_and_ship", sys.exit)
+    text = tmp_path / "my text.csv"
+    text.write_text("\n".join(["first,second", *(f"{line},{line}" for line in sentences(200))]))
+    with pytest.raises(SystemExit):
+        compress(dense, text_file=text, text_columns="second", output_dir=tmp_path / "out")
+    notice, command = capsys.readouterr().err.split("run: ")
+    assert "dense INT8 is as fast" in notice
+    assert "in int8" in succeed(capsys, *shlex.split(command)[1:]).out
 
 
 def test_the_folder_holds_none_of_the_text(finished):

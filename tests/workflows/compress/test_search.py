@@ -65,44 +65,11 @@ def with_an_outlier(model):
 
 
 @pytest.mark.slow
-def test_an_attempt_that_fails_tells_the_loss_of_pruning_from_that_of_int8(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
-    source = classifier(tmp_path / "sparse", with_an_outlier)
-    result = compress(source, text_file=sentences(400), max_loss=0.001, output_dir=tmp_path / "out")
-    assert not result.ok and result.attempts[0]["loss"] > 0.03
-    assert "The loss is 0.00% before INT8." in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_pruned_model_keeps_in_float_what_int8_would_spoil(tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
+def test_a_pruned_model_with_an_outlier_ships_all_in_int8(tmp_path, capsys):
     source = classifier(tmp_path / "sparse", with_an_outlier)
     result = compress(source, text_file=sentences(400), max_loss=0.03, output_dir=tmp_path / "out")
-    assert result.ok and result.float_layers == ["bert.encoder.layers.0.linear2.weight"]
-    assert result.models["dense_int8"]["scores"][0]["loss"] > 0.03 and result.attempts[0]["steps"] == 0
-
-
-def with_two_outliers(model):
-    """It is dense, but loses nothing to pruning. For INT8, one activation in float is not enough."""
-    attention = model.bert.encoder.layers[0].self_attn
-    bias, weight = attention.v_proj.bias.numpy(), attention.out_proj.weight.numpy()
-    bias[0], weight[0] = 1e4, 0
-    attention.v_proj.bias.set_value(bias)
-    attention.out_proj.weight.set_value(weight)
-    with_an_outlier(model)
-    del model.config.asp
-    attention.q_proj.weight.set_value(attention.q_proj.weight + 1e-6)
-
-
-@pytest.mark.slow
-def test_without_a_longer_recovery_any_activation_may_stay_in_float(tmp_path, monkeypatch):
-    monkeypatch.setattr("paddlenlp_asp.formats.quantization._GOOD", np.inf)
-    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", 1)
-    options = {"num_samples": 16, "max_steps": 2, "max_loss": 0.03}
-    source = classifier(tmp_path / "dense", with_two_outliers)
-    result = compress(source, text_file=sentences(400), output_dir=tmp_path / "out", **options)
-    assert result.ok and [(one["steps"], one["sparse_share"]) for one in result.attempts] == [(1, 1)]
-    assert {name.split(".")[-2] for name in result.float_layers} >= {"out_proj", "linear2"}
+    assert result.ok and result.float_layers == [] and result.attempts[0]["steps"] == 0
+    assert "dense INT8 is as fast" not in capsys.readouterr().err
 
 
 def test_a_language_model_has_no_budget_until_it_is_given_one(tmp_path, capsys):
