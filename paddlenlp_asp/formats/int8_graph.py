@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 from onnx_ir.tape import Tape
 
 from ..errors import ASPError
@@ -36,7 +35,7 @@ class Int8Graph(ABC):
         self._wiring = Wiring(draft.graph, scratch.folder)
         self._op = Tape(draft.graph).op
         self.layers: dict[str, list[ir.Node]] = {}
-        # The weights that read one input, as those of attention do, share its factors and its quantizer.
+        # The weights that read one input, as those of attention do, share its factors and its scale.
         self._readers: dict[str, list[str]] = {}
         for node in draft.graph:
             if node.op_type == "MatMul" and self._wiring.roles.get(name_of(node.inputs[1])) == 0:
@@ -57,13 +56,13 @@ class Int8Graph(ABC):
             factors = smoothing_factors(extremes)
             inverse = self._store(f"{source}_smoothing", 1 / factors)
             scale = self._input_scale(source, extremes / factors)
+            smoothed = {node.inputs[0]: self._op("Mul", [node.inputs[0], inverse]) for node in nodes}
             for node in nodes:
-                smoothed = self._op("Mul", [node.inputs[0], inverse])
-                node.replace_input_with(0, self._op("QuantizeLinear", [smoothed, *scale]))
+                # onnxruntime rewrites a graph in which products share a quantizer, even if told to leave it.
+                node.replace_input_with(0, self._op("QuantizeLinear", [smoothed[node.inputs[0]], *scale]))
             for weight in weights:
                 self._quantize_layer(weight, self._wiring.read(weight) * factors[:, None], scale)
         tidy(self._draft)
-        CommonSubexpressionEliminationPass()(self._draft)
         self._finish(batches)
 
     def _measured_values(self, weight: str) -> list[str]:

@@ -40,6 +40,7 @@ def require_onnx(dtype: str | None) -> None:
 
 def write_onnx(graph: Graph, folder: Path, dtype: str) -> None:
     """Write `model.onnx` into `folder`, and check that it gives the model's outputs."""
+    from .attention import reorder_attention
     from .half import convert_to_half
     from .onnx_draft import Scratch
 
@@ -48,6 +49,7 @@ def write_onnx(graph: Graph, folder: Path, dtype: str) -> None:
     with scratch_in(folder) as place:
         scratch = Scratch(place)
         draft = _with_weights(_convert_nodes(graph, place), graph, scratch)
+        reorder_attention(draft)
         if dtype == "float16":
             count = convert_to_half(draft, scratch, [feed for feed, _ in probes])
             if count:

@@ -82,6 +82,17 @@ def test_float16_counts_positions_past_2048(name, tmp_path, capsys):
     np.testing.assert_allclose(found, logits(load_pretrained(source)[0], **feed), atol=0.05)
 
 
+@pytest.mark.parametrize("name", ["XLMRobertaModel", "MPNetModel"])
+def test_only_the_mask_lies_between_the_product_of_attention_and_its_softmax(name, tmp_path):
+    """That is the form which TensorRT fuses."""
+    path = graph_of(save(build(name, num_hidden_layers=1), tmp_path / "model"), dtype="float16")
+    nodes = onnx.load(path).graph.node
+    makers = {node.output[0]: node for node in nodes}
+    (softmax,) = [node for node in nodes if node.op_type == "Softmax"]
+    masked = makers[softmax.input[0]]
+    assert (masked.op_type, makers[masked.input[0]].op_type) == ("Add", "MatMul")
+
+
 def test_an_activation_that_would_overflow_stays_in_float32(tmp_path, capsys):
     model = build("BertForTokenClassification")
     layer = model.bert.encoder.layers[1]

@@ -102,6 +102,7 @@ def test_onnxruntime_computes_each_matmul_in_integers(text, tmp_path, capsys):
     onnxruntime.InferenceSession(path, options)
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
     assert kinds.count("MatMulIntegerToFloat") == 12 and "All 12 Linear layers" in printed
+    assert kinds.count("QuantizeLinear") == 8
     assert sorted(file.name for file in path.parent.glob("*.onnx*")) == ["model.onnx"]
 
 
@@ -156,6 +157,12 @@ def test_the_graph_for_tensorrt_is_half_precision_with_quantized_outputs(text, t
         assert first_beyond_bias(node.output[0]) == {"QuantizeLinear"}
     heavy = [node for node in graph.graph.node if node.op_type in ("MatMul", "Softmax", "LayerNormalization")]
     assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    onnxruntime.InferenceSession(path, options)
+    for nodes in (graph.graph.node, onnx.load(tmp_path / "loaded.onnx").graph.node):
+        assert sum(node.op_type == "DequantizeLinear" for node in nodes) == 3 * 12
     (oracle := SparsityPruner(graph)).check()
     assert len(oracle.sparse_tensors) == run(capsys, "verify", path, "--json").json()["checked"] == 11
     assert 0 < error(path, model) < 0.05

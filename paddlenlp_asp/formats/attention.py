@@ -1,0 +1,36 @@
+"""Attention in the form that TensorRT fuses into one kernel: softmax((Q * scale) @ K + mask) @ V."""
+
+import onnx_ir as ir
+from onnx_ir.tape import Tape
+
+from .onnx_draft import tidy
+
+
+def reorder_attention(draft: ir.Model) -> None:
+    """Move a scale from the scores to Q, and add all else at once. XLM-R and MPNet need this."""
+    op = Tape(draft.graph).op
+    for softmax in [node for node in draft.graph if node.op_type == "Softmax"]:
+        terms = []
+        node = _source(softmax, 0)
+        while node.op_type == "Add":
+            terms.append(node.inputs[1])
+            node = _source(node, 0)
+        if node.op_type != "Mul" or not terms:
+            continue
+        product = _source(node, 0)
+        if product.op_type == "MatMul" and _source(node, 1).op_type == "Constant":
+            query, key = product.inputs
+            scores = op("MatMul", [op("Mul", [query, node.inputs[1]]), key])
+            softmax.replace_input_with(0, op("Add", [scores, op("Sum", terms)]))
+    tidy(draft)
+
+
+def _source(reader: ir.Node, index: int) -> ir.Node:
+    """Return the node that computes an input of `reader`. A stored input gets a node of no type."""
+    value = reader.inputs[index]
+    node = value.producer() if value else None
+    if node is None:
+        return ir.node("", [])
+    if node.op_type == "Identity":
+        return _source(node, 0)
+    return node
