@@ -14,7 +14,7 @@ from ..errors import ASPError, printable, tell_once
 from ..files import user_path
 from ..formats.onnx_runtime import require_packages
 from ..formats.onnx_weights import onnx_file
-from ..formats.timing import TENSORRT, Timing, time_files
+from ..formats.timing import INSTALL, TENSORRT, Timing, time_files
 from ..models.source import Name
 from ..pruning.report import table
 from .common import Result, workflow
@@ -42,15 +42,15 @@ def bench(
         json: Print the rows as one JSON list.
 
     Returns:
-        The `rows`, each with its `file`, `provider`, `batch_size`, `sparsity`, median `milliseconds` and
-        their `quartiles`, and the `verdict` in one sentence.
+        The `rows`, each with its `file`, `provider`, `batch_size`, `tokens`, `sparsity`, median
+        `milliseconds` and their `quartiles`, and the `verdict` in one sentence.
     """
     if isinstance(files, (str, os.PathLike)):
         files = [files]
     paths = list(dict.fromkeys(map(_graph_in, files)))
     if not (paths and batch_sizes):
         raise ASPError("Give at least one file and one batch size.")
-    require_packages("onnx", "onnxruntime")
+    require_packages("onnxruntime")
     try:
         timings, failures = time_files(paths, sorted(set(batch_sizes)), max_seq_length)
     except ASPError as error:
@@ -60,27 +60,27 @@ def bench(
     for failure in failures:
         tell_once(failure)
     rows = list(map(asdict, timings))
-    verdict = printable(verdict_of(timings, has_failed=bool(failures)))
+    verdict = printable(verdict_of(timings, failures))
     if json:
         tell_once(verdict)
         text = json_module.dumps(rows)
     else:
         title = f"On {timings[0].provider}, with {max_seq_length} tokens a text:"
-        text = f"{title}\n{_table_of(timings)}\n\n{verdict}"
+        text = f"{title}\n{_table_of(timings, max_seq_length)}\n\n{verdict}"
     return Result(text, rows=rows, verdict=verdict)
 
 
-def verdict_of(timings: list[Timing], has_failed: bool) -> str:
-    """Say whether 2:4 pays on this hardware. `has_failed` means that a better provider could not run."""
+def verdict_of(timings: list[Timing], failures: list[str]) -> str:
+    """Say whether 2:4 pays on this hardware. `failures` tell why a better provider has not run."""
     gpu, capability = _first_gpu()
     if gpu and capability < _AMPERE:
         return f"2:4 cannot pay here, because the {gpu} is older than Ampere and has no sparse tensor cores."
     if timings[0].provider != TENSORRT:
         need = "2:4 cannot pay here, because it needs onnxruntime's TensorRT provider"
-        if has_failed:
-            return f"{need}, which could not run these files."
+        if failures:
+            return f"{need}. {failures[0]}"
         if gpu:
-            return f"{need}, which is missing: install onnxruntime-gpu and TensorRT."
+            return f"{need}, which is missing. {INSTALL}"
         return "2:4 cannot pay here, because this is a CPU, and only NVIDIA's GPUs have sparse kernels."
     paying = _paying_timings(timings)
     if not paying:
@@ -130,10 +130,12 @@ def _graph_in(name: Name) -> Path:
     return path
 
 
-def _table_of(timings: list[Timing]) -> str:
+def _table_of(timings: list[Timing], length: int) -> str:
     rows = [("batch", "file", "median, ms", "quartiles, ms", "texts a second")]
     for timing in timings:
         file = printable(timing.file) + _SPARSITY_NOTES[timing.sparsity]
+        if timing.tokens != length:
+            file += f", fixed at {timing.tokens} tokens"
         spread = "{:,.2f} to {:,.2f}".format(*timing.quartiles)
         rate = f"{1000 * timing.batch_size / timing.milliseconds:,.1f}"
         rows.append((str(timing.batch_size), file, f"{timing.milliseconds:,.2f}", spread, rate))

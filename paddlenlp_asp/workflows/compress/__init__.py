@@ -31,6 +31,7 @@ def compress(
     encoding: str | None = None,
     json: bool = False,
     device: str | None = None,
+    dtype: Literal["float16"] | None = None,
 ) -> Result:
     """Prune, recover and export a model, as sparse as a budget for its loss allows.
 
@@ -50,6 +51,7 @@ def compress(
         encoding: The file's encoding, such as gb18030. Default: detected.
         json: Print the report as one JSON object.
         device: cpu, gpu or gpu:N. Default: a GPU if there is one.
+        dtype: Ship half precision, which implies --target tensorrt. Default: INT8, or as stored for hf.
 
     Returns:
         The keys of `report.json`: whether the model is `ok`, its task's `metric`, the scores `dense` and
@@ -57,6 +59,8 @@ def compress(
     """
     if max_loss and max_loss >= 1:
         raise ASPError(f"max_loss is a share below 1, such as 0.01 for 1%, not {max_loss:g}.")
+    if dtype and target == "cpu":
+        raise ASPError("A CPU gains nothing from float16: leave out --dtype, or give --target tensorrt.")
     check_model_name(model)
     check_label_column(label_column, eval_file)
     output = user_path(output_dir)
@@ -71,7 +75,7 @@ def compress(
         from .report import summary_of
 
         data = Data(text, labelled, label_column, num_samples, max_seq_length)
-        job = Job(model, data, Goal(format, target, max_loss, max_steps), output)
+        job = Job(model, data, Goal(format, target, max_loss, max_steps, dtype), output)
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)

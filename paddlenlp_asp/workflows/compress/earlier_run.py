@@ -47,7 +47,7 @@ def finished_report(output: Path, inputs: Json, goal: Json) -> Json | None:
 
 
 def _inputs_in(report: Json) -> Json:
-    inputs = dict(report["inputs"])
+    inputs = {"dtype": None} | report["inputs"]
     if report["format_version"] == 1:
         warn_once("An earlier release has written this report. To check its claim, run compare.")
         # It has no digest of the labels, so it fits no run with labels. Its steps had another default.

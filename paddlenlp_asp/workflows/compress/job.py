@@ -66,6 +66,7 @@ class Goal:
     target: Target | None = None
     max_loss: float | None = None
     max_steps: int | None = None
+    dtype: Literal["float16"] | None = None
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Job:
         self.samples, _ = self.samples_of(self.training_text).split(tokens=enough)
         steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
         self.most_steps = self.wanted.max_steps or min(steps, _MOST_STEPS)
-        self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps))
+        self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps, self.wanted.dtype))
 
     def samples_of(self, text: Text) -> Samples:
         """Return `text` as this model reads it."""
@@ -126,7 +127,7 @@ class Job:
         config = self.network.config
         usual: Literal["onnx", "hf"] = "onnx" if can_be_a_graph(config) else "hf"
         self.format = self.wanted.format or usual
-        self.target: Target = self.wanted.target or "cpu"
+        self.target: Target = self.wanted.target or ("tensorrt" if self.wanted.dtype else "cpu")
         check_class(config, self.format)
         if self.format == "onnx":
             require_onnx(None)

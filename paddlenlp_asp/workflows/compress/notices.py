@@ -3,12 +3,27 @@
 from ...errors import tell_once
 from ..common import command_line
 from .job import Job
+from .shipping import ships_int8
+
+# The least widths from which published timings show a gain. docs/deployment.md has them.
+_LEAST_WIDTH_IN_INT8 = 768
+_LEAST_WIDTH_IN_HALF = 1024
 
 
 def tell_what_to_expect(job: Job) -> None:
-    """Say that a CPU gains nothing from sparsity, and give the command that is enough there."""
-    if job.format != "onnx" or job.target != "cpu" or job.is_pruned:
-        return
+    """Say if the model is too narrow for sparse kernels, or if its target has none."""
+    width = max(min(entry.shape) for entry in job.sparse.report if entry.pruned)
+    least = _LEAST_WIDTH_IN_INT8 if ships_int8(job) else _LEAST_WIDTH_IN_HALF
+    if width < least:
+        tell_once(
+            f"With a width of {width:,}, this model is too narrow to be expected to gain speed from 2:4, "
+            f"even on a GPU. In this precision, gains start at about {least:,}."
+        )
+    if job.format == "onnx" and job.target == "cpu" and not job.is_pruned:
+        _tell_of_dense_int8(job)
+
+
+def _tell_of_dense_int8(job: Job) -> None:
     text = job.data.text
     words: list[object] = ["export", job.model, "--allow_dense", "--format", "onnx", "--quantize", "int8"]
     words += ["--calibration_file", text.name, "--output_dir", f"{job.output}-dense"]

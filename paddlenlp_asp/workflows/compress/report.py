@@ -14,6 +14,7 @@ import numpy as np
 
 from ...errors import printable
 from ...files import Json
+from ...formats.onnx_runtime import CPU
 from ...formats.timing import TENSORRT, time_files, time_in_turns
 from ...models.config import longest_input
 from ...models.source import Name
@@ -27,13 +28,12 @@ from .budget import decide
 from .earlier_run import PAGE, SPARSE_MODEL
 from .job import Job
 from .search import Attempt, Search
-from .shipping import export_dense, runner_of
+from .shipping import baseline_dtype, export_dense, runner_of, ships_int8
 
 _TIMED_TEXTS = {"cpu": 8, "tensorrt": 32}
+_PROVIDERS = {"cpu": CPU, "tensorrt": TENSORRT}
 _TIMED_LENGTH = 128
 _CHANGES_SHOWN = 10
-# A smaller gain in speed may be noise.
-_FASTER = 1.1
 _FORMAT_VERSION = 2
 
 
@@ -44,17 +44,17 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
     length = min(_TIMED_LENGTH, longest_input(job.network.config))
     with search.progress.stage("reporting", "Measuring the models for the report"):
         folders = {"dense": export_dense(job)}
-        if job.format == "onnx":
+        if ships_int8(job):
             folders["dense_int8"] = export_dense(job, in_int8=True)
         folders["compressed"] = chosen.folder
         times, runtime = _milliseconds(folders, job, size, length)
         models = {}
         for name, folder in folders.items():
             verdict = job.reporting.dense_verdict
-            if name != "dense":
+            if name != "dense" or baseline_dtype(job):
                 verdict = search.judge_for_report(folder)
             scores = list(map(asdict, verdict.scores))
-            models[name] = {"bytes": _weight_bytes(folder), "milliseconds": times[name], "scores": scores}
+            models[name] = {"bytes": _weight_bytes(folder), "milliseconds": times.get(name), "scores": scores}
         layers = search.layers
 
     verdict = search.judge_for_report(chosen.folder)
@@ -75,9 +75,10 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "sparse_share": chosen.sparse_share,
         "has_labels": job.data.labelled is not None,
         "examples": len(verdict.answers),
-        "timed": f"{size} texts of {length} tokens on {runtime}",
+        "timed": f"{size} texts of {length} tokens on {runtime}" if times else None,
         "speed": speed_in_words(times, runtime, verdict.reference),
         "models": models,
+        "baseline_dtype": baseline_dtype(job),
         "dense_layers": chosen.dense_layers,
         "float_layers": [],
         "layers": layers,
@@ -135,20 +136,20 @@ def html_of(report: Json, changes: list[Json]) -> str:
 
 def speed_in_words(times: dict[str, float], runtime: str, reference: str) -> str:
     """Say how much faster the compressed model is, and whether sparsity is the cause."""
-    if "dense_int8" not in times:
+    if runtime == "Paddle":
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
+    if not times:
+        return "TensorRT cannot run here. To compare the file with dense float16, run `bench` on the GPU."
+    baseline = f"the {reference} model"
+    if runtime == TENSORRT:
+        baseline += " in float16"
     gain = times["dense"] / times["compressed"]
-    line = f"On this hardware it has {gain:.1f} times the {reference} model's speed."
-    if reference == GIVEN:
-        return line
-    gain_over_int8 = times["dense_int8"] / times["compressed"]
-    if gain_over_int8 <= _FASTER:
-        line += " Dense INT8 is at least as fast here."
-    elif runtime == TENSORRT:
-        return f"{line} That is {gain_over_int8:.1f} times the speed of dense INT8."
-    else:
-        line += f" That is {gain_over_int8:.1f} times the speed of dense INT8, but no sparse kernel has run."
-    return f"{line} 2:4 pays only on a GPU with sparse tensor cores, with --target tensorrt."
+    line = f"On this hardware it has {gain:.1f} times the speed of {baseline}."
+    if reference != GIVEN and "dense_int8" in times:
+        line += f" That is {times['dense_int8'] / times['compressed']:.1f} times the speed of dense INT8."
+    if runtime == CPU:
+        line += " No sparse kernel has run: 2:4 pays only on a GPU, with --target tensorrt."
+    return line
 
 
 def _public_name(model: Name) -> str:
@@ -169,8 +170,13 @@ def _model_rows(report: Json, verdict: Verdict) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [("Model", "Loss", "Size, MB", "Time, ms")]
     for name, model in report["models"].items():
         title = name.replace(DENSE, verdict.reference).replace("_int8", ", INT8")
+        if name == "dense" and report.get("baseline_dtype"):
+            title += f", {report['baseline_dtype']}"
+        time = "not timed"
+        if model["milliseconds"]:
+            time = f"{model['milliseconds']:,.1f}"
         loss = model["scores"][0]["loss"]
-        rows.append((title, f"{loss:.2%}", f"{model['bytes'] / 1e6:,.1f}", f"{model['milliseconds']:,.1f}"))
+        rows.append((title, f"{loss:.2%}", f"{model['bytes'] / 1e6:,.1f}", time))
     return rows
 
 
@@ -185,12 +191,16 @@ def _largest_changes(task: Task, verdict: Verdict) -> list[Json]:
 
 
 def _milliseconds(folders: dict[str, Path], job: Job, size: int, length: int) -> tuple[dict[str, float], str]:
-    """Return each model's time for a batch of `size` texts, and the runtime that ran them."""
+    """Return each model's time for a batch of `size` texts, and its runtime. Only the target's counts."""
     if job.format == "onnx":
-        timings, _ = time_files([folder / "model.onnx" for folder in folders.values()], [size], length)
+        provider = _PROVIDERS[job.target]
+        graphs = [folder / "model.onnx" for folder in folders.values()]
+        timings, _ = time_files(graphs, [size], length, [provider])
         # TensorRT times each file twice: without its sparse kernels, and with them.
         times = [timing.milliseconds for timing in timings if timing.sparsity is not False]
-        return dict(zip(folders, times, strict=True)), timings[0].provider
+        if len(times) < len(folders):
+            return {}, provider
+        return dict(zip(folders, times, strict=True)), provider
 
     batch = {"input_ids": np.full((size, length), job.samples[0]["input_ids"][-1])}
 

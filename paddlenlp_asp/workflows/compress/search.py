@@ -168,7 +168,9 @@ class Search:
         model = job.model
         if recoveries:
             model, _ = self._recover(recoveries)
-        folder = job.journal.folder("shipped", dense_layers, recoveries, job.format, job.target, job.budget)
+        folder = job.journal.folder(
+            "shipped", dense_layers, recoveries, job.format, job.target, job.wanted.dtype, job.budget
+        )
 
         def ship() -> Json:
             title = f"Exporting as {job.format}, and scoring the export"

@@ -31,17 +31,32 @@ def runner_of(folder: Path) -> Runner:
     return partial(predict, load_offloaded(folder)[0])
 
 
+def ships_int8(job: Job) -> bool:
+    """Return whether the file to ship is quantized."""
+    return job.format == "onnx" and not job.wanted.dtype
+
+
+def baseline_dtype(job: Job) -> Dtype | None:
+    """Return the type of the dense model that the result has to beat. On a GPU, that is float16."""
+    if job.target == "tensorrt":
+        return "float16"
+    return None
+
+
 def export_dense(job: Job, in_int8: bool = False) -> Path:
     """Export the job's own model in the format to ship, to compare with. Return its folder."""
     folder = job.journal.folder("dense", job.format, job.target, in_int8)
 
     def write() -> None:
         with atomic_folder(folder, exist_ok=True) as new:
-            if in_int8:
-                shutil.copytree(export_dense(job), new, dirs_exist_ok=True)
-                _quantize(job, new)
+            if not in_int8:
+                _export(job, job.model, new, baseline_dtype(job))
+                return
+            if baseline_dtype(job):
+                _export(job, job.model, new, None)
             else:
-                _export(job, job.model, new)
+                shutil.copytree(export_dense(job), new, dirs_exist_ok=True)
+            _quantize(job, new)
 
     run_stage(folder, write)
     return folder
@@ -49,8 +64,8 @@ def export_dense(job: Job, in_int8: bool = False) -> Path:
 
 def export_and_score(job: Job, model: Name, folder: Path) -> Json:
     """Export `model` to `folder`, and return what an `Attempt` records of it."""
-    _export(job, model, folder)
-    if job.format == "onnx":
+    _export(job, model, folder, job.wanted.dtype)
+    if ships_int8(job):
         _quantize(job, folder)
     verdict = job.choosing.judge(runner_of(folder))
     return {
@@ -62,9 +77,10 @@ def export_and_score(job: Job, model: Name, folder: Path) -> Json:
     }
 
 
-def _export(job: Job, model: Name, folder: Path) -> None:
-    """Export without quantizing. The quantizer starts from float32."""
-    dtype: Dtype | None = "float32" if job.format == "onnx" else None
+def _export(job: Job, model: Name, folder: Path, dtype: Dtype | None) -> None:
+    """Export without quantizing. A graph is in float32 by default, which the quantizer starts from."""
+    if job.format == "onnx":
+        dtype = dtype or "float32"
     export(model, format=job.format, dtype=dtype, allow_dense=model == job.model, output_dir=folder)
 
 

@@ -5,10 +5,11 @@ import shlex
 import sys
 from html.parser import HTMLParser
 
+import onnx
 import pytest
 
-from paddlenlp_asp import compare, compress, prune_model, verify
-from paddlenlp_asp.formats.timing import CPU, CUDA, TENSORRT
+from paddlenlp_asp import ASPError, compare, compress, prune_model, verify
+from paddlenlp_asp.formats.timing import CPU, TENSORRT
 from paddlenlp_asp.workflows.compress.report import speed_in_words
 from tests.workflows.compress.support import MARKUP, quarters_of
 from tests.workflows.support import (
@@ -77,10 +78,33 @@ def test_the_page_is_self_contained_and_shows_text_as_text(finished):
     assert [link[:22] for link in links] == ["data:image/png;base64,"]
 
 
-@pytest.mark.parametrize(("runtime", "credited"), [(CPU, False), (CUDA, False), (TENSORRT, True)])
-def test_only_sparse_kernels_get_the_credit_for_a_gain_in_speed(runtime, credited):
+@pytest.mark.parametrize("runtime", [CPU, TENSORRT])
+def test_only_sparse_kernels_get_the_credit_for_a_gain_in_speed(runtime):
     words = speed_in_words({"dense": 30, "dense_int8": 12, "compressed": 10}, runtime, "dense")
-    assert "1.2 times the speed of dense INT8" in words and ("no sparse kernel" not in words) == credited
+    assert "1.2 times the speed of dense INT8" in words and ("No sparse kernel" in words) == (runtime == CPU)
+    assert ("3.0 times the speed of the dense model in float16" in words) == (runtime == TENSORRT)
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param(None, marks=pytest.mark.slow)])
+def test_a_file_for_tensorrt_stands_beside_dense_float16_and_has_no_time_from_a_cpu(
+    dtype, dense, finished, tmp_path, capsys
+):
+    options = finished[2] | {"output_dir": tmp_path / "out", "target": "tensorrt"}
+    result = compress(dense, dtype=dtype, **options)
+    assert "too narrow to be expected to gain" in capsys.readouterr().err
+    graph = onnx.load(tmp_path / "out/model.onnx").graph
+    assert ("QuantizeLinear" in {node.op_type for node in graph.node}) == (dtype is None)
+    checked = verify(tmp_path / "out")
+    assert result.ok and checked.ok and {weight["dtype"] for weight in checked.weights} == {"float16"}
+    assert ("dense_int8" in result.models) == (dtype is None) and "dense, float16" in str(result)
+    assert result.models["dense"]["bytes"] < finished[0].models["dense"]["bytes"]
+    assert result.timed is None and {model["milliseconds"] for model in result.models.values()} == {None}
+    assert "not timed" in str(result) and "The time is" not in (tmp_path / "out/report.html").read_text()
+    if dtype:
+        with pytest.raises(ASPError, match="another dtype"):
+            compress(dense, **options)
+        with pytest.raises(ASPError, match="A CPU gains nothing"):
+            compress(dense, dtype=dtype, **options | {"target": "cpu"})
 
 
 def test_a_model_that_came_pruned_is_not_called_dense_and_gets_all_the_text_it_needs(tmp_path, monkeypatch):
