@@ -143,30 +143,21 @@ def tune(dense: Sequence[Callable], sparse: list[SparseLinear], rows: torch.Tens
         return graph_of_layers(sparse, rows)
 
     times = []
-    for algorithm in range(algorithm_count(sparse[0], rows)):
-        times += milliseconds(graph_with(algorithm), turns=1, turn_ms=3)
+    for algorithm in range(ALGORITHM_COUNTS.get(rows.dtype, MOST_ALGORITHMS)):
+        try:
+            graph = graph_with(algorithm)
+        except RuntimeError as error:
+            if "AlgSetAttribute" not in str(error):
+                raise
+            # There are no more. The count is kept, because cuSPARSELt prints a line at each refusal.
+            ALGORITHM_COUNTS[rows.dtype] = algorithm
+            break
+        times += milliseconds(graph, turns=1, turn_ms=3)
     fastest = graph_with(times.index(min(times)))
     baseline = graph_of_layers(dense, rows)
     check(fastest()[0], baseline()[0])
     before, after = milliseconds(baseline, fastest)
     return before / after
-
-
-@torch.no_grad()
-def algorithm_count(layer: SparseLinear, rows: torch.Tensor) -> int:
-    """Return how many algorithms to try. It is kept, because cuSPARSELt prints a line at each refusal."""
-    if rows.dtype not in ALGORITHM_COUNTS:
-        ALGORITHM_COUNTS[rows.dtype] = MOST_ALGORITHMS
-        for algorithm in range(MOST_ALGORITHMS):
-            layer.algorithm = algorithm
-            try:
-                layer(rows)
-            except RuntimeError as error:
-                if "AlgSetAttribute" not in str(error):
-                    raise
-                ALGORITHM_COUNTS[rows.dtype] = algorithm
-                break
-    return ALGORITHM_COUNTS[rows.dtype]
 
 
 def sparse_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
