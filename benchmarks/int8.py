@@ -1,92 +1,142 @@
-"""DistilBERT for SST-2 through `prune` and an export in INT8: its size, speed and accuracy.
+"""The INT8 file for a CPU beside onnxruntime's `quantize_dynamic`: size, time and distance from float32.
 
-DATA holds sentence_polarity/ with train.csv and test.csv. Labels are used only to score the test sentences.
-WORK keeps each stage, so that a run that is started again goes on where it was.
+DATA holds sentence_polarity/, wikigold/ and cranfield/. Both files come from one float32 graph, and are
+scored on texts that the calibration has not read, in padded batches. WORK keeps the exports.
 """
 
 import argparse
-import csv
-from functools import partial
+import os
+import time
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from harness import report
+from ladder import EMBEDDER, LENGTH, cranfield, read_conll, read_csv, texts_of
+
+# isort: split
 import numpy as np
-import onnxruntime
-from harness import report, run_command, seconds
+from onnxruntime import InferenceSession
+from onnxruntime.quantization import quantize_dynamic
 from tokenizers import Tokenizer
 
-from paddlenlp_asp.formats.onnx_runtime import open_session
+from paddlenlp_asp import export, prune
+from paddlenlp_asp.formats.onnx_runtime import Feed, open_session, run_onnx
 
-MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-BASELINE, PRODUCT = "dense, fp32", "2:4, INT8"
-BATCH_SIZE, TIMED_BATCHES, ROUNDS = 32, 8, 5
+MODELS = {
+    "classifier": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "tagger": "dslim/bert-base-NER",
+    "embedder": EMBEDDER,
+}
+FLOAT, DYNAMIC, OURS = "float32", "quantize_dynamic", "INT8"
+BATCH_SIZE = 16
+SCORED_TEXTS = 400
+SINGLE_TEXTS = 48
 
-Feed = dict[str, np.ndarray]
+
+def texts_for(task: str, data: Path) -> tuple[list[str], list[str]]:
+    """Return the texts to calibrate on, and those to score on."""
+    if task == "classifier":
+        folder = data / "sentence_polarity"
+        return texts_of(read_csv(folder / "train.csv")), texts_of(read_csv(folder / "test.csv"))
+    if task == "tagger":
+        folder = data / "wikigold"
+        return texts_of(read_conll(folder / "train.conll")), texts_of(read_conll(folder / "test.conll"))
+    queries, passages, _ = cranfield(data)
+    return passages[::2], queries + passages[1::2]
 
 
-def export_all(data: Path, work: Path) -> dict[str, Path]:
-    text = data / "train.csv"
-    if not (sparse := work / "distilbert").is_dir():
-        run_command("prune", MODEL, "--calibration_file", text, "--output_dir", sparse)
-    int8 = ["--quantize", "int8", "--calibration_file", text, "--max_seq_length", 128]
-    sources: dict[str, list[object]] = {
-        BASELINE: [MODEL, "--allow_dense"],
-        "dense, INT8": [MODEL, "--allow_dense", *int8],
-        "2:4, fp32": [sparse],
-        PRODUCT: [sparse, *int8],
-    }
-    files = {}
-    for name, words in sources.items():
-        folder = work / f"distilbert-{name.replace(', ', '-').replace(':', '').lower()}"
-        if not folder.is_dir():
-            print(run_command("export", *words, "--format", "onnx", "--output_dir", folder))
-        files[name] = folder / "model.onnx"
-    print(run_command("verify", files[PRODUCT]).splitlines()[-1])
+def export_all(model: str, text: list[str], is_sparse: bool, work: Path) -> dict[str, Path]:
+    """Return the three files of one model."""
+    if is_sparse:
+        if not (work / "model").is_dir():
+            prune(model, calibration_file=text, max_seq_length=LENGTH, output_dir=work / "model")
+        model = str(work / "model")
+    files = {FLOAT: work / "float/model.onnx", DYNAMIC: work / "dynamic.onnx", OURS: work / "int8/model.onnx"}
+    if not files[FLOAT].is_file():
+        export(model, format="onnx", allow_dense=True, output_dir=files[FLOAT].parent)
+    if not files[DYNAMIC].is_file():
+        # Without `reduce_range`, its sums overflow on a CPU without VNNI.
+        quantize_dynamic(files[FLOAT], files[DYNAMIC], per_channel=True, reduce_range=True)
+    if not files[OURS].is_file():
+        export(
+            model,
+            format="onnx",
+            allow_dense=True,
+            quantize="int8",
+            calibration_file=text,
+            max_seq_length=LENGTH,
+            output_dir=files[OURS].parent,
+        )
     return files
 
 
-def read_test_set(path: Path, tokenizer: Tokenizer) -> tuple[list[Feed], np.ndarray]:
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
+def batches_of(texts: list[str], size: int, tokenizer: Tokenizer) -> list[Feed]:
+    """Pad the texts in the order in which they come, as a server would."""
+    batches = []
+    for start in range(0, len(texts), size):
+        encoded = tokenizer.encode_batch(texts[start : start + size])
+        ids = [text.ids for text in encoded]
+        mask = [text.attention_mask for text in encoded]
+        batches.append({"input_ids": np.array(ids), "attention_mask": np.array(mask)})
+    return batches
+
+
+def run_in_turns(
+    sessions: dict[str, InferenceSession], batches: list[Feed]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return each file's last output without padding, and its processor time for each batch."""
+    outputs: dict[str, list[np.ndarray]] = {name: [] for name in sessions}
+    times: dict[str, list[float]] = {name: [] for name in sessions}
+    for batch in batches:
+        for name, session in sessions.items():
+            start = time.process_time()
+            output = run_onnx(session, batch)[-1]
+            times[name].append(time.process_time() - start)
+            if output.ndim == 3:
+                output = output[batch["attention_mask"] > 0]
+            outputs[name].append(output)
+    joined = {name: np.concatenate(parts) for name, parts in outputs.items()}
+    return joined, {name: np.array(values) for name, values in times.items()}
+
+
+def measure(task: str, options: argparse.Namespace) -> None:
+    calibration, texts = texts_for(task, options.data)
+    work = options.work / (f"{task}-sparse" if options.sparse else task)
+    files = export_all(MODELS[task], calibration, options.sparse, work)
+    tokenizer = Tokenizer.from_file(str(files[FLOAT].with_name("tokenizer.json")))
     tokenizer.enable_padding()
-    feeds = []
-    for start in range(0, len(rows), BATCH_SIZE):
-        encoded = tokenizer.encode_batch([row["text"] for row in rows[start : start + BATCH_SIZE]])
-        ids, mask = [text.ids for text in encoded], [text.attention_mask for text in encoded]
-        feeds.append({"input_ids": np.array(ids), "attention_mask": np.array(mask)})
-    return feeds, np.array([int(row["label"]) for row in rows])
+    tokenizer.enable_truncation(LENGTH)
+    sessions = {name: open_session(path, intra_op_num_threads=1) for name, path in files.items()}
+    outputs, padded = run_in_turns(sessions, batches_of(texts[:SCORED_TEXTS], BATCH_SIZE, tokenizer))
+    _, single = run_in_turns(sessions, batches_of(texts[:SINGLE_TEXTS], 1, tokenizer))
 
-
-def predict(session: onnxruntime.InferenceSession, feeds: list[Feed]) -> np.ndarray:
-    return np.concatenate([session.run(["logits"], feed)[0].argmax(-1) for feed in feeds])
+    size = files[OURS].stat().st_size / files[FLOAT].stat().st_size
+    report(f"{task}: size against {FLOAT}", size, "x", at_most=0.3)
+    report(f"{task}: speed against {FLOAT}", np.median(padded[FLOAT] / padded[OURS]), "x")
+    for what, times in {"padded batches": padded, "single texts": single}.items():
+        report(
+            f"{task}: time against {DYNAMIC}, {what}", np.median(times[OURS] / times[DYNAMIC]), "x", at_most=1
+        )
+    errors = {}
+    for name in (DYNAMIC, OURS):
+        errors[name] = np.square(outputs[name] - outputs[FLOAT]).sum() / np.square(outputs[FLOAT]).sum()
+        report(f"{task}: relative squared error of {name}", 100 * errors[name], "%")
+        if task != "embedder":
+            changed = np.mean(outputs[name].argmax(-1) != outputs[FLOAT].argmax(-1))
+            report(f"{task}: answers that {name} changes", 100 * changed, "%")
+    report(f"{task}: error against {DYNAMIC}", errors[OURS] / errors[DYNAMIC], "x", at_most=1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--sparse", action="store_true", help="prune each model first")
     options = parser.parse_args()
-    data = options.data / "sentence_polarity"
-    files = export_all(data, options.work)
-    tokenizer = Tokenizer.from_file(str(files[BASELINE].with_name("tokenizer.json")))
-    feeds, labels = read_test_set(data / "test.csv", tokenizer)
-    sessions = {name: open_session(path) for name, path in files.items()}
-    accuracies = {name: 100 * np.mean(predict(sessions[name], feeds) == labels) for name in files}
-    # The files take turns, so that a slow spell of the machine meets them all.
-    rounds = [
-        {name: seconds(partial(predict, sessions[name], feeds[:TIMED_BATCHES])) for name in files}
-        for _ in range(ROUNDS)
-    ]
-    times = {name: min(timed[name] for timed in rounds) for name in files}
-    sizes = {name: path.stat().st_size for name, path in files.items()}
-    for name in files:
-        size, speed, points = (0.3, 1.5, 1.5) if name == PRODUCT else (0, 0, 0)
-        report(f"{name}: size", sizes[name] / 1e6, "MB")
-        report(f"{name}: accuracy", accuracies[name], "%")
-        if name != BASELINE:
-            lost = accuracies[BASELINE] - accuracies[name]
-            report(f"{name}: size against dense fp32", sizes[name] / sizes[BASELINE], "x", at_most=size)
-            report(f"{name}: speed against dense fp32", times[BASELINE] / times[name], "x", at_least=speed)
-            report(f"{name}: accuracy below dense fp32", lost, "points", at_most=points)
+    for task in options.tasks:
+        measure(task, options)
 
 
 if __name__ == "__main__":
