@@ -17,6 +17,7 @@ from ..integrations.paddlenlp.run_folder import checkpoint_to_resume, claim_outp
 from ..integrations.paddlenlp.run_verdict import NEXT_STEP
 from ..metadata import model_metadata
 from ..patches.kernels import GPU_KERNELS
+from ..patches.slow_kernels import avoiding_slow_kernels
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
 from ..runtime.speed import keep_freed_memory, without_views
@@ -70,7 +71,7 @@ def running(args: TrainingArguments) -> Iterator[str | None]:
     """
     set_up(args)
     keep_freed_memory()
-    with without_views():
+    with without_views(), avoiding_slow_kernels():
         if args.do_train:
             with claim_output_dir(args):
                 yield checkpoint_to_resume(args)

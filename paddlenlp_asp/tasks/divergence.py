@@ -58,9 +58,13 @@ class _KLDivergence(paddle.autograd.PyLayer):
         terms = []
         with paddle.amp.auto_cast(False):
             for rows in row_chunks(*students.shape):
-                student = _log_softmax(students[rows], split)
-                teacher = _log_softmax(teachers[rows], split)
-                terms.append((teacher.exp() * (teacher - student)).sum(-1))
+                student = _full(students[rows], split)
+                teacher = _full(teachers[rows], split)
+                chances = softmax(teacher)
+                # A row's log-sum-exp is its largest logit, minus the logarithm of its largest probability.
+                # Paddle's own logsumexp and log_softmax are many times as slow on a CPU.
+                shift = student.max(-1) - teacher.max(-1) + (chances.max(-1) / softmax(student).max(-1)).log()
+                terms.append(paddle.dot(chances, teacher - student) + shift)
             return paddle.concat(terms).reshape(logits.shape[:-1])
 
     @staticmethod
@@ -85,9 +89,3 @@ def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
 def _full(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
     """Return the rows over the full vocabulary, in fp32."""
     return split.gathered(rows, -1).astype("float32")
-
-
-def _log_softmax(rows: paddle.Tensor, split: ModelSplit) -> paddle.Tensor:
-    """Return the log-softmax of the `_full` rows. Paddle's own takes quadratic time on a CPU."""
-    values = _full(rows, split)
-    return values - values.logsumexp(-1, keepdim=True)

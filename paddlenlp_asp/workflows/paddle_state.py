@@ -34,6 +34,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         import paddle
         from paddlenlp.utils.log import logger
 
+        from ..patches.slow_kernels import avoiding_slow_kernels
         from ..runtime.random_state import own_random_state
         from ..runtime.speed import keep_freed_memory, without_views
 
@@ -55,5 +56,6 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
             paddle.base.core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
         if owns_process.get():
             keep_freed_memory()
+        stack.enter_context(avoiding_slow_kernels())
         with without_views(), own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad():
             yield

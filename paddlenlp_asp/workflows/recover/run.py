@@ -35,6 +35,7 @@ from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
 from ...runtime.ranks import fail_together
+from ...runtime.speed import using_tensor_cores
 from ...runtime.tensors import overwrite
 from ...scoring.comparison import Comparison, predict
 from ...scoring.verdict import Reference, Verdict, reference_name
@@ -190,7 +191,8 @@ class Recovery:
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
-            trainer.recover(self._task, self._check_batches, self._checkpoint, stops_early, checks_anew)
+            with using_tensor_cores():
+                trainer.recover(self._task, self._check_batches, self._checkpoint, stops_early, checks_anew)
         except ValueError as error:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
