@@ -61,7 +61,9 @@ def measure(name: str, options: argparse.Namespace) -> None:
     pruned = options.work / f"{name}-magnitude"
     if not pruned.is_dir():
         run_command("prune", dense, "--method", "magnitude", "--output_dir", pruned)
-    starts, ends, limits = [], [], []
+    starts: list[float] = []
+    ends: list[float] = []
+    limits: list[float] = []
 
     def timed(
         step: Callable[..., object], trainer: ASPTrainer, model: nn.Layer, batch: dict, **more: object

@@ -64,7 +64,7 @@ class _KLDivergence(paddle.autograd.PyLayer):
                 # A row's log-sum-exp is its largest logit, minus the logarithm of its largest probability.
                 # Paddle's own logsumexp and log_softmax are many times as slow on a CPU.
                 shift = student.max(-1) - teacher.max(-1) + (chances.max(-1) / softmax(student).max(-1)).log()
-                terms.append(paddle.dot(chances, teacher - student) + shift)
+                terms.append(paddle.dot(chances, teacher - student + shift[:, None]))
             return paddle.concat(terms).reshape(logits.shape[:-1])
 
     @staticmethod

@@ -25,11 +25,12 @@ def test_the_quicker_kernels_give_the_same_logits_and_gradients(name):
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
 
 
-def test_other_sums_and_powers_stay_and_the_methods_come_back():
-    methods = paddle.Tensor.__add__, paddle.Tensor.pow
+def test_other_sums_products_and_powers_stay_and_the_methods_come_back():
+    methods = paddle.Tensor.__add__, paddle.Tensor.__mul__, paddle.Tensor.pow
     small, large = np.float32(np.arange(6)).reshape(2, 1, 3, 1), np.ones((1, 4, 3, 5), "float32")
     with avoiding_slow_kernels():
         for left, right in ((small, large), (large, small)):
             np.testing.assert_array_equal(paddle.to_tensor(left) + paddle.to_tensor(right), left + right)
+            np.testing.assert_array_equal(paddle.to_tensor(left) * paddle.to_tensor(right), left * right)
         np.testing.assert_array_equal(paddle.to_tensor(small).pow(3) + 1, small**3 + 1)
-    assert (paddle.Tensor.__add__, paddle.Tensor.pow) == methods
+    assert (paddle.Tensor.__add__, paddle.Tensor.__mul__, paddle.Tensor.pow) == methods

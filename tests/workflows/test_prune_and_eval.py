@@ -6,6 +6,7 @@ import pytest
 from tqdm import tqdm
 
 from paddlenlp_asp import load_pretrained, prune_model
+from paddlenlp_asp.patches.slow_kernels import avoiding_slow_kernels
 from tests.support import assert_same, is_2_4, linears, weights
 from tests.workflows.support import TEXT, assert_rejected, build, contents, run, samples_of, save, succeed
 
@@ -48,7 +49,9 @@ def test_prune_is_prune_model_on_the_first_windows(method, llama, text, tmp_path
         and f"Pruning by {method}: 100%" in result.err
     )
     expected = load_pretrained(llama)[0]
-    prune_model(expected, method=method, calibration=windows(llama, 5))
+    # The command's kernels round the last bit in another way.
+    with avoiding_slow_kernels():
+        prune_model(expected, method=method, calibration=windows(llama, 5))
     model, tokenizer = load_pretrained(out)
     assert_same(weights(model), weights(expected))
     assert tokenizer is not None and contents(llama) == before and list(out.parent.iterdir()) == [out]
