@@ -56,8 +56,8 @@ def export_all(model: str, text: list[str], is_sparse: bool, work: Path) -> dict
     if not files[FLOAT].is_file():
         export(model, format="onnx", allow_dense=True, output_dir=files[FLOAT].parent)
     if not files[DYNAMIC].is_file():
-        # Without `reduce_range`, its sums overflow on a CPU without VNNI.
-        quantize_dynamic(files[FLOAT], files[DYNAMIC], per_channel=True, reduce_range=True)
+        # This is its most accurate form on a CPU with VNNI. On another, it needs `reduce_range`.
+        quantize_dynamic(files[FLOAT], files[DYNAMIC], per_channel=True)
     if not files[OURS].is_file():
         export(
             model,

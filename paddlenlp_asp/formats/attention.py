@@ -1,6 +1,7 @@
 """Attention in the form that TensorRT fuses into one kernel: softmax((Q * scale) @ K + mask) @ V."""
 
 import onnx_ir as ir
+from onnx_ir.passes.common import IdentityEliminationPass
 from onnx_ir.tape import Tape
 
 from .onnx_draft import tidy
@@ -8,6 +9,8 @@ from .onnx_draft import tidy
 
 def reorder_attention(draft: ir.Model) -> None:
     """Move a scale from the scores to Q, and add all else at once. XLM-R and MPNet need this."""
+    # Each dropout has left an Identity, on both sides of the softmax too.
+    IdentityEliminationPass()(draft)
     op = Tape(draft.graph).op
     for softmax in [node for node in draft.graph if node.op_type == "Softmax"]:
         terms = []
@@ -29,8 +32,4 @@ def _source(reader: ir.Node, index: int) -> ir.Node:
     """Return the node that computes an input of `reader`. A stored input gets a node of no type."""
     value = reader.inputs[index]
     node = value.producer() if value else None
-    if node is None:
-        return ir.node("", [])
-    if node.op_type == "Identity":
-        return _source(node, 0)
-    return node
+    return node or ir.node("", [])

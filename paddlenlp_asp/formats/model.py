@@ -22,11 +22,12 @@ from ..models.config import load_config, resolve_class
 from ..models.extras import save_extras, save_unused, translate_generation
 from ..models.families import family_of, family_to_export
 from ..models.paddle_folder import write_paddle_folder
-from ..models.pretrained import load_pretrained
+from ..models.pretrained import load_model
 from ..models.source import Name, find_folder
 from ..patches.kernels import GPU_KERNELS
 from ..pruning.names import FUSIONS
 from ..pruning.sparse_model import SparseModel
+from ..runtime.offload import share_memory
 from ..storage.weights import open_weights
 from .accounting import fused_names
 from .graph import Graph, can_be_a_graph
@@ -54,7 +55,10 @@ def load_for_export(
     else:
         # Fail before the slow load. An adapter may bring another class.
         check_class(config, format)
-        model, tokenizer = load_pretrained(name, None, **switches)
+        # This spares the random start, which takes longer than reading the weights.
+        model, tokenizer = load_model(name, None, switches, as_stored=True)
+        for weight in model.parameters():
+            share_memory(weight, weight.astype("float32"))
     check_class(model.config, format)
 
     # A saved config does not always say that its weights were fused, so their names decide.

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import numpy as np
@@ -14,11 +13,9 @@ import onnx_ir as ir
 from onnx_ir.convenience import create_value_mapping
 from onnx_ir.external_data import convert_tensors_to_external
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnxruntime import InferenceSession
 
 from .onnx_runtime import open_session
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
 
 # Shape inference reads small tensors, and cannot read them from a file.
 _SMALL_BYTES = 1024
@@ -49,19 +46,15 @@ class Scratch:
         gc.collect()
         return ir.load(copy)
 
-    def file_of(self, draft: ir.Model) -> Path:
-        """Return a file that a runtime can open, for as long as this folder is there."""
-        path = self.folder / f"{uuid4()}.onnx"
-        ir.save(draft, path)
-        return path
-
-    def session_for(self, draft: ir.Model, names: Iterable[str]) -> "InferenceSession":
+    def session_for(self, draft: ir.Model, names: Iterable[str]) -> InferenceSession:
         """Return a session whose only outputs are the values `names`."""
         draft = draft.clone()
         values = create_value_mapping(draft.graph)
         draft.graph.outputs[:] = [values[name] for name in names]
         tidy(draft)
-        return open_session(self.file_of(draft))
+        path = self.folder / f"{uuid4()}.onnx"
+        ir.save(draft, path)
+        return open_session(path)
 
     def save(self, draft: ir.Model, path: Path) -> None:
         """Write one file, or if that would be too large, `path` with the weights in one file beside it."""

@@ -6,7 +6,7 @@ from ..data.split import hold_out
 from ..files import Json
 from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe
 from ..tasks.base import Task
-from ..tasks.batches import in_batches
+from ..tasks.batches import first_tokens, in_batches
 from ..tasks.sample_maker import Sample
 from .checking import check_saved
 from .graph import scratch_in
@@ -15,13 +15,17 @@ from .onnx import onnx_runner
 from .onnx_draft import Scratch
 
 _GRAPHS = {"cpu": CpuGraph, "tensorrt": TensorRTGraph}
+# Three times as many gave no better file.
+_CALIBRATION_TOKENS = 4096
 # In the unit of `_loss`.
 _POOR = 0.05
 _POOR_AGREEMENT = 0.95
 
 
-def quantize_file(path: Path, samples: list[Sample], target: str) -> list[str]:
+def quantize_file(path: Path, samples: list[Sample], target: str, reads_all: bool = False) -> list[str]:
     """Replace the float32 graph in `path` by INT8, and return the names of the weights that now are."""
+    if not reads_all:
+        samples = first_tokens(samples, _CALIBRATION_TOKENS)
     with scratch_in(path.parent) as place:
         scratch = Scratch(place)
         draft = scratch.load(path)
@@ -31,13 +35,15 @@ def quantize_file(path: Path, samples: list[Sample], target: str) -> list[str]:
     return list(graph.layers)
 
 
-def quantize_and_check(path: Path, task: Task, samples: list[Sample], target: str) -> tuple[Json, str, bool]:
+def quantize_and_check(
+    path: Path, task: Task, samples: list[Sample], target: str, reads_all: bool
+) -> tuple[Json, str, bool]:
     """Quantize the file in `path`. Return its scores against float32, a report, and whether it is poor."""
     # The tenth that `Samples.split` holds out of a small file would let many poor graphs pass.
     samples, held_out = hold_out(samples, len(samples) // 4)
     float_size = _megabytes(path)
     reference = onnx_runner(path)
-    layers = quantize_file(path, samples, target)
+    layers = quantize_file(path, samples, target, reads_all)
     quantized = onnx_runner(path)
     comparison = Comparison(task)
     for batch in in_batches(held_out or samples):
@@ -48,8 +54,10 @@ def quantize_and_check(path: Path, task: Task, samples: list[Sample], target: st
     count = f"All {len(layers)} Linear layers of the backbone compute in INT8."
     if target == "tensorrt":
         weights = check_saved(path, {"pattern": "2:4", "mask_algo": "mask_1d"}).weights
-        suitable = [weight for weight in weights if weight.holds and weight.kernel_sizes]
-        count += f" A sparse kernel can take {sum(weight.name in layers for weight in suitable)} of them."
+        suitable = [
+            weight for weight in weights if weight.name in layers and weight.holds and weight.kernel_sizes
+        ]
+        count += f" A sparse kernel can take {len(suitable)} of them."
     kind = "held-out samples" if held_out else NOT_HELD_OUT
     report = (
         f"{path.name} has {size:,.1f} MB, {size / float_size:.2f} of its size in float32.\n{count}\n"

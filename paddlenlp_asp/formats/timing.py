@@ -31,7 +31,6 @@ INSTALL = "Install this package as '.[tensorrt]', in an environment without Padd
 _POOLED_OUTPUTS = ("sentence_embedding", "scores")
 # No family pads with it.
 _ANY_TOKEN = 5
-_WARM_UPS = 2
 _FEWEST_TURNS = 5
 _MOST_TURNS = 200
 _SECONDS_FOR_EACH = 1.0
@@ -183,7 +182,7 @@ def time_in_turns(runs: Mapping[_Key, Callable[[], object]]) -> dict[_Key, list[
     They take turns, so that a slow spell of the machine meets them all.
     """
     for run in runs.values():
-        timeit(run, number=_WARM_UPS)
+        run()
     turns: list[list[float]] = []
     deadline = perf_counter() + _SECONDS_FOR_EACH * len(runs)
     while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and perf_counter() < deadline):

@@ -50,7 +50,7 @@ def export(
         quantize: For onnx, make the weights and the activations INT8.
         target: For int8, the runtime to shape the graph for. Only tensorrt gets sparse kernels. Default: cpu.
         calibration_file: For int8, text like that which the model will see.
-        num_samples: For int8, the rows or lines to calibrate on. Default: 512, or about 16,384 tokens.
+        num_samples: For int8, the rows or lines to read. Default: about 4,096 tokens to calibrate on.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
         encoding: The file's encoding, such as gb18030. Default: detected.
@@ -109,7 +109,7 @@ def export(
             from ..formats.quantization import quantize_and_check
 
             scores, report, is_poor = quantize_and_check(
-                folder / "model.onnx", task, samples, target or "cpu"
+                folder / "model.onnx", task, samples, target or "cpu", reads_all=bool(num_samples)
             )
         if is_poor:
             (folder / "model.onnx").rename(folder / _REJECTED)

@@ -82,7 +82,7 @@ def test_float16_counts_positions_past_2048(name, tmp_path, capsys):
     np.testing.assert_allclose(found, logits(load_pretrained(source)[0], **feed), atol=0.05)
 
 
-@pytest.mark.parametrize("name", ["XLMRobertaModel", "MPNetModel"])
+@pytest.mark.parametrize("name", ["BertModel", "XLMRobertaModel", "MPNetModel"])
 def test_only_the_mask_lies_between_the_product_of_attention_and_its_softmax(name, tmp_path):
     """That is the form which TensorRT fuses."""
     path = graph_of(save(build(name, num_hidden_layers=1), tmp_path / "model"), dtype="float16")
@@ -91,6 +91,7 @@ def test_only_the_mask_lies_between_the_product_of_attention_and_its_softmax(nam
     (softmax,) = [node for node in nodes if node.op_type == "Softmax"]
     masked = makers[softmax.input[0]]
     assert (masked.op_type, makers[masked.input[0]].op_type) == ("Add", "MatMul")
+    assert [node.op_type for node in nodes if softmax.output[0] in node.input] == ["MatMul"]
 
 
 def test_an_activation_that_would_overflow_stays_in_float32(tmp_path, capsys):

@@ -205,6 +205,23 @@ def test_a_poor_file_fails_and_does_not_get_the_usual_name(text, tmp_path, capsy
     assert not list(output.glob("*.onnx")) and error(output / "model.onnx.rejected", model) > 0.05
 
 
+def test_calibration_ends_after_enough_tokens_unless_samples_are_asked_for(
+    text, tmp_path, capsys, monkeypatch
+):
+    source = saved(build("BertModel"), tmp_path)
+
+    def graph(*words):
+        path, _ = export(capsys, source, text, *words)
+        content = onnx.load(path).graph.initializer
+        shutil.rmtree(path.parent)
+        return content
+
+    from_all = graph()
+    monkeypatch.setattr("paddlenlp_asp.formats.quantization._CALIBRATION_TOKENS", 10)
+    assert graph() != from_all
+    assert graph("--num_samples", 40) == from_all
+
+
 def test_a_half_model_with_one_line_of_text(text, tmp_path, capsys):
     text.write_text("a sparse model")
     model = build("BertForSequenceClassification").to(dtype="float16")

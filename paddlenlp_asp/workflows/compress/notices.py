@@ -19,7 +19,7 @@ def tell_what_to_expect(job: Job) -> None:
             f"With a width of {width:,}, this model is too narrow to be expected to gain speed from 2:4, "
             f"even on a GPU. In this precision, gains start at about {least:,}."
         )
-    if job.format == "onnx" and job.target == "cpu" and not job.is_pruned:
+    if ships_int8(job) and job.target == "cpu" and not job.is_pruned:
         _tell_of_dense_int8(job)
 
 

@@ -202,6 +202,9 @@ def _milliseconds(folders: dict[str, Path], job: Job, size: int, length: int) ->
             return {}, provider
         return dict(zip(folders, times, strict=True)), provider
 
+    if baseline_dtype(job):
+        # Paddle would compute a file of half precision in float32, and without sparse kernels.
+        return {}, "Paddle"
     batch = {"input_ids": np.full((size, length), job.samples[0]["input_ids"][-1])}
 
     def run(model: Runner) -> None:

@@ -13,14 +13,10 @@ from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...storage.journal import run_stage
 from ...storage.output_folder import atomic_folder
-from ...tasks.batches import first_tokens
 from ..export import export
 from ..options import Dtype
 from .budget import decide, excess
 from .job import Job
-
-# Three times as many gave no better file.
-_INT8_TOKENS = 4096
 
 
 def runner_of(folder: Path) -> Runner:
@@ -88,4 +84,4 @@ def _quantize(job: Job, folder: Path) -> None:
     # The packages for ONNX are optional.
     from ...formats.quantization import quantize_file
 
-    quantize_file(folder / "model.onnx", first_tokens(job.samples, _INT8_TOKENS), job.target)
+    quantize_file(folder / "model.onnx", job.samples, job.target)

@@ -107,6 +107,14 @@ def test_a_file_for_tensorrt_stands_beside_dense_float16_and_has_no_time_from_a_
             compress(dense, dtype=dtype, **options | {"target": "cpu"})
 
 
+def test_half_precision_for_transformers_has_no_time_from_a_cpu(tmp_path):
+    source = classifier(tmp_path / "sparse", prune_model)
+    result = compress(
+        source, text_file=sentences(800), format="hf", dtype="float16", output_dir=tmp_path / "out"
+    )
+    assert result.timed is None and {model["milliseconds"] for model in result.models.values()} == {None}
+
+
 def test_a_model_that_came_pruned_is_not_called_dense_and_gets_all_the_text_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.job._ROWS", 40)
     source = classifier(tmp_path / "sparse", prune_model)
