@@ -33,7 +33,6 @@ _POOLED_OUTPUTS = ("sentence_embedding", "scores")
 _ANY_TOKEN = 5
 _FEWEST_TURNS = 5
 _MOST_TURNS = 200
-_SECONDS_FOR_EACH = 1.0
 _Key = TypeVar("_Key")
 _Case = tuple[Path, bool | None, int]
 """A file, whether it gets sparse kernels, and the tokens in each of its texts."""
@@ -184,7 +183,8 @@ def time_in_turns(runs: Mapping[_Key, Callable[[], object]]) -> dict[_Key, list[
     for run in runs.values():
         run()
     turns: list[list[float]] = []
-    deadline = perf_counter() + _SECONDS_FOR_EACH * len(runs)
+    # Each run gets about a second.
+    deadline = perf_counter() + len(runs)
     while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and perf_counter() < deadline):
         turns.append([1000 * timeit(run, number=1) for run in runs.values()])
     return dict(zip(runs, np.percentile(turns, [25, 50, 75], 0).T.tolist(), strict=True))
