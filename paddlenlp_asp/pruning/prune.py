@@ -11,6 +11,7 @@ from paddle.amp.auto_cast import amp_guard, amp_state
 
 from ..config import CALIBRATED_METHODS, CALIBRATION_TOKENS, PATTERN_SETTINGS, ASPConfig
 from ..errors import ASPError
+from ..patches.slow_kernels import avoiding_slow_kernels
 from ..runtime.offload import on_host
 from ..runtime.speed import using_tensor_cores
 from ..storage.journal import Journal
@@ -113,7 +114,7 @@ def prune_calibrated(
     # Only the model may run in mixed precision. Under it, a write into a weight would go to a copy.
     # T5 takes any auto_cast for float16, even one that is off.
     full_precision = paddle.amp.auto_cast(False) if amp_state() else nullcontext()
-    with full_precision, using_tensor_cores():
+    with full_precision, using_tensor_cores(), avoiding_slow_kernels():
         calibrate(context, candidates, batches, journal)
 
 

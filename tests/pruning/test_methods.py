@@ -113,7 +113,7 @@ def test_varied_copies_rename_rare_tokens_and_repeat_passages(seed):
     ]
     copies = varied_copies(batches)
     assert [batch.is_varied for batch in copies] == [True, True] and copies[0].kwargs["use_cache"] is False
-    for copy, again, (own,) in zip(copies, varied_copies(batches), rows[::2], strict=True):
+    for copy, again, (own,) in zip(copies, varied_copies(batches), rows[::3], strict=True):
         (ids,) = copy.kwargs["input_ids"].numpy()
         np.testing.assert_array_equal(again.kwargs["input_ids"].numpy()[0], ids)
         assert (ids[[0, -1]] == own[[0, -1]]).all() and ids.max() <= rows.max()

@@ -24,7 +24,7 @@ def with_biases(model):
 
 def only_rotated(model, monkeypatch, **settings):
     """The model with the weights that the solver is given."""
-    monkeypatch.setattr(reconstruct, "admm", lambda weight, *_: weight)
+    monkeypatch.setattr(reconstruct.fitting, "admm", lambda weight, *_: weight)
     monkeypatch.setattr(reconstruct, "fit_block", lambda *_: None)
     monkeypatch.setattr("paddlenlp_asp.pruning.sparse_model.SparseModel.apply_masks", lambda *_: None)
     before, after = weights(model), pruned(model, "reconstruct", IDS, **settings)

@@ -66,7 +66,4 @@ class Reconstruct(Method):
             group, hessian = hessians.pop(0)
             spectrum = Spectrum.of(hessian)
             for candidate in group:
-                dense = self.context.matrix(candidate)
-                shard = self.context.shard(candidate, admm(dense, hessian, spectrum, self.pattern))
-                root_mean_square = float(dense.square().mean()) ** 0.5
-                yield FittedWeight(self.context, candidate, shard, root_mean_square, spectrum.leveller())
+                yield FittedWeight(self.context, candidate, hessian, spectrum)

@@ -10,23 +10,23 @@ import paddle
 from paddle import Tensor, nn
 
 from ....masks.weights import is_finite
-from ...calibration.algebra import as_rows, mean_or_one, row_weights
+from ...calibration.algebra import as_rows, column_sums, mean_or_one, row_weights
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext, naming_model_errors
 from ...calibration.tracing import BlockInput
 from ...selection import Candidate
-from .spectrum import Leveller
+from .admm import admm
+from .spectrum import Spectrum
 
 FEWEST_STEPS = 32
-"""The steps in a pass, if the data can be split that finely."""
-# The peak rate, relative to a weight's root mean square. Beyond `_RATE_STEPS` steps, it falls with their
-# square root.
-_RATE = 0.02
+"""The steps that the user's data makes, if it can be split that finely."""
+# The peak rate, relative to a weight's size. Beyond `_RATE_STEPS` steps, it falls with their square root.
+_RATE = 0.025
 _RATE_STEPS = 80
-_WARMUP_STEPS = 4
-# Adam's betas. With so few steps, more momentum overshoots.
-_BETA1 = 0.4
-_BETA2 = 0.99
+# How much of its mean square RMSProp keeps at each step. With so few steps, momentum does not help.
+_MEMORY = 0.7
+# An input that is weaker than this share of the median gets no larger steps.
+_WEAKEST = 0.5
 _TINY = 1e-30
 
 
@@ -54,23 +54,23 @@ class BlockExample:
         return as_rows(output) - as_rows(self.target)
 
 
-@dataclass(eq=False)
 class FittedWeight:
-    """This rank's shard of a pruned weight, in float32, with its Adam state.
+    """A weight that is pruned by ADMM and then trained: this rank's `shard` in float32, and its RMSProp."""
 
-    The learning rate is relative to `scale`.
-    """
-
-    context: CalibrationContext
-    candidate: Candidate
-    shard: Tensor
-    scale: float
-    leveller: Leveller
-
-    def __post_init__(self) -> None:
-        # A pruned value has a step size of zero.
-        self._step_sizes = (self.shard.abs() > 0).astype("float32") * self.scale
-        self._mean = paddle.zeros_like(self.shard)
+    def __init__(
+        self, context: CalibrationContext, candidate: Candidate, hessian: Tensor, spectrum: Spectrum
+    ) -> None:
+        self.context = context
+        self.candidate = candidate
+        dense = context.matrix(candidate)
+        sparse = admm(dense, hessian, spectrum, context.sparse.pattern)
+        self.shard = context.shard(candidate, sparse)
+        self.leveller = spectrum.leveller()
+        # A step changes each output in proportion to its size, and by as much through any input.
+        output_sizes = (column_sums(dense.square()) / len(dense)).sqrt()
+        input_sizes = (spectrum.scales / spectrum.scales.median()).clip(min=_WEAKEST)
+        is_kept = (sparse.abs() > 0).astype("float32")
+        self._step_sizes = context.shard(candidate, is_kept * output_sizes / input_sizes)
         self._square = paddle.zeros_like(self.shard)
 
     def put_in_block(self) -> None:
@@ -79,7 +79,7 @@ class FittedWeight:
         self.context.in_use[self.candidate.weight].stop_gradient = False
 
     def update(self, step: int, rate: float) -> None:
-        """Take one Adam step along the collected gradient. `step` counts from 1."""
+        """Take one step along the collected gradient. `step` counts from 1."""
         gradient = self.context.in_use[self.candidate.weight].grad
         # An expert that no token chose has no gradient, and half precision may overflow.
         if gradient is None:
@@ -88,17 +88,16 @@ class FittedWeight:
         if not is_finite(gradient.sum()):
             return
         # In place, because on a CPU a temporary costs as much as the arithmetic.
-        self._mean.scale_(_BETA1).add_(gradient)
-        self._square.scale_(_BETA2, _TINY).add_(gradient.square_())
-        rate *= (1 - _BETA1) / (1 - _BETA1**step) * ((1 - _BETA2**step) / (1 - _BETA2)) ** 0.5
-        change = self._square.rsqrt().multiply_(self._mean).multiply_(self._step_sizes)
+        self._square.scale_(_MEMORY, _TINY).add_(gradient.square())
+        rate *= ((1 - _MEMORY**step) / (1 - _MEMORY)) ** 0.5
+        change = self._square.rsqrt().multiply_(gradient).multiply_(self._step_sizes)
         self.shard = change.scale_(-rate).add_(self.shard)
 
     def _levelled(self, gradient: Tensor) -> Tensor:
         """Take out of the gradient most of the few directions that dominate the layer's inputs.
 
-        Adam would step along those with all weights at once, which limits the rate, and by another amount in
-        each model.
+        RMSProp would step along those with all weights at once, which limits the rate, and by another amount
+        in each model.
         """
         split = self.context.split
         axis = self.candidate.axis
@@ -129,7 +128,8 @@ def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[Block
     peak_rate = _RATE * min(_RATE_STEPS / len(steps), 1) ** 0.5
     for step, step_examples in enumerate(steps, 1):
         _backward(block, step_examples, channel_weights)
-        rate = peak_rate * min(step / _WARMUP_STEPS, 1) * (1 - (step - 1) / len(steps))
+        # The rate holds for half of the steps, and then falls to zero.
+        rate = peak_rate * min(2 * (1 - (step - 1) / len(steps)), 1)
         for weight in weights:
             weight.update(step, rate)
             weight.put_in_block()
@@ -152,15 +152,11 @@ def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Te
 
 
 def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
-    """Yield all examples and then the user's own again, shuffled, with small batches put together.
-
-    One pass with half of the varied copies is a third quicker, but raises perplexity by 2% to 8%.
-    """
-    own = [index for index, example in enumerate(examples) if not example.input.batch.is_varied]
-    fewest_rows = min(sum(examples[index].rows for index in own) / FEWEST_STEPS, BATCH_TOKENS) / 2
-    random = np.random.default_rng(0)
+    """Yield each example once, shuffled, with small batches put together."""
+    own_rows = sum(example.rows for example in examples if not example.input.batch.is_varied)
+    fewest_rows = min(own_rows / FEWEST_STEPS, BATCH_TOKENS) / 2
     together = []
-    for index in [*random.permutation(len(examples)), *random.permutation(own)]:
+    for index in np.random.default_rng(0).permutation(len(examples)):
         together.append(examples[index])
         if sum(example.rows for example in together) >= fewest_rows:
             yield together

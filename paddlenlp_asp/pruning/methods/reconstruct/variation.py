@@ -15,14 +15,14 @@ from ...calibration.batches import CalibrationBatch
 # A token is rare below this share of the text.
 _RARE = 1e-3
 # In each copy, this share of the rare tokens is renamed.
-_RENAMED = 0.4
+_RENAMED = 0.55
 # This share of the passages repeats an earlier one.
 _REPEATED = 0.25
 _PASSAGE_TOKENS = 16
 
 
 def varied_copies(batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
-    """Return a copy of every second batch of unpadded token ids. It is the same on all ranks."""
+    """Return a copy of every third batch of unpadded token ids. It is the same on all ranks."""
     usable = [batch for batch in batches if batch.real is None and _has_ids(batch)]
     if not usable:
         return []
@@ -30,7 +30,7 @@ def varied_copies(batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
     is_rare = rare_tokens(ids)
     random = np.random.default_rng(0)
     copies = []
-    for batch, rows in zip(usable[::2], ids[::2], strict=True):
+    for batch, rows in zip(usable[::3], ids[::3], strict=True):
         varied = paddle.to_tensor(varied_rows(rows, is_rare, random))
         copies.append(replace(batch, kwargs=batch.kwargs | {"input_ids": varied}, is_varied=True))
     return copies
