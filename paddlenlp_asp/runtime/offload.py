@@ -11,7 +11,7 @@ from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.model_utils import PretrainedModel, no_init_weights
 
 from ..masks.arrays import to_host
-from .tensors import on_current_device
+from .tensors import on_current_device, size_of
 
 
 def on_host() -> AbstractContextManager[None]:
@@ -54,6 +54,18 @@ def use_array_as_memory(weight: paddle.Tensor, array: np.ndarray) -> None:
 def fetched(weight: paddle.Tensor) -> paddle.Tensor:
     """Return a weight on the current device, in float32."""
     return on_current_device(weight.detach()).astype("float32")
+
+
+def keep_on_device(models: list[nn.Layer]) -> None:
+    """Move the weights to the device if they fill at most half of it, so that no batch has to upload them."""
+    device = paddle.get_device()
+    if device == "cpu":
+        return
+    weights = [weight for model in models for weight in model.parameters()]
+    size = sum(size_of(weight) * weight.element_size() for weight in weights)
+    if size <= paddle.device.get_device_properties(device).total_memory / 2:
+        for weight in weights:
+            share_memory(weight, on_current_device(weight.detach()))
 
 
 def share_buffers(model: nn.Layer) -> None:

@@ -90,6 +90,7 @@ def compare(
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
+        from ..runtime.offload import keep_on_device
         from ..scoring.comparison import Comparison, describe, predict
         from ..scoring.scores import answers_of
         from ..scoring.verdict import Results, Verdict, reference_name
@@ -101,12 +102,14 @@ def compare(
             require_packages("onnxruntime")
             run_pruned = onnx_runner(graph)
             original, tokenizer = load_offloaded(dense)
+            keep_on_device([original])
         else:
             model, pruned_tokenizer = load_offloaded(pruned)
             check_original(dense, model.config, type(model).__name__, pruned_tokenizer)
             original, tokenizer = load_offloaded(dense)
             if model_metadata(original) and not model_metadata(model):
                 raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
+            keep_on_device([original, model])
             run_pruned = partial(predict, model)
             tokenizer = tokenizer or pruned_tokenizer
         run_dense = partial(predict, original)

@@ -86,6 +86,24 @@ def test_recover_and_compare(dtype, tmp_path):
     assert on_device["cosine"] == pytest.approx(json.loads(command(*words))["cosine"], abs=1e-5)
 
 
+def compare_within(capacity, *words):
+    simulator.counters().capacity = capacity
+    simulator.counters().reset()
+    return json.loads(command("compare", *words, "--json"))["kl"], simulator.counters().peak
+
+
+def test_compare_keeps_the_weights_on_the_device_only_if_they_fit(tmp_path):
+    for name in ("dense", "sparse"):
+        model = build("LlamaForCausalLM", vocab_size=320, hidden_size=256, num_hidden_layers=6)
+        save(model, tmp_path / name, pruned=name == "sparse", tokenizer=True)
+    size = 2 * sum(weight.nbytes for weight in weights(model).values())
+    words = [tmp_path / "dense", tmp_path / "sparse", "--text_file", tmp_path / "corpus.txt"]
+    words += ["--num_samples", 2, "--max_seq_length", 8]
+    kl, peak = on_devices(1, compare_within, 0, *words)[0]
+    assert kl > 0 and peak > size
+    assert on_devices(1, compare_within, size - 1, *words)[0][0] == kl
+
+
 @pytest.mark.exhaustive
 def test_a_classifier_recovers_by_its_blocks_in_half_precision(tmp_path):
     words = [*twins(tmp_path, "BertForSequenceClassification"), "--dtype", "bfloat16", "--max_steps", 30]

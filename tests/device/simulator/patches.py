@@ -1,6 +1,7 @@
 """What Paddle has for a GPU, but not for a plugin device."""
 
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ from paddlenlp.trainer import trainer
 
 from paddlenlp_asp.cpu_backend.operations import _concat
 from paddlenlp_asp.runtime.patching import patch, wrap
-from tests.device.simulator import NAME
+from tests.device.simulator import NAME, counters
 
 
 def install():
@@ -23,8 +24,13 @@ def install():
     patch(paddle.incubate, "softmax_mask_fuse_upper_triangle", _causal_softmax)
     patch(paddle._C_ops, "c_softmax_with_cross_entropy", _parallel_cross_entropy)
     patch(paddle.linalg, "eigh", _eigh)
+    patch(paddle.device, "get_device_properties", _properties)
     for name in ("c_identity", "c_concat", "c_split"):
         wrap(paddle._C_ops, name, _in_fp32)
+
+
+def _properties(device):
+    return SimpleNamespace(total_memory=counters().capacity or 80 << 30)
 
 
 def _to_device(tensor, index, blocking=True):
