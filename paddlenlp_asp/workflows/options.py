@@ -48,13 +48,11 @@ def explicit_settings(**settings: object) -> Json:
     return settings
 
 
-def optional_text(
-    source: TextSource | Text | None, encoding: str | None, columns: Words | None
-) -> Text | None:
+def optional_text(source: TextSource | None, encoding: str | None, columns: Words | None) -> Text | None:
     """Open the text of an option, or return None if the option was left out."""
     if source is None:
         return None
-    return Text.of(source, encoding, columns)
+    return Text(source, encoding, columns)
 
 
 def check_label_column(column: str | None, eval_file: TextSource | None) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ..config import ASPConfig
-from ..data.text import Text, TextSource
+from ..data.text import TextSource
 from ..errors import ASPError
 from ..files import Json, user_path
 from ..metadata import model_metadata, settings_of
@@ -32,7 +32,7 @@ def prune(
     *,
     output_dir: Name,
     method: str = "reconstruct",
-    calibration_file: TextSource | Text | None = None,
+    calibration_file: TextSource | None = None,
     num_samples: int | None = None,
     max_seq_length: int | None = None,
     text_columns: Words | None = None,

@@ -235,8 +235,8 @@ def test_a_stopped_prune_goes_on_with_the_same_result(
         with monkeypatch.context() as patch:
             stopped_after(blocks, patch)
             stopped = run(capsys, *words, samples, "--output_dir", tmp_path / "out")
-        assert stopped.status == 130 and "Resuming" not in stopped.err and not (tmp_path / "out").exists()
-    assert "Resuming" in succeed(capsys, *words, 5, "--output_dir", tmp_path / "out").err
+        assert stopped.status == 130 and "Reusing" not in stopped.err and not (tmp_path / "out").exists()
+    assert "Reusing" in succeed(capsys, *words, 5, "--output_dir", tmp_path / "out").err
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 
@@ -246,7 +246,7 @@ def test_a_new_prune_that_skips_two_blocks_does_not_claim_to_resume(tmp_path, ca
     folder = save(model, tmp_path / "dense", pruned=False, tokenizer=True)
     options = ["--method", "wanda", "--calibration_file", tmp_path / "corpus.txt", "--exclude", "*.[01].*"]
     result = succeed(capsys, "prune", folder, "--output_dir", tmp_path / "out", *options)
-    assert "7 weights pruned" in result.out and "Resuming" not in result.err
+    assert "7 weights pruned" in result.out and "Reusing" not in result.err
 
 
 def test_a_saved_block_that_has_changed_is_not_used(llama, text, tmp_path, capsys, monkeypatch):

@@ -26,7 +26,7 @@ def save_block(context: CalibrationContext, pruned: list[Candidate], folder: Pat
 
 def restore_block(context: CalibrationContext, candidates: list[Candidate], folder: Path) -> list[Candidate]:
     """Give their saved values to those `candidates` that an earlier run has pruned, and return them."""
-    tell_once(f"Resuming from the finished blocks in {folder.parent}.")
+    tell_once(f"Reusing the finished blocks in {folder.parent}.")
     context.sparse.rotated |= stage_result(folder)["rotated"]
     with safe_open(folder / _FILE, "np") as file:
         names = file.keys()

@@ -32,6 +32,7 @@ from ...tasks import task_of
 from ...tasks.batches import tokens_in
 from ...tasks.generate import Generate
 from ...tasks.metrics import EncodedExample
+from ...tasks.sample_maker import Sample
 from ..common import FailedRun
 from ..options import Target
 from .budget import needs_more_text
@@ -109,6 +110,13 @@ class Job:
         steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
         self.most_steps = self.wanted.max_steps or min(steps, _MOST_STEPS)
         self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps, self.wanted.dtype))
+
+    @cached_property
+    def calibration(self) -> list[Sample]:
+        """The samples to prune on."""
+        count = self.data.num_samples
+        tokens = math.inf if count else calibration_tokens(self.sparse)
+        return self.samples_of(self.training_text).split(count, tokens)[0]
 
     def samples_of(self, text: Text) -> Samples:
         """Return `text` as this model reads it."""

@@ -85,7 +85,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
         "attempts": [
             {
                 "sparse_share": attempt.sparse_share,
-                "steps": attempt.steps,
+                "steps": sum(attempt.recoveries),
                 "float_layers": 0,
                 "loss": attempt.loss,
             }

@@ -1,40 +1,40 @@
 """The search for the sparsest model within the budget.
 
-The remedies come in the order of what they cost the user. A longer recovery costs only this run's time, and
-a dense layer costs sparsity, which is the aim.
+The remedies come in the order of what they cost the user. A recovery costs only this run's time, and a dense
+layer costs sparsity, which is the aim. A remedy is tried only if the measured loss is within its reach.
 """
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from glob import escape
 from operator import attrgetter
 from pathlib import Path
 
 from ...files import Json
-from ...models.offloaded import load_offloaded
+from ...models.offloaded import load_offloaded, save_in_source_format
 from ...models.source import Name
-from ...pruning.prune import calibration_tokens
+from ...pruning.prune import prune_offloaded
+from ...pruning.sparse_model import SparseModel
 from ...scoring.verdict import AT_CHANCE
 from ...storage.discovery import checkpoints_in
 from ...storage.journal import run_stage
 from ...storage.output_folder import atomic_folder
 from ...tasks.batches import first_tokens, samples_in, tokens_in
 from ..common import FailedRun
-from ..prune import prune
 from ..recover import recover
 from ..sensitivity import layer_costs
-from .budget import can_tell, decide, next_dense_layers, share_of
+from .budget import POWER, can_tell, decide, next_dense_layers, share_of
 from .job import STEP_TOKENS, Job
 from .progress import Progress
 from .shipping import export_and_score, export_dense, runner_of
 
 _FIRST_STEPS = 250
-# A longer recovery divides the loss by about the first, and hardly ever by more than the second.
+# A short recovery divides the loss by about the first, and a long one hardly ever by more than the second.
 _USUAL_GAIN = 1.3
 _MOST_GAIN = 2
-# If the first recovery removes less than this share of the distance, a longer one gains too little to show.
-_LEAST_PROGRESS = 0.05
+# A recovery that has gained less than this is not run again.
+_LEAST_GAIN = 1.05
 _LAYER_TOKENS = 2048
 
 
@@ -45,7 +45,7 @@ class Attempt:
     folder: Path
     checkpoint: Name
     """The model that was exported."""
-    steps: int
+    recoveries: list[int]
     dense_layers: list[str]
     sparse_share: float
     loss: float
@@ -72,7 +72,7 @@ class Search:
         # The time left is estimated from each stage's tokens. The dense model is scored on both parts of the
         # text, each at its first size. `_recover` fills in its own tokens.
         scored = tokens_in(job.choosing.examples(1))
-        calibrated = min(calibration_tokens(job.sparse), tokens_in(job.samples))
+        calibrated = tokens_in(job.calibration)
         self.progress = Progress(
             scoring=2 * scored, pruning=calibrated, recovering=0, exporting=scored, reporting=scored
         )
@@ -92,11 +92,10 @@ class Search:
             return self._attempt([])
         if job.budget is None:
             return self._attempt([job.most_steps])
-        first_steps = min(_FIRST_STEPS, job.most_steps)
         if not all(can_tell(verdict, job.budget) for verdict in verdicts):
             # No model can pass on so little text, so one attempt does.
-            return self._attempt([first_steps])
-        return self._try_remedies(first_steps)
+            return self._attempt([])
+        return self._try_remedies()
 
     @cached_property
     def layers(self) -> list[Json]:
@@ -115,35 +114,35 @@ class Search:
 
         return run_stage(job.journal.folder("layers"), measure)
 
-    def _try_remedies(self, first_steps: int) -> Attempt:
-        """In each round, try a short recovery, then perhaps a long one, and then leave more layers dense."""
+    def _try_remedies(self) -> Attempt:
+        """Recover where that is expected to be enough, and leave more layers dense where it is not."""
         job = self.job
-        allows_longer = job.most_steps > first_steps
-        while True:
-            _, distances = self._recover([first_steps])
-            longer_may_help = allows_longer and min(distances) < (1 - _LEAST_PROGRESS) * distances[0]
-            attempt = self._attempt([first_steps])
-            if self._passes(attempt):
-                return attempt
-
+        short = [min(_FIRST_STEPS, job.most_steps)]
+        gain = _USUAL_GAIN
+        attempt = self._attempt([])
+        while not self._passes(attempt):
             excess = attempt.excess
-            if longer_may_help and excess <= _MOST_GAIN:
-                attempt = self._attempt([first_steps, job.most_steps])
-                if self._passes(attempt):
-                    return attempt
-                excess = attempt.excess
-            elif longer_may_help:
-                print("A longer recovery is skipped, because the loss is too far over the budget.")
-                # A later round will have one.
-                excess /= _USUAL_GAIN
-            elif allows_longer:
-                print("A longer recovery is skipped, because the first has hardly helped.")
+            if attempt.recoveries == short:
+                _, distances = self._recover(short)
+                gain = (distances[0] / min(distances)) ** POWER
+            helps = gain >= _LEAST_GAIN
+            if helps and not attempt.recoveries:
+                if excess <= _MOST_GAIN:
+                    attempt = self._attempt(short)
+                    continue
+                excess /= gain
+            # The long recovery gains about as much again as the short one.
+            if helps and attempt.recoveries == short and job.most_steps > _FIRST_STEPS and excess <= gain:
+                attempt = self._attempt([*short, job.most_steps])
+                continue
 
             more = next_dense_layers(self.layers, job.block_sizes(), self._dense_layers, excess)
             if not more:
                 print("The search ends: more dense layers are not expected to be enough.")
                 return self._nearest_attempt()
             self._dense_layers += more
+            attempt = self._attempt(short if helps else [])
+        return attempt
 
     def _nearest_attempt(self) -> Attempt:
         for attempt in self.attempts:
@@ -162,12 +161,14 @@ class Search:
         return ok
 
     def _attempt(self, recoveries: list[int]) -> Attempt:
-        """Prune, recover, export and score. Without `recoveries`, the job's own model is exported."""
+        """Prune, recover, export and score. A model that came pruned is only exported."""
         job = self.job
         dense_layers = self._dense_layers.copy()
         model = job.model
         if recoveries:
             model, _ = self._recover(recoveries)
+        elif not job.is_pruned:
+            model = self._prune(dense_layers)
         folder = job.journal.folder(
             "shipped", dense_layers, recoveries, job.format, job.target, job.wanted.dtype, job.budget
         )
@@ -178,13 +179,17 @@ class Search:
                 return export_and_score(job, model, new)
 
         share = share_of(set(job.sparse.report.pruned).difference(dense_layers), job.block_sizes())
-        attempt = Attempt(folder, model, sum(recoveries), dense_layers, share, **run_stage(folder, ship))
+        attempt = Attempt(folder, model, recoveries, dense_layers, share, **run_stage(folder, ship))
         self.attempts.append(attempt)
         print(f"Attempt {len(self.attempts)} is {share:.0%} sparse. {attempt.claim}")
         return attempt
 
     def _prune(self, dense_layers: list[str]) -> Path:
-        """Prune all but `dense_layers`, and return the model's folder."""
+        """Prune all but `dense_layers`, and return the model's folder.
+
+        The journal has each block by the names of its pruned weights, so only a block with a new dense layer
+        is calibrated again.
+        """
         job = self.job
         folder = job.journal.folder("pruned", dense_layers)
         title = "Pruning"
@@ -192,18 +197,14 @@ class Search:
             title += f", with {len(dense_layers)} weights left dense"
 
         def write() -> None:
-            # A run may have been stopped just as it had pruned.
-            if folder.is_dir():
-                return
             with self.progress.stage("pruning", title):
-                prune(
-                    job.model,
-                    calibration_file=job.training_text,
-                    output_dir=folder,
-                    exclude=[*job.sparse.settings.exclude, *map(escape, dense_layers)],
-                    num_samples=job.data.num_samples,
-                    max_seq_length=job.data.max_seq_length,
-                )
+                network, tokenizer = load_offloaded(job.model)
+                exclude = (*job.sparse.settings.exclude, *map(escape, dense_layers))
+                settings = replace(job.sparse.settings, exclude=exclude).with_method_for(trained=True)
+                sparse = SparseModel(network, settings)
+                prune_offloaded(sparse, job.calibration, job.journal)
+                with atomic_folder(folder, exist_ok=True) as new:
+                    save_in_source_format(sparse, tokenizer, new)
 
         run_stage(folder, write)
         return folder

@@ -53,7 +53,7 @@ def labelled(dense, flip=lambda at: False):
 
 
 def test_labels_must_fit_and_corrected_ones_are_not_ignored(dense, tmp_path):
-    options = {"text_file": sentences(60), "max_loss": 0.6, "max_steps": 1, "format": "hf", "num_samples": 8}
+    options = {"text_file": sentences(60), "max_loss": 0.6, "max_steps": 1, "format": "hf", "num_samples": 24}
     with pytest.raises(ValueError, match="not clearly better than chance"):
         compress(dense, eval_file=labelled(dense, lambda at: True), output_dir=tmp_path / "wrong", **options)
     options["output_dir"] = tmp_path / "out"
@@ -63,7 +63,7 @@ def test_labels_must_fit_and_corrected_ones_are_not_ignored(dense, tmp_path):
 
 
 def test_the_users_own_files_are_neither_replaced_nor_deleted(dense, tmp_path):
-    options = {"text_file": sentences(60), "max_steps": 1, "format": "hf", "num_samples": 8}
+    options = {"text_file": sentences(60), "max_steps": 1, "format": "hf", "num_samples": 24}
     failed = compress(dense, output_dir=tmp_path / "out", **options)
     assert not failed.ok and "too little to tell" in failed.verdict
     own = [
@@ -105,12 +105,16 @@ def test_a_run_that_is_stopped_in_each_stage_ships_the_same_file(dense, finished
 
 @pytest.mark.slow
 def test_so_does_one_that_is_stopped_just_as_a_recovery_ends(dense, finished, tmp_path, monkeypatch):
+    options = finished[2] | {"max_loss": 0.05, "format": "hf"}
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", float("inf"))
+    wanted = compress(dense, output_dir=tmp_path / "whole", **options)
+
     def stopping(*args, **options):
         recover(*args, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("paddlenlp_asp.workflows.compress.search.recover", stopping)
-        compress(dense, output_dir=tmp_path, **finished[2])
-    assert compress(dense, output_dir=tmp_path, **finished[2]).ok
-    assert (tmp_path / "model.onnx").read_bytes() == (finished[1] / "model.onnx").read_bytes()
+        compress(dense, output_dir=tmp_path / "stopped", **options)
+    found = compress(dense, output_dir=tmp_path / "stopped", **options)
+    assert (found.attempts, found.files) == (wanted.attempts, wanted.files)

@@ -1,11 +1,13 @@
 """The remedies that `compress` tries."""
 
+import copy
 import json
 
 import numpy as np
 import pytest
 
 from paddlenlp_asp import compress, prune_model, verify
+from paddlenlp_asp.pruning.methods.reconstruct import Reconstruct
 from tests.workflows.compress.support import quarters_of
 from tests.workflows.support import (
     build,
@@ -34,25 +36,56 @@ def test_the_one_harmful_layer_is_left_dense(tmp_path, capsys, choosing_is_easy)
         text = quarters_of(text, source, 1, 4) + easy
     options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.01, "format": "hf"}
     result = compress(source, text_file=text, output_dir=tmp_path / "out", **options)
-    assert capsys.readouterr().err.count("fails on the text for the report") == choosing_is_easy
+    assert ("fails on the text for the report" in capsys.readouterr().err) == choosing_is_easy
     assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
-    assert [attempt["sparse_share"] for attempt in result.attempts] == [
-        1,
-        0.75,
-    ] and result.sparse_share == 0.75
+    shares = [attempt["sparse_share"] for attempt in result.attempts]
+    # A loss that is far over the budget goes to dense layers at once.
+    assert shares == ([1, 1, 0.75] if choosing_is_easy else [1, 0.75]) and result.sparse_share == 0.75
     assert verify(tmp_path / "out").checked == 5
 
 
+def test_a_model_that_is_within_the_budget_as_pruned_is_not_trained(finished):
+    assert [(attempt["sparse_share"], attempt["steps"]) for attempt in finished[0].attempts] == [(1, 0)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "steps"), [(1, [1]), (100, [100, 201])])
-def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, capsys, first, steps):
+def test_only_the_block_with_a_new_dense_layer_is_calibrated_again(tmp_path, monkeypatch):
+    calibrated = []
+
+    def noting(method, block, groups, inputs):
+        calibrated.append(groups[0][0].name.split(".")[3])
+        return prune_block(method, block, groups, inputs)
+
+    def with_a_harmless_block(model):
+        layers = model.bert.encoder.layers
+        layers.append(copy.deepcopy(layers[0]))
+        model.bert.encoder.num_layers = model.config.num_hidden_layers = 2
+        for layer in (layers[1].self_attn.out_proj, layers[1].linear2):
+            layer.weight.set_value(0.01 * layer.weight)
+        prune_model(model, exclude=["*linear2*"])
+        del model.config.asp
+        layers[0].linear2.weight.set_value(10 * layers[0].linear2.weight)
+
+    prune_block = Reconstruct.prune_block
+    monkeypatch.setattr(Reconstruct, "prune_block", noting)
+    source = classifier(tmp_path / "dense", with_a_harmless_block)
+    options = {"num_samples": 16, "max_steps": 1, "max_loss": 0.01, "format": "hf"}
+    result = compress(source, text_file=sentences(1200), output_dir=tmp_path / "out", **options)
+    assert result.ok and result.dense_layers == ["bert.encoder.layers.0.linear2.weight"]
+    assert calibrated == ["0", "1"] and verify(tmp_path / "out").checked == 11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "steps"), [(1, [0, 1]), (100, [0, 100, 201])])
+def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, first, steps):
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
+    # Any loss is within the reach of a recovery, if that gains at all.
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search.POWER", 20)
     options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
     source = classifier(tmp_path / "dense", sparse_but_for_one)
     result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
     assert [attempt["steps"] for attempt in result.attempts if attempt["sparse_share"] == 1] == steps
-    assert ("skipped, because the first has hardly helped" in capsys.readouterr().err) == (first == 1)
 
 
 def with_an_outlier(model):
