@@ -74,11 +74,12 @@ def general_replies(task: Generate, model: Runner) -> dict[str, str]:
         except ASPError:
             # The chat template does not take such a prompt.
             return {}
+    vocabulary = len(tokenizer)
     for _ in range(new_tokens):
         # Under a causal mask, padding on the right changes nothing.
         logits = model(batch_of([{"input_ids": np.array(ids)} for ids in rows.values()]))[0]
         for at, ids in enumerate(rows.values()):
-            ids.append(int(logits[at, len(ids) - 1, : len(tokenizer)].argmax()))
+            ids.append(int(logits[at, len(ids) - 1, :vocabulary].argmax()))
     replies = {}
     for prompt, ids in rows.items():
         reply = takewhile(lambda index: index != tokenizer.eos_token_id, ids[-new_tokens:])
