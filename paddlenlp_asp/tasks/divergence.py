@@ -45,14 +45,13 @@ def relative_error(values: paddle.Tensor, targets: paddle.Tensor) -> paddle.Tens
 
 
 class _KLDivergence(paddle.autograd.PyLayer):
-    """The divergence at each position. Autograd would keep every temporary, and this keeps none."""
+    """The divergence at each position. Autograd would keep every temporary, and this keeps the gradient."""
 
     @staticmethod
     def forward(
         context: PyLayerContext, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit
     ) -> paddle.Tensor:
-        context.save_for_backward(logits, wanted)
-        context.split = split
+        context.gradients = []
         students = _as_rows(logits)
         teachers = _as_rows(wanted)
         terms = []
@@ -60,26 +59,32 @@ class _KLDivergence(paddle.autograd.PyLayer):
             for rows in row_chunks(*students.shape):
                 student = _full(students[rows], split)
                 teacher = _full(teachers[rows], split)
-                chances = softmax(teacher)
-                # A row's log-sum-exp is its largest logit, minus the logarithm of its largest probability.
-                # Paddle's own logsumexp and log_softmax are many times as slow on a CPU.
-                shift = student.max(-1) - teacher.max(-1) + (chances.max(-1) / softmax(student).max(-1)).log()
-                terms.append(paddle.dot(chances, teacher - student + shift[:, None]))
+                own_chances, own_shift = _softmax(student)
+                chances, shift = _softmax(teacher)
+                terms.append(paddle.dot(chances, (teacher - student).add_(own_shift - shift)))
+                if not logits.stop_gradient:
+                    excess = split.local_shard(own_chances.subtract_(chances), -1)
+                    context.gradients.append(excess.astype(logits.dtype))
             return paddle.concat(terms).reshape(logits.shape[:-1])
 
     @staticmethod
     def backward(context: PyLayerContext, upstream: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        logits, wanted = context.saved_tensor()
-        split = context.split
-        students = _as_rows(logits)
-        teachers = _as_rows(wanted)
-        scales = upstream.reshape([-1, 1])
         with paddle.no_grad(), paddle.amp.auto_cast(False):
-            gradient = paddle.empty(students.shape, students.dtype)
-            for rows in row_chunks(*students.shape):
-                excess = softmax(_full(students[rows], split)) - softmax(_full(teachers[rows], split))
-                gradient[rows] = split.local_shard(excess * scales[rows], -1).astype(gradient.dtype)
-            return gradient.reshape(logits.shape), None
+            gradient = paddle.concat(context.gradients)
+            context.gradients.clear()
+            gradient.multiply_(upstream.reshape([-1, 1]).astype(gradient.dtype))
+            return gradient.reshape([*upstream.shape, -1]), None
+
+
+def _softmax(rows: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Return the probabilities, and a column with each row's log-sum-exp.
+
+    That is any logit minus the logarithm of its probability, and the largest is the most precise.
+    Paddle's own logsumexp and log_softmax are many times as slow on a CPU.
+    """
+    chances = softmax(rows)
+    top = rows.argmax(-1, keepdim=True)
+    return chances, rows.index_sample(top) - chances.index_sample(top).log()
 
 
 def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:
