@@ -1,15 +1,22 @@
-"""`prune` and then `recover`: GPT-2 on web text, MiniLM as a sentence embedder, and a DistilBERT classifier.
+"""`prune` and then `recover`, without labels: GPT-2, MiniLM as an embedder, and three models with a head.
 
-DATA holds web/train.txt, wikitext2/test.txt, python_docs/eval.txt, and sentence_polarity/ with train.csv and
-test.csv. No label is used. WORK keeps each stage, so that a run that is started again goes on where it was.
+DATA holds web/, wikitext2/, python_docs/, sentence_polarity/, wikigold/ and cranfield/. A model with a head
+gets a short run, in processor time on one thread, and is scored on text that neither command has read.
+WORK keeps each stage, so that a run that is started again goes on where it was.
 """
 
 import argparse
+import csv
 import json
+import os
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
+os.environ["OMP_NUM_THREADS"] = "1"
+
 from harness import report, run_command
+from ladder import LADDERS, LENGTH, Rows, read_conll
 
 # isort: split
 import numpy as np
@@ -22,7 +29,8 @@ from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.batches import in_batches
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# The steps of a short run. The classifier's take under ten minutes.
+STEPS = {"classifier": 280, "reranker": 150, "answerer": 60}
 NEIGHBOURS = 10
 
 
@@ -94,23 +102,57 @@ def neighbours(vectors: np.ndarray) -> np.ndarray:
     return np.argsort(similarities)[:, -NEIGHBOURS:]
 
 
-def distilbert(options: argparse.Namespace) -> None:
-    data = options.data / "sentence_polarity"
-    for name, folder in prune_and_recover(
-        DISTILBERT, data / "train.csv", options.work / "distilbert"
-    ).items():
-        scores = compare(DISTILBERT, folder, text_file=data / "test.csv", num_samples=2000)
-        report(f"distilbert, {name}: KL divergence from the dense model", scores.kl, "")
-        report(f"distilbert, {name}: top-1 agreement", 100 * scores.top1_agreement, "%")
+def with_head(task: str, options: argparse.Namespace) -> None:
+    ladder, pruned = LADDERS[task](options.data, options.work), options.work / task
+    steps = options.steps or STEPS[task]
+    if task == "classifier":
+        text = options.data / "sentence_polarity/train.csv"
+        wikipedia = [{"text": row["text"]} for row in read_conll(options.data / "wikigold/test.conll")]
+        others = {
+            "test sentences": options.data / "sentence_polarity/test.csv",
+            "Wikipedia": written(wikipedia, options.work / "wikipedia.csv"),
+        }
+    else:
+        text = written(ladder.fit, options.work / f"{task}-train.csv")
+        others = {"other pairs": written(ladder.report[:600], options.work / f"{task}-test.csv")}
+    length = ["--max_seq_length", LENGTH]
+    if not pruned.is_dir():
+        run_command("prune", ladder.model, "--calibration_file", text, *length, "--output_dir", pruned)
+    recovered = options.work / f"{task}-{steps}"
+    if not recovered.is_dir():
+        settings = [*length, "--max_steps", steps, "--output_dir", recovered]
+        start = sum(os.times()[2:4])
+        run_command("recover", pruned, "--teacher", ladder.model, "--train_file", text, *settings)
+        report(f"{task}: the command's time for {steps} steps", (sum(os.times()[2:4]) - start) / 60, "min")
+    for kind, other in others.items():
+        distances = []
+        for folder in (pruned, recovered):
+            scores = compare(ladder.model, folder, text_file=other, num_samples=2000, max_seq_length=LENGTH)
+            distances.append(scores.squared_error if task == "reranker" else scores.kl)
+        report(f"{task}: distance on {kind}, before", distances[0], "")
+        most = 0.8 * (kind == "test sentences")
+        report(f"{task}: distance on {kind}, after ÷ before", distances[1] / distances[0], "", at_most=most)
+
+
+def written(rows: Rows, path: Path) -> Path:
+    """Write the first two columns of `rows`, which have their texts, as a table."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0])[:2], extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
 
 
 def main() -> None:
-    models = {"gpt2": gpt2, "gpt2-128": gpt2_pruned_alone, "minilm": minilm, "distilbert": distilbert}
+    models = {"gpt2": gpt2, "gpt2-128": gpt2_pruned_alone, "minilm": minilm}
+    models |= {task: partial(with_head, task) for task in STEPS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--models", nargs="+", choices=models, default=list(models))
     parser.add_argument("--full", action="store_true", help="also score all of WikiText-2's test set")
+    parser.add_argument("--steps", type=int, help="of a model with a head")
     options = parser.parse_args()
     for name in options.models:
         models[name](options)

@@ -97,8 +97,6 @@ class Task:
     # How it learns from a teacher.
     has_small_output = True
     """Whether a student also learns its teacher's last hidden states. From a few logits alone, it forgets."""
-    has_noisy_output = False
-    """Whether a few borderline texts decide the error of a batch, as when a text has one class or score."""
 
     # How it is scored.
     measure = "kl"

@@ -12,8 +12,6 @@ _TINY = 1e-300
 class Classify(Task):
     """An answer is the probability of each class."""
 
-    has_noisy_output = True
-
     def read_label(self, label: str) -> int | set[int]:
         return self.classes.id_of(label)
 

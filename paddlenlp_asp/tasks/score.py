@@ -30,7 +30,6 @@ class ScoreText(Task):
 
     measure = "squared_error"
     pairing = Pairing.PAIR
-    has_noisy_output = True
     label_headings = SCORE_HEADINGS
     ranks_by_query = True
     change_tolerance = 10

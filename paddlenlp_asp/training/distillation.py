@@ -24,7 +24,14 @@ from ..models.config import check_original, load_config
 from ..models.pretrained import load_pretrained
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import blocks_of, evaluating_with, hooked
-from ..runtime.outputs import IGNORED_LABEL, first_output, inputs_by_name, main_output, predictions
+from ..runtime.outputs import (
+    IGNORED_LABEL,
+    first_input,
+    first_output,
+    inputs_by_name,
+    main_output,
+    predictions,
+)
 from ..runtime.ranks import sum_over_ranks
 from ..runtime.tensors import as_tensor
 from ..storage.discovery import TEACHER
@@ -58,7 +65,7 @@ class Teacher:
         self._loss_sums: dict[str, paddle.Tensor] = defaultdict(float)
         self._batches = 0
         self.teaches_blocks = False
-        """Whether the distance is that of the blocks' outputs, and not of the model's."""
+        """Whether each block learns its own output, and no gradient passes from one block to another."""
 
     @classmethod
     def copy_of(cls, sparse: SparseModel) -> Teacher:
@@ -157,17 +164,16 @@ class Teacher:
         """Collect each output of the blocks or of the model's backbone, if the student learns from those."""
         base = base_of(self._model)
         backbone = getattr(base, "base_model", base)
-        layers = []
-        if self.teaches_blocks:
-            layers = blocks_of(self._model)
-        elif task.has_small_output and backbone is not base:
+        blocks = blocks_of(self._model) if self.teaches_blocks else []
+        layers = blocks
+        if not blocks and task.has_small_output and backbone is not base:
             layers = [backbone]
         states = []
 
         def record_output(layer: nn.Layer, args: object, kwargs: object, output: object) -> None:
             states.append(main_output(output))
 
-        with hooked(layers, record_output):
+        with hooked(layers, record_output), hooked(blocks, _detach_input, before=True):
             yield states
 
     def _distance(self, task: Task, labels: paddle.Tensor | None, call: _StudentCall) -> paddle.Tensor:
@@ -189,6 +195,19 @@ class Teacher:
                 return sum(state_errors) / len(call.states)
             distance = task.distance(logits, teacher_logits, scored, self._split.of_logits(model, logits[0]))
             return sum(state_errors, distance)
+
+
+def _detach_input(
+    block: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Cut a block's hidden states off from the blocks before it. It is a forward pre-hook."""
+    states = first_input(args, kwargs)
+    detached = states.detach()
+
+    def cut(value: object) -> object:
+        return detached if value is states else value
+
+    return tuple(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
 
 
 def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tensor]:

@@ -34,3 +34,23 @@ def test_other_sums_products_and_powers_stay_and_the_methods_come_back():
             np.testing.assert_array_equal(paddle.to_tensor(left) * paddle.to_tensor(right), left * right)
         np.testing.assert_array_equal(paddle.to_tensor(small).pow(3) + 1, small**3 + 1)
     assert (paddle.Tensor.__add__, paddle.Tensor.__mul__, paddle.Tensor.pow) == methods
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_clipped_steps_of_adamw_stay_the_same(decay):
+    def trained():
+        paddle.seed(0)
+        layer = paddle.nn.Linear(7, 5)
+        layer.weight.optimize_attr["learning_rate"] = 0.3
+        clip = paddle.nn.ClipGradByGlobalNorm(0.1)
+        options = {"weight_decay": decay, "grad_clip": clip, "epsilon": 1e-3}
+        optimizer = paddle.optimizer.AdamW(0.1, 0.7, 0.99, parameters=layer.parameters(), **options)
+        for _ in range(4):
+            (layer(paddle.randn([3, 7])) - 1).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return layer.weight.numpy()
+
+    expected = trained()
+    with avoiding_slow_kernels():
+        np.testing.assert_allclose(trained(), expected, atol=1e-6)

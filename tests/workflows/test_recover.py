@@ -10,6 +10,7 @@ import pytest
 
 import paddlenlp_asp
 from paddlenlp_asp import ASPTrainer, load_pretrained, prune_model
+from paddlenlp_asp.runtime.layers import blocks_of
 from paddlenlp_asp.storage.weights import open_weights
 from paddlenlp_asp.tasks.batches import in_batches
 from tests.ranks import ENVIRONMENT, free_ports
@@ -86,9 +87,44 @@ def test_a_classifier_is_trained_and_checked_by_its_blocks_whatever_its_head(tmp
             model.save_pretrained(str(folder / name), safe_serialization=True)
         assert "After:" in recover(capsys, *words, "--max_steps", 20).out
         assert_only_kept_weights_changed(folder)
-        runs.append((checks_in(folder / "out"), linears(saved(folder / "out"))))
+        runs.append((checks_in(folder / "out", "asp_block_error"), linears(saved(folder / "out"))))
     assert runs[0][0] == runs[1][0] and runs[0][0][20] < runs[0][0][0]
     assert_same(*(weights for _, weights in runs))
+
+
+@pytest.mark.parametrize("name", ["BertForQuestionAnswering", "Qwen2ForSequenceClassification"])
+def test_a_block_learns_nothing_from_the_blocks_after_it(name, tmp_path, capsys):
+    runs = []
+    for scale in (1, -1):
+        words = twins(folder := tmp_path / str(scale), name, num_key_value_heads=2)
+        model = load_pretrained(folder / "dense")[0]
+        for weight in blocks_of(model)[-1].parameters():
+            weight.set_value(scale * weight if weight.ndim == 2 else weight)
+        model.save_pretrained(str(folder / "dense"), safe_serialization=True)
+        # The warm-up's first rate is 0. In one step, Adam is blind to how far the gradient was clipped.
+        recover(capsys, *words, "--max_steps", 2)
+        runs.append(linears(saved(folder / "out/checkpoint-2")))
+    before = saved(folder / "pruned")
+    for key, weight in runs[0].items():
+        assert (weight != before[key]).any()
+        assert np.allclose(weight, runs[1][key], atol=1e-3 * abs(weight - before[key]).max()) == (
+            ".0." in key
+        )
+
+
+def test_a_run_that_checked_its_output_resumes_by_its_blocks(tmp_path, capsys, monkeypatch):
+    """An earlier release trained a tagger by its output, at another rate."""
+    words = [*twins(tmp_path, "BertForTokenClassification"), "--max_steps", 20, "--save_steps", 5]
+    with monkeypatch.context() as patch:
+        patch.setattr("paddlenlp_asp.workflows.recover.run.Recovery._learns_blocks", lambda _: False)
+        interrupt_at_step_five(patch)
+        recover(capsys, *words)
+    (tmp_path / "other.txt").write_text("a model\n" * 50)
+    assert_rejected(recover(capsys, *words, "--train_file", tmp_path / "other.txt"), "other training data")
+    assert "After:" in recover(capsys, *words).out
+    checks = checks_in(tmp_path / "out", "asp_block_error")
+    assert checks[20] < checks[5]
+    assert_same(saved(tmp_path / "out"), saved(tmp_path / "out/checkpoint-20"))
 
 
 def test_a_pruned_weight_outside_the_blocks_trains_too(tmp_path, capsys):
@@ -194,7 +230,7 @@ def interrupt_at_step_five(patch):
 
 
 def test_an_interrupted_run_resumes_exactly(tmp_path, capsys, monkeypatch):
-    words = [*twins(tmp_path), "--max_steps", 10]
+    words = [*twins(tmp_path), "--max_steps", 10, "--save_steps", 5]
     recover(capsys, *words, "--output_dir", tmp_path / "straight")
     with monkeypatch.context() as patch:
         interrupt_at_step_five(patch)
@@ -209,7 +245,8 @@ def test_a_resumed_run_returns_the_distances_of_the_whole_run(tmp_path, monkeypa
     def distances(name):
         fresh_names(0)
         options = {"teacher": tmp_path / "dense", "train_file": tmp_path / "text.txt", "batch_tokens": 128}
-        return paddlenlp_asp.recover(tmp_path / "pruned", output_dir=name, max_steps=10, **options).distances
+        options |= {"max_steps": 10, "save_steps": 5}
+        return paddlenlp_asp.recover(tmp_path / "pruned", output_dir=name, **options).distances
 
     twins(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -219,12 +256,10 @@ def test_a_resumed_run_returns_the_distances_of_the_whole_run(tmp_path, monkeypa
     assert distances(tmp_path / "out") == straight and straight[-1] < straight[0]
 
 
-def checks_in(folder):
+def checks_in(folder, name="asp_pruned_distance"):
     last = max(folder.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
     history = json.loads((last / "trainer_state.json").read_text())["log_history"]
-    return {
-        entry["step"]: entry["asp_pruned_distance"] for entry in history if "asp_pruned_distance" in entry
-    }
+    return {entry["step"]: entry[name] for entry in history if name in entry}
 
 
 def test_with_no_setting_it_goes_on_while_it_gains(tmp_path, capsys):
@@ -237,11 +272,25 @@ def test_with_no_setting_it_goes_on_while_it_gains(tmp_path, capsys):
     assert_only_kept_weights_changed(tmp_path)
 
 
+@pytest.mark.parametrize("length", [[], ["--max_steps", 2000]])
+@pytest.mark.parametrize("rate", [1e-7, 30])
+def test_a_run_that_does_not_help_ends_within_its_first_steps(rate, length, tmp_path, capsys):
+    assert recover(capsys, *twins(tmp_path), "--learning_rate", rate, *length).status == 0
+    assert max(checks_in(tmp_path / "out")) == 48
+
+
+def test_a_rate_that_harms_is_cut_in_a_run_of_any_length(tmp_path, capsys):
+    recover(capsys, *twins(tmp_path), "--learning_rate", 30, "--max_steps", 1000)
+    rates = checks_in(tmp_path / "out", "learning_rate")
+    # Both steps are in the warm-up, where the rate would double.
+    assert rates[20] / rates[10] == pytest.approx(2 / 3, rel=0.01)
+
+
 def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
-    words = [*twins(tmp_path), "--learning_rate", 1e-6]
+    words = [*twins(tmp_path), "--learning_rate", 2e-5]
     limit = re.search(r"up to (\d+) steps", recover(capsys, *words).err)[1]
     checks, first = checks_in(tmp_path / "out"), saved(tmp_path / "out")
-    assert len(checks) == 4 and max(checks) < int(limit) / 2
+    assert 48 < max(checks) < int(limit) / 2
     assert recover(capsys, *words).status == 0
     assert checks_in(tmp_path / "out") == checks
     assert_same(saved(tmp_path / "out"), first)
@@ -250,7 +299,7 @@ def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
 def test_a_given_length_keeps_its_schedule_whatever_is_saved(tmp_path, capsys):
     words = [*twins(tmp_path), "--learning_rate", 1e-6, "--max_steps", 40, "--save_steps", 1000]
     recover(capsys, *words)
-    assert len(checks_in(tmp_path / "out")) > 5
+    assert len(checks_in(tmp_path / "out")) > 3
     history = json.loads((tmp_path / "out/checkpoint-40/trainer_state.json").read_text())["log_history"]
     rates = [entry["learning_rate"] for entry in history if "loss" in entry]
     assert rates == pytest.approx(np.array([30, 20, 10, 0]) / 38e6, rel=1e-2)

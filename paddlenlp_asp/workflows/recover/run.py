@@ -2,8 +2,9 @@
 
 import math
 import os
+import pickle
 import re
-from functools import partial
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddlenlp.trainer import set_seed
+from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
@@ -42,19 +44,21 @@ from ...scoring.verdict import Reference, Verdict, reference_name
 from ...storage.digest import digest_of
 from ...storage.model_folder import replacing_model
 from ...tasks import task_of
-from ...tasks.batches import first_tokens, in_batches
+from ...tasks.base import Outputs
+from ...tasks.batches import Batch, first_tokens, in_batches
 from .levelling import level_gradients
 from .trainer import RecoveryTrainer, distances_in
 from .variation import VariedBatches, padded_size
 
 _RATE = 0.004
-# A pruned classifier starts near its teacher, and the usual rate adds more noise than it removes error.
-_RATE_FOR_CLASSES = 0.001
+# A block's own error has a steadier gradient, which bears a higher rate and needs little warm-up.
+_RATE_FOR_BLOCKS = 0.007
+_WARMUP_STEPS_FOR_BLOCKS = 8
+# A model with a task head starts near its teacher, and its output's error has a noisy gradient.
+_RATE_FOR_HEADS = 0.001
 _USUAL_STEPS = 3000
 # Over a text that is too short for the usual steps.
 _MOST_PASSES = 30
-# A text's class is one value, where a language model gives one for each token.
-_HELD_OUT_TOKENS_FOR_CLASSES = 65536
 
 
 class Recovery:
@@ -131,7 +135,8 @@ class Recovery:
         tokens = math.inf
         if args.max_steps > 0:
             tokens = args.max_steps * batch_tokens * args.dataset_world_size
-        held_out_tokens = _HELD_OUT_TOKENS_FOR_CLASSES if task.has_small_output else HELD_OUT_TOKENS
+        # A text's class is one value, where a language model gives one for each token.
+        held_out_tokens = task.scored_tokens if task.has_small_output else HELD_OUT_TOKENS
         source = Samples(text, task, length)
         samples, held_out = source.split(tokens=tokens, held_out_tokens=held_out_tokens)
         self._examples = Examples(source).held_out()
@@ -143,19 +148,21 @@ class Recovery:
         self._batches = in_batches(samples, batch_tokens)
         self._held_out = in_batches(held_out)
         self._check_batches = self._held_out
+        rate = _RATE_FOR_HEADS if task.has_small_output else _RATE
         if self._learns_blocks():
             # The blocks' error is steady on a little text.
             self._check_batches = in_batches(first_tokens(held_out, HELD_OUT_TOKENS))
+            rate = _RATE_FOR_BLOCKS
 
-        if not args.learning_rate:
-            args.learning_rate = _RATE_FOR_CLASSES if task.has_small_output else _RATE
+        args.learning_rate = args.learning_rate or rate
         digest = digest_of([text.digest(task.pairing), length])
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         inputs = {"data": digest, "schedule": schedule}
-        unchecked: Json = {}
-        if self._checkpoint and not distances_in(saved_state(args, self._checkpoint)["log_history"]):
-            # Only a checkpoint of release 4d5083e has no check. Its digests cannot be computed again.
-            unchecked = inputs
+        history = saved_state(args, self._checkpoint)["log_history"]
+        unchecked = []
+        if self._checkpoint and not distances_in(history, self._learns_blocks()):
+            # The checkpoint is of an earlier release. One of 4d5083e has no check, and another digest.
+            unchecked = ["schedule"] if distances_in(history, of_blocks=False) else list(inputs)
         run_folder_of(args).declare(
             self._checkpoint, os.fspath(self._model), inputs, allow_changes, unchecked
         )
@@ -197,7 +204,7 @@ class Recovery:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
             raise ASPError(f"The loss is not finite. Try a lower learning_rate. {START_AGAIN}") from None
-        return distances_in(trainer.state.log_history)
+        return distances_in(trainer.state.log_history, trainer.learns_blocks)
 
     def save_the_better(self, as_paddle: bool) -> tuple[Json, Json | None, Verdict]:
         """Save the trained model if it does better on held-out text, and otherwise the given one.
@@ -214,12 +221,15 @@ class Recovery:
             """Return the trained weight, rounded to the type that it would be saved in."""
             return fetched(trained.get(id(weight), weight).astype(weight.dtype))
 
+        dense = self._runner(teacher)
+        given = self._runner(model)
+        recovered = self._runner(model, as_saved)
         before = Comparison(self._task)
         after = Comparison(self._task)
         for batch in self._held_out:
-            wanted = predict(teacher, batch)
-            before.add(batch, wanted, predict(model, batch))
-            after.add(batch, wanted, predict(model, batch, as_saved))
+            wanted = dense(batch)
+            before.add(batch, wanted, given(batch))
+            after.add(batch, wanted, recovered(batch))
         has_helped = after.distance() < before.distance()
         if has_helped:
             for chosen in self._sparse.chosen:
@@ -228,23 +238,38 @@ class Recovery:
                     overwrite(stored[chosen.name], paddle.to_tensor(values))
 
         # The verdict has examples of its own: unmasked, in another number, and none if the text is too short.
-        reference = Reference(self._task, self._examples, partial(predict, teacher), reference_name(teacher))
-        verdict = reference.verdict(partial(predict, model))
+        reference = Reference(self._task, self._examples, dense, reference_name(teacher))
+        verdict = reference.verdict(recovered if has_helped else given)
         with replacing_model(self._output) as folder:
             verdict.save(folder)
             sparse = SparseModel(model, self._settings)
             save_in_source_format(sparse, tokenizer, folder, as_paddle=as_paddle)
         return before.result(), after.result() if has_helped else None, verdict
 
+    def _runner(
+        self, model: PretrainedModel, provide: Callable[[paddle.Tensor], paddle.Tensor] = fetched
+    ) -> Callable[[Batch], Outputs]:
+        """Return a function that runs `model`. It keeps small outputs, which the verdict needs again."""
+        known: dict[bytes, Outputs] = {}
+
+        def run(batch: Batch) -> Outputs:
+            key = pickle.dumps(batch)
+            outputs = known.get(key) or predict(model, batch, provide)
+            if self._task.has_small_output:
+                known[key] = outputs
+            return outputs
+
+        return run
+
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
 
-        Even a tenth of a noisy output's error in the loss leaves a classifier further from its teacher than
-        pruning did, and a check by that error chooses a step by chance.
+        Under a task head, a few borderline texts decide any gradient that has passed through later blocks.
+        Its noise undoes what the steps gain, and a check by the output's error chooses a step by chance.
         """
         inside = {id(weight) for block in blocks_of(self._sparse.model) for weight in block.parameters()}
         are_inside = all(id(chosen.weight) in inside for chosen in self._sparse.chosen)
-        return self._task.has_noisy_output and are_inside
+        return self._task.has_small_output and are_inside
 
     def _plan_steps(self) -> None:
         """Set the number of steps, unless the user did, the warm-up, and the steps between two checks."""
@@ -255,8 +280,10 @@ class Recovery:
         if args.max_steps > _USUAL_STEPS:
             # A longer warm-up would look like a stall.
             args.warmup_steps = int(args.warmup_ratio * _USUAL_STEPS)
-        # With fewer steps between them, the checks would take over a fifth of the time.
-        fewest = 2 * padded_size(self._check_batches) / padded_size(self._batches) * len(self._batches)
+        if self._learns_blocks():
+            args.warmup_steps = min(math.ceil(args.warmup_ratio * args.max_steps), _WARMUP_STEPS_FOR_BLOCKS)
+        # With fewer steps between them, the checks would take over a fifteenth of the time.
+        fewest = 8 * padded_size(self._check_batches) / padded_size(self._batches) * len(self._batches)
         args.eval_steps = math.ceil(max(min(args.max_steps / 10, 500), fewest))
 
     def _warn_of_another_teacher(self) -> None:

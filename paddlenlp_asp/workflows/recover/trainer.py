@@ -24,15 +24,21 @@ from ...tasks.base import Outputs, Task
 from ...tasks.sample_maker import Sample
 
 _DISTANCE = "asp_pruned_distance"
+_BLOCK_ERROR = "asp_block_error"
 # A check that gains less than this share is a stall. Each stall cuts the rate, and the last ends the run.
 _LEAST_GAIN = 0.01
 _RATE_CUT = 1 / 3
 _MOST_STALLS = 3
+# A run is on trial until it has gained this share. It is checked often then, and ends if the trial does.
+_FIRST_GAIN = 0.002
+_STEPS_BETWEEN_TRIAL_CHECKS = 16
+_TRIAL_STEPS = 48
 
 
-def distances_in(history: list[dict[str, float]]) -> list[float]:
+def distances_in(history: list[dict[str, float]], of_blocks: bool) -> list[float]:
     """Return the distance from the teacher at each check. The first check comes before any step."""
-    return [entry[_DISTANCE] for entry in history if _DISTANCE in entry]
+    name = _BLOCK_ERROR if of_blocks else _DISTANCE
+    return [entry[name] for entry in history if name in entry]
 
 
 class RecoveryTrainer(ASPTrainer):
@@ -46,12 +52,18 @@ class RecoveryTrainer(ASPTrainer):
     learns_blocks = False
     """Whether it trains and checks by each block's output, and not by the model's."""
 
+    @property
+    def check_name(self) -> str:
+        """The key of a check in the log."""
+        return _BLOCK_ERROR if self.learns_blocks else _DISTANCE
+
     def recover(
         self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
     ) -> None:
         """Train, and leave the model at its best step on the `held_out` batches.
 
-        Without `stops_early`, it keeps to its schedule. `checks_anew` forgets the checks of the `checkpoint`.
+        Without `stops_early`, it keeps to its schedule once it has passed its trial. `checks_anew` forgets
+        the checks of the `checkpoint`.
         """
         self._task = task
         self._held_out = held_out
@@ -60,7 +72,7 @@ class RecoveryTrainer(ASPTrainer):
         self._teacher_outputs: dict[int, Outputs] = {}
         args = self.args
         state = saved_state(args, checkpoint)
-        if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
+        if not checks_anew and self._has_ended(state["log_history"]):
             # The run has ended already.
             args.max_steps = state["global_step"]
         args.load_best_model_at_end = True
@@ -78,14 +90,14 @@ class RecoveryTrainer(ASPTrainer):
         self._teacher.teaches_blocks = self.learns_blocks
         state = self.state
         if self._checks_anew:
-            state.log_history = [entry for entry in state.log_history if _DISTANCE not in entry]
+            state.log_history = [entry for entry in state.log_history if self.check_name not in entry]
+        if not self._checks(state.log_history):
             state.best_model_checkpoint = None
+            self.evaluate()
         if state.best_model_checkpoint:
             # The folder may have been moved, or the checkpoint deleted.
             best = Path(self.args.output_dir, Path(state.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best) if best.is_dir() else None
-        if not distances_in(state.log_history):
-            self.evaluate()
 
     def create_scheduler(self, num_training_steps: int) -> LRScheduler:
         """Return the usual scheduler, with its rate cut once for each stall."""
@@ -95,13 +107,13 @@ class RecoveryTrainer(ASPTrainer):
         return scheduler
 
     def evaluate(self, *_: object, **__: object) -> dict[str, float]:
-        """Make one check, and stop the run at its last stall."""
+        """Make one check, and stop the run if it gains no more."""
         own_distance = self._block_error() if self.learns_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
         distance = all_gather_objects(own_distance)[0]
-        self.log({_DISTANCE: distance})
+        self.log({self.check_name: distance})
         self.control.should_evaluate = False
-        if self._stalls(self.state.log_history) >= _MOST_STALLS:
+        if self._has_ended(self.state.log_history):
             self.control.should_training_stop = True
         return {"eval_distance": distance}
 
@@ -124,13 +136,32 @@ class RecoveryTrainer(ASPTrainer):
         with self.autocast_smart_context_manager():
             return [output.astype("float32") for output in predict(self.model, batch, weights)]
 
+    def is_on_trial(self, history: list[dict[str, float]]) -> bool:
+        """Return whether no check has yet been clearly nearer to the teacher than the first."""
+        distances = distances_in(history, self.learns_blocks)
+        return not any(distance < (1 - _FIRST_GAIN) * distances[0] for distance in distances)
+
+    def _checks(self, history: list[dict[str, float]]) -> list[dict[str, float]]:
+        return [entry for entry in history if self.check_name in entry]
+
+    def _has_ended(self, history: list[dict[str, float]]) -> bool:
+        checks = self._checks(history)
+        if checks and self.is_on_trial(checks):
+            return checks[-1]["step"] - checks[0]["step"] >= _TRIAL_STEPS
+        return self._stalls(checks) >= _MOST_STALLS
+
     def _stalls(self, history: list[dict[str, float]]) -> int:
-        """Count the checks that have gained too little. In a run of a given length, none counts."""
-        if not self._stops_early:
-            return 0
-        checks = pairwise(distances_in(history))
+        """Count the checks that have gained too little. On trial, a loss counts, in a run of any length."""
+        checks = self._checks(history)
+        distances = distances_in(checks, self.learns_blocks)
+        stalls = 0
         # Written so that a distance of NaN is a stall.
-        return sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in checks)
+        for index, (earlier, later) in enumerate(pairwise(distances)):
+            if self.is_on_trial(checks[: index + 1]):
+                stalls += not later <= distances[0]
+            elif self._stops_early:
+                stalls += not later < (1 - _LEAST_GAIN) * earlier
+        return stalls
 
 
 class _CheckAndProgressCallback(ProgressCallback):
@@ -151,6 +182,8 @@ class _CheckAndProgressCallback(ProgressCallback):
         super().on_step_end(args, state, control, **kwargs)
         steps_left = state.max_steps - state.global_step
         control.should_evaluate = steps_left <= 0 or state.global_step % args.eval_steps == 0
+        if state.global_step % _STEPS_BETWEEN_TRIAL_CHECKS == 0:
+            control.should_evaluate |= self._trainer.is_on_trial(state.log_history)
         control.should_save |= control.should_evaluate
         self._steps_taken += 1
         # The first step also warms the device up, so the three after it are timed.
@@ -164,5 +197,6 @@ class _CheckAndProgressCallback(ProgressCallback):
                 )
 
     def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-        if self.training_bar is not None and _DISTANCE in logs:
-            self.training_bar.set_postfix_str(f"distance from the teacher {logs[_DISTANCE]:.4g}")
+        name = self._trainer.check_name
+        if self.training_bar is not None and name in logs:
+            self.training_bar.set_postfix_str(f"distance from the teacher {logs[name]:.4g}")
