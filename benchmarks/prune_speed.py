@@ -64,8 +64,8 @@ class Setup:
 
 
 SETUPS = {
-    "tagger": Setup("dslim/bert-base-NER", "wikigold/train.conll", tagger_losses, 0.4),
-    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M", "python_docs/train.txt", language_losses, 0.4),
+    "tagger": Setup("dslim/bert-base-NER", "wikigold/train.conll", tagger_losses, 0.38),
+    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M", "python_docs/train.txt", language_losses, 0.2),
 }
 
 

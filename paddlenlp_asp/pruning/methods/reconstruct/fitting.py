@@ -21,12 +21,12 @@ from .spectrum import Spectrum
 FEWEST_STEPS = 32
 """The steps that the user's data makes, if it can be split that finely."""
 # The peak rate, relative to a weight's size. Beyond `_RATE_STEPS` steps, it falls with their square root.
-_RATE = 0.025
+_RATE = 0.03
 _RATE_STEPS = 80
 # How much of its mean square RMSProp keeps at each step. With so few steps, momentum does not help.
 _MEMORY = 0.7
-# An input that is weaker than this share of the median gets no larger steps.
-_WEAKEST = 0.5
+# More passes gain little for their time.
+_PASSES = 1.2
 _TINY = 1e-30
 
 
@@ -66,9 +66,9 @@ class FittedWeight:
         sparse = admm(dense, hessian, spectrum, context.sparse.pattern)
         self.shard = context.shard(candidate, sparse)
         self.leveller = spectrum.leveller()
-        # A step changes each output in proportion to its size, and by as much through any input.
+        # A step changes each output in proportion to its size, and no more through a strong input.
         output_sizes = (column_sums(dense.square()) / len(dense)).sqrt()
-        input_sizes = (spectrum.scales / spectrum.scales.median()).clip(min=_WEAKEST)
+        input_sizes = (spectrum.scales / spectrum.scales.median()).clip(min=1)
         is_kept = (sparse.abs() > 0).astype("float32")
         self._step_sizes = context.shard(candidate, is_kept * output_sizes / input_sizes)
         self._square = paddle.zeros_like(self.shard)
@@ -152,11 +152,12 @@ def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Te
 
 
 def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
-    """Yield each example once, shuffled, with small batches put together."""
+    """Yield the examples shuffled, and then some of them again, with small batches put together."""
     own_rows = sum(example.rows for example in examples if not example.input.batch.is_varied)
     fewest_rows = min(own_rows / FEWEST_STEPS, BATCH_TOKENS) / 2
+    order = np.random.default_rng(0).permutation(len(examples))
     together = []
-    for index in np.random.default_rng(0).permutation(len(examples)):
+    for index in np.resize(order, round(_PASSES * len(order))):
         together.append(examples[index])
         if sum(example.rows for example in together) >= fewest_rows:
             yield together

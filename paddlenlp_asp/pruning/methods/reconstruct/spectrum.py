@@ -18,7 +18,9 @@ DAMPING = 0.25
 _FLOOR = 1e-3
 # How many directions ADMM solves exactly, and along how many a gradient is levelled.
 _SOLVED = 256
-_LEVELLED = 64
+_LEVELLED = 128
+# A single batch shows fewer.
+_IN_A_BATCH = 64
 _ITERATIONS = 4
 
 
@@ -56,7 +58,7 @@ class Spectrum:
     def strongest_in(cls, rows: Tensor) -> "Spectrum":
         """Return the directions of `rows.T @ rows` that a `Leveller` needs, without forming that matrix."""
         return cls._estimated(
-            lambda basis: rows.matmul(rows @ basis, transpose_x=True), column_sums(rows.square()), _LEVELLED
+            lambda basis: rows.matmul(rows @ basis, transpose_x=True), column_sums(rows.square()), _IN_A_BATCH
         )
 
     def leveller(self) -> Leveller:
