@@ -15,12 +15,12 @@ class Chat:
     """Its place in its file, for errors."""
     tools: object = None
     is_pair: bool = False
-    """Whether it is one `src` and its `tgt`, which mean something without a template too."""
+    """Whether it is one question and its answer, given without roles. Those need no template."""
 
     @property
     def texts(self) -> tuple[str, ...]:
         """The content of each message."""
-        return tuple(message["content"] for message in self.messages)
+        return tuple(message["content"] or "" for message in self.messages)
 
 
 @dataclass(frozen=True)

@@ -1,75 +1,138 @@
-"""Reading the rows of a table as chats."""
+"""Reading the rows of a table as chats, in the layouts of OpenAI, ShareGPT, Alpaca and PaddleNLP."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-from ..errors import ASPError, first_few
+from ..errors import explaining, tell_once
 from ..files import Json
 from ..texts import Chat
 from .records import Table, cell_text
 
+_LAYOUTS = ({"messages"}, {"conversations"}, {"src", "tgt"}, {"instruction", "output"})
+_KEYS = {"from": "role", "value": "content"}
+_ROLES = {
+    "human": "user",
+    "developer": "system",
+    "observation": "tool",
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+}
+
+
+class _Arguments(Json):
+    """A call's arguments. Most templates take an object, but some, such as DeepSeek's, take its JSON text."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
+
+    def __radd__(self, text: str) -> str:
+        return f"{text}{self}"
+
 
 def holds_chats(table: Table) -> bool:
-    """Return whether a table has `messages`, or `src` and `tgt`, and no column `text`."""
-    columns = set(table.columns())
-    return "text" not in columns and ("messages" in columns or {"src", "tgt"} <= columns)
+    """Return whether a table has the columns of one of the layouts, and no column `text`."""
+    columns = {column.lower() for column in table.columns()}
+    return "text" not in columns and any(layout <= columns for layout in _LAYOUTS)
 
 
 def read_chats(table: Table) -> Iterator[Chat]:
-    """Yield a chat for each row."""
+    """Yield a chat for each row, and name the columns that are no part of it."""
     for number, record in table.rows():
         where = table.where(number)
-        if record.get("messages") is not None:
-            yield Chat(_checked_messages(record["messages"], where), where, record.get("tools"))
-        elif {"src", "tgt"} <= record.keys():
-            messages = _from_turns(record, where)
-            yield Chat(messages, where, is_pair=len(messages) == 2)
+        # Each column that is read is taken out of the row.
+        row = _filled(record)
+        if isinstance(row.get("context"), dict):
+            row = _filled(row.pop("context")) | row
+        with explaining(where):
+            given = _objects(row, "messages") or _objects(row, "conversations")
+            messages = given or _from_turns(row)
+            system = row.pop("system", None)
+            if system:
+                messages.insert(0, {"role": "system", "content": system})
+            yield Chat(
+                list(map(_message, messages)),
+                where,
+                _objects(row, "tools") or None,
+                is_pair=not given and len(messages) == 2,
+            )
+        for column in row:
+            tell_once(f'The column "{column}" of {table.name} is not read.')
+
+
+def _from_turns(row: Json) -> list[Json]:
+    """Read Alpaca's layout, or PaddleNLP's, whose `src` and `tgt` may list a text for each turn."""
+    messages = []
+    try:
+        if "instruction" in row:
+            question = f"{_text_of(row.pop('instruction'))}\n{cell_text(row.pop('input', None))}".strip()
+            turns = [*_parsed(row.pop("history", None)), (question, row.pop("output"))]
         else:
-            raise ASPError(f'{where} has no "messages", or "src" and "tgt", only: {first_few(record)}.')
+            turns = [*zip(_as_list(row.pop("src")), _as_list(row.pop("tgt")), strict=True)]
+        for question, answer in turns:
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    except (KeyError, ValueError):
+        raise ValueError(
+            'a chat needs "messages", "conversations", "instruction" with "output", or "src" with "tgt". '
+            'The last two may be lists of as many texts, and "history" lists pairs.'
+        ) from None
+    return messages
 
 
-def _checked_messages(messages: object, where: str) -> list[Json]:
-    """Return the messages, each with one text as its content."""
-    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise ASPError(f'{where}: "messages" must list objects with "role" and "content".')
-    checked = []
-    for message in messages:
-        # Parquet gives each message the keys of all.
-        own = {key: value for key, value in message.items() if value is not None}
-        checked.append(own | {"content": _text_of(own.get("content", ""), where)})
-    return checked
+def _message(given: Json) -> Json:
+    """Return a message as a template takes it. Its content is one text, or None beside calls of tools."""
+    message = {_KEYS.get(key, key): value for key, value in _filled(given).items()}
+    role = cell_text(message.get("role")).strip().lower()
+    calls = _objects(message, "content" if role == "function_call" else "tool_calls")
+    if calls:
+        message["tool_calls"] = list(map(_call, calls))
+    if not (role and (calls or "content" in message)):
+        raise ValueError('each message needs "role" and "content", or "from" and "value".')
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError('the "weight" of a message must be the number 0 or 1.')
+    return message | {"role": _ROLES.get(role, role), "content": _text_of(message.get("content"))}
 
 
-def _is_message(message: object) -> bool:
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        return False
-    return message.get("content") is not None or bool(message.get("tool_calls"))
+def _call(call: Json) -> Json:
+    """Return a call in OpenAI's form, but with an object as its arguments."""
+    if "function" not in call:
+        call = {"type": "function", "function": call}
+    function = dict(call["function"])
+    function["arguments"] = _Arguments(*_objects(function, "arguments"))
+    return call | {"function": function}
 
 
-def _text_of(content: object, where: str) -> str:
+def _text_of(content: object) -> str | None:
     """Join a message's content, which is a text or an object that has one, or a list of those."""
+    if content is None:
+        return None
     text = ""
     for part in _as_list(content):
         if isinstance(part, dict):
             part = part.get("text")
         if not isinstance(part, str):
-            raise ASPError(f"{where} has a message that is not text.")
+            raise ValueError("it has a message that is not text.")
         text += part
     return cell_text(text)
 
 
-def _from_turns(record: Json, where: str) -> list[Json]:
-    """Read PaddleNLP's form, where `src` and `tgt` are each one text or a list with a text for each turn."""
-    questions = _as_list(record["src"])
-    answers = _as_list(record["tgt"])
-    if not questions or len(questions) != len(answers):
-        raise ASPError(f'{where}: "src" and "tgt" must be texts, or lists of as many texts.')
-    system = record.get("system")
-    if not system and isinstance(record.get("context"), dict):
-        system = record["context"].get("system")
-    turns = [("system", system)] if system else []
-    for question, answer in zip(questions, answers, strict=True):
-        turns += [("user", question), ("assistant", answer)]
-    return [{"role": role, "content": _text_of(text, where)} for role, text in turns]
+def _objects(holder: Json, key: str) -> list[Json]:
+    """Take `key` out of `holder`, and return copies of its objects. They, or their list, may be JSON text."""
+    with suppress(TypeError, ValueError):
+        return [dict(_parsed(one)) for one in _as_list(_parsed(holder.pop(key, None)))]
+    raise ValueError(f'"{key}" must hold JSON objects, or their JSON text.')
+
+
+def _parsed(value: object) -> Any:
+    """Return what a JSON text holds, and any other value as it is. A missing value is an empty list."""
+    if value and isinstance(value, str):
+        value = json.loads(value)
+    return value or []
+
+
+def _filled(record: Json) -> Json:
+    """Return a copy with keys in lower case, and without the nulls that Parquet puts for missing keys."""
+    return {key.lower(): value for key, value in record.items() if value is not None}
 
 
 def _as_list(value: object) -> list[object]:

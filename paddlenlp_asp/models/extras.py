@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 from paddle import distributed, nn
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddlenlp.generation import GenerationConfig
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
@@ -92,7 +94,10 @@ def load_extras(
         skipped += [*EMBEDDER_FILES, "README*"]
     extras.files = {name: (folder / name).read_bytes() for name in names if not matches(name, skipped)}
     extras.left_behind = left_behind(folder, names)
-    if model.can_generate():
+    if isinstance(model, PipelineLayer):
+        # A pipeline cannot generate, but the model that it saves can.
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    if model.generation_config:
         extras.generation = read_optional_json(folder / GENERATION)
         model.generation_config.update(**extras.generation)
         extras.generation_at_load = model.generation_config.to_dict()
@@ -178,7 +183,7 @@ def _set_others_aside(files: dict[str, bytes], destination: Path) -> None:
 def chosen_generation(folder: Path, config: PretrainedConfig) -> Json:
     """Return a folder's generation settings in the terms of `transformers`, without PaddleNLP's defaults."""
     settings = read_optional_json(folder / GENERATION)
-    if settings.get("_from_model_config") and "transformers_version" not in settings:
+    if "_from_model_config" in settings and "transformers_version" not in settings:
         defaults = _PADDLES_DEFAULTS | {name: getattr(config, name) for name in TOKEN_IDS}
         settings = {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
     strategy = settings.pop("decode_strategy", None)

@@ -82,6 +82,6 @@ def general_replies(task: Generate, model: Runner) -> dict[str, str]:
             ids.append(int(logits[at, len(ids) - 1, :vocabulary].argmax()))
     replies = {}
     for prompt, ids in rows.items():
-        reply = takewhile(lambda index: index != tokenizer.eos_token_id, ids[-new_tokens:])
+        reply = takewhile(lambda index: index not in tokenizer.all_special_ids, ids[-new_tokens:])
         replies[prompt] = tokenizer.decode(list(reply))
     return replies

@@ -34,7 +34,7 @@ from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
 from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
-from .answers import collate_chats, encode_chats, find_parts
+from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
 from .launch import model_to_evaluate
@@ -156,6 +156,7 @@ class ChatModel:
             multiple = length
         self.collate = partial(collate_chats, multiple=multiple)
         if args.do_train:
+            learn_to_stop(self.model, self.tokenizer, self.data["train"])
             digest = digest_of_samples(self.data["train"])
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
 

@@ -1,8 +1,10 @@
 """From a text or a chat to token ids."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from functools import partial
+from itertools import chain, takewhile, zip_longest
 from operator import eq
 
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
@@ -46,7 +48,10 @@ def _beginning(text: str, characters: int) -> str:
 
 def shortened_chat(chat: Chat, tokens: int) -> Chat:
     """Return `chat` with each of its messages `shortened`."""
-    messages = [message | {"content": shortened(message["content"], tokens)} for message in chat.messages]
+    # A null content stays null.
+    messages = [
+        one | {"content": one["content"] and shortened(one["content"], tokens)} for one in chat.messages
+    ]
     return replace(chat, messages=messages)
 
 
@@ -56,7 +61,8 @@ def encode(tokenizer: PretrainedTokenizerBase, text: str) -> list[int]:
     run = tokenizer
     if type(tokenizer).__module__.startswith("paddlenlp."):
         run = tokenizer.encode
-    return run(text, add_special_tokens=False, verbose=False)["input_ids"]
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    return run(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def end_of_text(tokenizer: PretrainedTokenizerBase) -> list[int]:
@@ -73,28 +79,32 @@ def chat_ids(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool = F
     """Return the ids of a chat by the model's template. With `as_prompt`, they end where an answer begins."""
     template = tokenizer.chat_template
     if not template:
-        raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
+        if not chat.is_pair:
+            raise ASPError(f"{chat.where} is a chat, and the model has no chat template.")
+        # Without a template, PaddleNLP's finetuning puts the answer straight after the question.
+        question, *answers = chat.texts
+        ids = tokenizer.encode(question, verbose=False)["input_ids"]
+        for answer in answers:
+            ids += encode(tokenizer, answer) + end_of_text(tokenizer)
+        return ids
     with explaining(f"{chat.where} does not fit the model's chat template"):
         if not hasattr(template, "render"):
             return _by_paddles_template(chat, tokenizer, as_prompt)
-        text = template.render(
-            messages=chat.messages,
-            tools=chat.tools,
-            add_generation_prompt=as_prompt,
-            **tokenizer.special_tokens_map,
+        render = partial(
+            template.render, tools=chat.tools, add_generation_prompt=as_prompt, **tokenizer.special_tokens_map
         )
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return encode(tokenizer, text.encode(errors="replace").decode())
+        text = render(messages=[message | {"content": message["content"] or ""} for message in chat.messages])
+    # Some templates write a call only if its content is null. Others fail on a null, or print it.
+    with suppress(Exception):
+        text = min(render(messages=chat.messages), text, key=lambda one: one.count("None"))
+    return encode(tokenizer, text)
 
 
 def _by_paddles_template(chat: Chat, tokenizer: PretrainedTokenizerBase, as_prompt: bool) -> list[int]:
     """Use a `chat_template.json`, which knows only pairs of a question and an answer."""
     texts = [message["content"] for message in chat.messages if message["role"] != "system"]
+    encoded = tokenizer.encode_chat_inputs(list(zip_longest(texts[::2], texts[1::2], fillvalue="")), {})
+    parts = [encoded.get("system", []), *chain(*encoded["conversations"])]
     if as_prompt:
-        turns = [texts[at : at + 2] for at in range(0, len(texts), 2)]
-        return tokenizer.apply_chat_template(turns)["input_ids"]
-    encoded = tokenizer.encode_chat_inputs(list(zip(texts[::2], [*texts[1::2], ""], strict=False)), {})
-    ids = encoded.get("system", [])
-    for question, answer in encoded["conversations"]:
-        ids += question + answer
-    return ids
+        parts.pop()
+    return list(chain(*parts))

@@ -6,12 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from ..errors import ASPError
+from ..errors import ASPError, warn_once
 from ..models.config import input_names, longest_input
 from ..models.families import family_of
 from ..texts import Chat, Chunk, Item
 from .base import Task
-from .encoding import chat_ids, encode, end_of_text, shared_length, shortened, shortened_chat
+from .chat_check import lost_parts
+from .encoding import chat_ids, encode, shared_length, shortened, shortened_chat
 
 Sample = dict[str, np.ndarray]
 """A model's inputs for one text, without padding."""
@@ -28,7 +29,7 @@ class SampleMaker:
         if length is not None and not 2 <= length <= most:
             raise ASPError(f"max_seq_length must be from 2 to the model's {most}, not {length}.")
         self._task = task
-        self._tokenizer = task.tokenizer
+        self.tokenizer = task.tokenizer
         self._names = input_names(task.config)
         self.length = length or min(task.modules.max_length or most, most, _LONGEST_DEFAULT)
 
@@ -55,20 +56,18 @@ class SampleMaker:
             fewest = room
 
     def ids_of_chat(self, chat: Chat, as_prompt: bool = False) -> list[int]:
-        """Return all ids of a chat. With `as_prompt`, they end where the model's answer begins."""
-        tokenizer = self._tokenizer
-        if tokenizer.chat_template or not chat.is_pair:
-            return chat_ids(chat, tokenizer, as_prompt)
-        # Without a template, PaddleNLP's finetuning puts the answer straight after the question.
-        question, *answers = chat.texts
-        ids = tokenizer.encode(question, verbose=False)["input_ids"]
-        for answer in answers:
-            ids += encode(tokenizer, answer) + end_of_text(tokenizer)
+        """Return all ids of a chat, and warn of what its template leaves out.
+
+        With `as_prompt`, they end where the model's answer begins.
+        """
+        ids = chat_ids(chat, self.tokenizer, as_prompt)
+        for part in lost_parts(chat, self.tokenizer, ids):
+            warn_once(f"In some chats, {part}.")
         return ids
 
     def _of_chunk(self, chunk: Chunk) -> list[Sample]:
         (text,) = self._task.inputs_for((chunk.text,))[0]
-        ids = encode(self._tokenizer, text)
+        ids = encode(self.tokenizer, text)
         before, after = self._special_ids
         room = max(self.length - len(before + after), 1)
         return [self._sample(before + ids[at : at + room] + after) for at in range(0, len(ids), room)]
@@ -91,11 +90,11 @@ class SampleMaker:
         if prompt:
             turns.insert(0, ("system", prompt))
         messages = [{"role": role, "content": text} for role, text in turns]
-        return chat_ids(Chat(messages, "A pair"), self._tokenizer)
+        return chat_ids(Chat(messages, "A pair"), self.tokenizer)
 
     def _of_texts(self, texts: tuple[str, ...]) -> Sample:
         """Encode a text or a pair. A decoder gets the second text of a pair, or else the text itself."""
-        truncated = partial(self._tokenizer.encode, max_length=self.length, truncation=True)
+        truncated = partial(self.tokenizer.encode, max_length=self.length, truncation=True)
         if "decoder_input_ids" in self._names:
             return self._sample(truncated(texts[0])["input_ids"], target=truncated(texts[-1])["input_ids"])
         encoded = truncated(*texts)
@@ -127,13 +126,13 @@ class SampleMaker:
 
     @cached_property
     def _has_segments(self) -> bool:
-        return "token_type_ids" in self._tokenizer.encode("a")
+        return "token_type_ids" in self.tokenizer.encode("a")
 
     @cached_property
     def _special_ids(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text. Not all of its classes can be asked."""
-        bare = encode(self._tokenizer, "a")
-        full = self._tokenizer.encode("a")["input_ids"]
+        bare = encode(self.tokenizer, "a")
+        full = self.tokenizer.encode("a")["input_ids"]
         for start in range(len(full)):
             end = start + len(bare)
             if full[start:end] == bare:

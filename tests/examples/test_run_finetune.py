@@ -204,6 +204,33 @@ def test_a_run_that_held_chats_out_by_position_resumes_with_the_same_ones(stages
     assert resumed["eval_loss"] == pytest.approx(first["eval_loss"], abs=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["full", "lora", pytest.param("pipeline", marks=pytest.mark.slow)])
+def test_a_tuned_base_model_stops_at_the_end_of_its_turn(mode, tmp_path):
+    """As in Qwen2.5, the template ends a turn with another special token, and then a line break."""
+    flags = prepared(tmp_path) | {"asp_method": "magnitude", "do_train": True, "max_steps": 30}
+    (tmp_path / "dense/chat_template.jinja").write_text(TEMPLATE.replace("eos_token", "bos_token + '\\n'"))
+    (tmp_path / "dense/generation_config.json").write_text('{"eos_token_id": 2, "min_p": 0.1}')
+    tuned = tmp_path / "out"
+    if mode == "pipeline":
+        more = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
+        on_ranks(2, run_example, "run_finetune", **flags | more)
+    else:
+        run_example("run_finetune", **flags, lora=mode == "lora")
+    if mode == "lora":
+        export(tuned / "pruned_base", adapter=tuned, format="hf", output_dir=tmp_path / "shipped")
+    else:
+        export(tuned, format="hf", output_dir=tmp_path / "shipped")
+    settings = json.loads((tmp_path / "shipped/generation_config.json").read_text())
+    assert settings["eos_token_id"] == [1, 2] and settings["min_p"] == 0.1
+    if mode == "full":
+        model, tokenizer = load_pretrained(tuned)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": CHATS[0]["src"]}], return_tensors="pd"
+        )
+        reply = model.generate(**prompt, max_new_tokens=30, use_cache=True)[0][0].tolist()
+        assert len(reply) < 30 and reply.index(tokenizer.bos_token_id) == len(reply) - 1
+
+
 def test_a_very_long_prompt_keeps_its_end_and_is_not_tokenized_whole(tmp_path):
     maker = SampleMaker(task_of(*load_pretrained(chat_model(tmp_path / "model"))), 16)
     short, long = (Text([{"src": "A model " * count, "tgt": "keeps two"}]) for count in (50, 100_000))

@@ -3,6 +3,7 @@ import pyarrow.parquet
 import pytest
 
 from paddlenlp_asp import load_pretrained
+from paddlenlp_asp.errors import warn_once
 from tests.workflows.support import assert_rejected, chat_model, run, samples_of, succeed, write_lines
 
 MESSAGES = [{"role": "user", "content": "A model?"}, {"role": "assistant", "content": "稀疏 weights."}]
@@ -29,6 +30,16 @@ def ids_of(path, folder):
             {"messages": [one | {"content": [{"type": "text", "text": one["content"]}]} for one in MESSAGES]},
             RENDERED,
         ),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "A model?"},
+                    {"from": "gpt", "value": PAIR["tgt"]},
+                ]
+            },
+            RENDERED,
+        ),
+        ({"instruction": PAIR["src"], "input": "", "output": PAIR["tgt"]}, RENDERED),
         ({name: [text] * 2 for name, text in PAIR.items()}, RENDERED * 2),
         (PAIR | {"system": "{{ 1 + 1 }}"}, "[system] {{ 1 + 1 }}</s>" + RENDERED),
     ],
@@ -58,6 +69,16 @@ def test_the_commands_read_chats(dense, tmp_path, capsys):
     assert succeed(capsys, "eval", pruned, "--text_file", chats, "--json").json()["tokens"] > 100
 
 
+@pytest.mark.parametrize("command", ["eval", "compare"])
+def test_a_command_says_what_the_template_leaves_out(command, dense, tmp_path, capsys, log):
+    warn_once.cache_clear()
+    chats = [{"messages": [MESSAGES[0] | {"name": "Jacqueline"}, MESSAGES[1]], "source": "web"}] * 4
+    models = [dense] * (2 if command == "compare" else 1)
+    done = succeed(capsys, command, *models, "--text_file", write_lines(tmp_path / "chats.jsonl", chats))
+    assert log.text.count("the sample lacks all or part of the user's 'name'") == 1
+    assert "'content'" not in log.text and 'The column "source"' in done.err
+
+
 def test_without_a_template_only_a_pair_can_be_read(tmp_path, capsys):
     (plain := chat_model(tmp_path / "plain", pruned=False)).joinpath("chat_template.jinja").unlink()
     (found,), tokenizer = ids_of(write_lines(tmp_path / "pair.jsonl", [PAIR]), plain)
@@ -70,11 +91,21 @@ def test_without_a_template_only_a_pair_can_be_read(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": "hello"}, 'Line 2 of {}: "messages" must list objects'),
-        ({"messages": [{"from": "human", "value": "hello"}]}, '"role" and "content"'),
+        ({"messages": "hello"}, 'Line 2 of {}: "messages" must hold JSON objects'),
+        ({"messages": [{"speaker": "human", "value": "hello"}]}, '"role" and "content"'),
+        ({"messages": [{"role": "assistant", "content": None}]}, '"role" and "content"'),
+        ({"messages": [MESSAGES[0], MESSAGES[1] | {"weight": 0.5}]}, "the number 0 or 1"),
+        ({"messages": [MESSAGES[0], MESSAGES[1] | {"weight": "0"}]}, "the number 0 or 1"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a message that is not text"),
+        ({"messages": MESSAGES, "tools": "move(to)"}, '"tools" must hold JSON objects'),
+        (
+            {"messages": [{"role": "gpt", "tool_calls": [{"name": "f", "arguments": "[1"}]}]},
+            '"arguments" must hold',
+        ),
         ({"src": ["a", "b"], "tgt": ["c"]}, "lists of as many texts"),
-        ({"src": "a", "tgt": None}, "a message that is not text"),
-        ({"prompt": "a"}, 'Line 2 of {} has no "messages"'),
+        ({"src": "a", "tgt": None}, '"src" with "tgt"'),
+        ({"instruction": "a", "output": "b", "history": ["one", "three"]}, '"history" lists pairs'),
+        ({"prompt": "a"}, 'Line 2 of {}: a chat needs "messages"'),
     ],
 )
 def test_a_bad_chat_is_named(record, message, dense, tmp_path, capsys):
