@@ -3,7 +3,6 @@
 - A sum or product that broadcasts along the heads, as with an attention mask or a rotary embedding.
 - A product whose first factor is the one to broadcast, as in the RMSNorm of Llama, Qwen2 and Mistral.
 - `pow(2)`, which that norm calls too.
-- A product with a tensor of one number, by which gradients are clipped.
 - AdamW, where it has no decay to apply.
 """
 
@@ -25,7 +24,6 @@ def avoiding_slow_kernels() -> Iterator[None]:
         wrapped(Tensor, "__add__", _combine),
         wrapped(Tensor, "__mul__", _combine),
         wrapped(Tensor, "pow", _pow),
-        wrapped(Tensor, "multiply_", _multiply_in_place),
         replaced(adamw, "_C_ops", Overlay(_C_ops, adamw_=_adamw)),
     ):
         yield
@@ -48,22 +46,12 @@ def _pow(power: Callable[..., Tensor], x: Tensor, y: object, name: str | None = 
     return power(x, y, name)
 
 
-def _multiply_in_place(multiply: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
-    if y.ndim == 0 and y.stop_gradient and _is_plain(x):
-        return x.scale_(float(y))
-    return multiply(x, y)
-
-
 def _adamw(*inputs: Any) -> object:
     """Take the step by the kernel that Adam has for lists of weights."""
     weight, gradient, rate, mean, square, _, beta1_power, beta2_power, _, skip, *settings = inputs
     beta1, beta2, epsilon, rate_ratio, decay, has_decay, *_, amsgrad = settings
-    if not _is_plain(weight) or (decay and has_decay) or rate_ratio != 1 or skip is not None or amsgrad:
+    is_plain = weight.place.is_cpu_place() and weight.dtype == paddle.float32 and not weight.is_dist()
+    if not is_plain or (decay and has_decay) or rate_ratio != 1 or skip is not None or amsgrad:
         return _C_ops.adamw_(*inputs)
     state = [weight], [gradient], [rate], [mean], [square], None, [beta1_power], [beta2_power], None
     return _C_ops.merged_adam_(*state, beta1, beta2, epsilon, False, False, False)
-
-
-def _is_plain(x: Tensor) -> bool:
-    """Return whether `x` is a whole float32 tensor on a CPU."""
-    return x.place.is_cpu_place() and x.dtype == paddle.float32 and not x.is_dist()

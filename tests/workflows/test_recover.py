@@ -276,14 +276,13 @@ def test_with_no_setting_it_goes_on_while_it_gains(tmp_path, capsys):
 @pytest.mark.parametrize("rate", [1e-7, 30])
 def test_a_run_that_does_not_help_ends_within_its_first_steps(rate, length, tmp_path, capsys):
     assert recover(capsys, *twins(tmp_path), "--learning_rate", rate, *length).status == 0
-    assert max(checks_in(tmp_path / "out")) == 48
+    assert list(checks_in(tmp_path / "out")) == [0, 16, 32, 48]
 
 
 def test_a_rate_that_harms_is_cut_in_a_run_of_any_length(tmp_path, capsys):
     recover(capsys, *twins(tmp_path), "--learning_rate", 30, "--max_steps", 1000)
     rates = checks_in(tmp_path / "out", "learning_rate")
-    # Both steps are in the warm-up, where the rate would double.
-    assert rates[20] / rates[10] == pytest.approx(2 / 3, rel=0.01)
+    assert rates[20] / rates[10] == pytest.approx(1 / 3, rel=0.02)
 
 
 def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
@@ -297,12 +296,12 @@ def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
 
 
 def test_a_given_length_keeps_its_schedule_whatever_is_saved(tmp_path, capsys):
-    words = [*twins(tmp_path), "--learning_rate", 1e-6, "--max_steps", 40, "--save_steps", 1000]
+    words = [*twins(tmp_path), "--learning_rate", 1e-4, "--max_steps", 40, "--save_steps", 1000]
     recover(capsys, *words)
-    assert len(checks_in(tmp_path / "out")) > 3
+    assert len(checks_in(tmp_path / "out")) > 2
     history = json.loads((tmp_path / "out/checkpoint-40/trainer_state.json").read_text())["log_history"]
     rates = [entry["learning_rate"] for entry in history if "loss" in entry]
-    assert rates == pytest.approx(np.array([30, 20, 10, 0]) / 38e6, rel=1e-2)
+    assert rates == pytest.approx(np.array([30, 20, 10, 0]) / 38e4, rel=1e-2)
 
 
 def test_the_best_step_is_kept(tmp_path, capsys, monkeypatch):

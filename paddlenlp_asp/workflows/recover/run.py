@@ -47,16 +47,17 @@ from ...tasks import task_of
 from ...tasks.base import Outputs
 from ...tasks.batches import Batch, first_tokens, in_batches
 from .levelling import level_gradients
-from .trainer import RecoveryTrainer, distances_in
+from .trainer import BLOCK_ERROR, DISTANCE, RecoveryTrainer, distances_in
 from .variation import VariedBatches, padded_size
 
 _RATE = 0.004
-# A block's own error has a steadier gradient, which bears a higher rate and needs little warm-up.
+# A block's own error has a steadier gradient, which bears a higher rate.
 _RATE_FOR_BLOCKS = 0.007
-_WARMUP_STEPS_FOR_BLOCKS = 8
 # A model with a task head starts near its teacher, and its output's error has a noisy gradient.
 _RATE_FOR_HEADS = 0.001
 _USUAL_STEPS = 3000
+# A longer warm-up would look like a stall.
+_MOST_WARMUP_STEPS = 8
 # Over a text that is too short for the usual steps.
 _MOST_PASSES = 30
 
@@ -94,7 +95,6 @@ class Recovery:
             # Each item of the data set is a whole batch.
             per_device_train_batch_size=1,
             remove_unused_columns=False,
-            warmup_ratio=0.05,
             # In so short a run, more momentum overshoots.
             adam_beta1=0.7,
             adam_beta2=0.99,
@@ -148,10 +148,12 @@ class Recovery:
         self._batches = in_batches(samples, batch_tokens)
         self._held_out = in_batches(held_out)
         self._check_batches = self._held_out
+        self._check_key = DISTANCE
         rate = _RATE_FOR_HEADS if task.has_small_output else _RATE
         if self._learns_blocks():
             # The blocks' error is steady on a little text.
             self._check_batches = in_batches(first_tokens(held_out, HELD_OUT_TOKENS))
+            self._check_key = BLOCK_ERROR
             rate = _RATE_FOR_BLOCKS
 
         args.learning_rate = args.learning_rate or rate
@@ -160,9 +162,9 @@ class Recovery:
         inputs = {"data": digest, "schedule": schedule}
         history = saved_state(args, self._checkpoint)["log_history"]
         unchecked = []
-        if self._checkpoint and not distances_in(history, self._learns_blocks()):
+        if self._checkpoint and not distances_in(history, self._check_key):
             # The checkpoint is of an earlier release. One of 4d5083e has no check, and another digest.
-            unchecked = ["schedule"] if distances_in(history, of_blocks=False) else list(inputs)
+            unchecked = ["schedule"] if distances_in(history, DISTANCE) else list(inputs)
         run_folder_of(args).declare(
             self._checkpoint, os.fspath(self._model), inputs, allow_changes, unchecked
         )
@@ -194,7 +196,7 @@ class Recovery:
         trainer = RecoveryTrainer(
             model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
         )
-        trainer.learns_blocks = self._learns_blocks()
+        trainer.check_key = self._check_key
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
@@ -204,7 +206,7 @@ class Recovery:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
             raise ASPError(f"The loss is not finite. Try a lower learning_rate. {START_AGAIN}") from None
-        return distances_in(trainer.state.log_history, trainer.learns_blocks)
+        return distances_in(trainer.state.log_history, self._check_key)
 
     def save_the_better(self, as_paddle: bool) -> tuple[Json, Json | None, Verdict]:
         """Save the trained model if it does better on held-out text, and otherwise the given one.
@@ -277,11 +279,7 @@ class Recovery:
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
             args.max_steps = max(one_pass, min(_MOST_PASSES * one_pass, _USUAL_STEPS))
-        if args.max_steps > _USUAL_STEPS:
-            # A longer warm-up would look like a stall.
-            args.warmup_steps = int(args.warmup_ratio * _USUAL_STEPS)
-        if self._learns_blocks():
-            args.warmup_steps = min(math.ceil(args.warmup_ratio * args.max_steps), _WARMUP_STEPS_FOR_BLOCKS)
+        args.warmup_steps = min(math.ceil(args.max_steps / 20), _MOST_WARMUP_STEPS)
         # With fewer steps between them, the checks would take over a fifteenth of the time.
         fewest = 8 * padded_size(self._check_batches) / padded_size(self._batches) * len(self._batches)
         args.eval_steps = math.ceil(max(min(args.max_steps / 10, 500), fewest))

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -23,22 +23,26 @@ from ...scoring.comparison import Comparison, predict
 from ...tasks.base import Outputs, Task
 from ...tasks.sample_maker import Sample
 
-_DISTANCE = "asp_pruned_distance"
-_BLOCK_ERROR = "asp_block_error"
+# The keys of a check in the log. The two are on different scales.
+DISTANCE = "asp_pruned_distance"
+BLOCK_ERROR = "asp_block_error"
 # A check that gains less than this share is a stall. Each stall cuts the rate, and the last ends the run.
 _LEAST_GAIN = 0.01
 _RATE_CUT = 1 / 3
 _MOST_STALLS = 3
-# A run is on trial until it has gained this share. It is checked often then, and ends if the trial does.
-_FIRST_GAIN = 0.002
-_STEPS_BETWEEN_TRIAL_CHECKS = 16
-_TRIAL_STEPS = 48
+# Until a run of any length has gained this share, it is checked often, and each check is a stall.
+_FIRST_GAIN = 0.001
+_STEPS_BETWEEN_FIRST_CHECKS = 16
 
 
-def distances_in(history: list[dict[str, float]], of_blocks: bool) -> list[float]:
+def distances_in(history: list[dict[str, float]], key: str) -> list[float]:
     """Return the distance from the teacher at each check. The first check comes before any step."""
-    name = _BLOCK_ERROR if of_blocks else _DISTANCE
-    return [entry[name] for entry in history if name in entry]
+    return [entry[key] for entry in history if key in entry]
+
+
+def _since_first_gain(distances: list[float]) -> list[float]:
+    """Return the distances from the first one that is clearly below that of the given model."""
+    return list(dropwhile(lambda distance: not distance < (1 - _FIRST_GAIN) * distances[0], distances))
 
 
 class RecoveryTrainer(ASPTrainer):
@@ -49,30 +53,24 @@ class RecoveryTrainer(ASPTrainer):
 
     gives_own_verdict = True
     """`recover` judges the model as it saves it, so the Trainer does not."""
-    learns_blocks = False
-    """Whether it trains and checks by each block's output, and not by the model's."""
-
-    @property
-    def check_name(self) -> str:
-        """The key of a check in the log."""
-        return _BLOCK_ERROR if self.learns_blocks else _DISTANCE
+    check_key = DISTANCE
+    """With `BLOCK_ERROR`, it trains and checks by each block's output, and not by the model's."""
 
     def recover(
         self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
     ) -> None:
         """Train, and leave the model at its best step on the `held_out` batches.
 
-        Without `stops_early`, it keeps to its schedule once it has passed its trial. `checks_anew` forgets
+        Without `stops_early`, it keeps to its schedule once it has gained. `checks_anew` forgets
         the checks of the `checkpoint`.
         """
         self._task = task
         self._held_out = held_out
         self._stops_early = stops_early
         self._checks_anew = checks_anew
-        self._teacher_outputs: dict[int, Outputs] = {}
         args = self.args
         state = saved_state(args, checkpoint)
-        if not checks_anew and self._has_ended(state["log_history"]):
+        if not checks_anew and self._stalls(state["log_history"]) >= _MOST_STALLS:
             # The run has ended already.
             args.max_steps = state["global_step"]
         args.load_best_model_at_end = True
@@ -87,11 +85,11 @@ class RecoveryTrainer(ASPTrainer):
         assert self.asp_run and self.asp_run.teacher
         self._run = self.asp_run
         self._teacher = self.asp_run.teacher
-        self._teacher.teaches_blocks = self.learns_blocks
+        self._teacher.teaches_blocks = self.check_key == BLOCK_ERROR
         state = self.state
         if self._checks_anew:
-            state.log_history = [entry for entry in state.log_history if self.check_name not in entry]
-        if not self._checks(state.log_history):
+            state.log_history = [entry for entry in state.log_history if self.check_key not in entry]
+        if not distances_in(state.log_history, self.check_key):
             state.best_model_checkpoint = None
             self.evaluate()
         if state.best_model_checkpoint:
@@ -107,13 +105,13 @@ class RecoveryTrainer(ASPTrainer):
         return scheduler
 
     def evaluate(self, *_: object, **__: object) -> dict[str, float]:
-        """Make one check, and stop the run if it gains no more."""
-        own_distance = self._block_error() if self.learns_blocks else self._output_error()
+        """Make one check, and stop the run at its last stall."""
+        own_distance = self._block_error() if self._teacher.teaches_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
         distance = all_gather_objects(own_distance)[0]
-        self.log({self.check_name: distance})
+        self.log({self.check_key: distance})
         self.control.should_evaluate = False
-        if self._has_ended(self.state.log_history):
+        if self._stalls(self.state.log_history) >= _MOST_STALLS:
             self.control.should_training_stop = True
         return {"eval_distance": distance}
 
@@ -125,10 +123,8 @@ class RecoveryTrainer(ASPTrainer):
 
     def _output_error(self) -> float:
         comparison = Comparison(self._task)
-        for index, batch in enumerate(self._held_out):
-            wanted = self._teacher_outputs.get(index) or self._predict(batch, self._teacher.value_of)
-            if self._task.has_small_output:
-                self._teacher_outputs[index] = wanted
+        for batch in self._held_out:
+            wanted = self._predict(batch, self._teacher.value_of)
             comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
         return comparison.distance()
 
@@ -136,31 +132,14 @@ class RecoveryTrainer(ASPTrainer):
         with self.autocast_smart_context_manager():
             return [output.astype("float32") for output in predict(self.model, batch, weights)]
 
-    def is_on_trial(self, history: list[dict[str, float]]) -> bool:
-        """Return whether no check has yet been clearly nearer to the teacher than the first."""
-        distances = distances_in(history, self.learns_blocks)
-        return not any(distance < (1 - _FIRST_GAIN) * distances[0] for distance in distances)
-
-    def _checks(self, history: list[dict[str, float]]) -> list[dict[str, float]]:
-        return [entry for entry in history if self.check_name in entry]
-
-    def _has_ended(self, history: list[dict[str, float]]) -> bool:
-        checks = self._checks(history)
-        if checks and self.is_on_trial(checks):
-            return checks[-1]["step"] - checks[0]["step"] >= _TRIAL_STEPS
-        return self._stalls(checks) >= _MOST_STALLS
-
     def _stalls(self, history: list[dict[str, float]]) -> int:
-        """Count the checks that have gained too little. On trial, a loss counts, in a run of any length."""
-        checks = self._checks(history)
-        distances = distances_in(checks, self.learns_blocks)
-        stalls = 0
-        # Written so that a distance of NaN is a stall.
-        for index, (earlier, later) in enumerate(pairwise(distances)):
-            if self.is_on_trial(checks[: index + 1]):
-                stalls += not later <= distances[0]
-            elif self._stops_early:
-                stalls += not later < (1 - _LEAST_GAIN) * earlier
+        """Count the checks that have gained too little. In a run of a given length, only the first can."""
+        distances = distances_in(history, self.check_key)
+        gaining = _since_first_gain(distances)
+        stalls = len(distances[1:]) - len(gaining)
+        if self._stops_early:
+            # Written so that a distance of NaN is a stall.
+            stalls += sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(gaining))
         return stalls
 
 
@@ -181,9 +160,10 @@ class _CheckAndProgressCallback(ProgressCallback):
     ) -> None:
         super().on_step_end(args, state, control, **kwargs)
         steps_left = state.max_steps - state.global_step
-        control.should_evaluate = steps_left <= 0 or state.global_step % args.eval_steps == 0
-        if state.global_step % _STEPS_BETWEEN_TRIAL_CHECKS == 0:
-            control.should_evaluate |= self._trainer.is_on_trial(state.log_history)
+        interval = _STEPS_BETWEEN_FIRST_CHECKS
+        if _since_first_gain(distances_in(state.log_history, self._trainer.check_key)):
+            interval = args.eval_steps
+        control.should_evaluate = steps_left <= 0 or state.global_step % interval == 0
         control.should_save |= control.should_evaluate
         self._steps_taken += 1
         # The first step also warms the device up, so the three after it are timed.
@@ -197,6 +177,6 @@ class _CheckAndProgressCallback(ProgressCallback):
                 )
 
     def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-        name = self._trainer.check_name
+        name = self._trainer.check_key
         if self.training_bar is not None and name in logs:
             self.training_bar.set_postfix_str(f"distance from the teacher {logs[name]:.4g}")
