@@ -108,8 +108,7 @@ def _layer_norm(
 ) -> paddle.Tensor:
     """Compute a frozen norm by `instance_norm`, whose backward pass is also five times as quick."""
     needs_gradient = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and not x.stop_gradient
-    is_faulty = x.place.is_cpu_place() and x.dtype == paddle.float32
-    if not (needs_gradient and is_faulty) or weight is None or not weight.stop_gradient:
+    if not needs_gradient or weight is None or not weight.stop_gradient or not x.place.is_cpu_place():
         return original(x, normalized_shape, weight, bias, epsilon)
     rows = functional.instance_norm(x.reshape([1, -1, math.prod(normalized_shape)]), eps=epsilon)
     # The gradient of a product that broadcasts is slow too.

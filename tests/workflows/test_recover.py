@@ -101,15 +101,14 @@ def test_a_block_learns_nothing_from_the_blocks_after_it(name, tmp_path, capsys)
         for weight in blocks_of(model)[-1].parameters():
             weight.set_value(scale * weight if weight.ndim == 2 else weight)
         model.save_pretrained(str(folder / "dense"), safe_serialization=True)
-        # The warm-up's first rate is 0. In one step, Adam is blind to how far the gradient was clipped.
+        # The warm-up's first rate is 0. The one step after it goes against the sign of each gradient.
         recover(capsys, *words, "--max_steps", 2)
         runs.append(linears(saved(folder / "out/checkpoint-2")))
     before = saved(folder / "pruned")
     for key, weight in runs[0].items():
         assert (weight != before[key]).any()
-        assert np.allclose(weight, runs[1][key], atol=1e-3 * abs(weight - before[key]).max()) == (
-            ".0." in key
-        )
+        share_alike = np.mean(np.sign(weight - before[key]) == np.sign(runs[1][key] - before[key]))
+        assert (share_alike > 0.99) == (".0." in key)
 
 
 def test_a_run_that_checked_its_output_resumes_by_its_blocks(tmp_path, capsys, monkeypatch):
