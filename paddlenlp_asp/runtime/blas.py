@@ -1,4 +1,4 @@
-"""Choosing the matrix kernels where a library misjudges the processor. Import it before NumPy and Paddle."""
+"""Choosing the matrix kernels where MKL misjudges the processor. Import it before Paddle."""
 
 import os
 from pathlib import Path
@@ -11,6 +11,3 @@ if "AuthenticAMD" in _PROCESSOR and " avx2 " in _PROCESSOR:
     # eight times with AVX-512 (7).
     _MKL_TYPE = "7" if " avx512bw " in _PROCESSOR else "5"
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _MKL_TYPE)
-if "GenuineIntel" in _PROCESSOR and " avx512bw " in _PROCESSOR:
-    # On a Xeon that NumPy's OpenBLAS does not know, such as Emerald Rapids, it is three times as slow.
-    os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
