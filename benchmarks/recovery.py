@@ -29,7 +29,7 @@ from paddlenlp_asp.tasks import task_of
 from paddlenlp_asp.tasks.batches import in_batches
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
-# The steps of a short run. The classifier's take under ten minutes.
+# The steps of a short run. The classifier's take about ten minutes.
 STEPS = {"classifier": 280, "reranker": 150, "answerer": 60}
 NEIGHBOURS = 10
 

@@ -281,7 +281,8 @@ def test_a_run_that_does_not_help_ends_within_its_first_steps(rate, length, tmp_
 def test_a_rate_that_harms_is_cut_in_a_run_of_any_length(tmp_path, capsys):
     recover(capsys, *twins(tmp_path), "--learning_rate", 30, "--max_steps", 1000)
     rates = checks_in(tmp_path / "out", "learning_rate")
-    assert rates[20] / rates[10] == pytest.approx(1 / 3, rel=0.02)
+    # Both steps are in the warm-up, where the rate would double.
+    assert rates[20] / rates[10] == pytest.approx(2 / 3, rel=0.01)
 
 
 def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):

@@ -57,7 +57,8 @@ _RATE_FOR_BLOCKS = 0.007
 _RATE_FOR_HEADS = 0.001
 _USUAL_STEPS = 3000
 # A longer warm-up would look like a stall.
-_MOST_WARMUP_STEPS = 8
+_MOST_WARMUP_STEPS = 150
+_MOST_WARMUP_STEPS_FOR_BLOCKS = 8
 # Over a text that is too short for the usual steps.
 _MOST_PASSES = 30
 
@@ -279,7 +280,8 @@ class Recovery:
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
             args.max_steps = max(one_pass, min(_MOST_PASSES * one_pass, _USUAL_STEPS))
-        args.warmup_steps = min(math.ceil(args.max_steps / 20), _MOST_WARMUP_STEPS)
+        most = _MOST_WARMUP_STEPS_FOR_BLOCKS if self._learns_blocks() else _MOST_WARMUP_STEPS
+        args.warmup_steps = min(math.ceil(args.max_steps / 20), most)
         # With fewer steps between them, the checks would take over a fifteenth of the time.
         fewest = 8 * padded_size(self._check_batches) / padded_size(self._batches) * len(self._batches)
         args.eval_steps = math.ceil(max(min(args.max_steps / 10, 500), fewest))
