@@ -30,7 +30,7 @@ BLOCK_ERROR = "asp_block_error"
 _LEAST_GAIN = 0.01
 _RATE_CUT = 1 / 3
 _MOST_STALLS = 3
-# Until a run of any length has gained this share, it is checked often, and each check is a stall.
+# Until a run of any length has gained this share, it is checked often, and those checks are stalls.
 _FIRST_GAIN = 0.001
 _STEPS_BETWEEN_FIRST_CHECKS = 16
 
@@ -136,7 +136,8 @@ class RecoveryTrainer(ASPTrainer):
         """Count the checks that have gained too little. In a run of a given length, only the first can."""
         distances = distances_in(history, self.check_key)
         gaining = _since_first_gain(distances)
-        stalls = len(distances[1:]) - len(gaining)
+        # The first check after the start is no stall: at its peak rate, a good run may lose at first.
+        stalls = max(len(distances[2:]) - len(gaining), 0)
         if self._stops_early:
             # Written so that a distance of NaN is a stall.
             stalls += sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(gaining))
