@@ -275,21 +275,21 @@ def test_with_no_setting_it_goes_on_while_it_gains(tmp_path, capsys):
 @pytest.mark.parametrize("rate", [1e-7, 30])
 def test_a_run_that_does_not_help_ends_within_its_first_steps(rate, length, tmp_path, capsys):
     assert recover(capsys, *twins(tmp_path), "--learning_rate", rate, *length).status == 0
-    assert list(checks_in(tmp_path / "out")) == [0, 16, 32, 48, 64]
+    assert list(checks_in(tmp_path / "out")) == [0, 16, 32, 48, 64, 80]
 
 
 def test_a_rate_that_harms_is_cut_in_a_run_of_any_length(tmp_path, capsys):
     recover(capsys, *twins(tmp_path), "--learning_rate", 30, "--max_steps", 1000)
     rates = checks_in(tmp_path / "out", "learning_rate")
-    # Both steps are in the warm-up, where the rate would grow by a third.
-    assert rates[40] / rates[30] == pytest.approx(4 / 9, rel=0.01)
+    # The warm-up ends at step 50, and would raise the rate by a quarter.
+    assert rates[50] / rates[40] == pytest.approx(1.25 / 3, rel=0.01)
 
 
 def test_it_stops_when_it_gains_no_more_and_stays_finished(tmp_path, capsys):
     words = [*twins(tmp_path), "--learning_rate", 2e-5]
     limit = re.search(r"up to (\d+) steps", recover(capsys, *words).err)[1]
     checks, first = checks_in(tmp_path / "out"), saved(tmp_path / "out")
-    assert 64 < max(checks) < int(limit) / 2
+    assert 80 < max(checks) < int(limit) / 2
     assert recover(capsys, *words).status == 0
     assert checks_in(tmp_path / "out") == checks
     assert_same(saved(tmp_path / "out"), first)

@@ -136,8 +136,8 @@ class RecoveryTrainer(ASPTrainer):
         """Count the checks that have gained too little. In a run of a given length, only the first can."""
         distances = distances_in(history, self.check_key)
         gaining = _since_first_gain(distances)
-        # The first check after the start is no stall: at its peak rate, a good run may lose at first.
-        stalls = max(len(distances[2:]) - len(gaining), 0)
+        # The first two checks after the start are no stalls: at its peak rate, a good run may lose.
+        stalls = max(len(distances[3:]) - len(gaining), 0)
         if self._stops_early:
             # Written so that a distance of NaN is a stall.
             stalls += sum(not later < (1 - _LEAST_GAIN) * earlier for earlier, later in pairwise(gaining))
