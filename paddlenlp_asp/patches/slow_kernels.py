@@ -19,7 +19,10 @@ from ..runtime.patching import Overlay, replaced, wrapped
 
 @contextmanager
 def avoiding_slow_kernels() -> Iterator[None]:
-    """Have the tensors on a CPU take the quicker kernels inside."""
+    """On a CPU, take the quicker kernels inside."""
+    if paddle.get_device() != "cpu":
+        yield
+        return
     with (
         wrapped(Tensor, "__add__", _combine),
         wrapped(Tensor, "__mul__", _combine),
@@ -31,7 +34,7 @@ def avoiding_slow_kernels() -> Iterator[None]:
 
 def _combine(operation: Callable[..., Tensor], left: Tensor, right: Tensor | float) -> Tensor:
     """Add or multiply with the larger tensor first, and with a copy of the smaller one for each head."""
-    if not isinstance(right, Tensor) or left.ndim != right.ndim or not left.place.is_cpu_place():
+    if not isinstance(right, Tensor) or left.ndim != right.ndim:
         return operation(left, right)
     if left.size < right.size:
         return _combine(operation, right, left)
@@ -50,7 +53,7 @@ def _adamw(*inputs: Any) -> object:
     """Take the step by the kernel that Adam has for lists of weights."""
     weight, gradient, rate, mean, square, _, beta1_power, beta2_power, _, skip, *settings = inputs
     beta1, beta2, epsilon, rate_ratio, decay, has_decay, *_, amsgrad = settings
-    is_plain = weight.place.is_cpu_place() and weight.dtype == paddle.float32 and not weight.is_dist()
+    is_plain = weight.dtype == paddle.float32 and not weight.is_dist()
     if not is_plain or (decay and has_decay) or rate_ratio != 1 or skip is not None or amsgrad:
         return _C_ops.adamw_(*inputs)
     state = [weight], [gradient], [rate], [mean], [square], None, [beta1_power], [beta2_power], None

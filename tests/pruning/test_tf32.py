@@ -52,3 +52,11 @@ def test_a_model_that_is_calibrated_in_tf32_is_as_good(method):
         pruned(rough, method, IDS)
     errors = [np.square(predict(model, IDS) - dense).mean() for model in (exact, rough)]
     assert errors[0] != errors[1] == pytest.approx(errors[0], rel=0.05)
+
+
+def test_the_tensor_cores_are_on_while_a_model_is_calibrated_and_only_then():
+    switch = paddle.base.core.get_cublas_switch
+    model, seen = MODELS["llama"](), set()
+    model.llama.layers[0].register_forward_pre_hook(lambda *_: seen.add(switch()))
+    pruned(model, "wanda", IDS)
+    assert seen == {True} and not switch()

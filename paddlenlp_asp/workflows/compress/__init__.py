@@ -51,7 +51,7 @@ def compress(
         encoding: The file's encoding, such as gb18030. Default: detected.
         json: Print the report as one JSON object.
         device: cpu, gpu or gpu:N. Default: a GPU if there is one.
-        dtype: Ship half precision, which implies --target tensorrt. Default: INT8, or as stored for hf.
+        dtype: Ship half precision. An ONNX file is then for tensorrt. Default: INT8, or as stored for hf.
 
     Returns:
         The keys of `report.json`: whether the model is `ok`, its task's `metric`, the scores `dense` and

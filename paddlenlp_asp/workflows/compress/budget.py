@@ -7,7 +7,7 @@ from ...files import Json
 from ...scoring.verdict import Verdict
 
 # A task's loss grows about as this power of the distance from the dense model's outputs.
-POWER = 0.75
+_POWER = 0.75
 # As shares of the blocks' weights: the least that a round makes dense, and the most that may be dense.
 _FEWEST_DENSE = 1 / 16
 _MOST_DENSE = 7 / 8
@@ -88,7 +88,7 @@ def next_dense_layers(
         more += unit
         share = next_share
         cost_left = max(cost_left - costs[unit], 0)
-        excess_left = excess * (cost_left / total_cost) ** POWER
+        excess_left = excess * (cost_left / total_cost) ** _POWER
     # A round that can add very little is the last, and is worth its time only if it is expected to succeed.
     if excess_left <= 1 or (share >= useful_share and excess_left <= _HOPELESS):
         return more

@@ -139,7 +139,10 @@ def speed_in_words(times: dict[str, float], runtime: str, reference: str) -> str
     if runtime == "Paddle":
         return "These files are no smaller and no faster by themselves. 2:4 pays in a GPU's sparse kernels."
     if not times:
-        return "TensorRT cannot run here. To compare the file with dense float16, run `bench` on the GPU."
+        return (
+            "TensorRT has timed nothing here. For a baseline in dense float16, export the given model with "
+            "--allow_dense --format onnx --dtype float16, and run `bench` on both files on the GPU."
+        )
     baseline = f"the {reference} model"
     if runtime == TENSORRT:
         baseline += " in float16"

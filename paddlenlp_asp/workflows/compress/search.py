@@ -24,7 +24,7 @@ from ...tasks.batches import first_tokens, samples_in, tokens_in
 from ..common import FailedRun
 from ..recover import recover
 from ..sensitivity import layer_costs
-from .budget import POWER, can_tell, decide, next_dense_layers, share_of
+from .budget import can_tell, decide, next_dense_layers, share_of
 from .job import STEP_TOKENS, Job
 from .progress import Progress
 from .shipping import export_and_score, export_dense, runner_of
@@ -51,10 +51,8 @@ class Attempt:
     loss: float
     claim: str
     is_within_budget: bool
-    is_chosen: bool
-    """Whether it is within the budget by a margin."""
     excess: float
-    """The loss that is left to remove, as a multiple of the budget. Up to 1 is within it."""
+    """The loss as a multiple of the budget. Up to 1 is within it by a margin."""
 
 
 class Search:
@@ -122,13 +120,12 @@ class Search:
         attempt = self._attempt([])
         while not self._passes(attempt):
             excess = attempt.excess
-            if attempt.recoveries == short:
-                _, distances = self._recover(short)
-                gain = (distances[0] / min(distances)) ** POWER
             helps = gain >= _LEAST_GAIN
             if helps and not attempt.recoveries:
                 if excess <= _MOST_GAIN:
                     attempt = self._attempt(short)
+                    if attempt.excess > 1:
+                        gain = excess / attempt.excess
                     continue
                 excess /= gain
             # The long recovery gains about as much again as the short one.
@@ -138,7 +135,7 @@ class Search:
 
             more = next_dense_layers(self.layers, job.block_sizes(), self._dense_layers, excess)
             if not more:
-                print("The search ends: more dense layers are not expected to be enough.")
+                print("No further remedy is expected to be enough, so the best attempt is reported.")
                 return self._nearest_attempt()
             self._dense_layers += more
             attempt = self._attempt(short if helps else [])
@@ -152,7 +149,9 @@ class Search:
 
     def _passes(self, attempt: Attempt) -> bool:
         """Return whether both parts of the text accept it. The report's is read only if the other does."""
-        if not attempt.is_chosen:
+        if attempt.excess > 1:
+            if attempt.is_within_budget:
+                print("But it has no margin to spare.")
             return False
         verdict = self.judge_for_report(attempt.folder)
         ok, reason = decide(verdict, self.job.budget, self.job.reporting.dense_verdict)
@@ -166,7 +165,7 @@ class Search:
         dense_layers = self._dense_layers.copy()
         model = job.model
         if recoveries:
-            model, _ = self._recover(recoveries)
+            model = self._recover(recoveries)
         elif not job.is_pruned:
             model = self._prune(dense_layers)
         folder = job.journal.folder(
@@ -209,8 +208,8 @@ class Search:
         run_stage(folder, write)
         return folder
 
-    def _recover(self, recoveries: list[int]) -> tuple[Path, list[float]]:
-        """Run the last of `recoveries`. Return the model, and its distances from the teacher on the way."""
+    def _recover(self, recoveries: list[int]) -> Path:
+        """Run the last of `recoveries`, and return the model's folder."""
         job = self.job
         *earlier, steps = recoveries
         self.progress.tokens["recovering"] = STEP_TOKENS * steps
@@ -219,9 +218,9 @@ class Search:
             model = job.journal.folder("recovery", self._dense_layers, earlier)
         folder = job.journal.folder("recovery", self._dense_layers, recoveries)
 
-        def train() -> list[float]:
+        def train() -> None:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
-                return recover(
+                recover(
                     model,
                     teacher=job.model,
                     train_file=job.training_text,
@@ -229,9 +228,9 @@ class Search:
                     max_steps=steps,
                     max_seq_length=job.data.max_seq_length,
                     batch_tokens=STEP_TOKENS,
-                ).distances
+                )
 
-        distances = run_stage(folder, train)
+        run_stage(folder, train)
         for name in checkpoints_in(folder):
             shutil.rmtree(folder / name)
-        return folder, distances
+        return folder

@@ -1,6 +1,5 @@
 """A model as the file that would ship, and that file's score."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -45,14 +44,11 @@ def export_dense(job: Job, in_int8: bool = False) -> Path:
 
     def write() -> None:
         with atomic_folder(folder, exist_ok=True) as new:
-            if not in_int8:
-                _export(job, job.model, new, baseline_dtype(job))
-                return
-            if baseline_dtype(job):
+            if in_int8:
                 _export(job, job.model, new, None)
+                _quantize(job, new)
             else:
-                shutil.copytree(export_dense(job), new, dirs_exist_ok=True)
-            _quantize(job, new)
+                _export(job, job.model, new, baseline_dtype(job))
 
     run_stage(folder, write)
     return folder
@@ -64,11 +60,11 @@ def export_and_score(job: Job, model: Name, folder: Path) -> Json:
     if ships_int8(job):
         _quantize(job, folder)
     verdict = job.choosing.judge(runner_of(folder))
+    is_within_budget, claim = decide(verdict, job.budget, job.choosing.dense_verdict)
     return {
         "loss": verdict.scores[0].loss,
-        "claim": verdict.claim(),
-        "is_chosen": excess(verdict, job.budget) <= 1,
-        "is_within_budget": decide(verdict, job.budget, job.choosing.dense_verdict)[0],
+        "claim": claim,
+        "is_within_budget": is_within_budget,
         "excess": excess(verdict, job.budget),
     }
 

@@ -161,10 +161,12 @@ class _CheckAndProgressCallback(ProgressCallback):
     ) -> None:
         super().on_step_end(args, state, control, **kwargs)
         steps_left = state.max_steps - state.global_step
+        key = self._trainer.check_key
         interval = _STEPS_BETWEEN_FIRST_CHECKS
-        if _since_first_gain(distances_in(state.log_history, self._trainer.check_key)):
+        if _since_first_gain(distances_in(state.log_history, key)):
             interval = args.eval_steps
-        control.should_evaluate = steps_left <= 0 or state.global_step % interval == 0
+        last_check = max(entry["step"] for entry in state.log_history if key in entry)
+        control.should_evaluate = steps_left <= 0 or state.global_step - last_check >= interval
         control.should_save |= control.should_evaluate
         self._steps_taken += 1
         # The first step also warms the device up, so the three after it are timed.

@@ -81,7 +81,6 @@ def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, fir
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
     # Any loss is within the reach of a recovery, if that gains at all.
     monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
-    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search.POWER", 20)
     options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
     source = classifier(tmp_path / "dense", sparse_but_for_one)
     result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
