@@ -3,7 +3,6 @@
 import copy
 import json
 
-import numpy as np
 import pytest
 
 from paddlenlp_asp import compress, prune_model, verify
@@ -76,15 +75,26 @@ def test_only_the_block_with_a_new_dense_layer_is_calibrated_again(tmp_path, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "steps"), [(1, [0, 1]), (100, [0, 100, 201])])
-def test_only_a_model_that_learns_recovers_for_longer(tmp_path, monkeypatch, first, steps):
-    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", first)
-    # Any loss is within the reach of a recovery, if that gains at all.
-    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._MOST_GAIN", np.inf)
-    options = {"num_samples": 16, "max_steps": first + 1, "max_loss": 0.02, "format": "hf"}
-    source = classifier(tmp_path / "dense", sparse_but_for_one)
-    result = compress(source, text_file=sentences(600), output_dir=tmp_path / "out", **options)
-    assert [attempt["steps"] for attempt in result.attempts if attempt["sparse_share"] == 1] == steps
+@pytest.mark.parametrize(
+    ("losses", "plan"),
+    [
+        ([1.5, 0.9], ["sparse 0", "sparse 2"]),
+        ([1.8, 1.2, 0.9], ["sparse 0", "sparse 2", "sparse 5"]),
+        ([1.9, 1.7, 0.9], ["sparse 0", "sparse 2", "denser 2"]),
+        ([1.5, 1.5, 0.9], ["sparse 0", "sparse 2", "denser 0"]),
+        ([3.0, 0.9], ["sparse 0", "denser 2"]),
+    ],
+)
+def test_the_losses_so_far_choose_the_next_attempt(dense, tmp_path, monkeypatch, losses, plan):
+    """Each loss is a multiple of the budget. The plan says if all layers are sparse, and gives the steps."""
+    left = iter(losses)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.search._FIRST_STEPS", 2)
+    monkeypatch.setattr("paddlenlp_asp.workflows.compress.shipping.excess", lambda *_: next(left))
+    options = {"num_samples": 16, "max_steps": 3, "max_loss": 0.9, "format": "hf"}
+    result = compress(dense, text_file=sentences(200), output_dir=tmp_path, **options)
+    kinds = ["sparse" if attempt["sparse_share"] == 1 else "denser" for attempt in result.attempts]
+    assert [f"{kind} {one['steps']}" for kind, one in zip(kinds, result.attempts, strict=True)] == plan
+    assert result.ok and verify(tmp_path).ok
 
 
 def with_an_outlier(model):
