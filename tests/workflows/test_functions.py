@@ -18,7 +18,7 @@ from paddlenlp_asp import ASPError, compare, evaluate, export, prune, recover, v
 from tests.ranks import on_ranks
 from tests.workflows.support import WORDS, build, run, save
 
-SENTENCES = [" ".join(row) for row in np.random.default_rng(0).choice(WORDS[5:], (80, 6))]
+SENTENCES = [" ".join(row) for row in np.random.default_rng(0).choice(WORDS[5:], (400, 6))]
 
 
 @pytest.fixture(scope="module")
