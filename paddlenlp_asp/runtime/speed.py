@@ -15,13 +15,14 @@ _MMAP_THRESHOLD = -3
 _KEPT_BYTES = 1 << 30
 
 
-def without_views() -> AbstractContextManager[None]:
-    """On a CPU, have a transpose or a slice copy its values at once inside.
+def without_views(is_semi_auto: bool = False) -> AbstractContextManager[None]:
+    """In a single process on a CPU, have a transpose or a slice copy its values at once inside.
 
     Paddle's CPU kernels copy such a view anyway, and by a far slower kernel. A view that was made before
-    cannot be used inside, so this is only for code that loads its own model.
+    cannot be used inside, so this is only for code that loads its own model. The parallel modes keep
+    their views, because Paddle loads a distributed checkpoint by writing into slices.
     """
-    if paddle.get_device() == "cpu":
+    if paddle.get_device() == "cpu" and paddle.distributed.get_world_size() == 1 and not is_semi_auto:
         return flag_guard("FLAGS_use_stride_kernel", False)
     return nullcontext()
 

@@ -71,7 +71,7 @@ def running(args: TrainingArguments) -> Iterator[str | None]:
     """
     set_up(args)
     keep_freed_memory()
-    with without_views(), avoiding_slow_kernels():
+    with without_views(args.enable_auto_parallel), avoiding_slow_kernels():
         if args.do_train:
             with claim_output_dir(args):
                 yield checkpoint_to_resume(args)

@@ -83,8 +83,7 @@ def _softmax(rows: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     Paddle's own logsumexp and log_softmax are many times as slow on a CPU.
     """
     chances = softmax(rows)
-    top = rows.argmax(-1, keepdim=True)
-    return chances, rows.index_sample(top) - chances.index_sample(top).log()
+    return chances, rows.max(-1, keepdim=True) - chances.max(-1, keepdim=True).log()
 
 
 def _as_rows(logits: paddle.Tensor) -> paddle.Tensor:

@@ -49,6 +49,7 @@ def test_the_documented_launch_line(tmp_path):
         (2, CONFIGS / "cpu/tensor_parallel.json", {"sequence_parallel": True, "use_fused_rms_norm": True}),
         (2, CONFIGS / "cpu/pipeline_parallel.json", {}),
         (2, CONFIGS / "cpu/auto_parallel.json", {}),
+        (1, QUICKSTART, {"enable_auto_parallel": True}),
         (
             2,
             QUICKSTART,
@@ -59,7 +60,7 @@ def test_the_documented_launch_line(tmp_path):
     ],
     ids=lambda value: getattr(value, "stem", str(value)),
 )
-@pytest.mark.exhaustive(cases="4-.*|.*stage.*|2-pipeline.*|.*enable_auto_parallel.*")
+@pytest.mark.exhaustive(cases="4-.*|.*stage.*|2-pipeline.*|2-.*enable_auto_parallel.*")
 def test_trains_resumes_and_continues_in_each_mode(count, config, flags, tmp_path):
     def run(**more):
         return on_ranks(count, run_example, "run_pretrain", config, **SMALL | flags | more, device="cpu")[0]
