@@ -203,6 +203,9 @@ def _detach_input(
     """Cut a block's hidden states off from the blocks before it. It is a forward pre-hook."""
     states = first_input(args, kwargs)
     detached = states.detach()
+    if paddle.distributed.get_world_size() > 1:
+        # Data parallel finds the used weights by a search from the model's output.
+        detached = detached + 0 * states
 
     def cut(value: object) -> object:
         return detached if value is states else value

@@ -337,7 +337,7 @@ def test_mistakes(tmp_path, capsys):
 @pytest.mark.parametrize("options", [[], ["--sharding", "stage2"]])
 @pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification"])
 @pytest.mark.slow
-@pytest.mark.exhaustive(cases=".*options0")
+@pytest.mark.exhaustive(cases="BertModel-options0")
 def test_under_the_launcher(name, options, tmp_path):
     launch = f"-m paddle.distributed.launch --host 127.0.0.1 --ips 127.0.0.1 --start_port {free_ports(1)[0]}"
     script = os.path.join(os.path.dirname(sys.executable), "paddlenlp-asp")
