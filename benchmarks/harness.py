@@ -53,6 +53,13 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def child_seconds(work: Callable[..., object], *args: object, **kwargs: object) -> float:
+    """Return the processor time of the processes that `work` runs."""
+    start = sum(os.times()[2:4])
+    work(*args, **kwargs)
+    return sum(os.times()[2:4]) - start
+
+
 def fastest(work: Callable[[], object], repeats: int = 5) -> float:
     return min(seconds(work) for _ in range(repeats))
 

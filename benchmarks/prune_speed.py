@@ -18,7 +18,7 @@ from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from harness import report, run_command
+from harness import child_seconds, report, run_command
 from ladder import read_conll, texts_of
 from windows import windows_of
 
@@ -67,13 +67,6 @@ SETUPS = {
     "tagger": Setup("dslim/bert-base-NER", "wikigold/train.conll", tagger_losses, 0.38),
     "smollm2": Setup("HuggingFaceTB/SmolLM2-135M", "python_docs/train.txt", language_losses, 0.2),
 }
-
-
-def child_seconds(work: Callable[..., object], *args: object, **kwargs: object) -> float:
-    """Return the processor time of the processes that `work` runs."""
-    start = sum(os.times()[2:4])
-    work(*args, **kwargs)
-    return sum(os.times()[2:4]) - start
 
 
 def peer_python(work: Path) -> Path:

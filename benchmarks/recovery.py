@@ -15,7 +15,7 @@ from statistics import mean
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from harness import report, run_command
+from harness import child_seconds, report, run_command
 from ladder import LADDERS, LENGTH, Rows, read_conll
 
 # isort: split
@@ -121,9 +121,9 @@ def with_head(task: str, options: argparse.Namespace) -> None:
     recovered = options.work / f"{task}-{steps}"
     if not recovered.is_dir():
         settings = [*length, "--max_steps", steps, "--output_dir", recovered]
-        start = sum(os.times()[2:4])
-        run_command("recover", pruned, "--teacher", ladder.model, "--train_file", text, *settings)
-        report(f"{task}: the command's time for {steps} steps", (sum(os.times()[2:4]) - start) / 60, "min")
+        words = ["recover", pruned, "--teacher", ladder.model, "--train_file", text, *settings]
+        seconds = child_seconds(run_command, *words)
+        report(f"{task}: the command's time for {steps} steps", seconds / 60, "min")
     for kind, other in others.items():
         distances = []
         for folder in (pruned, recovered):
