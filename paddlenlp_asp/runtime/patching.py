@@ -155,16 +155,3 @@ def _with_mixin_first(cls: type, mixin: type) -> type:
 
     metaclass = type("MixinFirst", (type(cls),), {"mro": mro})
     return metaclass(cls.__name__, (cls,), {"__module__": cls.__module__})
-
-
-def overrides_attribute(method: Callable[..., object]) -> Any:
-    """Make a mixin's method override a function that the base class stores on the instance.
-
-    An ordinary method would be hidden by that function, but a property is not. The method receives the
-    stored function as its first argument after `self`.
-    """
-    name = method.__name__
-    return property(
-        lambda self: functools.partial(method, self, vars(self)[name]),
-        lambda self, function: vars(self).update({name: function}),
-    )

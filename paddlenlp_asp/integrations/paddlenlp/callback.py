@@ -1,11 +1,15 @@
 """The callback, which brings the mixin to any PaddleNLP Trainer and passes its events to the sparse run."""
 
+import functools
+
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from paddlenlp.trainer.trainer_callback import CallbackHandler
 
 from ...config import ASPConfig
 from ...errors import ASPError
 from ...patches import resuming
-from ...runtime.call_stack import calling_trainer, notice_add_callback
+from ...runtime.call_stack import calling_objects, calling_trainer
+from ...runtime.patching import run_after
 from .checks import check_erased_degrees
 from .mixin import extend
 from .sparse_run import SparseRun
@@ -33,7 +37,9 @@ class ASPCallback(TrainerCallback):
         self.asp_settings = settings
         self._trainer: Trainer | None = None
         self._must_begin = False
-        notice_add_callback(ASPCallback, extend)
+        _watch_add_callback()
+        # If `add_callback` was given the class and not an instance, it is building this callback right now.
+        _extend_adding_trainer(self)
 
     def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
         self._attach(args)
@@ -83,3 +89,16 @@ class ASPCallback(TrainerCallback):
             if run and run.in_training:
                 return run
         raise ASPError(f"ASPCallback joined this Trainer after training had begun. {_ADD_IT}")
+
+
+@functools.cache
+def _watch_add_callback() -> None:
+    """Notice `trainer.add_callback`. No event tells a callback of it before `train()` loads a checkpoint."""
+    run_after(CallbackHandler, "add_callback", lambda _, callback: _extend_adding_trainer(callback))
+
+
+def _extend_adding_trainer(callback: object) -> None:
+    """Extend the Trainer whose `add_callback` is running, if `callback` is an `ASPCallback`."""
+    if isinstance(callback, ASPCallback):
+        for trainer in calling_objects(Trainer.add_callback):
+            extend(trainer)

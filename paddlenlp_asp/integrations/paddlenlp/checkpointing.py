@@ -19,7 +19,7 @@ from paddlenlp.utils.log import logger
 from ...errors import naming_write_errors
 from ...patches import sharding
 from ...patches.saving import naming_single_rank_files, write_shards_through
-from ...runtime.patching import Overlay, replaced
+from ...runtime.patching import Overlay, replaced, wrap
 from ...runtime.ranks import fail_together
 from ...runtime.tensors import is_snapshot
 from ...storage.merge import merging_in_chunks
@@ -44,6 +44,7 @@ class Checkpointer:
         """Each write waits for the one before, and fails if that has. So the last one stands for all."""
         logger.logger.addFilter(name_final_folders)
         write_shards_through(trainer, self._submit, self.wait)
+        wrap(trainer, "_save_ckpt_func", self._write_state)
 
     @contextmanager
     def merging_on_host(self) -> Iterator[None]:
@@ -101,7 +102,7 @@ class Checkpointer:
             with together(writers):
                 self._finish_writing()
 
-    def write_state(
+    def _write_state(
         self, save: Callable[..., None], state: object, path: str, *args: object, **kwargs: object
     ) -> None:
         """Write a state dict with the Trainer's `save`, or without its extra copy if it is on the host."""

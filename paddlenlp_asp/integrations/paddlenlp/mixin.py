@@ -31,7 +31,7 @@ from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
 from ...patches.resuming import restoring_on_any_devices
 from ...patches.sharding import count_shared_weights_once
-from ...runtime.patching import Overlay, add_mixin, overrides_attribute, replaced
+from ...runtime.patching import Overlay, add_mixin, replaced, wrap
 from ...runtime.random_state import loader_lock
 from ...storage.discovery import in_order_of_deletion
 from ...storage.writing import save_config, save_unsharded_model
@@ -67,8 +67,10 @@ def extend(trainer: Trainer) -> None:
     fix_arithmetic(model)
     mend_resized(config_owner(model))
     fix_trainer_scaler(trainer)
-    if args.enable_auto_parallel and not args.to_static:
-        semi_auto.honour_attention_mask(model)
+    if args.enable_auto_parallel:
+        wrap(trainer, "_load_ckpt_func", semi_auto.load_nested)
+        if not args.to_static:
+            semi_auto.honour_attention_mask(model)
     count_shared_weights_once(model)
     if getattr(args, "use_casual_mask", False):
         skip_causal_masks(model, traced=args.to_static)
@@ -160,12 +162,6 @@ class ASPTrainerMixin(_Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         with restoring_on_any_devices(self.args, checkpoint):
             super()._load_rng_state(checkpoint)
-
-    @overrides_attribute
-    def _load_ckpt_func(self, load: Callable[..., Any], *args: object, **kwargs: object) -> object:
-        if self.args.enable_auto_parallel:
-            load = partial(semi_auto.load_nested, load)
-        return load(*args, **kwargs)
 
     def _set_state_dict_in_model(self, state_dict: dict[str, paddle.Tensor]) -> None:
         with sharding.loading_into_slices(self.optimizer):
@@ -307,10 +303,6 @@ class ASPTrainerMixin(_Trainer):
             if is_first:
                 save_unused(self.model, folder)
         return result
-
-    @overrides_attribute
-    def _save_ckpt_func(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.asp_checkpointer.write_state(save, *args, **kwargs)
 
     def _sorted_checkpoints(self, output_dir: str, *_: object, **__: object) -> list[str]:
         return in_order_of_deletion(output_dir, self.state.global_step, self.state.best_model_checkpoint)
