@@ -51,7 +51,7 @@ def find_label_column(table: Table, headings: Sequence[str] = ()) -> str | None:
     return min(repeating or distinct_counts, key=distinct_counts.__getitem__, default=None)
 
 
-def find_text_columns(table: Table, label: str | None, pairing: Pairing = Pairing.EITHER) -> list[str]:
+def find_text_columns(table: Table, label: str | None, pairing: Pairing) -> list[str]:
     """Return the columns with known headings, or else those that hold neither ids nor numbers.
 
     `pairing` decides where the table could give one text or a pair.

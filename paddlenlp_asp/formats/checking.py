@@ -44,10 +44,6 @@ class WeightCheck:
     skipped: str | None = None
     problem: str | None = None
 
-    @property
-    def failed(self) -> bool:
-        return bool(self.problem)
-
 
 @dataclass(frozen=True)
 class FileCheck:
@@ -72,7 +68,7 @@ class FileCheck:
 
     @property
     def failures(self) -> list[WeightCheck]:
-        return [weight for weight in self.weights if weight.failed]
+        return [weight for weight in self.weights if weight.problem]
 
 
 def check_saved(path: Path, overrides: Json, layout: str | None = None) -> FileCheck:
@@ -118,7 +114,7 @@ def check_saved(path: Path, overrides: Json, layout: str | None = None) -> FileC
     if not checked:
         reasons = first_few(f"{weight.name} ({weight.skipped})" for weight in weights)
         raise ASPError(f"{path} has no weight to check. Skipped: {reasons or 'none'}.")
-    shown = next((weight for weight in checked if weight.failed), checked[0]).name
+    shown = next((weight for weight in checked if weight.problem), checked[0]).name
     corner = _mask_corner(saved.tensors[shown](), accounts[shown].axis)
 
     if metadata:

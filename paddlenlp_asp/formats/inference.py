@@ -6,6 +6,7 @@ from pathlib import Path
 import paddle
 from paddle import inference, nn
 
+from ..runtime.patching import layers_in
 from .graph import Graph, check_outputs, run_in_paddle, scratch_in, write_graph
 
 
@@ -15,8 +16,8 @@ def write_inference(graph: Graph, folder: Path, dtype: str) -> None:
     The predictor's precision_mode decides how it computes.
     """
     probes = graph.probes()
-    for layer in graph.sublayers():
-        if isinstance(layer, nn.Linear) and dtype != "float32":
+    if dtype != "float32":
+        for layer in layers_in(graph, nn.Linear):
             _store_as(layer, dtype)
     with scratch_in(folder):
         write_graph(graph, folder)

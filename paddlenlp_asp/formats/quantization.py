@@ -5,6 +5,7 @@ from pathlib import Path
 from ..data.split import hold_out
 from ..files import Json
 from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe
+from ..storage.weights import weight_bytes
 from ..tasks.base import Task
 from ..tasks.batches import first_tokens, in_batches
 from ..tasks.sample_maker import Sample
@@ -41,7 +42,7 @@ def quantize_and_check(
     """Quantize the file in `path`. Return its scores against float32, a report, and whether it is poor."""
     # The tenth that `Samples.split` holds out of a small file would let many poor graphs pass.
     samples, held_out = hold_out(samples, len(samples) // 4)
-    float_size = _megabytes(path)
+    float_size = weight_bytes(path.parent)
     reference = onnx_runner(path)
     layers = quantize_file(path, samples, target, reads_all)
     quantized = onnx_runner(path)
@@ -50,7 +51,7 @@ def quantize_and_check(
         comparison.add(batch, reference(batch), quantized(batch))
     result = comparison.result()
 
-    size = _megabytes(path)
+    size = weight_bytes(path.parent)
     count = f"All {len(layers)} Linear layers of the backbone compute in INT8."
     if target == "tensorrt":
         weights = check_saved(path, {"pattern": "2:4", "mask_algo": "mask_1d"}).weights
@@ -60,15 +61,10 @@ def quantize_and_check(
         count += f" A sparse kernel can take {len(suitable)} of them."
     kind = "held-out samples" if held_out else NOT_HELD_OUT
     report = (
-        f"{path.name} has {size:,.1f} MB, {size / float_size:.2f} of its size in float32.\n{count}\n"
+        f"{path.name} has {size / 1e6:,.1f} MB, {size / float_size:.2f} of its size in float32.\n{count}\n"
         f"{describe(result, kind, reference='float32')}"
     )
     return result, report, _is_poor(result)
-
-
-def _megabytes(path: Path) -> float:
-    """Return the size of a graph together with its external data."""
-    return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6
 
 
 def _loss(result: Json) -> float:

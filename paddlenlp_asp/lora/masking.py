@@ -15,7 +15,7 @@ from paddlenlp.peft.lora import lora_layers
 from ..errors import ASPError
 from ..pruning.mask_state import apply_mask, kept_elements, mask_of
 from ..runtime.layers import substituted
-from ..runtime.patching import replaced, wrap
+from ..runtime.patching import layers_in, replaced, wrap
 from ..runtime.tensors import as_tensor, overwrite
 
 ADAPTERS = (
@@ -38,7 +38,7 @@ def mask_updates() -> None:
 
 def adapters_of(model: nn.Layer) -> list[nn.Layer]:
     """Return the LoRA layers of `model`."""
-    return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, ADAPTERS)]
+    return layers_in(model, ADAPTERS)
 
 
 def is_masked(layer: nn.Layer) -> bool:

@@ -11,7 +11,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ..errors import ASPError, warn_once
+from ..errors import ASPError, explaining, warn_once
 from ..files import Json, open_text, read_optional_json
 from ..storage.side_files import CHAT_TEMPLATE
 
@@ -72,10 +72,8 @@ def _set_template(tokenizer: PretrainedTokenizerBase, template: str | Json) -> N
         return
     # The generation tag only marks the answers in a chat, and renders what is inside it, as `with` does.
     plain = _GENERATION_TAG.sub(r"\1with", template)
-    try:
+    with explaining("The chat template does not compile", TemplateSyntaxError):
         tokenizer.chat_template = _SANDBOX.from_string(plain)
-    except TemplateSyntaxError as error:
-        raise ASPError(f"The chat template does not compile: {error.message}") from None
     tokenizer.chat_template.asp_source = template
     # A template with those tags is saved only as chat_template.jinja, which PaddleNLP ignores.
     if not _UNSUPPORTED_TAGS.search(template):

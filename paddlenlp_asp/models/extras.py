@@ -3,7 +3,6 @@
 They are kept on the model itself, because a user's own code passes the model from the load to the save.
 """
 
-import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -79,7 +78,7 @@ def load_extras(
     )
     model.asp_extras = extras
     if unused or (folder and (folder / UNUSED_TENSORS).is_file()):
-        _keep_unused_at_every_save()
+        around_every_save(_saving_unused)
     # Most encoders come with some of their pretraining heads.
     unexpected = [name for name in unused if not re.search(r"(^|\.)(cls|pooler)\.", name)]
     if unexpected:
@@ -113,11 +112,6 @@ def save_unused(model: nn.Layer, folder: Path) -> None:
     unused = extras_of(model).unused
     if unused:
         save_own_tensors(unused, folder / UNUSED_TENSORS)
-
-
-@functools.cache
-def _keep_unused_at_every_save() -> None:
-    around_every_save(_saving_unused)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenc
 
 from ..masks import Pattern
 from ..patches.sharding import shared_weights
+from ..runtime.patching import layers_in
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import has_distributed_weights
 from .mesh import shard_bounds
@@ -39,7 +40,7 @@ class ModelSplit:
         topology = getattr(fleet.fleet, "_hcg", None)
         if topology is None or distributed.get_world_size() == 1:
             return cls()
-        is_piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
+        is_piped = bool(layers_in(model, PipelineLayer))
         is_split = any(getattr(weight, "is_distributed", False) for weight in model.parameters())
         tensor = topology.get_model_parallel_group()
         pipeline = topology.get_pipe_parallel_group()

@@ -15,6 +15,7 @@ from paddlenlp.transformers import PretrainedModel
 
 from ..runtime.offload import build_without_weights, share_memory
 from ..runtime.outputs import inputs_by_name
+from ..runtime.patching import layers_in
 from ..runtime.tensors import has_distributed_weights
 
 
@@ -125,9 +126,7 @@ def _resize(model: PretrainedModel, new_num_tokens: int | None = None) -> nn.Emb
         return type(model).resize_token_embeddings(model, new_num_tokens)
     # DistilBERT has no get_input_embeddings.
     embedding = next(
-        layer
-        for layer in model.sublayers()
-        if isinstance(layer, nn.Embedding) and layer.weight.shape[0] == model.config.vocab_size
+        layer for layer in layers_in(model, nn.Embedding) if layer.weight.shape[0] == model.config.vocab_size
     )
     if new_num_tokens and new_num_tokens != model.config.vocab_size:
         model.config.vocab_size = new_num_tokens

@@ -11,7 +11,7 @@ from paddle import nn
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.mistral.modeling import MistralModel
 
-from ..runtime.patching import patch
+from ..runtime.patching import layers_in, patch
 
 
 def fix_norms_and_padding(model: PretrainedModel) -> None:
@@ -29,8 +29,8 @@ def apply_sliding_window(model: PretrainedModel) -> None:
     """Let each token of a Mistral see only the last `sliding_window` tokens. PaddleNLP's sees all."""
     window = model.config.sliding_window
     method = "_prepare_decoder_attention_mask"
-    for layer in model.sublayers(include_self=True):
-        if window and isinstance(layer, MistralModel) and method not in vars(layer):
+    for layer in layers_in(model, MistralModel):
+        if window and method not in vars(layer):
             patch(layer, method, partial(_sliding_mask, getattr(layer, method), window))
 
 

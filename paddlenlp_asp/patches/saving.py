@@ -4,6 +4,7 @@ PaddleNLP copies every host tensor once more. Its `async_save` processes do not 
 they keep a rank that has failed from exiting.
 """
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -27,8 +28,12 @@ AroundSave = Callable[[nn.Layer, Path, State | None], AbstractContextManager[Non
 Work = Callable[[], None]
 
 
+@functools.cache
 def around_every_save(context: AroundSave) -> None:
-    """Run each save inside `context(model, folder, state_dict)`. None stands for the model's own weights."""
+    """Run each save inside `context(model, folder, state_dict)`. None stands for the model's own weights.
+
+    A second call with the same `context` changes nothing.
+    """
 
     def around_pretrained(
         model: PretrainedModel,

@@ -23,7 +23,7 @@ from paddlenlp.transformers import PretrainedModel
 
 from ..errors import ASPError
 from ..runtime.outputs import inputs_by_name
-from ..runtime.patching import Overlay, replaced
+from ..runtime.patching import Overlay, layers_in, replaced
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import local, replicated
 from .kernels import keep_attention_masks
@@ -118,8 +118,8 @@ def loss_on_all_ranks(loss: paddle.Tensor) -> float:
 
 def honour_attention_mask(model: nn.Layer) -> None:
     """Make the backbone of a semi-auto model use the attention mask of a batch."""
-    for layer in model.sublayers(include_self=True):
-        is_backbone = isinstance(layer, PretrainedModel) and type(layer).__name__.endswith(_BACKBONES)
+    for layer in layers_in(model, PretrainedModel):
+        is_backbone = type(layer).__name__.endswith(_BACKBONES)
         if is_backbone and _pass_mask_on not in layer._forward_pre_hooks.values():
             keep_attention_masks(sys.modules[type(layer).__module__])
             layer.register_forward_pre_hook(_pass_mask_on, with_kwargs=True)

@@ -25,7 +25,7 @@ from paddlenlp.trainer import Trainer
 
 from ..runtime import optimizers
 from ..runtime.layers import is_gathering_hook
-from ..runtime.patching import patch, replaced
+from ..runtime.patching import layers_in, patch, replaced
 from ..runtime.tensors import shaped_view
 
 SLICE_PREFIX = "slice@"
@@ -102,9 +102,7 @@ def update_weight_by_weight(optimizer: Optimizer) -> None:
 
 def shared_weights(model: nn.Layer) -> Iterator[tuple[paddle.Tensor, list[int]]]:
     """Yield each weight that stages share, with the ranks that hold it."""
-    for layer in model.sublayers(include_self=True):
-        if not isinstance(layer, PipelineLayer):
-            continue
+    for layer in layers_in(model, PipelineLayer):
         for sharing in layer.shared_comm.values():
             for name in sharing["weight_attr"]:
                 yield getattr(sharing["layer"], name), sharing["ranks"]

@@ -3,7 +3,6 @@
 PaddleNLP's classes are wrapped when the process first has a pruned model.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -56,7 +55,6 @@ def adopt_masks(model: nn.Layer, metadata: Metadata, source: str) -> None:
         logger.warning(f"{source} is labelled {pattern}, but these weights are not: {first_few(dense)}.")
 
 
-@functools.cache
 def check_every_save() -> None:
     """Patch PaddleNLP's savers, so that a model which has lost its pattern is saved as a dense one."""
     around_every_save(_checked_save)

@@ -15,6 +15,7 @@ from ..config import ASPConfig
 from ..errors import ASPError, first_few
 from ..metadata import Metadata, find_config
 from ..parallel.split import ModelSplit
+from ..runtime.patching import layers_in
 from .names import UNKNOWN_KIND, check_globs, dense_by_name, first_match
 from .report import PruneReport
 
@@ -138,8 +139,8 @@ def _owners(model: nn.Layer) -> dict[paddle.Tensor, list[nn.Layer]]:
 def _head_parameters(model: nn.Layer) -> set[paddle.Tensor]:
     """Return the parameters that a PaddleNLP task model adds to its backbone."""
     heads = set()
-    for layer in model.sublayers(include_self=True):
-        if isinstance(layer, PretrainedModel) and isinstance(layer.base_model, PretrainedModel):
+    for layer in layers_in(model, PretrainedModel):
+        if isinstance(layer.base_model, PretrainedModel):
             heads |= set(layer.parameters()) - set(layer.base_model.parameters())
     return heads
 

@@ -14,7 +14,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paddle import nn
 
 
 def patch(owner: object, name: str, value: object) -> None:
@@ -88,6 +91,11 @@ class Overlay:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._base, name, value)
+
+
+def layers_in(model: "nn.Layer", kind: type | tuple[type, ...]) -> list["nn.Layer"]:
+    """Return the layers of `model` that are of this class. `model` itself may be one."""
+    return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, kind)]
 
 
 def _existing(owner: object, name: str) -> Any:

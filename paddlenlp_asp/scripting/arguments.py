@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
 from pathlib import Path
-from types import UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.argparser import strtobool
@@ -18,6 +17,7 @@ from paddlenlp.trainer.argparser import strtobool
 from ..command_line import Parser
 from ..errors import ASPError, explaining, nearest, parse_choice, short_errors
 from ..files import Json, user_path
+from ..workflows.options import types_in
 from .config_file import MAX_CHARACTERS, read_config
 from .console import set_verbosity
 
@@ -96,9 +96,7 @@ def _settings_of(classes: Sequence[type]) -> dict[str, _Setting]:
     for cls in classes:
         hints = get_type_hints(cls)
         for field in sorted(fields(cls), key=lambda one: one.name in TrainingArguments.__dataclass_fields__):
-            kind = hints[field.name]
-            if get_origin(kind) in (Union, UnionType):
-                kind = get_args(kind)[0]
+            kind: Any = types_in(hints[field.name])[0]
             help = field.metadata.get("help", "")
             if field.default not in (MISSING, None):
                 help += f" (default: {field.default})"

@@ -133,8 +133,8 @@ def _for_head(data: LabelledData, config: PretrainedConfig, name: str) -> Labell
 
 def _reset_head(model: PretrainedModel) -> None:
     """Give random values to the weights that a task model adds to its backbone."""
-    backbone = set(map(id, model.base_model.parameters()))
+    backbone = set(model.base_model.parameters())
     for weight in model.parameters():
-        if id(weight) not in backbone:
+        if weight not in backbone:
             spread = model.config.initializer_range if weight.ndim > 1 else 0
             weight.set_value(weight.detach().clone().normal_() * spread)

@@ -31,7 +31,7 @@ def in_order_of_deletion(output_dir: str, step: int, best: str | None) -> list[s
     """Return the checkpoints, those to keep longest last. Any beyond `step` is left from an earlier run."""
 
     def priority(name: str) -> tuple[bool, bool, bool, int]:
-        saved_at = _step_of(name)
+        saved_at = step_of(name)
         return saved_at == step, Path(output_dir, name) == Path(best or ""), saved_at < step, saved_at
 
     return [str(Path(output_dir, name)) for name in sorted(checkpoints_in(output_dir), key=priority)]
@@ -43,7 +43,7 @@ def last_complete_checkpoint(output_dir: str, with_optimizer: bool) -> str | Non
     staged = checkpoints_in(Path(output_dir, staging.FOLDER)) - committed
     # One machine may have finished a checkpoint that another has not.
     finished = on_any_rank(committed) - on_any_rank(staged)
-    for name in sorted(finished, key=_step_of, reverse=True):
+    for name in sorted(finished, key=step_of, reverse=True):
         folder = os.path.join(output_dir, name)
         missing = _missing_file(Path(folder), with_optimizer)
         if not missing:
@@ -70,7 +70,8 @@ def on_any_rank(names: Iterable[str]) -> set[str]:
     return set().union(*all_gather_objects(names))
 
 
-def _step_of(name: str) -> int:
+def step_of(name: str) -> int:
+    """Return the step in a checkpoint's name."""
     return int(name.removeprefix("checkpoint-"))
 
 

@@ -111,6 +111,12 @@ def weights_file(folder: Path) -> Path:
     return best
 
 
+def weight_bytes(folder: Path) -> int:
+    """Return the size of an export's weights: its ONNX graph with the external data, or its safetensors."""
+    paths = [*folder.glob("model.onnx*"), *folder.glob("model*.safetensors")]
+    return sum(path.stat().st_size for path in paths)
+
+
 def check_one_set(paths: list[Path]) -> None:
     """Raise unless the weight files are one save: the first, and the shards that it lists if it is an index.
 

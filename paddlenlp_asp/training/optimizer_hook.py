@@ -119,7 +119,7 @@ class OptimizerMaskHook:
                 self._hooked.append(updater)
                 optimizers.around_update(updater, self._before_update, self._mask_weights)
                 wrap(updater, "step", self._step)
-                run_before(updater, "set_state_dict", lambda *_, **__: self._invalidate_masks())
+                run_before(updater, "set_state_dict", self._invalidate_masks)
         self._is_outdated = True
 
     def follow_recipe(self, recipe: Recipe | None) -> None:
@@ -223,7 +223,7 @@ class OptimizerMaskHook:
             self.expects_masks = False
             logger.warning("The decorated optimizer has no pruned weight: it trains dense until prune_model.")
 
-    def _invalidate_masks(self) -> None:
+    def _invalidate_masks(self, *_: object, **__: object) -> None:
         for weight in self._weights:
             invalidate_mask(weight)
 

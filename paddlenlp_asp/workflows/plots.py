@@ -71,7 +71,7 @@ def _draw_densities(axes: Axes, check: FileCheck) -> None:
     axes.bar(range(len(weights)), [weight.density for weight in weights], color=list(map(_colour, weights)))
     axes.locator_params("x", integer=True)
     axes.axhline(pattern.n / pattern.m, color="black", linewidth=0.8, linestyle="--")
-    passed = sum(not weight.failed for weight in check.checked)
+    passed = sum(not weight.problem for weight in check.checked)
     axes.set(
         title=f"{passed} of {len(check.checked)} checked weights are {pattern}",
         xlabel="Weight, in the table's order",
@@ -121,6 +121,6 @@ def _short_name(name: str) -> str:
 
 
 def _colour(weight: WeightCheck) -> str:
-    if weight.failed:
+    if weight.problem:
         return _RED
     return _GREY if weight.skipped else _BLUE

@@ -49,7 +49,7 @@ def layer_costs(
         for batch in batches:
             wanted, calls = _predict_and_record(dense, batch)
             for unit, comparison in comparisons.items():
-                replacements = {id(dense_weights[name]): pruned_weights[name] for name in unit}
+                replacements = {dense_weights[name]: pruned_weights[name] for name in unit}
                 with _skipping_blocks_before(dense_weights[unit[0]], calls):
                     comparison.add(batch, wanted, predict(dense, batch, partial(_fetch, replacements)))
                 progress.update()
@@ -69,18 +69,18 @@ def _changed_units(dense: PretrainedModel, pruned: PretrainedModel) -> list[_Uni
     for chosen in sparse.chosen:
         original = dense_weights[chosen.name]
         if not np.array_equal(to_host(chosen.weight), to_host(original)):
-            names[id(original)] = chosen.name
+            names[original] = chosen.name
     pairs = []
     if sparse.rotated:
         for attention in attentions_in(dense):
-            pair = [id(attention.value.weight), id(attention.output.weight)]
+            pair = [attention.value.weight, attention.output.weight]
             if names.keys() >= set(pair):
                 pairs.append(tuple(map(names.pop, pair)))
     return pairs + [(name,) for name in names.values()]
 
 
-def _fetch(replacements: dict[int, paddle.Tensor], weight: paddle.Tensor) -> paddle.Tensor:
-    return fetched(replacements.get(id(weight), weight))
+def _fetch(replacements: dict[paddle.Tensor, paddle.Tensor], weight: paddle.Tensor) -> paddle.Tensor:
+    return fetched(replacements.get(weight, weight))
 
 
 def _predict_and_record(model: PretrainedModel, batch: Batch) -> tuple[Outputs, list[_BlockCall]]:
@@ -93,7 +93,7 @@ def _predict_and_record(model: PretrainedModel, batch: Batch) -> tuple[Outputs, 
 @contextmanager
 def _skipping_blocks_before(weight: paddle.Tensor, calls: list[_BlockCall]) -> Iterator[None]:
     """Have the blocks that run before `weight` is used repeat their outputs, which halves the work."""
-    uses_weight = [id(weight) in map(id, block.parameters()) for block, _ in calls]
+    uses_weight = [weight in set(block.parameters()) for block, _ in calls]
     each_ran_once = len(dict(calls)) == len(calls)
     with ExitStack() as stack:
         if each_ran_once and any(uses_weight):

@@ -89,7 +89,7 @@ def _row(weight: WeightCheck, pattern: Pattern) -> tuple[str, ...]:
         found = "dense"
     else:
         found = f"not {pattern}"
-    if weight.failed:
+    if weight.problem:
         status = "FAILED"
     elif weight.skipped:
         status = f"skipped: {weight.skipped}"
@@ -130,7 +130,7 @@ def _conclusion(check: FileCheck, share: float, first_problem: str | None) -> li
     scope = f"They hold {share:.0%} of the matrices' values, in the {check.layout} layout."
     if first_problem is None:
         return [f"OK: all {count} checked weights are {check.pattern}. {scope}"]
-    failed = sum(weight.failed for weight in check.checked)
+    failed = sum(bool(weight.problem) for weight in check.checked)
     if not failed:
         # A weight that needs no pattern has another fault.
         return [f"FAILED: {printable(first_problem)}"]

@@ -13,6 +13,7 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...runtime.outputs import IGNORED_LABEL, inputs_by_name
+from ...runtime.patching import layers_in
 
 _SWITCH = "USE_CASUAL_MASK"
 
@@ -22,17 +23,16 @@ def skip_causal_masks(model: nn.Layer, traced: bool) -> None:
 
     `traced` says that the model goes through `to_static`.
     """
-    layers = model.sublayers(include_self=True)
-    backbone = next((layer for layer in layers if isinstance(layer, (LlamaModel, Qwen2Model))), None)
-    if backbone is None:
+    backbones = layers_in(model, (LlamaModel, Qwen2Model))
+    if not backbones:
         _warn(f"{type(model).__name__} does not support it; Llama and Qwen2 do, outside a pipeline")
-    elif getattr(backbone.config, "alibi", False):
+    elif getattr(backbones[0].config, "alibi", False):
         _warn("ALiBi needs the attention mask")
     elif traced:
         _warn("a to_static graph cannot choose batch by batch")
     elif not getattr(model, "asp_causal_mask", False):
         model.asp_causal_mask = True
-        _Switch(model, backbone)
+        _Switch(model, backbones[0])
 
 
 def _warn(obstacle: str) -> None:

@@ -22,6 +22,7 @@ from ...patches.saving import naming_single_rank_files, write_shards_through
 from ...runtime.patching import Overlay, replaced, wrap
 from ...runtime.ranks import fail_together
 from ...runtime.tensors import is_snapshot
+from ...storage.discovery import step_of
 from ...storage.merge import merging_in_chunks
 from ...storage.model_folder import replacing_model, together
 from ...storage.staging import Staging, discard, name_final_folders
@@ -182,7 +183,7 @@ class Checkpointer:
         state = self._trainer.state
         best = state.best_model_checkpoint
         # After an asynchronous save, training has gone on.
-        step = int(staging.final.name.partition("-")[2])
+        step = step_of(staging.final.name)
         for folder in {args.output_dir, args.output_signal_dir}:
             # PaddleNLP compares paths as text, and fails on a best checkpoint in another folder.
             best_here = None

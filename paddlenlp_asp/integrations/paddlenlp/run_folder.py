@@ -141,7 +141,7 @@ class RunFolder:
             logger.info(f"Resuming from {checkpoint}. {START_AGAIN}")
             return checkpoint
         with fail_together():
-            if run_state({}, self._finished_model(), None, START_AGAIN) is RunState.FINISHED:
+            if self._finished_model():
                 raise ASPError(f"{self.path} holds a model, and no checkpoint to go on from. {START_AGAIN}")
         return None
 

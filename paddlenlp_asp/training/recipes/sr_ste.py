@@ -18,7 +18,7 @@ from ...parallel.layout import Layout, ParamShard
 from ...pruning import mask_state
 from ...pruning.selection import Candidate
 from ...runtime.patching import replaced
-from ...runtime.ranks import sum_over_ranks
+from ...runtime.ranks import count_over_ranks
 from ...runtime.tensors import flat_view, host_copy, local, moved_to, overwrite, size_of
 from ..masked_forward import MaskedForward, straight_through
 from .base import Recipe
@@ -106,7 +106,7 @@ class SRSTE(Recipe):
             flips += ops.total(now ^ then)
             used += ops.total(then)
             size += size_of(before)
-        flips, used, size = sum_over_ranks(int(flips), int(used), size)
+        flips, used, size = count_over_ranks(flips, used, size)
         if not size:
             return {}
         return {"asp_flip_rate": round(flips / size, 8), "asp_density": round(used / size, 6)}

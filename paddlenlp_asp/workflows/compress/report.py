@@ -22,6 +22,7 @@ from ...pruning.report import table
 from ...scoring.scores import Runner, Score
 from ...scoring.verdict import DENSE, GIVEN, Verdict
 from ...storage.journal import file_digests
+from ...storage.weights import weight_bytes
 from ...tasks.base import Task
 from ..plots import layer_map
 from .budget import decide
@@ -54,7 +55,7 @@ def report_of(search: Search, chosen: Attempt) -> tuple[Json, list[Json]]:
             if name != "dense" or baseline_dtype(job):
                 verdict = search.judge_for_report(folder)
             scores = list(map(asdict, verdict.scores))
-            models[name] = {"bytes": _weight_bytes(folder), "milliseconds": times.get(name), "scores": scores}
+            models[name] = {"bytes": weight_bytes(folder), "milliseconds": times.get(name), "scores": scores}
         layers = search.layers
 
     verdict = search.judge_for_report(chosen.folder)
@@ -216,8 +217,3 @@ def _milliseconds(folders: dict[str, Path], job: Job, size: int, length: int) ->
 
     quartiles = time_in_turns({name: partial(run, runner_of(folder)) for name, folder in folders.items()})
     return {name: median for name, (_, median, _) in quartiles.items()}, "Paddle"
-
-
-def _weight_bytes(folder: Path) -> int:
-    paths = [*folder.glob("model.onnx*"), *folder.glob("model*.safetensors")]
-    return sum(path.stat().st_size for path in paths)
