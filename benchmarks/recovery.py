@@ -31,6 +31,7 @@ from paddlenlp_asp.tasks.batches import in_batches
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 # The steps of a short run. The classifier's take about ten minutes.
 STEPS = {"classifier": 280, "reranker": 150, "answerer": 100}
+GPT2_STEPS = 400
 NEIGHBOURS = 10
 
 
@@ -43,33 +44,23 @@ def prune_and_recover(model: str, text: Path, pruned: Path, *calibration: object
 
 
 def gpt2(options: argparse.Namespace) -> None:
-    def perplexity(model: object, *more: object) -> float:
-        text = ["--text_file", options.data / "wikitext2/test.txt", "--max_seq_length", 1024]
-        return json.loads(run_command("eval", model, *text, *more, "--json"))["perplexity"]
-
-    calibration = ["--num_samples", 16, "--max_seq_length", 1024]
-    stages = prune_and_recover(GPT2, options.data / "web/train.txt", options.work / "gpt2", *calibration)
-    first = perplexity(stages["recovered"], "--num_samples", 16)
-    report("gpt2, recovered: perplexity on 16 windows of WikiText-2", first, "", at_most=48)
-    for name, model in {"recovered": stages["recovered"], "dense": GPT2}.items() if options.full else ():
-        report(f"gpt2, {name}: perplexity on all of WikiText-2", perplexity(model), "")
-
-
-def gpt2_pruned_alone(options: argparse.Namespace) -> None:
-    """The protocol of the published figure for SparseGPT, which is 50.09."""
-    pruned, windows = options.work / "gpt2-128", ["--max_seq_length", 1024]
-    if not pruned.is_dir():
-        text = ["--calibration_file", options.data / "web/train.txt", "--num_samples", 128]
-        run_command("prune", GPT2, *text, *windows, "--output_dir", pruned)
+    """On all of WikiText-2's test set, the dense model has 29.95, and SparseGPT's published figure is 50.09."""
+    text, length = options.data / "web/train.txt", ["--max_seq_length", 1024]
+    pruned, recovered = options.work / "gpt2", options.work / "gpt2-recovered"
+    steps = ["--max_steps", options.steps or GPT2_STEPS]
+    commands = {
+        pruned: ["prune", GPT2, "--calibration_file", text],
+        recovered: ["recover", pruned, "--teacher", GPT2, "--train_file", text, *steps],
+    }
+    minutes = 0.0
+    for folder, words in commands.items():
+        if not (folder / "config.json").is_file():
+            minutes += child_seconds(run_command, *words, *length, "--output_dir", folder) / 60
+            report(f"gpt2: the time until the end of {words[0]}", minutes, "min", at_most=90)
     scores = run_command(
-        "eval", pruned, "--text_file", options.data / "wikitext2/test.txt", *windows, "--json"
+        "eval", recovered, "--text_file", options.data / "wikitext2/test.txt", *length, "--json"
     )
-    report(
-        "gpt2, pruned on 128 windows: perplexity on WikiText-2",
-        json.loads(scores)["perplexity"],
-        "",
-        at_most=43,
-    )
+    report("gpt2, recovered: perplexity on WikiText-2", json.loads(scores)["perplexity"], "", at_most=40)
 
 
 def minilm(options: argparse.Namespace) -> None:
@@ -145,14 +136,13 @@ def written(rows: Rows, path: Path) -> Path:
 
 
 def main() -> None:
-    models = {"gpt2": gpt2, "gpt2-128": gpt2_pruned_alone, "minilm": minilm}
+    models = {"gpt2": gpt2, "minilm": minilm}
     models |= {task: partial(with_head, task) for task in STEPS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--models", nargs="+", choices=models, default=list(models))
-    parser.add_argument("--full", action="store_true", help="also score all of WikiText-2's test set")
-    parser.add_argument("--steps", type=int, help="of a model with a head")
+    parser.add_argument("--steps", type=int, help="of GPT-2, or of a model with a head")
     options = parser.parse_args()
     for name in options.models:
         models[name](options)

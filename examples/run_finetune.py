@@ -17,7 +17,7 @@ def main() -> None:
         chats = scripting.ChatModel(task, args, checkpoint)
 
         # The sparse part. The Trainer prunes a dense model by itself, but cannot calibrate under an adapter.
-        # So a dense base is pruned first, and the Trainer saves it in output_dir/pruned_base.
+        # So a dense base is pruned and recovered first, and the Trainer saves it in output_dir/pruned_base.
         model = chats.model
         if task.lora:
             chats.prune_base()

@@ -14,6 +14,7 @@ from paddlenlp.data import default_data_collator
 from paddlenlp.transformers import LlamaPretrainingCriterion3DAuto
 
 from paddlenlp_asp import ASPError
+from paddlenlp_asp.scripting.default_teacher import choose_teacher
 from paddlenlp_asp.scripting.pretraining import (
     AutoPretrainingArguments,
     AutoPretrainingTrainer,
@@ -59,6 +60,8 @@ def run(
         base = model_args.model_name_or_path if model_args.continue_training else None
         scripting.check_same_inputs(args, checkpoint, base, corpus, args.allow_changed_inputs)
     model, models_tokenizer = get_model(model_args, args, config)
+    if model_args.continue_training:
+        choose_teacher(args, model, checkpoint, teaches_on="both")
     if args.max_steps <= 0:
         args.max_steps = max(int(args.num_train_epochs * len(train) / args.samples_per_step), 1)
 

@@ -47,7 +47,7 @@ def _count_or_none(name: str, value: object) -> int | None:
 
 
 def _boolean(name: str, value: object) -> bool:
-    if value not in (True, False):
+    if value not in (True, False, None):
         raise ASPError(f"{name} must be true or false, not {value!r}.")
     return bool(value)
 
@@ -103,6 +103,7 @@ class ASPConfig:
     retrain_length: float = _setting(2.0, parse_number)
     distill: bool = _setting(False, _boolean)
     teacher: str | None = _setting(None, _model_name)
+    distill_on: str = _setting("data", partial(parse_choice, ("data", "own_text", "both")))
     distill_weight: float = _setting(0.5, partial(parse_number, least=0, most=1))
 
     @classmethod

@@ -1,10 +1,11 @@
 """Pruning a model in place."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.amp.auto_cast import amp_guard, amp_state
@@ -15,7 +16,7 @@ from ..patches.slow_kernels import avoiding_slow_kernels
 from ..runtime.offload import on_host
 from ..runtime.speed import using_tensor_cores
 from ..storage.journal import Journal
-from .calibration.batches import read_batches
+from .calibration.batches import CalibrationBatch, read_batches
 from .calibration.context import CalibrationContext, Precision
 from .calibration.pipeline import calibrate, cannot_calibrate, check_calibration_layout
 from .mask_state import UndecoratedGuard
@@ -24,7 +25,11 @@ from .report import PruneReport
 from .sparse_model import SparseModel
 from .static_graph import prune_program
 
+WriteText = Callable[[float], Sequence[object]]
+"""Returns about so many tokens of the dense model's own text, as samples, or nothing if it cannot write."""
 _TOKENS_PER_INPUT = 8
+# Of the usual tokens. The two texts then cost as much as the user's alone does with its varied copies.
+_SHARE_OF_EACH_TEXT = 2 / 3
 
 
 def prune_model(
@@ -83,10 +88,10 @@ def prune_model(
     return sparse.report
 
 
-def prune_offloaded(sparse: SparseModel, calibration: object, journal: Journal | None = None) -> None:
+def prune_offloaded(sparse: SparseModel, calibration: object, journal: Journal, own_text: WriteText) -> None:
     """Prune a model whose weights stay on the host, in whatever dtype they have."""
     if sparse.settings.calibrated:
-        prune_calibrated(sparse, lambda: calibration, nullcontext, offloaded=True, journal=journal)
+        prune_calibrated(sparse, lambda: calibration, nullcontext, own_text, offloaded=True, journal=journal)
     with on_host():
         sparse.apply_masks(store=False)
 
@@ -95,13 +100,15 @@ def prune_calibrated(
     sparse: SparseModel,
     draw: Callable[[], object],
     precision: Precision,
+    own_text: WriteText | None = None,
     offloaded: bool = False,
     journal: Journal | None = None,
 ) -> None:
     """Give sparse values to the chosen weights that lack the pattern. `apply_masks` must follow.
 
-    `draw` returns the calibration data, and is called only if a weight needs it. A `journal` keeps each
-    finished block, so that a stopped run goes on from there.
+    `draw` returns the calibration data, and is called only if a weight needs it. A language model's
+    `own_text` is added to that. A `journal` keeps each finished block, so that a stopped run goes on from
+    there.
     """
     sparse.check_finite()
     dense = set(sparse.dense_weights())
@@ -110,12 +117,16 @@ def prune_calibrated(
     check_calibration_layout(sparse)
     candidates = [candidate for candidate in sparse.chosen if candidate.name in dense]
     batches = read_batches(sparse.model, draw())
+    own_batches: list[CalibrationBatch] = []
+    if own_text:
+        with precision():
+            batches, own_batches = _with_own_text(sparse, batches, own_text)
     context = CalibrationContext(sparse, precision, offloaded)
     # Only the model may run in mixed precision. Under it, a write into a weight would go to a copy.
     # T5 takes any auto_cast for float16, even one that is off.
     full_precision = paddle.amp.auto_cast(False) if amp_state() else nullcontext()
     with full_precision, using_tensor_cores(), avoiding_slow_kernels():
-        calibrate(context, candidates, batches, journal)
+        calibrate(context, candidates, batches, own_batches, journal)
 
 
 def dry_run_calibration(sparse: SparseModel, batches: object, precision: Precision) -> None:
@@ -129,6 +140,20 @@ def calibration_tokens(sparse: SparseModel) -> int:
     """Return how many tokens to calibrate on by default. A layer's Hessian needs several for each input."""
     widest = max(entry.shape[entry.axis] for entry in sparse.report if entry.pruned)
     return max(CALIBRATION_TOKENS, _TOKENS_PER_INPUT * widest)
+
+
+def _with_own_text(
+    sparse: SparseModel, batches: list[CalibrationBatch], own_text: WriteText
+) -> tuple[list[CalibrationBatch], list[CalibrationBatch]]:
+    """Return the user's batches to keep, and as many tokens of the model's own, or more for a short text."""
+    totals = np.cumsum([batch.tokens for batch in batches])
+    each = totals[-1]
+    if not sparse.settings.calibration_samples:
+        each = _SHARE_OF_EACH_TEXT * calibration_tokens(sparse)
+    samples = own_text(each + max(each - totals[-1], 0))
+    if not samples:
+        return batches, []
+    return batches[: np.searchsorted(totals, each) + 1], read_batches(sparse.model, samples)
 
 
 def _current_precision() -> Precision:

@@ -11,3 +11,6 @@ if "AuthenticAMD" in _PROCESSOR and " avx2 " in _PROCESSOR:
     # eight times with AVX-512 (7).
     _MKL_TYPE = "7" if " avx512bw " in _PROCESSOR else "5"
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _MKL_TYPE)
+
+# Paddle sets this variable when it is imported, so it is read before.
+MAY_USE_ALL_CORES = "OMP_NUM_THREADS" not in os.environ

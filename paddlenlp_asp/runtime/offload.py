@@ -1,8 +1,10 @@
 """A model whose weights stay on the host as they were stored, and go to the device only to be used."""
 
 import ctypes
+import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import paddle
@@ -56,16 +58,31 @@ def fetched(weight: paddle.Tensor) -> paddle.Tensor:
     return on_current_device(weight.detach()).astype("float32")
 
 
-def keep_on_device(models: list[nn.Layer]) -> None:
-    """Move the weights to the device if they fill at most half of it, so that no batch has to upload them."""
+@contextmanager
+def kept_on_device(models: list[nn.Layer]) -> Iterator[None]:
+    """Keep the weights on the device inside if they fill at most half of it, so no batch uploads them."""
+    device = paddle.get_device()
+    moved = []
+    if device != "cpu":
+        weights = [weight for model in models for weight in model.parameters()]
+        size = sum(size_of(weight) * weight.element_size() for weight in weights)
+        if size <= device_bytes() / 2:
+            moved = [(weight, weight.detach()) for weight in weights]
+    try:
+        for weight, stored in moved:
+            share_memory(weight, on_current_device(stored))
+        yield
+    finally:
+        for weight, stored in moved:
+            share_memory(weight, stored)
+
+
+def device_bytes() -> int:
+    """Return the size of the current device's memory. On a CPU, that is the host's."""
     device = paddle.get_device()
     if device == "cpu":
-        return
-    weights = [weight for model in models for weight in model.parameters()]
-    size = sum(size_of(weight) * weight.element_size() for weight in weights)
-    if size <= paddle.device.get_device_properties(device).total_memory / 2:
-        for weight in weights:
-            share_memory(weight, on_current_device(weight.detach()))
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return paddle.device.get_device_properties(device).total_memory
 
 
 def share_buffers(model: nn.Layer) -> None:

@@ -1,6 +1,7 @@
 """Settings of Paddle and of the allocator for speed. The import sets only those of `blas.py`."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,10 +10,13 @@ import paddle
 from paddle.base import core
 from paddle.base.framework import flag_guard
 
+from .blas import MAY_USE_ALL_CORES
+
 # glibc's numbers for these two settings of `mallopt`.
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 _KEPT_BYTES = 1 << 30
+_MOST_THREADS = 8
 
 
 def without_views(is_semi_auto: bool = False) -> AbstractContextManager[None]:
@@ -35,6 +39,12 @@ def keep_freed_memory() -> None:
     if paddle.get_device() == "cpu" and sys.platform == "linux":
         for setting in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)
+
+
+def use_all_cores() -> None:
+    """Have a single process multiply matrices on several cores, unless the user has chosen their number."""
+    if MAY_USE_ALL_CORES and paddle.distributed.get_world_size() == 1:
+        core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from paddlenlp.transformers import PretrainedConfig
 from ..config import flag
 from ..data.samples import spread_rows
 from ..data.split import hold_out
-from ..errors import ASPError, parse_count, tell_once
+from ..errors import ASPError, parse_count, parse_number, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model, saved_run
 from ..integrations.paddlenlp.run_settings import flags_of
@@ -25,16 +25,22 @@ from ..metadata import model_metadata, settings_of
 from ..models.config import load_config, longest_input
 from ..models.pretrained import load_pretrained
 from ..models.tokenizer import load_tokenizer
+from ..pruning.calibration.batches import BATCH_TOKENS
+from ..pruning.metadata_checks import note_unsaved
 from ..pruning.names import FUSIONS
-from ..pruning.prune import calibration_tokens, prune_model
+from ..pruning.prune import calibration_tokens, prune_calibrated
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
 from ..storage.digest import digest_of_samples
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
+from ..tasks.own_text import FOLDER as OWN_TEXT
+from ..tasks.own_text import OwnText, can_write
 from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
+from .base_recovery import recover_base
+from .default_teacher import choose_teacher
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
 from .launch import model_to_evaluate
@@ -79,6 +85,9 @@ class TuningArguments(_Unsupported):
     lora_rank: int = flag(8, "The adapter's rank.")
     rslora: bool = flag(False, "Scale the adapter by the root of its rank.")
     lora_plus_scale: float = flag(1.0, "How much faster the adapter's second factor learns.")
+    base_recovery_steps: int = flag(
+        150, "With LoRA, the steps in which the pruned base learns from the dense one."
+    )
 
     def __post_init__(self) -> None:
         if self.lora_path or not self.lora:
@@ -87,6 +96,7 @@ class TuningArguments(_Unsupported):
                     raise ASPError(f"{name} is for a new adapter: give --lora true, and no lora_path.")
         for name in ("src_length", "max_length", "pad_to_multiple_of", "lora_rank"):
             parse_count(name, getattr(self, name))
+        parse_number("base_recovery_steps", self.base_recovery_steps, least=0)
         self.lora |= bool(self.lora_path)
         reject_changes(self)
 
@@ -140,8 +150,8 @@ class ChatModel:
         self._load_model(config)
 
         self._generate = Generate(self.model, self.tokenizer)
-        maker = SampleMaker(self._generate, length)
-        self.data = {part: encode_chats(text, maker, task.src_length) for part, text in texts.items()}
+        self._maker = SampleMaker(self._generate, length)
+        self.data = {part: encode_chats(text, self._maker, task.src_length) for part, text in texts.items()}
         if "dev" not in self.data and (args.do_eval or args.evaluation_strategy != IntervalStrategy.NO):
             self._hold_out(checkpoint or trained)
         self.data = {part: self._in_whole_steps(samples) for part, samples in self.data.items()}
@@ -159,6 +169,7 @@ class ChatModel:
             learn_to_stop(self.model, self.tokenizer, self.data["train"])
             digest = digest_of_samples(self.data["train"])
             check_same_inputs(args, checkpoint, task.model_name_or_path, digest, args.allow_changed_inputs)
+            self._choose_teacher(checkpoint)
 
     def merge_command(self) -> str:
         """Say how to merge the trained adapter into its base.
@@ -174,27 +185,37 @@ class ChatModel:
         return command_line("export", base, *words)
 
     def prune_base(self) -> None:
-        """Prune a dense `model` in place, on training chats from all through the data. It is collective."""
-        settings = self._sparse.settings
-        if not (self._prunes and settings.calibrated):
+        """Prune a dense `model` in place, and recover it if the run has a teacher. It is collective."""
+        sparse = self._sparse
+        settings = sparse.settings
+        recovers = self._args.asp_teacher and not (self.adapter or settings.start_step or settings.retrains)
+        if not (self._prunes and (settings.calibrated or recovers)):
             return
         if self.adapter:
             raise ASPError(
                 "Pruning would not fit the adapter in lora_path. Merge it first, by `export --adapter`."
             )
-        samples = self.data["train"]
-        count = settings.calibration_samples
-        chosen = spread_rows(samples, count or len(samples))
-        if not count:
-            chosen = first_tokens(chosen, calibration_tokens(self._sparse))
         model = self.model
         dtype = model.config.dtype
-        with paddle.amp.auto_cast(dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")):
-            examples = examples_in(self._generate, self.data.get("dev", samples), self.collate)
+        precision = partial(
+            paddle.amp.auto_cast, dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")
+        )
+        with precision():
+            examples = examples_in(self._generate, self.data.get("dev", self.data["train"]), self.collate)
             dense = runner_with(model, paddle.Tensor.detach)
             keep_dense_results(model, examples, results_on(self._generate, examples, dense))
-            batches = [{"input_ids": sample["input_ids"][None]} for sample in chosen]
-            prune_model(model, calibration=batches, method=settings.method, **settings.pattern_settings())
+        if settings.calibrated:
+            chats = self._spread_chats(settings.calibration_samples, calibration_tokens(sparse))
+            own_text = OwnText(
+                model, self._generate, Path(self._args.output_dir, OWN_TEXT), paddle.Tensor.detach
+            )
+            prune_calibrated(sparse, lambda: chats, precision, own_text.samples)
+        sparse.apply_masks()
+        note_unsaved(model)
+        steps = self._task.base_recovery_steps
+        if recovers and steps:
+            chats = self._spread_chats(None, steps * BATCH_TOKENS * self._args.dataset_world_size / 2)
+            recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)
 
     def with_adapter(self) -> LoRAModel:
         """Add a new adapter to `model` in place, or the one in `adapter`.
@@ -219,6 +240,26 @@ class ChatModel:
             model = LoRAModel(self.model, settings)
         model.mark_only_lora_as_trainable()
         return model
+
+    def _choose_teacher(self, checkpoint: str | None) -> None:
+        """Let the chats teach the new task, and the dense model keep what it knew, by its own text."""
+        task = self._task
+        obstacle = ""
+        if not can_write(self._generate):
+            obstacle = "it cannot write its own text under sequence parallel, or in this family"
+        elif task.lora and task.tokenizer_name_or_path:
+            obstacle = "it has another tokenizer than its dense original"
+        if choose_teacher(self._args, self.model, checkpoint, "own_text", obstacle, task.lora) and task.lora:
+            # The Trainer gets a base that is pruned already, and so cannot copy the dense one.
+            self._args.asp_teacher = task.model_name_or_path
+
+    def _spread_chats(self, count: int | None, tokens: float) -> list[Sample]:
+        """Return `count` chats from all through the data, or else `tokens` tokens, without labels."""
+        samples = self.data["train"]
+        chosen = spread_rows(samples, count or len(samples))
+        if not count:
+            chosen = first_tokens(chosen, tokens)
+        return [self._maker.of_ids(sample["input_ids"].tolist()) for sample in chosen]
 
     def _choose_folders(self, checkpoint: str | None, trained: str | None) -> None:
         """Set `base` and `adapter`. A run that only evaluates takes what an earlier run has `trained`."""

@@ -27,6 +27,7 @@ class LanguageModelArguments(ScriptArguments):
     """The flags of both scripts for language models. With no `do_*` flag, a run trains and evaluates."""
 
     unified_checkpoint: bool = flag(True, "Save checkpoints that resume under any parallel layout.")
+    asp_distill: bool = flag(None, "Learn from the dense model. Default: if it is trained, and a copy fits.")
     autotuner_benchmark: bool = flag(False, DEFAULT_ONLY)
 
     def __post_init__(self) -> None:

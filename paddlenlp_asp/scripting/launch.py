@@ -20,7 +20,7 @@ from ..patches.kernels import GPU_KERNELS
 from ..patches.slow_kernels import avoiding_slow_kernels
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
-from ..runtime.speed import keep_freed_memory, without_views
+from ..runtime.speed import keep_freed_memory, use_all_cores, without_views
 
 
 def set_up(args: TrainingArguments) -> None:
@@ -71,6 +71,7 @@ def running(args: TrainingArguments) -> Iterator[str | None]:
     """
     set_up(args)
     keep_freed_memory()
+    use_all_cores()
     with without_views(args.enable_auto_parallel), avoiding_slow_kernels():
         if args.do_train:
             with claim_output_dir(args):

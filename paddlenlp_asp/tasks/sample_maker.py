@@ -43,16 +43,16 @@ class SampleMaker:
             samples = self._of_row(item.texts)
         else:
             ids = self.ids_of_chat(shortened_chat(item, self.length))
-            samples = [self._sample(ids[: self.length])]
+            samples = [self.of_ids(ids[: self.length])]
         return [sample for sample in samples if sample["input_ids"].size]
 
     def of_windows(self, ids: Iterator[int]) -> Iterator[Sample]:
         """Cut a run of ids into full windows. If it is too short for one, that one is shorter."""
-        before, after = self._special_ids if self._task.reads_sentences else ([], [])
+        before, after = self.special_ids if self._task.reads_sentences else ([], [])
         room = max(self.length - len(before + after), 2)
         fewest = 2
         while len(window := list(islice(ids, room))) >= fewest:
-            yield self._sample(before + window + after)
+            yield self.of_ids(before + window + after)
             fewest = room
 
     def ids_of_chat(self, chat: Chat, as_prompt: bool = False) -> list[int]:
@@ -68,9 +68,9 @@ class SampleMaker:
     def _of_chunk(self, chunk: Chunk) -> list[Sample]:
         (text,) = self._task.inputs_for((chunk.text,))[0]
         ids = encode(self.tokenizer, text)
-        before, after = self._special_ids
+        before, after = self.special_ids
         room = max(self.length - len(before + after), 1)
-        return [self._sample(before + ids[at : at + room] + after) for at in range(0, len(ids), room)]
+        return [self.of_ids(before + ids[at : at + room] + after) for at in range(0, len(ids), room)]
 
     def _of_row(self, row: tuple[str, ...]) -> list[Sample]:
         row = tuple(shortened(text, self.length) for text in row)
@@ -81,7 +81,7 @@ class SampleMaker:
             # The score is read at the end of the template, so that end stays.
             end = min(shared_length(ids[::-1], self._by_template(("a", "b"))[::-1]), self.length)
             del ids[self.length - end : len(ids) - end]
-        return [self._sample(ids)]
+        return [self.of_ids(ids)]
 
     def _by_template(self, row: tuple[str, ...]) -> list[int]:
         """Render a reranker's pair as sentence-transformers does."""
@@ -96,11 +96,11 @@ class SampleMaker:
         """Encode a text or a pair. A decoder gets the second text of a pair, or else the text itself."""
         truncated = partial(self.tokenizer.encode, max_length=self.length, truncation=True)
         if "decoder_input_ids" in self._names:
-            return self._sample(truncated(texts[0])["input_ids"], target=truncated(texts[-1])["input_ids"])
+            return self.of_ids(truncated(texts[0])["input_ids"], target=truncated(texts[-1])["input_ids"])
         encoded = truncated(*texts)
-        return self._sample(encoded["input_ids"], encoded.get("token_type_ids"))
+        return self.of_ids(encoded["input_ids"], encoded.get("token_type_ids"))
 
-    def _sample(
+    def of_ids(
         self, ids: list[int], segments: list[int] | None = None, target: list[int] | None = None
     ) -> Sample:
         """Check `ids`, and add the other inputs that the model takes. `target` is for its decoder."""
@@ -129,7 +129,7 @@ class SampleMaker:
         return "token_type_ids" in self.tokenizer.encode("a")
 
     @cached_property
-    def _special_ids(self) -> tuple[list[int], list[int]]:
+    def special_ids(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text. Not all of its classes can be asked."""
         bare = encode(self.tokenizer, "a")
         full = self.tokenizer.encode("a")["input_ids"]

@@ -33,11 +33,12 @@ from ..runtime.outputs import (
     predictions,
 )
 from ..runtime.ranks import sum_over_ranks
-from ..runtime.tensors import as_tensor
+from ..runtime.tensors import as_inputs, as_tensor
 from ..storage.discovery import TEACHER
 from ..storage.staging import Staging, is_first_on_its_disk
 from ..storage.weights import open_own_tensors, save_own_tensors
 from ..tasks.base import Task, Tokens
+from ..tasks.batches import Batch
 
 Loss: TypeAlias = paddle.Tensor | tuple[paddle.Tensor | None, object] | None
 """What `compute_loss` returns: the loss, or the loss and the outputs. Without labels there may be no loss."""
@@ -50,6 +51,7 @@ class _StudentCall(NamedTuple):
     kwargs: dict[str, Any]
     output: object
     states: list[paddle.Tensor]
+    labels: paddle.Tensor | None
 
 
 class Teacher:
@@ -59,6 +61,7 @@ class Teacher:
         self._model = sparse.model
         self._split = sparse.split
         self._share = sparse.settings.distill_weight
+        self._teaches_on_data = sparse.settings.distill_on != "own_text"
         self._values = values
         self._by_weight = {weight: values[name] for name, weight in _parameters(self._model).items()}
         self._last_file: Path | str = ""
@@ -118,14 +121,23 @@ class Teacher:
             save_own_tensors({name: to_host(value) for name, value in self._values.items()}, path)
         self._last_file = staging.final / path.name
 
-    def blend(self, task: Task, compute_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
-        """Run the student by `compute_loss`, and mix its loss with its distance from the teacher."""
+    def blend(
+        self,
+        task: Task,
+        compute_loss: Callable[[], Loss],
+        labels: paddle.Tensor | None,
+        own: Batch | None = None,
+    ) -> Loss:
+        """Run the student by `compute_loss`, and mix its loss with its distance from the teacher.
+
+        `own` is a batch of the teacher's own text, on which the distance is measured too, or alone.
+        """
         calls = []
 
         def record_call(
             _: nn.Layer, args: tuple[object, ...], kwargs: dict[str, Any], output: object
         ) -> None:
-            calls.append(_StudentCall(args, kwargs, output, states.copy()))
+            calls.append(_StudentCall(args, kwargs, output, states.copy(), labels))
             states.clear()
 
         with self._hidden_states(task) as states, hooked([self._model], record_call):
@@ -133,8 +145,13 @@ class Teacher:
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
 
+        if own:
+            if not self._teaches_on_data:
+                calls.clear()
+            inputs = as_inputs(own)
+            calls.append(_StudentCall((), inputs, self._model(**inputs), [], None))
         share = self._share
-        distance = sum(self._distance(task, labels, call) for call in calls) / len(calls)
+        distance = sum(self._distance(task, call) for call in calls) / len(calls)
         parts: dict[str, paddle.Tensor] = {"asp_teacher_loss": distance}
         loss = share * distance
         if share < 1 or _has_loss(result):
@@ -176,7 +193,7 @@ class Teacher:
         with hooked(layers, record_output), hooked(blocks, _detach_input, before=True):
             yield states
 
-    def _distance(self, task: Task, labels: paddle.Tensor | None, call: _StudentCall) -> paddle.Tensor:
+    def _distance(self, task: Task, call: _StudentCall) -> paddle.Tensor:
         """Run the teacher on the inputs of `call`, and return how far the student is from it."""
         model = self._model
         logits = _logits_in(call.output)
@@ -187,6 +204,7 @@ class Teacher:
         config = config_of(base)
         tokens = Tokens.in_inputs(inputs_by_name(base, call.args, call.kwargs), config)
         scored = tokens
+        labels = call.labels
         if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
             scored = Tokens(tokens.ids, labels != getattr(config, "ignore_index", IGNORED_LABEL))
         with paddle.amp.auto_cast(False):

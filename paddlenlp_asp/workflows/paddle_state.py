@@ -1,7 +1,6 @@
 """A clean state of Paddle for a workflow to run in."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,9 +9,6 @@ from contextvars import ContextVar
 from ..errors import ASPError, explaining, needs_attention, require_paddle
 from ..runtime.patching import replaced
 
-_MOST_THREADS = 8
-# Paddle sets this variable when it is imported, so it is read before.
-_MAY_USE_ALL_CORES = "OMP_NUM_THREADS" not in os.environ
 owns_process = ContextVar("owns_process", default=False)
 """Whether a command is running, which unlike a function may change the process for good."""
 
@@ -36,7 +32,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
 
         from ..patches.slow_kernels import avoiding_slow_kernels
         from ..runtime.random_state import own_random_state
-        from ..runtime.speed import keep_freed_memory, without_views
+        from ..runtime.speed import keep_freed_memory, use_all_cores, without_views
 
         # They also put filters of their own in front.
         warnings.simplefilter("ignore")
@@ -52,8 +48,7 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
             paddle.set_device(device or paddle.get_device())
         if dtype != "float32" and paddle.get_device() == "cpu":
             raise ASPError(f"Paddle cannot compute {dtype} on a CPU. Omit --dtype.")
-        if _MAY_USE_ALL_CORES and paddle.distributed.get_world_size() == 1:
-            paddle.base.core.set_num_threads(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        use_all_cores()
         if owns_process.get():
             keep_freed_memory()
         stack.enter_context(avoiding_slow_kernels())

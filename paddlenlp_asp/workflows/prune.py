@@ -50,8 +50,9 @@ def prune(
     Args:
         model: The folder or the hub name of a PaddleNLP or Hugging Face model.
         output_dir: A new or empty folder. A run that was stopped goes on from its last finished block.
-        method: reconstruct (the default), sparsegpt, wanda, or magnitude, which alone needs no text.
+        method: reconstruct (the default), sparsegpt, wanda, or magnitude, which uses no text.
         calibration_file: Text like that which the model will see: plain text, a table, chats or token ids.
+            A language model needs none, because it writes its own.
         num_samples: The rows or windows to calibrate on. Default: as many as have about 24,576 tokens.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
@@ -70,13 +71,13 @@ def prune(
     """
     method = ASPConfig.parse(method=method).with_method_for(trained=True).method
     settings = explicit_settings(
-        pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude, method=method
+        pattern=pattern,
+        mask_algo=mask_algo,
+        include=include,
+        exclude=exclude,
+        method=method,
+        calibration_samples=num_samples,
     )
-    if method != "magnitude" and calibration_file is None:
-        raise ASPError(
-            f"{method} needs --calibration_file: some text like that which the model will see. To prune "
-            "without text, which loses far more accuracy, pass --method magnitude."
-        )
     if method == "magnitude" and calibration_file is not None:
         raise ASPError("magnitude does not use --calibration_file: leave one of the two out.")
     check_model_name(model)
@@ -94,12 +95,17 @@ def prune(
         from ..scoring.verdict import DENSE, GIVEN, Reference
         from ..tasks import task_of
         from ..tasks.batches import first_tokens, in_batches
+        from ..tasks.own_text import OwnText
         from ..tasks.sample_maker import Sample
+        from .own_text import text_in_place_of
 
         network, tokenizer = load_offloaded(model, dtype)
         sparse = SparseModel(network, settings_of(model_metadata(network), settings))
         was_dense = bool(sparse.dense_weights())
         task = task_of(network, tokenizer)
+        own_text = OwnText(network, task, finished_blocks)
+        if not text and was_dense and sparse.settings.calibrated:
+            text = text_in_place_of("--calibration_file", own_text)
         samples: list[Sample] = []
         held_out: list[Sample] = []
         examples = []
@@ -123,7 +129,7 @@ def prune(
             digest_of_model(model),
             digest_of_samples(samples),
         ]
-        prune_offloaded(sparse, samples, Journal(finished_blocks, inputs))
+        prune_offloaded(sparse, samples, Journal(finished_blocks, inputs), own_text.samples)
 
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
@@ -137,7 +143,7 @@ def prune(
     if was_dense:
         outcome = f"Pruned by {method}"
         reading = {"text_columns": text_columns, "encoding": encoding, "max_seq_length": max_seq_length}
-        recover = _recover_command(model, output_dir, calibration_file, reading)
+        recover = _recover_command(model, output_dir, calibration_file if text else "TEXT", reading)
         next_step = f"Next, win back accuracy: {recover}"
     else:
         outcome = f"Left unchanged, being {sparse.pattern} already"
@@ -152,9 +158,10 @@ def prune(
 
 def _recover_command(dense: Name, pruned: Name, text: object, reading: Json) -> str:
     """Return the command that recovers the `pruned` model, with the same options for `reading` its text."""
-    if not isinstance(text, (str, os.PathLike)):
-        text = "TEXT"
-    words = ["--teacher", dense, "--train_file", text, "--output_dir", f"{Path(pruned)}-recovered"]
+    words: list[object] = ["--teacher", dense]
+    if text is not None:
+        words += ["--train_file", text if isinstance(text, (str, os.PathLike)) else "TEXT"]
+    words += ["--output_dir", f"{Path(pruned)}-recovered"]
     for name, value in reading.items():
         if value:
             words += [f"--{name}", *np.ravel(value)]

@@ -44,6 +44,7 @@ class ASPTrainingArguments(TrainingArguments):
         asp_retrain_length: For `retrain`, the sparse steps for each dense one.
         asp_distill: After pruning, learn from the model as it was just before.
         asp_teacher: Learn from this dense model: a folder or a hub name.
+        asp_distill_on: What the teacher teaches on: the `data`, a language model's `own_text`, or `both`.
         asp_distill_weight: The teacher's share of the loss. At 1, no labels are needed.
         use_casual_mask: Skip building the attention mask where a causal one is right.
         use_causal_mask: Another spelling of `use_casual_mask`.
@@ -71,6 +72,9 @@ class ASPTrainingArguments(TrainingArguments):
     asp_retrain_length: float = flag(2.0, "For retrain, the sparse steps for each dense one.")
     asp_distill: bool = flag(False, "After pruning, learn from the model as it was just before.")
     asp_teacher: Optional[str] = flag(None, "Learn from this dense model: a folder or a hub name.")
+    asp_distill_on: str = flag(
+        "data", "What the teacher teaches on: data, a language model's own_text, or both."
+    )
     asp_distill_weight: float = flag(0.5, "The teacher's share of the loss. At 1, no labels are needed.")
 
     use_casual_mask: bool = flag(False, "Skip building the attention mask where a causal one is right.")

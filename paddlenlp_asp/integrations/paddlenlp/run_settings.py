@@ -16,7 +16,7 @@ from ...storage.pickles import plain_attributes
 
 _FILE = "asp_settings.json"
 _OF_RECIPE = ("recipe", "start_step", "decay", "retrain_length")
-_OF_TEACHER = ("distill", "distill_weight")
+_OF_TEACHER = ("distill", "distill_on", "distill_weight")
 _RECORDED = ("method", "calibration_samples", "teacher", *_OF_RECIPE, *_OF_TEACHER)
 
 
@@ -31,7 +31,7 @@ def run_settings(trainer: Trainer, keywords: Json) -> ASPConfig:
     checkpoint = trainer.asp_resumed_from
     # With this flag a checkpoint gives only its weights, to a new run.
     if checkpoint and not trainer.args.ignore_load_lr_and_optim:
-        values |= _resumed_settings(values, _recorded_settings(checkpoint, keywords))
+        values |= _resumed_settings(values, recorded_settings(checkpoint, keywords))
     recorded = folder_metadata(checkpoint) if checkpoint else None
     settings = ASPConfig.parse(**values | _inherited_globs(trainer.model, values, recorded))
     if recorded:
@@ -61,7 +61,7 @@ def _resumed_settings(values: Json, record: Json) -> Json:
     return {name: record[name] for name in names if name in record}
 
 
-def _recorded_settings(checkpoint: str, keywords: Json) -> Json:
+def recorded_settings(checkpoint: str, keywords: Json) -> Json:
     """Return the settings that a checkpoint records, which are none for a dense run. It is collective."""
     with fail_together():
         is_pruned = folder_metadata(checkpoint) is not None

@@ -28,6 +28,7 @@ from ...runtime.ranks import all_gather_objects, fail_together
 from ...scoring.verdict import Verdict
 from ...storage.staging import Staging
 from ...tasks import task_of
+from ...tasks.batches import Batch
 from ...training.distillation import Loss, Teacher, base_of, check_has_logits, task_loss, weights_saved_as
 from ...training.masked_forward import unmask_layers
 from ...training.optimizer_hook import mask_hook_of
@@ -35,6 +36,7 @@ from ...training.recipes.base import Recipe, Schedule, recipe_for
 from ...training.recipes.fixed import FixedMasks
 from .calibration_data import apart_from_training, draw, model_inputs
 from .checks import check_can_prune, check_supported, starting_metadata
+from .own_text import OwnBatches, own_text_of
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .run_settings import run_settings
 from .run_verdict import NEXT_STEP, RunVerdict
@@ -64,6 +66,9 @@ class SparseRun:
         """The steps that the recipe has added to the user's own."""
         self._dense_steps = 0
         self._zeros_marked_at: int | None = None
+        self._own_text: OwnBatches | None = None
+        self._own_batches: Iterator[Batch] = iter(())
+        """The batches of the teacher's text that this step has yet to take."""
 
     @property
     def in_training(self) -> bool:
@@ -230,11 +235,14 @@ class SparseRun:
             self._prune()
         if self._recipe:
             self._recipe.before_step(self._step)
+            if self.teacher and self.sparse.settings.distill_on != "data":
+                self._own_text = self._own_text or OwnBatches(self.trainer, self.teacher.value_of)
+                self._own_batches = self._own_text.of_step(self._step)
 
     def compute_loss(self, student_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
         """Return the Trainer's own `student_loss()`, blended with the teacher's if there is one."""
         if self.teacher and self._recipe:
-            return self.teacher.blend(self._task, student_loss, labels)
+            return self.teacher.blend(self._task, student_loss, labels, next(self._own_batches, None))
         if self.sparse.settings.distill and self._step == 0:
             # A model without logits or a loss should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], check_has_logits):
@@ -287,7 +295,10 @@ class SparseRun:
             self.teacher = Teacher.copy_of(sparse)
 
         if sparse.settings.calibrated:
-            prune_calibrated(sparse, self._calibration_batches, trainer.autocast_smart_context_manager)
+            own_text = own_text_of(trainer, sparse.layout().full).samples
+            prune_calibrated(
+                sparse, self._calibration_batches, trainer.autocast_smart_context_manager, own_text
+            )
         note_unsaved(sparse.model)
         self._switch_to(recipe)
 

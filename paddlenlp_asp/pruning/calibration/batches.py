@@ -49,6 +49,13 @@ class CalibrationBatch:
     def has_real_tokens(self) -> bool:
         return self.real is None or bool(self.real.sum() > 0)
 
+    @property
+    def tokens(self) -> int:
+        """The number of real tokens, for a model that reads ids."""
+        if self.real is None:
+            return size_of(self.kwargs.get("input_ids", first_input(self.args, self.kwargs)))
+        return int(self.real.sum())
+
     def real_rows(self, count: int) -> Tensor | None:
         """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
         if self.real is None or size_of(self.real) != count:

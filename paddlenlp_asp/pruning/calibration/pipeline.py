@@ -57,9 +57,13 @@ def calibrate(
     context: CalibrationContext,
     candidates: list[Candidate],
     batches: list[CalibrationBatch],
+    own_batches: list[CalibrationBatch],
     journal: Journal | None,
 ) -> None:
-    """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data."""
+    """Give the pattern to each of `candidates` that is the weight of a Linear layer and sees data.
+
+    `own_batches` have the text that the model has written, if any.
+    """
     settings = context.sparse.settings
     method = _method_class(settings)(context)
     linears = [candidate for candidate in candidates if candidate.is_linear]
@@ -71,8 +75,9 @@ def calibrate(
         disable=distributed.get_rank() > 0,
     )
     with progress, context.open():
-        batches = _regrouped(context, batches, method.min_batches)
-        batches = batches + method.more_batches(batches)
+        batches = _regrouped(context, batches + own_batches, method.min_batches)
+        if not own_batches:
+            batches = batches + method.more_batches(batches)
         for done in _prune_in_order(method, linears, batches, journal):
             pruned.update(done)
             progress.update(len(done))

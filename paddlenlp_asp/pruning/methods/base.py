@@ -39,7 +39,7 @@ class Method(ABC):
         """
 
     def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
-        """Return batches to calibrate on besides the user's."""
+        """Return batches to calibrate on besides the user's, for a model that cannot write its own text."""
         return []
 
     def begin_chain(self, inputs: list[BlockInput]) -> None:

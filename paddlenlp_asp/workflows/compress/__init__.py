@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ...data.text import Text, TextSource
+from ...data.text import TextSource
 from ...errors import ASPError, naming_write_errors
 from ...files import user_path
 from ...models.source import Name, check_model_name
@@ -17,7 +17,7 @@ from .earlier_run import check_output_dir, finished_report
 def compress(
     model: Name,
     *,
-    text_file: TextSource,
+    text_file: TextSource | None = None,
     output_dir: Name,
     max_loss: float | None = None,
     eval_file: TextSource | None = None,
@@ -38,6 +38,7 @@ def compress(
     Args:
         model: The folder or the hub name of a PaddleNLP or Hugging Face model.
         text_file: Text like that which the model will see: plain text, a table, chats or token ids.
+            A language model needs none, because it writes its own.
         output_dir: A new or empty folder, or that of a run to go on with.
         max_loss: The share of the dense score that may go. Default: 0.01, or none for a language model.
         eval_file: A file with labels to score on. Default: an estimate from a part of the text.
@@ -65,7 +66,7 @@ def compress(
     check_label_column(label_column, eval_file)
     output = user_path(output_dir)
     check_output_dir(output)
-    text = Text(text_file, encoding, text_columns)
+    text = optional_text(text_file, encoding, text_columns)
     labelled = optional_text(eval_file, encoding, text_columns)
     with using_paddle(device), naming_write_errors(output):
         from ...storage.model_folder import finish_killed_saves
@@ -81,6 +82,8 @@ def compress(
             finish_killed_saves(output)
             report = finished_report(output, job.inputs, job.goal)
             if report is None:
+                if text is None:
+                    job.write_text()
                 tell_what_to_expect(job)
                 report = search_and_ship(job)
             if report["ok"]:

@@ -32,9 +32,11 @@ from ...tasks import task_of
 from ...tasks.batches import tokens_in
 from ...tasks.generate import Generate
 from ...tasks.metrics import EncodedExample
+from ...tasks.own_text import OwnText, can_write
 from ...tasks.sample_maker import Sample
 from ..common import FailedRun
 from ..options import Target
+from ..own_text import text_in_place_of
 from .budget import needs_more_text
 from .earlier_run import WORK
 
@@ -52,7 +54,7 @@ _TOKENS_OF_A_LANGUAGE_MODEL = 16_384
 class Data:
     """The user's texts, and how much of them to read. A run goes on only with the same ones."""
 
-    text: Text
+    text: Text | None
     labelled: Text | None = None
     label_column: str | None = None
     num_samples: int | None = None
@@ -104,10 +106,14 @@ class Job:
 
         self.inputs = self._describe_inputs()
         self.journal = Journal(self.output / WORK, self.inputs)
-        self._split_text()
-        enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
-        self.samples, _ = self.samples_of(self.training_text).split(tokens=enough)
-        steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
+        self.own_text = OwnText(self.network, self.task, self.journal.root)
+        steps = _MOST_STEPS
+        if self.data.text:
+            self._split_text(self.data.text)
+            steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
+        elif not can_write(self.task):
+            # It raises, before anything is written.
+            self.write_text()
         self.most_steps = self.wanted.max_steps or min(steps, _MOST_STEPS)
         self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps, self.wanted.dtype))
 
@@ -117,6 +123,10 @@ class Job:
         count = self.data.num_samples
         tokens = math.inf if count else calibration_tokens(self.sparse)
         return self.samples_of(self.training_text).split(count, tokens)[0]
+
+    def write_text(self) -> None:
+        """Have the model write the text that the user has not given."""
+        self._split_text(text_in_place_of("--text_file", self.own_text))
 
     def samples_of(self, text: Text) -> Samples:
         """Return `text` as this model reads it."""
@@ -148,7 +158,7 @@ class Job:
             "model": digest_of_model(self.model),
             "config": _digest_of_settings(self.model),
             "labels": None,
-            "text_file": self.data.text.digest(self.task.pairing),
+            "text_file": self.data.text and self.data.text.digest(self.task.pairing),
             "eval_file": None,
             "label_column": self.data.label_column,
             "num_samples": self.data.num_samples,
@@ -159,9 +169,9 @@ class Job:
             inputs["eval_file"] = self.data.labelled.digest(self.task.pairing)
         return inputs
 
-    def _split_text(self) -> None:
+    def _split_text(self, text: Text) -> None:
         """Learn from half of the text and score on its other quarters, unless there is a file to score on."""
-        text = self.data.text
+        self.text = text
         scored = self.data.labelled or text
         # The size of each of the two parts to score on.
         quarters = 1
@@ -182,10 +192,12 @@ class Job:
             raise FailedRun(
                 f"{text.name} has too little text to learn from, besides the rows and queries to score on."
             )
+        enough = max(calibration_tokens(self.sparse), _MOST_STEPS * STEP_TOKENS / _MOST_PASSES)
+        self.samples, _ = self.samples_of(self.training_text).split(tokens=enough)
 
     def _leave_out(self, scored: Text) -> None:
         """Learn from all of the text but the rows of `scored`."""
-        self.training_text = self.data.text.only(Part(without=self.samples_of(scored).keys()))
+        self.training_text = self.text.only(Part(without=self.samples_of(scored).keys()))
 
     def _has_text_to_learn_from(self) -> bool:
         return len(self.samples_of(self.training_text).first(2)) == 2

@@ -24,7 +24,7 @@ def tell_what_to_expect(job: Job) -> None:
 
 
 def _tell_of_dense_int8(job: Job) -> None:
-    text = job.data.text
+    text = job.text
     words: list[object] = ["export", job.model, "--allow_dense", "--format", "onnx", "--quantize", "int8"]
     words += ["--calibration_file", text.name, "--output_dir", f"{job.output}-dense"]
     if text.columns:

@@ -199,9 +199,11 @@ class Search:
             with self.progress.stage("pruning", title):
                 network, tokenizer = load_offloaded(job.model)
                 exclude = (*job.sparse.settings.exclude, *map(escape, dense_layers))
-                settings = replace(job.sparse.settings, exclude=exclude).with_method_for(trained=True)
-                sparse = SparseModel(network, settings)
-                prune_offloaded(sparse, job.calibration, job.journal)
+                settings = replace(
+                    job.sparse.settings, exclude=exclude, calibration_samples=job.data.num_samples
+                )
+                sparse = SparseModel(network, settings.with_method_for(trained=True))
+                prune_offloaded(sparse, job.calibration, job.journal, job.own_text.samples)
                 with atomic_folder(folder, exist_ok=True) as new:
                     save_in_source_format(sparse, tokenizer, new)
 

@@ -16,7 +16,7 @@ def recover(
     model: Name,
     *,
     teacher: Name,
-    train_file: TextSource | Text,
+    train_file: TextSource | Text | None = None,
     output_dir: Name,
     max_steps: int | None = None,
     max_seq_length: int | None = None,
@@ -41,7 +41,8 @@ def recover(
     Args:
         model: The pruned model's folder or hub name.
         teacher: The dense original's folder or hub name.
-        train_file: Plain text, a table, chats or token ids.
+        train_file: Plain text, a table, chats or token ids. A language model needs none,
+            because its teacher writes text too.
         output_dir: A new folder, or that of a run to resume.
         max_steps: The number of steps. Default: while the model gains on held-out text.
         max_seq_length: The most tokens in a sample. Default: 512, or the model's limit if that is lower.
@@ -70,7 +71,7 @@ def recover(
         check_model_name(name)
         if user_path(name).resolve() == user_path(output_dir).resolve():
             raise ASPError(f"{output_dir} is the folder of {name}. Give another output_dir.")
-    text = Text.of(train_file, encoding, text_columns)
+    text = None if train_file is None else Text.of(train_file, encoding, text_columns)
     settings = explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
     with using_paddle(device, dtype):
         from ...integrations.paddlenlp.run_folder import START_AGAIN, claim_output_dir
@@ -89,6 +90,7 @@ def recover(
             learning_rate=learning_rate or 0,
             sharding=sharding or "",
             overwrite_output_dir=overwrite_output_dir,
+            disable_tqdm=False,
         )
         with claim_output_dir(run.args):
             run.load_student()

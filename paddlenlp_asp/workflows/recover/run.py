@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 from collections.abc import Callable
+from itertools import cycle, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import paddle
 from paddlenlp.trainer import set_seed
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.fault_tolerance import LOSS_INF_ERROR, LOSS_NAN_ERROR
 from paddlenlp.utils.log import logger
 
@@ -46,6 +48,10 @@ from ...storage.model_folder import replacing_model
 from ...tasks import task_of
 from ...tasks.base import Outputs
 from ...tasks.batches import Batch, first_tokens, in_batches
+from ...tasks.own_text import FOLDER as OWN_TEXT
+from ...tasks.own_text import MOST_TOKENS, OwnText, can_write
+from ...tasks.sample_maker import Sample
+from ..own_text import text_in_place_of
 from .levelling import level_gradients
 from .trainer import BLOCK_ERROR, DISTANCE, RecoveryTrainer, distances_in
 from .variation import VariedBatches, padded_size
@@ -56,6 +62,8 @@ _RATE_FOR_BLOCKS = 0.007
 # A model with a task head starts near its teacher, and its output's error has a noisy gradient.
 _RATE_FOR_HEADS = 0.001
 _USUAL_STEPS = 3000
+# The least share of a language model's steps that are on its teacher's text.
+_OWN_SHARE = 1 / 3
 # A longer warm-up would look like a stall.
 _MOST_WARMUP_STEPS = 150
 _MOST_WARMUP_STEPS_FOR_BLOCKS = 8
@@ -103,14 +111,12 @@ class Recovery:
             save_total_limit=1,
             unified_checkpoint=True,
             logging_steps=10,
-            disable_tqdm=False,
             report_to="none",
             **flags,
         )
 
     def load_student(self) -> None:
         """Load the pruned model, and check that it has the pattern and fits the teacher."""
-        self._checkpoint = checkpoint_to_resume(self.args)
         # Dropout would only add noise to the comparison with the teacher.
         for name, value in vars(self._config).items():
             if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
@@ -118,24 +124,37 @@ class Recovery:
         model, tokenizer = load_pretrained(self._model, config=self._config, dtype=self._dtype)
         check_original(self._teacher, model.config, type(model).__name__, tokenizer)
         fix_for_plain_text(model)
-        self._sparse = SparseModel(model, self._settings)
-        dense = self._sparse.dense_weights()
+        dense = SparseModel(model, self._settings).dense_weights()
         if dense:
             raise ASPError(
-                f"{self._model} is not {self._sparse.pattern}: {first_few(dense)}. Prune it first."
+                f"{self._model} is not {self._settings.pattern}: {first_few(dense)}. Prune it first."
             )
-        self._task = task_of(model, tokenizer or load_tokenizer(self._teacher))
+        self.take_student(model, tokenizer or load_tokenizer(self._teacher), self._output / OWN_TEXT)
         with fail_together():
             if self.args.process_index == 0:
                 self._warn_of_another_teacher()
 
-    def read_text(self, text: Text, length: int | None, batch_tokens: int, allow_changes: bool) -> None:
-        """Tokenize as much as the run will use, and check that a resumed run has the same inputs."""
+    def take_student(
+        self, model: PretrainedModel, tokenizer: PretrainedTokenizerBase, text_folder: Path
+    ) -> None:
+        """Take a pruned model to train in place. `text_folder` keeps the text that its teacher writes."""
+        self._checkpoint = checkpoint_to_resume(self.args)
+        self._sparse = SparseModel(model, self._settings)
+        self._task = task_of(model, tokenizer)
+        self._text_folder = text_folder
+
+    def read_text(
+        self, text: Text | None, length: int | None, batch_tokens: int, allow_changes: bool
+    ) -> None:
+        """Tokenize as much as the run will use, and take those samples."""
         args = self.args
         task = self._task
+        text = text or text_in_place_of("--train_file", self._teachers_text())
         tokens = math.inf
         if args.max_steps > 0:
             tokens = args.max_steps * batch_tokens * args.dataset_world_size
+        if can_write(task):
+            tokens *= 1 - _OWN_SHARE
         # A text's class is one value, where a language model gives one for each token.
         held_out_tokens = task.scored_tokens if task.has_small_output else HELD_OUT_TOKENS
         source = Samples(text, task, length)
@@ -143,6 +162,20 @@ class Recovery:
         self._examples = Examples(source).held_out()
         if not held_out:
             raise ASPError(f"{text.name} gives one sample, and one must be held out. Give more text.")
+        digest = digest_of([text.digest(task.pairing), length])
+        self.take_samples(samples, held_out, digest, batch_tokens, allow_changes)
+
+    def take_samples(
+        self,
+        samples: list[Sample],
+        held_out: list[Sample],
+        digest: str,
+        batch_tokens: int,
+        allow_changes: bool,
+    ) -> None:
+        """Check that a resumed run has the same inputs, and make the batches. `digest` is the text's."""
+        args = self.args
+        task = self._task
         random = np.random.default_rng(0)
         for sample in samples + held_out:
             task.prepare_for_training(sample["input_ids"], random)
@@ -158,7 +191,6 @@ class Recovery:
             rate = _RATE_FOR_BLOCKS
 
         args.learning_rate = args.learning_rate or rate
-        digest = digest_of([text.digest(task.pairing), length])
         schedule = f"{batch_tokens} {args.learning_rate} {args.dataset_world_size}"
         inputs = {"data": digest, "schedule": schedule}
         history = saved_state(args, self._checkpoint)["log_history"]
@@ -169,6 +201,9 @@ class Recovery:
         run_folder_of(args).declare(
             self._checkpoint, os.fspath(self._model), inputs, allow_changes, unchecked
         )
+        self._stops_early = args.max_steps < 0
+        self._plan_steps()
+        self._data = self._training_data(batch_tokens)
 
     def train(self, checks_anew: bool) -> list[float]:
         """Train the pruned weights alone, and return the distance from the teacher at each check.
@@ -180,29 +215,30 @@ class Recovery:
         """
         args = self.args
         model = self._sparse.model
-        tokenizer = self._task.tokenizer
         for weight in model.parameters():
             weight.stop_gradient = True
         for chosen in self._sparse.chosen:
             weight = chosen.weight
             weight.stop_gradient = False
             weight.optimize_attr["learning_rate"] = float(fetched(weight).square().mean()) ** 0.5
-        stops_early = args.max_steps < 0
-        self._plan_steps()
         if self._checkpoint and args.process_index == 0:
             tell_once(f"Resuming from {self._checkpoint}.")
         set_seed(args.seed)
-        count = args.max_steps * args.dataset_world_size
-        data = VariedBatches(self._batches, count, getattr(tokenizer, "all_special_ids", []))
         trainer = RecoveryTrainer(
-            model, args=args, train_dataset=data, data_collator=itemgetter(0), tokenizer=tokenizer
+            model,
+            args=args,
+            train_dataset=self._data,
+            data_collator=itemgetter(0),
+            tokenizer=self._task.tokenizer,
         )
         trainer.check_key = self._check_key
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
             with using_tensor_cores():
-                trainer.recover(self._task, self._check_batches, self._checkpoint, stops_early, checks_anew)
+                trainer.recover(
+                    self._task, self._check_batches, self._checkpoint, self._stops_early, checks_anew
+                )
         except ValueError as error:
             if not str(error).startswith((LOSS_NAN_ERROR, LOSS_INF_ERROR)):
                 raise
@@ -263,6 +299,23 @@ class Recovery:
             return outputs
 
         return run
+
+    def _teachers_text(self) -> OwnText:
+        return OwnText(load_offloaded(self._teacher)[0], self._task, self._text_folder)
+
+    def _training_data(self, batch_tokens: int) -> list[Batch] | VariedBatches:
+        """Return the run's batches: the user's with the teacher's own text, or else with variants of them."""
+        replicas = self.args.dataset_world_size
+        count = self.args.max_steps * replicas
+        own = []
+        if can_write(self._task):
+            tokens = min(_OWN_SHARE * count * batch_tokens, MOST_TOKENS * replicas)
+            own = in_batches(self._teachers_text().samples(tokens), batch_tokens)
+        if not own:
+            return VariedBatches(self._batches, count, getattr(self._task.tokenizer, "all_special_ids", []))
+        # The teacher's text keeps its share beside a text of any size.
+        own *= math.ceil(_OWN_SHARE * count / len(own))
+        return list(islice(cycle(own + self._batches), count))
 
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
