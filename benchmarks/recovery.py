@@ -44,7 +44,7 @@ def prune_and_recover(model: str, text: Path, pruned: Path, *calibration: object
 
 
 def gpt2(options: argparse.Namespace) -> None:
-    """On all of WikiText-2's test set, the dense model has 29.95, and SparseGPT's published figure is 50.09."""
+    """On all of WikiText-2's test set, the dense model has 29.95. SparseGPT's published figure is 50.09."""
     text, length = options.data / "web/train.txt", ["--max_seq_length", 1024]
     pruned, recovered = options.work / "gpt2", options.work / "gpt2-recovered"
     steps = ["--max_steps", options.steps or GPT2_STEPS]

@@ -211,11 +211,11 @@ class ChatModel:
             )
             prune_calibrated(sparse, lambda: chats, precision, own_text.samples)
         sparse.apply_masks()
-        note_unsaved(model)
         steps = self._task.base_recovery_steps
         if recovers and steps:
             chats = self._spread_chats(None, steps * BATCH_TOKENS * self._args.dataset_world_size / 2)
             recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)
+        note_unsaved(model)
 
     def with_adapter(self) -> LoRAModel:
         """Add a new adapter to `model` in place, or the one in `adapter`.

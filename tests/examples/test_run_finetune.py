@@ -25,6 +25,7 @@ QUICK = {
     "warmup_steps": 0,
     "learning_rate": 0.01,
     "max_length": 64,
+    "base_recovery_steps": 4,
     "report_to": "none",
     "device": "cpu",
 }
@@ -154,6 +155,8 @@ def test_qwen3_trains_alike_under_tensor_and_pipeline_parallel(tmp_path):
         "gradient_accumulation_steps": 2,
         "per_device_train_batch_size": 8,
         "pad_to_max_length": True,
+        # A pipeline has no teacher.
+        "asp_distill": False,
     }
     run_example("run_finetune", **flags)
     wanted = weights(tuned := load_pretrained(tmp_path / "out")[0])
