@@ -71,7 +71,7 @@ def recover_base(
     del run
     gc.collect()
     for weight in model.parameters():
-        weight.clear_gradient(set_to_zero=False)
+        weight.grad = None
     with fail_together():
         if args.local_process_index == 0:
             shutil.rmtree(folder, ignore_errors=True)
