@@ -1,10 +1,7 @@
 """The collectives that gloo lacks or gets wrong.
 
-It has no `reduce_scatter`, `ReduceOp.AVG` or `*_on_calc_stream`, and its half-precision reductions return inf
-in silence. All of gloo's operations are synchronous.
-
-It lacks `all_to_all` too, but no working mode calls that: PaddleNLP's segment parallel gives it the inputs in
-the place of the outputs, and its expert parallel calls another method.
+It has no `reduce_scatter`, `all_to_all`, `ReduceOp.AVG` or `*_on_calc_stream`, and its half-precision
+reductions return inf in silence. All of gloo's operations are synchronous.
 """
 
 from collections.abc import Callable
@@ -38,6 +35,9 @@ def install() -> None:
     wrap(Gloo, "reduce", _reduce)
     for name, function in {
         "reduce_scatter_tensor": _reduce_scatter_tensor,
+        "reduce_scatter": _reduce_scatter,
+        "all_to_all": _all_to_all,
+        "all_to_all_tensor": _all_to_all_tensor,
         "all_gather_partial": _all_gather_partial,
     }.items():
         patch(Gloo, name, function)
@@ -102,5 +102,34 @@ def _reduce_scatter_tensor(
     return Done()
 
 
+def _reduce_scatter(
+    group: Gloo, out: Tensor, sources: list[Tensor], op: ReduceOp, sync_op: bool = True
+) -> Task:
+    return _reduce_scatter_tensor(group, out, _joined(sources), op)
+
+
+def _all_to_all_tensor(group: Gloo, out: Tensor, source: Tensor, sync_op: bool = True) -> Task:
+    count = group.size()
+    all_sources = paddle.empty([count * size_of(source)], source.dtype)
+    group.all_gather_into_tensor(all_sources, flat_view(source.contiguous()), True)
+    for sender in range(count):
+        received = chunk_of(all_sources, count * count, sender * count + group.rank())
+        overwrite(chunk_of(out, count, sender), received)
+    return Done()
+
+
+def _all_to_all(group: Gloo, outs: list[Tensor], sources: list[Tensor], sync_op: bool = True) -> Task:
+    received = _joined(sources)
+    _all_to_all_tensor(group, received, received)
+    for sender, out in enumerate(outs):
+        overwrite(out, chunk_of(received, len(outs), sender))
+    return Done()
+
+
 def _all_gather_partial(group: Gloo, out: Tensor, source: Tensor, count: int, index: int) -> Task:
     return group.all_gather_into_tensor(flat_view(out), chunk_of(source, count, index).clone(), True)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """Return a copy of tensors of one size, with a row for each."""
+    return paddle.stack([flat_view(tensor.contiguous()) for tensor in tensors])

@@ -101,6 +101,9 @@ def read_pdparams(path: Path) -> dict[str, np.ndarray]:
         array = value.array() if isinstance(value, _Saved) else None
         if array is not None:
             arrays[name] = named_bfloat16(array)
+    # Old pickle protocols cannot hold 4 GB, so Paddle cuts larger arrays into slices.
+    for name, big in saved.get("UnpackBigParamInfor@@", {}).items():
+        arrays[name] = np.concatenate([arrays.pop(key) for key in big["slices"]]).reshape(big["OriginShape"])
     return arrays
 
 

@@ -185,10 +185,16 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pickle_may_hold_named_tensors(tmp_path):
+def test_a_pickle_may_hold_named_tensors_and_slices_of_a_large_one(tmp_path):
     path = tmp_path / "model_state.pdparams"
     paddle.save({"weight": paddle.to_tensor([1.0, 2.0]), "step": 3}, str(path))
     assert {name: array.tolist() for name, array in read_pdparams(path).items()} == {"weight": [1, 2]}
+
+    # Paddle writes this form only for a tensor of over 1 GiB.
+    slices = {"big@@.0": np.float32([1, 2, 3]), "big@@.1": np.float32([4])}
+    layout = {"big": {"OriginShape": (2, 2), "slices": list(slices)}}
+    path.write_bytes(pickle.dumps(slices | {"UnpackBigParamInfor@@": layout}, 2))
+    assert {name: array.tolist() for name, array in read_pdparams(path).items()} == {"big": [[1, 2], [3, 4]]}
 
 
 @pytest.mark.slow

@@ -24,12 +24,15 @@ def collectives(dtype, backend=True):
     def mine():
         return paddle.to_tensor(given(rank)).astype(dtype)
 
-    mean, scattered, passed = mine(), mine()[:2].clone(), mine()
+    mean, scattered, exchanged, passed = mine(), mine()[:2].clone(), [], mine()
     dist.reduce_scatter(scattered, mine())
     dist.all_reduce(mean, dist.ReduceOp.AVG)
+    dist.alltoall(exchanged, list(paddle.to_tensor(given(rank).reshape(3, 2)).astype(dtype).unbind()))
     ring = [dist.P2POp(dist.isend, mine(), (rank + 1) % 3), dist.P2POp(dist.irecv, passed, (rank - 1) % 3)]
     dist.batch_isend_irecv(ring)
-    return [tensor.astype("float32").numpy() for tensor in (mean, scattered, passed)]
+    return [
+        tensor.astype("float32").numpy() for tensor in (mean, scattered, paddle.concat(exchanged), passed)
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -38,7 +41,7 @@ def test_collectives_on_three_ranks(dtype):
     everyone = np.stack([given(rank) for rank in range(3)])
     for rank, results in enumerate(on_ranks(3, collectives, dtype)):
         own = slice(2 * rank, 2 * rank + 2)
-        expected = everyone.mean(0), everyone.sum(0)[own], everyone[rank - 1]
+        expected = everyone.mean(0), everyone.sum(0)[own], everyone[:, own].ravel(), everyone[rank - 1]
         for result, value in zip(results, expected, strict=True):
             np.testing.assert_array_equal(result, value)
 
