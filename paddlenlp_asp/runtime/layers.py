@@ -56,9 +56,10 @@ def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
     layers = model.sublayers(include_self=True)
     with substituted(layers, provide), ExitStack() as stack:
         for layer in layers:
-            # A cache would differ from block to block, and a recompute would run each hook twice.
-            config = vars(layer).get("config")
-            for owner, name in (layer, "training"), (layer, "enable_recompute"), (config, "use_cache"):
+            # A recompute would run each hook twice, and a cache would differ from block to block.
+            # Where a caller does ask for a cache, the fused rotary kernel would refuse it.
+            switches = [(layer, name) for name in ("training", "enable_recompute", "use_fused_rope")]
+            for owner, name in *switches, (vars(layer).get("config"), "use_cache"):
                 if getattr(owner, "__dict__", {}).get(name):
                     stack.enter_context(replaced(owner, name, False))
             # Stage 3 prefetches in the order of a complete training pass, which must not learn of this one.

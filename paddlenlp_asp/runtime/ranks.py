@@ -18,7 +18,7 @@ _PASSED_ON = (ASPError, OSError, MemoryError)
 
 def all_gather_objects(value: Value, group: Group | None = None) -> list[Value]:
     """Return each rank's `value`, in the order of `group` or of all ranks. It is collective."""
-    if distributed.get_world_size() == 1:
+    if distributed.get_world_size() == 1 or not distributed.is_initialized():
         return [value]
     gathered: list[Value] = []
     distributed.all_gather_object(gathered, value, group)

@@ -6,7 +6,6 @@ covers what it knows. A chat model writes questions and answers through its temp
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +15,13 @@ from paddle import Tensor, distributed
 from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
-from ..errors import summary, warn_once
+from ..errors import ASPError, summary, warn_once
 from ..masks.arrays import to_host
 from ..models.config import longest_input
 from ..models.families import family_of
 from ..parallel.split import ModelSplit
 from ..runtime.layers import evaluating_with
 from ..runtime.offload import fetched, kept_on_device
-from ..runtime.patching import replaced
 from ..runtime.ranks import all_gather_objects
 from ..storage.journal import Journal, is_finished, record_stage, stage_result
 from ..texts import Chat
@@ -77,52 +75,55 @@ class OwnText:
         """
         if not can_write(self.task):
             return []
-        maker = SampleMaker(self.task, min(LENGTH, longest_input(self.task.config)))
-        count = math.ceil(tokens / maker.length)
-        group = ModelSplit.of(self.model).tensor
-        shards = group.nranks if group else 1
-        replicas = distributed.get_world_size() // shards
-        sums = [float(self.provide(weight).astype("float32").sum()) for weight in self.model.parameters()]
+        opening, closing = self._around_question()
+        length = max(LENGTH, 3 * len(opening + closing))
+        maker = SampleMaker(self.task, min(length, longest_input(self.task.config)))
         offloaded = [self.model] if self.provide is fetched else []
-        rows: list[list[int]] = []
-        progress = tqdm(
-            desc="Writing the model's own text", total=count, unit=" samples", disable=distributed.get_rank()
-        )
         try:
-            starts = self._around_question()
-            journal = Journal(self.folder, [sums, starts, self.seed, distributed.get_rank(), replicas])
-            with (
-                progress,
-                kept_on_device(offloaded),
-                evaluating_with(self.model, self.provide),
-                _plain_rope(self.model),
-            ):
-                while len(rows) < count:
-                    size = min(count - len(rows), _BATCH_SIZE)
-                    first = len(rows) + distributed.get_rank() // shards * _BATCH_SIZE
-                    stage = journal.folder("text", first)
-                    written = stage_result(stage) if is_finished(stage) else []
-                    if any(all_gather_objects(len(written) < size)):
-                        written = self._write(maker, range(first, first + size), *starts)
-                        record_stage(stage, written)
-                    for batch in all_gather_objects(written)[::shards]:
-                        rows += batch[: count - len(rows)]
-                    progress.update(len(rows) - progress.n)
+            with kept_on_device(offloaded), evaluating_with(self.model, self.provide):
+                rows = self._rows(maker, math.ceil(tokens / maker.length), opening, closing)
         except (TypeError, ValueError, AssertionError, MemoryError) as error:
             warn_once(f"The model cannot write its own text, so it will forget more: {summary(error)}")
             return []
         return list(map(maker.of_ids, rows))
 
     def _around_question(self) -> tuple[list[int], list[int]]:
-        """Return the template's ids before a question, and those between it and its answer."""
-        tokenizer = self.task.tokenizer
-        if not tokenizer.chat_template:
+        """Return the template's ids before a question, and those between it and its answer, or nothing."""
+        try:
+            one, other = (
+                chat_ids(Chat([{"role": "user", "content": text}], ""), self.task.tokenizer, as_prompt=True)
+                for text in "12"
+            )
+        except ASPError:
+            # The model has no template, or one that takes no plain question.
             return [], []
-        one, other = (
-            chat_ids(Chat([{"role": "user", "content": text}], "A question"), tokenizer, as_prompt=True)
-            for text in "12"
-        )
         return one[: shared_length(one, other)], one[len(one) - shared_length(one[::-1], other[::-1]) :]
+
+    def _rows(
+        self, maker: SampleMaker, count: int, opening: list[int], closing: list[int]
+    ) -> list[list[int]]:
+        """Return the first `count` rows. Each replica reads or writes one batch in each round."""
+        group = ModelSplit.of(self.model).tensor
+        shards = group.nranks if group else 1
+        rank = distributed.get_rank() if distributed.is_initialized() else 0
+        sums = [float(self.provide(weight).astype("float32").sum()) for weight in self.model.parameters()]
+        journal = Journal(self.folder, [sums, opening, closing, self.seed, rank])
+        rows: list[list[int]] = []
+        with tqdm(
+            desc="Writing the model's own text", total=count, unit=" samples", disable=rank
+        ) as progress:
+            while len(rows) < count:
+                size = min(count - len(rows), _BATCH_SIZE)
+                first = len(rows) + rank // shards * _BATCH_SIZE
+                stage = journal.folder("text", first)
+                written = stage_result(stage) if is_finished(stage) else []
+                if any(all_gather_objects(len(written) < size)):
+                    written = self._write(maker, range(first, first + size), opening, closing)
+                    record_stage(stage, written)
+                for batch in all_gather_objects(written)[::shards]:
+                    rows += batch[: count - len(rows)]
+                progress.update(len(rows) - progress.n)
+        return rows
 
     def _write(
         self, maker: SampleMaker, numbers: range, opening: list[int], closing: list[int]
@@ -170,15 +171,6 @@ class OwnText:
             ids[has_asked, at : at + len(closing)] = closing[: length - at]
             is_asking &= ~has_asked
         return ids.tolist()
-
-
-def _plain_rope(model: PretrainedModel) -> ExitStack:
-    """Turn the fused rotary kernel off inside. PaddleNLP does not let it go with a cache."""
-    stack = ExitStack()
-    for layer in model.sublayers():
-        if getattr(layer, "use_fused_rope", False):
-            stack.enter_context(replaced(layer, "use_fused_rope", False))
-    return stack
 
 
 def _drawn(logits: Tensor, temperatures: np.ndarray, draws: np.ndarray) -> np.ndarray:
