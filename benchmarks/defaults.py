@@ -1,15 +1,19 @@
-"""The loss just after pruning by the bare `ASPCallback`, against that of the bare `prune` command.
+"""The bare `ASPCallback` against the bare `prune` command: the loss just after pruning, and the time.
 
 DATA holds web/train.txt, python_docs/train.txt and wikitext2/test.txt. WORK keeps each pruned model, so that
 a run that is started again goes on where it was.
 """
 
 import argparse
+import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
-from harness import report, run_command
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from harness import child_seconds, report, run_command
 from windows import windows_of
 
 # isort: split
@@ -49,11 +53,14 @@ def measure(key: str, data: Path, work: Path) -> None:
     name, file = MODELS[key]
     folders = {way: work / f"{key}-{way}" for way in ("prune", "callback")}
     if not folders["prune"].is_dir():
-        run_command("prune", name, "--calibration_file", data / file, "--output_dir", folders["prune"])
+        words = ["prune", name, "--calibration_file", data / file, "--output_dir", folders["prune"]]
+        report(f"{key}, prune: processor time", child_seconds(run_command, *words), "s")
     model, tokenizer = load_pretrained(name)
     own = windows_of(data / file, model, tokenizer, None, LENGTH)
     if not folders["callback"].is_dir():
+        start = time.process_time()
         prune_by_callback(name, own[:-SCORED_WINDOWS], folders["callback"])
+        report(f"{key}, callback: processor time, with one step", time.process_time() - start, "s")
     wikitext = windows_of(data / "wikitext2/test.txt", model, tokenizer, SCORED_WINDOWS, LENGTH)
     prune_model(model)
     models = {"dense": load_pretrained(name)[0], "magnitude": model}

@@ -33,6 +33,8 @@ from paddlenlp_asp.tasks.batches import in_batches
 PEER_PACKAGES = ["torch", "transformers", "accelerate", "nvidia-modelopt"]
 SCORED_WINDOWS = 16
 LENGTH = 512
+# Each with the perplexity that `prune` should stay below.
+SCORED_TEXTS = {"Python text": ("python_docs/eval.txt", 14.5), "WikiText-2": ("wikitext2/test.txt", 60)}
 
 
 def tagger_losses(name: str, pruned: Path, data: Path) -> dict[str, float]:
@@ -47,9 +49,10 @@ def language_losses(name: str, pruned: Path, data: Path) -> dict[str, float]:
     dense, tokenizer = load_pretrained(name, dtype="float32")
     sparse, _ = load_pretrained(pruned, dtype="float32")
     losses = {}
-    for kind, file in {"Python text": "python_docs/eval.txt", "WikiText-2": "wikitext2/test.txt"}.items():
+    for kind, (file, most) in SCORED_TEXTS.items():
         windows = windows_of(data / file, dense, tokenizer, SCORED_WINDOWS, LENGTH)
         before, after = (perplexity(model, windows)["perplexity"] for model in (dense, sparse))
+        report(f"{pruned.name}: perplexity on {kind}", after, "", at_most=most * (pruned.name == "prune"))
         losses[f"rise of perplexity on {kind}"] = after / before - 1
     return losses
 
@@ -65,7 +68,7 @@ class Setup:
 
 SETUPS = {
     "tagger": Setup("dslim/bert-base-NER", "wikigold/train.conll", tagger_losses, 0.38),
-    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M", "python_docs/train.txt", language_losses, 0.2),
+    "smollm2": Setup("HuggingFaceTB/SmolLM2-135M", "python_docs/train.txt", language_losses, 0.1),
 }
 
 

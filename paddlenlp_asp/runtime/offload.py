@@ -3,8 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 import paddle
@@ -58,23 +57,19 @@ def fetched(weight: paddle.Tensor) -> paddle.Tensor:
     return on_current_device(weight.detach()).astype("float32")
 
 
-@contextmanager
-def kept_on_device(models: list[nn.Layer]) -> Iterator[None]:
-    """Keep the weights on the device inside if they fill at most half of it, so no batch uploads them."""
-    device = paddle.get_device()
-    moved = []
-    if device != "cpu":
-        weights = [weight for model in models for weight in model.parameters()]
-        size = sum(size_of(weight) * weight.element_size() for weight in weights)
-        if size <= device_bytes() / 2:
-            moved = [(weight, weight.detach()) for weight in weights]
-    try:
-        for weight, stored in moved:
-            share_memory(weight, on_current_device(stored))
-        yield
-    finally:
-        for weight, stored in moved:
-            share_memory(weight, stored)
+def keep_on_device(models: list[nn.Layer]) -> ExitStack:
+    """Move the weights to the device if they fill at most half of it, so that no batch has to upload them.
+
+    In a `with` block, they go back to the host at its end.
+    """
+    stack = ExitStack()
+    weights = [weight for model in models for weight in model.parameters()]
+    size = sum(size_of(weight) * weight.element_size() for weight in weights)
+    if paddle.get_device() != "cpu" and size <= device_bytes() / 2:
+        for weight in weights:
+            stack.callback(share_memory, weight, weight.detach())
+            share_memory(weight, on_current_device(weight.detach()))
+    return stack
 
 
 def device_bytes() -> int:

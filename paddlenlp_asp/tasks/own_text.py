@@ -21,7 +21,7 @@ from ..models.config import longest_input
 from ..models.families import family_of
 from ..parallel.split import ModelSplit
 from ..runtime.layers import evaluating_with
-from ..runtime.offload import fetched, kept_on_device
+from ..runtime.offload import fetched, keep_on_device
 from ..runtime.ranks import all_gather_objects
 from ..storage.journal import Journal, is_finished, record_stage, stage_result
 from ..texts import Chat
@@ -80,7 +80,7 @@ class OwnText:
         maker = SampleMaker(self.task, min(length, longest_input(self.task.config)))
         offloaded = [self.model] if self.provide is fetched else []
         try:
-            with kept_on_device(offloaded), evaluating_with(self.model, self.provide):
+            with keep_on_device(offloaded), evaluating_with(self.model, self.provide):
                 rows = self._rows(maker, math.ceil(tokens / maker.length), opening, closing)
         except (TypeError, ValueError, AssertionError, MemoryError) as error:
             warn_once(f"The model cannot write its own text, so it will forget more: {summary(error)}")

@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -85,13 +84,13 @@ def compare(
         if file is not None
     ]
     picture = picture_path(plot)
-    with using_paddle(device), ExitStack() as stack:
+    with using_paddle(device):
         from ..data.examples import Examples
         from ..data.samples import Samples
         from ..formats.onnx import onnx_runner
         from ..models.config import check_original
         from ..models.offloaded import load_offloaded
-        from ..runtime.offload import kept_on_device
+        from ..runtime.offload import keep_on_device
         from ..scoring.comparison import Comparison, describe, predict
         from ..scoring.scores import answers_of
         from ..scoring.verdict import Results, Verdict, reference_name
@@ -103,14 +102,14 @@ def compare(
             require_packages("onnxruntime")
             run_pruned = onnx_runner(graph)
             original, tokenizer = load_offloaded(dense)
-            stack.enter_context(kept_on_device([original]))
+            keep_on_device([original])
         else:
             model, pruned_tokenizer = load_offloaded(pruned)
             check_original(dense, model.config, type(model).__name__, pruned_tokenizer)
             original, tokenizer = load_offloaded(dense)
             if model_metadata(original) and not model_metadata(model):
                 raise ASPError(f"{dense} is the pruned model of the two. Give the dense one first.")
-            stack.enter_context(kept_on_device([original, model]))
+            keep_on_device([original, model])
             run_pruned = partial(predict, model)
             tokenizer = tokenizer or pruned_tokenizer
         run_dense = partial(predict, original)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,9 +19,7 @@ from paddlenlp.trainer.trainer_utils import has_length
 from ...files import Json, read_record, write_record
 from ...masks.arrays import to_host
 from ...metadata import config_owner
-from ...models.extras import extras_of
 from ...models.families import family_of
-from ...models.tokenizer import tokenizer_in
 from ...parallel.split import ModelSplit
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import all_gather_objects, fail_together
@@ -31,11 +28,10 @@ from ...scoring.comparison import predict
 from ...scoring.scores import Runner, answers_of
 from ...scoring.verdict import SCORED_ROWS, Reference, Results, Verdict
 from ...storage.digest import digest_of, digest_of_arrays
-from ...tasks import task_of
 from ...tasks.base import Outputs, Task
 from ...tasks.batches import Batch
 from ...tasks.metrics import EncodedExample, Metric
-from ...training.distillation import Teacher, base_of
+from ...training.distillation import Teacher
 from .calibration_data import apart_from_training, as_arrays, shuffled
 from .checks import mode_without_layers
 from .pruning_cost import failing_softly
@@ -133,14 +129,6 @@ class RunVerdict:
         if checkpoint:
             self._owner.asp_dense_results = read_record(Path(checkpoint, _FILE))
 
-    @cached_property
-    def _task(self) -> Task:
-        tokenizer = self._trainer.tokenizer
-        source = extras_of(self._owner).source
-        if tokenizer is None and source and source.is_dir():
-            tokenizer = tokenizer_in(source)
-        return task_of(base_of(self._trainer.model), tokenizer)
-
     def measure_dense(self) -> None:
         """Score a trained model just before it is pruned. Without labels, the teacher is scored later."""
         if not self._run.sparse.settings.needs_no_labels:
@@ -151,7 +139,7 @@ class RunVerdict:
     def at_the_end(self) -> Verdict:
         """Compare the final model with the dense one's results, or else with the teacher."""
         with failing_softly():
-            obstacle = self._task.obstacle()
+            obstacle = self._run.task.obstacle()
             if obstacle:
                 return Verdict(obstacle)
             record = vars(self._owner).pop("asp_dense_results", None)
@@ -171,12 +159,16 @@ class RunVerdict:
             replace(metric, rows=np.array(saved["rows"]), chance=saved["chance"])
             for metric, saved in zip(final.metrics, record["metrics"], strict=True)
         ]
-        return Verdict.between(self._task, Results(metrics, record["replies"]), final, self._basis(examples))
+        return Verdict.between(
+            self._run.task, Results(metrics, record["replies"]), final, self._basis(examples)
+        )
 
     def _against_teacher(self, teacher: Teacher) -> Verdict:
         examples = self._examples()
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
-            reference = Reference(self._task, examples, runner_with(self._trainer.model, teacher.value_of))
+            reference = Reference(
+                self._run.task, examples, runner_with(self._trainer.model, teacher.value_of)
+            )
             verdict = reference.verdict(self._runner())
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
@@ -184,7 +176,7 @@ class RunVerdict:
         """Score the model as it is now. Without examples, its score is the Trainer's own loss."""
         if examples:
             with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
-                return results_on(self._task, examples, self._runner())
+                return results_on(self._run.task, examples, self._runner())
         losses = self._run.probe.losses()
         if not losses:
             return Results([])
@@ -198,7 +190,7 @@ class RunVerdict:
         basis = "training data, which flatters the model"
         if examples and has_length(self._trainer.eval_dataset):
             basis = f"{len(examples):,} examples of the evaluation data"
-        if self._task.reads_documents and self._task.tokenizer is None:
+        if self._run.task.reads_documents and self._run.task.tokenizer is None:
             basis += ", and without a tokenizer to test what it has forgotten"
         return basis
 
@@ -206,7 +198,9 @@ class RunVerdict:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
         trainer = self._trainer
         args = trainer.args
-        splits_tokens = getattr(self._task.config, "sequence_parallel", False) or args.sep_parallel_degree > 1
+        splits_tokens = (
+            getattr(self._run.task.config, "sequence_parallel", False) or args.sep_parallel_degree > 1
+        )
         if mode_without_layers(args) or splits_tokens:
             return []
         data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset
@@ -219,5 +213,5 @@ class RunVerdict:
                     data = next(iter(data.values()))
                 if isinstance(data, datasets.Dataset):
                     data = trainer._remove_unused_columns(data)
-                examples = examples_in(self._task, data, trainer.data_collator, self._run.needs_no_labels)
+                examples = examples_in(self._run.task, data, trainer.data_collator, self._run.needs_no_labels)
         return all_gather_objects(examples)[0]

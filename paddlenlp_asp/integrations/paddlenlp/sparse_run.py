@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import paddle
@@ -16,7 +17,9 @@ from ...errors import ASPError
 from ...files import Json
 from ...lora.masking import adapters_of
 from ...lora.pruned_base import keep_base
-from ...metadata import Metadata, set_metadata
+from ...metadata import Metadata, config_owner, set_metadata
+from ...models.extras import extras_of
+from ...models.tokenizer import tokenizer_in
 from ...patches import resuming
 from ...pruning.mask_state import restore_kept_zeros, write_weight
 from ...pruning.metadata_checks import note_unsaved
@@ -28,7 +31,10 @@ from ...runtime.ranks import all_gather_objects, fail_together
 from ...scoring.verdict import Verdict
 from ...storage.staging import Staging
 from ...tasks import task_of
+from ...tasks.base import Task
 from ...tasks.batches import Batch
+from ...tasks.own_text import FOLDER as OWN_TEXT
+from ...tasks.own_text import OwnText
 from ...training.distillation import Loss, Teacher, base_of, check_has_logits, task_loss, weights_saved_as
 from ...training.masked_forward import unmask_layers
 from ...training.optimizer_hook import mask_hook_of
@@ -36,7 +42,7 @@ from ...training.recipes.base import Recipe, Schedule, recipe_for
 from ...training.recipes.fixed import FixedMasks
 from .calibration_data import apart_from_training, draw, model_inputs
 from .checks import check_can_prune, check_supported, starting_metadata
-from .own_text import OwnBatches, own_text_of
+from .own_batches import OwnBatches
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
 from .run_settings import run_settings
 from .run_verdict import NEXT_STEP, RunVerdict
@@ -78,6 +84,15 @@ class SparseRun:
     def needs_no_labels(self) -> bool:
         """Whether the loss now comes from the teacher alone."""
         return bool(self.teacher and self._recipe) and self.sparse.settings.needs_no_labels
+
+    @cached_property
+    def task(self) -> Task:
+        """The model's task, with the Trainer's tokenizer, or else the one that the model was saved with."""
+        tokenizer = self.trainer.tokenizer
+        source = extras_of(config_owner(self.trainer.model)).source
+        if tokenizer is None and source and source.is_dir():
+            tokenizer = tokenizer_in(source)
+        return task_of(base_of(self.trainer.model), tokenizer)
 
     @property
     def _step(self) -> int:
@@ -214,7 +229,6 @@ class SparseRun:
         if not sparse.settings.distill:
             self.teacher = None
             return
-        self._task = task_of(base_of(sparse.model), self.trainer.tokenizer)
         if sparse.settings.teacher:
             self.teacher = Teacher.named(sparse, sparse.settings.teacher, self.trainer.tokenizer)
         elif not is_pruned:
@@ -236,13 +250,15 @@ class SparseRun:
         if self._recipe:
             self._recipe.before_step(self._step)
             if self.teacher and self.sparse.settings.distill_on != "data":
-                self._own_text = self._own_text or OwnBatches(self.trainer, self.teacher.value_of)
+                self._own_text = self._own_text or OwnBatches(
+                    self.trainer, self._own_text_of(self.teacher.value_of)
+                )
                 self._own_batches = self._own_text.of_step(self._step)
 
     def compute_loss(self, student_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
         """Return the Trainer's own `student_loss()`, blended with the teacher's if there is one."""
         if self.teacher and self._recipe:
-            return self.teacher.blend(self._task, student_loss, labels, next(self._own_batches, None))
+            return self.teacher.blend(self.task, student_loss, labels, next(self._own_batches, None))
         if self.sparse.settings.distill and self._step == 0:
             # A model without logits or a loss should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], check_has_logits):
@@ -255,7 +271,7 @@ class SparseRun:
         """Return the loss of a run that needs no labels. It is 0 while the model is its own teacher."""
         if self.teacher is None:
             return paddle.zeros([])
-        return task_loss(self.teacher.blend(self._task, run_student, None))
+        return task_loss(self.teacher.blend(self.task, run_student, None))
 
     def metrics(self) -> dict[str, float]:
         """Return the entries that go with each `loss` in the log."""
@@ -295,7 +311,7 @@ class SparseRun:
             self.teacher = Teacher.copy_of(sparse)
 
         if sparse.settings.calibrated:
-            own_text = own_text_of(trainer, sparse.layout().full).samples
+            own_text = self._own_text_of(sparse.layout().full).samples
             prune_calibrated(
                 sparse, self._calibration_batches, trainer.autocast_smart_context_manager, own_text
             )
@@ -309,6 +325,11 @@ class SparseRun:
         keep_base(trainer, sparse)
         _forget_best_model(trainer)
         trainer.callback_handler.call_optional_event("on_prune_end")
+
+    def _own_text_of(self, dense: Callable[[paddle.Tensor], paddle.Tensor]) -> OwnText:
+        """Return the text that the model writes on the weights that `dense` gives."""
+        folder = Path(self.trainer.args.output_dir, OWN_TEXT)
+        return OwnText(base_of(self.trainer.model), self.task, folder, dense)
 
     def _calibration_batches(self) -> list[object]:
         batches = draw(self.trainer, self.sparse, with_calibration=True).calibration

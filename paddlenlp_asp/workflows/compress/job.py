@@ -22,6 +22,7 @@ from ...models.offloaded import load_offloaded
 from ...models.source import Name, digest_of_model, find_folder
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
+from ...runtime.offload import keep_on_device
 from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...scoring.verdict import Reference, Verdict, reference_name
@@ -237,9 +238,10 @@ class ScoringText:
 
     def _measure_reference(self, size: int) -> Reference:
         network = self._job.network
-        return Reference(
-            self._job.task, self.examples(size), partial(predict, network), reference_name(network)
-        )
+        with keep_on_device([network]):
+            return Reference(
+                self._job.task, self.examples(size), partial(predict, network), reference_name(network)
+            )
 
 
 def _digest_of_settings(model: Name) -> str | None:

@@ -8,6 +8,7 @@ from ...formats.onnx import onnx_runner
 from ...formats.onnx_weights import onnx_file
 from ...models.offloaded import load_offloaded
 from ...models.source import Name
+from ...runtime.offload import keep_on_device
 from ...scoring.comparison import predict
 from ...scoring.scores import Runner
 from ...storage.journal import run_stage
@@ -23,7 +24,9 @@ def runner_of(folder: Path) -> Runner:
     graph = onnx_file(folder)
     if graph:
         return onnx_runner(graph)
-    return partial(predict, load_offloaded(folder)[0])
+    model, _ = load_offloaded(folder)
+    keep_on_device([model])
+    return partial(predict, model)
 
 
 def ships_int8(job: Job) -> bool:

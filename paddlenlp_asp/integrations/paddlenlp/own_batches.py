@@ -1,22 +1,12 @@
-"""A language model's own text in a Trainer's run: some to calibrate on, and a batch for each step."""
+"""The teacher's own text in a Trainer's run, with a batch for each of the user's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
 
-from paddle import Tensor
 from paddlenlp.trainer import Trainer
 
-from ...tasks import task_of
 from ...tasks.batches import Batch, batch_of
-from ...tasks.own_text import FOLDER, LENGTH, MOST_TOKENS, OwnText
-from ...training.distillation import base_of
-
-
-def own_text_of(trainer: Trainer, dense: Callable[[Tensor], Tensor]) -> OwnText:
-    """Return the text of a Trainer's model, on the weights that `dense` gives."""
-    model = base_of(trainer.model)
-    return OwnText(model, task_of(model, trainer.tokenizer), Path(trainer.args.output_dir, FOLDER), dense)
+from ...tasks.own_text import LENGTH, MOST_TOKENS, OwnText
 
 
 class OwnBatches:
@@ -25,13 +15,13 @@ class OwnBatches:
     A step's samples depend on its number alone, so they are the same after a resume and under any layout.
     """
 
-    def __init__(self, trainer: Trainer, dense: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, trainer: Trainer, text: OwnText) -> None:
         args = self._args = trainer.args
         self._per_rank = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self._per_step = self._per_rank * args.dataset_world_size
         tokens = min(trainer.state.max_steps * self._per_step * LENGTH, MOST_TOKENS * args.dataset_world_size)
         with trainer.autocast_smart_context_manager():
-            self._samples = own_text_of(trainer, dense).samples(tokens)
+            self._samples = text.samples(tokens)
 
     def of_step(self, step: int) -> Iterator[Batch]:
         """Yield this rank's batches of a step, or nothing if the teacher could not write."""
