@@ -149,3 +149,12 @@ def test_a_shipped_config_fits_is_killed_resumes_and_verifies(family, tmp_path):
         assert is_2_4(weight) and (weight != saved[name]).any(), name
         # Magnitude pruning would have kept the largest.
         assert np.mean((weight != 0) != create_mask(dense[name])) > 0.01, name
+
+
+def test_a_language_model_writes_on_the_device_and_is_pruned_as_on_the_host(tmp_path):
+    dense = save(build("LlamaForCausalLM", vocab_size=320), tmp_path / "dense", pruned=False, tokenizer=True)
+    words = ["prune", dense, "--method", "wanda", "--calibration_file", tmp_path / "corpus.txt"]
+    words += ["--num_samples", 4, "--output_dir"]
+    on_devices(1, command_on_the_device, *words, tmp_path / "device")
+    command(*words, tmp_path / "host")
+    assert_same(*(weights(load_pretrained(tmp_path / name)[0]) for name in ("device", "host")))

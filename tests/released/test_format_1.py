@@ -109,7 +109,13 @@ CHANGES = {
     "paddlenlp_asp.ASPTrainingArguments": {"asp": "None"},
     "paddlenlp_asp.scripting.FinetuningArguments": {"asp": "None"},
     "paddlenlp_asp.scripting.check_same_inputs": {"schedule": None},
-    "run_pretrain": {"asp": "None"},
+    "paddlenlp_asp.scripting.InstructionArguments": {"asp_distill": "None"},
+    "paddlenlp_asp.compress": {"text_file": "None"},
+    "paddlenlp_asp.recover": {"train_file": "None"},
+    "run_pretrain": {"asp": "None", "asp_distill": "None"},
+    "paddlenlp-asp compress": {"text_file": "(None, None, False)"},
+    "paddlenlp-asp recover": {"train_file": "(None, None, False)"},
+    "run_finetune": {"asp_distill": "None"},
     "finetune_bert": {"asp": "None"},
 }
 

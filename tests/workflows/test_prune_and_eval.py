@@ -7,6 +7,8 @@ from tqdm import tqdm
 
 from paddlenlp_asp import load_pretrained, prune_model
 from paddlenlp_asp.patches.slow_kernels import avoiding_slow_kernels
+from paddlenlp_asp.tasks import task_of
+from paddlenlp_asp.tasks.own_text import OwnText
 from tests.support import assert_same, is_2_4, linears, weights
 from tests.workflows.support import TEXT, assert_rejected, build, contents, run, samples_of, save, succeed
 
@@ -28,7 +30,9 @@ def windows(folder, count):
 
 
 @pytest.mark.parametrize("method", ["wanda", "sparsegpt", "reconstruct"])
-def test_prune_is_prune_model_on_the_first_windows(method, llama, text, tmp_path, capsys):
+def test_prune_is_prune_model_on_the_first_windows_and_as_much_own_text(
+    method, llama, text, tmp_path, tmp_path_factory, capsys, monkeypatch
+):
     before, out = contents(llama), tmp_path / "new" / "out"
     result = run(
         capsys,
@@ -48,10 +52,13 @@ def test_prune_is_prune_model_on_the_first_windows(method, llama, text, tmp_path
         and "14 weights pruned" in result.out
         and f"Pruning by {method}: 100%" in result.err
     )
-    expected = load_pretrained(llama)[0]
+    expected, tokenizer = load_pretrained(llama)
+    own = OwnText(expected, task_of(expected, tokenizer), tmp_path_factory.mktemp("own")).samples(5 * 16)
+    monkeypatch.setattr("paddlenlp_asp.pruning.methods.reconstruct.varied_copies", lambda batches: [])
+    given = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in windows(llama, 5)]
     # The command's kernels round the last bit in another way.
     with avoiding_slow_kernels():
-        prune_model(expected, method=method, calibration=windows(llama, 5))
+        prune_model(expected, method=method, calibration=given + own)
     model, tokenizer = load_pretrained(out)
     assert_same(weights(model), weights(expected))
     assert tokenizer is not None and contents(llama) == before and list(out.parent.iterdir()) == [out]
@@ -110,14 +117,12 @@ def test_bert_calibrates_on_rows_or_text(name, content, first, tmp_path, capsys)
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--method", "wanda"], "wanda needs --calibration_file"),
         (["--method", "sparse"], "Did you mean 'sparsegpt'"),
         (["--calibration_file", "missing.txt"], "No such file"),
         (["--calibration_file", "empty.txt"], "has no text"),
         (["--calibration_file", "builtin:pydoc", "--max_seq_length", 99], "from 2 to the model's 16"),
         (["--calibration", "x"], "Did you mean '--calibration_file'"),
         (["--num_samples", 0], "an integer above 0"),
-        ([], "pass --method magnitude"),
         (["--method", "magnitude", "--pattern", "4:2"], "Unknown pattern"),
         (["--method", "magnitude", "--exclude", "mlp"], "matches no weight"),
         (["--method", "magnitude", "--device", "abacus"], "Cannot use the device"),
