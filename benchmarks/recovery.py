@@ -31,7 +31,7 @@ from paddlenlp_asp.tasks.batches import in_batches
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 # The steps of a short run. The classifier's take about ten minutes.
 STEPS = {"classifier": 280, "reranker": 150, "answerer": 100}
-GPT2_STEPS = 400
+GPT2_SAMPLES, GPT2_STEPS = 80, 400
 NEIGHBOURS = 10
 
 
@@ -49,7 +49,7 @@ def gpt2(options: argparse.Namespace) -> None:
     pruned, recovered = options.work / "gpt2", options.work / "gpt2-recovered"
     steps = ["--max_steps", options.steps or GPT2_STEPS]
     commands = {
-        pruned: ["prune", GPT2, "--calibration_file", text],
+        pruned: ["prune", GPT2, "--calibration_file", text, "--num_samples", GPT2_SAMPLES],
         recovered: ["recover", pruned, "--teacher", GPT2, "--train_file", text, *steps],
     }
     minutes = 0.0
