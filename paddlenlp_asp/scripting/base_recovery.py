@@ -2,10 +2,11 @@
 
 import gc
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-import paddle
 from paddle.distributed import fleet
+from paddlenlp.trainer import set_seed
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
@@ -14,8 +15,8 @@ from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import fail_together
 from ..storage.digest import digest_of_samples
-from ..tasks.batches import first_tokens
 from ..tasks.own_text import FOLDER as OWN_TEXT
+from ..tasks.own_text import UNSEEN
 from ..tasks.sample_maker import Sample
 from ..workflows.recover.run import Recovery
 from .default_teacher import fits_with_teacher
@@ -62,7 +63,8 @@ def recover_base(
     )
     with claim_output_dir(run.args):
         run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT))
-        checked = first_tokens(samples, BATCH_TOKENS)
+        # Calibration has seen the chats, and no later step would seem to gain on those.
+        checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
         run.take_samples(
             samples, checked, digest_of_samples(samples), BATCH_TOKENS, args.allow_changed_inputs
         )
@@ -75,4 +77,4 @@ def recover_base(
     with fail_together():
         if args.local_process_index == 0:
             shutil.rmtree(folder, ignore_errors=True)
-    paddle.seed(args.seed)
+    set_seed(args.seed)

@@ -34,6 +34,8 @@ FOLDER = "asp_own_text"
 """Its place in a training run's folder."""
 MOST_TOKENS = 1 << 19
 """How much each replica writes for a training run, however long that is."""
+UNSEEN = 1
+"""The seed of text to score on. The text to learn from has the seed 0."""
 # Short samples cover more subjects, and each token of a long one takes more time.
 LENGTH = 128
 _BATCH_SIZE = 64
@@ -106,8 +108,11 @@ class OwnText:
         group = ModelSplit.of(self.model).tensor
         shards = group.nranks if group else 1
         rank = distributed.get_rank() if distributed.is_initialized() else 0
-        sums = [float(self.provide(weight).astype("float32").sum()) for weight in self.model.parameters()]
-        journal = Journal(self.folder, [sums, opening, closing, self.seed, rank])
+        # It tells one model from another, with or without a new adapter.
+        total = math.fsum(
+            float(self.provide(weight).astype("float32").sum()) for weight in self.model.parameters()
+        )
+        journal = Journal(self.folder, [total, opening, closing, self.seed, rank])
         rows: list[list[int]] = []
         with tqdm(
             desc="Writing the model's own text", total=count, unit=" samples", disable=rank

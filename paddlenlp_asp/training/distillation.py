@@ -236,9 +236,12 @@ def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tens
     loaded = _parameters(load_pretrained(name, type(model), config=model.config)[0])
     weights = {}
     for key, weight in _parameters(model).items():
-        # It lacks only adapters.
-        value = loaded[key].detach() if key in loaded else paddle.zeros(weight.shape)
-        weights[key] = value.astype(weight.dtype)
+        if key in loaded:
+            weights[key] = loaded[key].detach().astype(weight.dtype)
+        else:
+            # It lacks only adapters, whose layers then skip their work.
+            weights[key] = paddle.zeros(weight.shape, weight.dtype)
+            weights[key].asp_is_absent = True
     return weights
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..config import CALIBRATION_TOKENS
 from ..data.text import Text
 from ..errors import ASPError
-from ..tasks.own_text import OwnText
+from ..tasks.own_text import UNSEEN, OwnText
 from ..tasks.sample_maker import SampleMaker
 
 
@@ -14,7 +14,7 @@ def text_in_place_of(option: str, own: OwnText) -> Text:
 
     Its seed is another than that of the text which is mixed in, so what is held out of it stays unseen.
     """
-    samples = replace(own, seed=1).samples(CALIBRATION_TOKENS)
+    samples = replace(own, seed=UNSEEN).samples(CALIBRATION_TOKENS)
     if not samples:
         raise ASPError(
             f"This model cannot write its own text. Give {option}: text like that which it will see."

@@ -49,7 +49,7 @@ def recover(
         text_columns: A table's column of text, or the two columns of a pair. Default: found from the header.
         encoding: The file's encoding, such as gb18030. Default: detected.
         batch_tokens: The tokens in one step on each rank. Default: 1024.
-        learning_rate: Adam's peak rate, relative to each weight's size. Default: 0.004 or 0.007.
+        learning_rate: Adam's peak rate, relative to each weight's size. Default: 0.002 to 0.007.
         save_steps: Also save a checkpoint every so many steps. Default: only at each check of the model.
         sharding: Split the optimizer over the ranks.
         overwrite_output_dir: Set an earlier run aside, and start again.

@@ -48,6 +48,7 @@ from ...storage.model_folder import replacing_model
 from ...tasks import task_of
 from ...tasks.base import Outputs
 from ...tasks.batches import Batch, first_tokens, in_batches
+from ...tasks.generate import Generate
 from ...tasks.own_text import FOLDER as OWN_TEXT
 from ...tasks.own_text import MOST_TOKENS, OwnText, can_write
 from ...tasks.sample_maker import Sample
@@ -57,6 +58,8 @@ from .trainer import BLOCK_ERROR, DISTANCE, RecoveryTrainer, distances_in
 from .variation import VariedBatches, padded_size
 
 _RATE = 0.004
+# At the usual rate, a language model first loses more by noise than a short run wins back.
+_RATE_FOR_LANGUAGE = 0.002
 # A block's own error has a steadier gradient, which bears a higher rate.
 _RATE_FOR_BLOCKS = 0.007
 # A model with a task head starts near its teacher, and its output's error has a noisy gradient.
@@ -143,13 +146,17 @@ class Recovery:
         self._task = task_of(model, tokenizer)
         self._text_folder = text_folder
 
+    def teachers_text(self) -> OwnText:
+        """Return the text that the teacher writes, if it is a language model."""
+        return OwnText(load_offloaded(self._teacher)[0], self._task, self._text_folder)
+
     def read_text(
         self, text: Text | None, length: int | None, batch_tokens: int, allow_changes: bool
     ) -> None:
         """Tokenize as much as the run will use, and take those samples."""
         args = self.args
         task = self._task
-        text = text or text_in_place_of("--train_file", self._teachers_text())
+        text = text or text_in_place_of("--train_file", self.teachers_text())
         tokens = math.inf
         if args.max_steps > 0:
             tokens = args.max_steps * batch_tokens * args.dataset_world_size
@@ -184,6 +191,8 @@ class Recovery:
         self._check_batches = self._held_out
         self._check_key = DISTANCE
         rate = _RATE_FOR_HEADS if task.has_small_output else _RATE
+        if isinstance(task, Generate):
+            rate = _RATE_FOR_LANGUAGE
         if self._learns_blocks():
             # The blocks' error is steady on a little text.
             self._check_batches = in_batches(first_tokens(held_out, HELD_OUT_TOKENS))
@@ -300,9 +309,6 @@ class Recovery:
 
         return run
 
-    def _teachers_text(self) -> OwnText:
-        return OwnText(load_offloaded(self._teacher)[0], self._task, self._text_folder)
-
     def _training_data(self, batch_tokens: int) -> list[Batch] | VariedBatches:
         """Return the run's batches: the user's with the teacher's own text, or else with variants of them."""
         replicas = self.args.dataset_world_size
@@ -310,7 +316,7 @@ class Recovery:
         own = []
         if can_write(self._task):
             tokens = min(_OWN_SHARE * count * batch_tokens, MOST_TOKENS * replicas)
-            own = in_batches(self._teachers_text().samples(tokens), batch_tokens)
+            own = in_batches(self.teachers_text().samples(tokens), batch_tokens)
         if not own:
             return VariedBatches(self._batches, count, getattr(self._task.tokenizer, "all_special_ids", []))
         # The teacher's text keeps its share beside a text of any size.
