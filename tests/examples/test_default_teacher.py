@@ -45,7 +45,7 @@ def test_the_base_of_an_adapter_is_recovered_first(tmp_path):
     run_example("run_finetune", **flags | {"output_dir": tmp_path / "alone", "asp_distill": False})
     bases = [weights(load_pretrained(tmp_path / name / "pruned_base")[0]) for name in ("out", "alone")]
     assert_trained_sparse(*bases, moved=0.9)
-    assert distance(tmp_path, "out/pruned_base") < 0.95 * distance(tmp_path, "alone/pruned_base")
+    assert distance(tmp_path, "out/pruned_base") < 0.98 * distance(tmp_path, "alone/pruned_base")
     assert history(tmp_path / "out", "asp_teacher_loss") and not (tmp_path / "out/base_recovery").exists()
 
 

@@ -5,11 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from paddlenlp_asp import load_pretrained, prune_model
+from paddlenlp_asp import load_pretrained
 from paddlenlp_asp.storage.weights import open_weights
 from tests.support import linears, weights
 from tests.workflows.support import assert_rejected, build, run, save
-from tests.workflows.test_prune_and_eval import windows
 
 
 def stored(folder):
@@ -34,7 +33,9 @@ def test_each_weight_keeps_its_dtype(dtype, safe, tmp_path, capsys):
         assert np.array_equal(array, after[name]) != (name in linears(before))
     assert json.loads((out / "config.json").read_text())["dtype"] == dtype
 
-    prune_model(in_float32 := load_pretrained(dense)[0], method="sparsegpt", calibration=windows(dense, 8))
+    wide = save(load_pretrained(dense)[0], tmp_path / "wide", False, tokenizer=True)
+    assert run(capsys, "prune", wide, "--output_dir", tmp_path / "wide-out", *options).status == 0
+    in_float32 = load_pretrained(tmp_path / "wide-out")[0]
     name = "llama.layers.0.mlp.down_proj.weight"
     np.testing.assert_array_equal(after[name], weights(in_float32)[name].astype(dtype))
     assert run(capsys, "export", out, "--format", "hf", "--output_dir", tmp_path / "hf").status == 0
