@@ -7,6 +7,7 @@ time is by the clock, so run it alone.
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,8 @@ NEW_TOKENS = 48
 
 
 def run_recipe(adapter: Path, merged: Path) -> None:
+    # Importing Paddle has set it, which would hold the recipe to one thread.
+    os.environ.pop("OMP_NUM_THREADS", None)
     script = ROOT / "examples/run_finetune.py"
     subprocess.run([sys.executable, script, CONFIG, "--output_dir", adapter], check=True)
     run_command(

@@ -34,6 +34,7 @@ def main() -> None:
         if args.do_train:
             trainer.save_metrics("train", trainer.train(resume_from_checkpoint=checkpoint).metrics)
             trainer.save_model(merge_tensor_parallel=args.tensor_parallel_degree > 1)
+            chats.remove_work()
         metrics: dict[str, float] = {}
         if "dev" in chats.data:
             metrics |= trainer.perplexity(chats.data["dev"], "eval")

@@ -60,8 +60,10 @@ def run(
         base = model_args.model_name_or_path if model_args.continue_training else None
         scripting.check_same_inputs(args, checkpoint, base, corpus, args.allow_changed_inputs)
     model, models_tokenizer = get_model(model_args, args, config)
-    if model_args.continue_training:
-        choose_teacher(args, model, checkpoint, teaches_on="both")
+    if tokenizer is None:
+        tokenizer = models_tokenizer
+    if model_args.continue_training and model_args.model_name_or_path:
+        choose_teacher(args, model, tokenizer, model_args.model_name_or_path, checkpoint, length)
     if args.max_steps <= 0:
         args.max_steps = max(int(args.num_train_epochs * len(train) / args.samples_per_step), 1)
 
@@ -74,7 +76,7 @@ def run(
         data_collator=partial(default_data_collator, return_tensors="np"),
         train_dataset=train.shuffled(args.asp_max_steps * args.samples_per_step, args.seed),
         eval_dataset=validation,
-        tokenizer=models_tokenizer if tokenizer is None else tokenizer,
+        tokenizer=tokenizer,
     )
     if args.do_train:
         trainer.save_metrics("train", trainer.train(resume_from_checkpoint=checkpoint).metrics)

@@ -2,6 +2,7 @@
 
 - Stage 1 with `enable_stage1_overlap` applies no weight decay.
 - Stage 1 with `enable_stage1_tensor_fusion` saves an optimizer state that no checkpoint can load.
+- Stage 1 makes a gradient of zeros for each frozen weight, as of the base under LoRA, and sends it each step.
 - Stage 3 renames each sliced weight to `slice@name`, so a rule that goes by names decays none of them.
 - Under stage 3, `load_best_model_at_end` leaves the slices as they were.
 - Under stage 3, every rank copies the full model to its host for a checkpoint, though only one writes it.
@@ -11,7 +12,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import paddle
 from paddle import distributed, nn
@@ -25,7 +26,7 @@ from paddlenlp.trainer import Trainer
 
 from ..runtime import optimizers
 from ..runtime.layers import is_gathering_hook
-from ..runtime.patching import layers_in, patch, replaced
+from ..runtime.patching import layers_in, patch, replaced, wrap
 from ..runtime.tensors import shaped_view
 
 SLICE_PREFIX = "slice@"
@@ -43,6 +44,18 @@ def wrapper_around(model: nn.Layer) -> GroupShardedStage3 | None:
 def is_sliced(weight: paddle.Tensor) -> bool:
     """Return whether stage 3 holds only this rank's slice of `weight` at the moment."""
     return getattr(weight, "status", None) == "part"
+
+
+@cache
+def skip_frozen_gradients() -> None:
+    """Have stage 1 reduce only the gradients of trained weights."""
+    wrap(DygraphShardingOptimizer, "reduce_gradients", _reduce_trained)
+
+
+def _reduce_trained(
+    reduce: Callable[..., None], optimizer: Optimizer, weights: list[paddle.Tensor], topology: object
+) -> None:
+    reduce(optimizer, [weight for weight in weights if not weight.stop_gradient], topology)
 
 
 def restore_weight_decay(optimizer: Optimizer) -> None:

@@ -67,7 +67,9 @@ def keep_on_device(models: list[nn.Layer]) -> ExitStack:
     size = sum(size_of(weight) * weight.element_size() for weight in weights)
     if paddle.get_device() != "cpu" and size <= device_bytes() / 2:
         for weight in weights:
-            stack.callback(share_memory, weight, weight.detach())
+            on_the_host = paddle.empty([0])
+            share_memory(on_the_host, weight)
+            stack.callback(share_memory, weight, on_the_host)
             share_memory(weight, on_current_device(weight.detach()))
     return stack
 

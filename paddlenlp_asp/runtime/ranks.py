@@ -61,7 +61,8 @@ def fail_together(group: Group | None = None, *others: Group | None) -> Iterator
 
 def _first_failure(own: Exception | None, group: Group | None) -> Exception | None:
     """Return the error of the first rank that has one. Where none has, it costs one all-reduce."""
-    if distributed.get_world_size(group) < 2:  # Paddle gives a group of one rank the size -1.
+    # Paddle gives a group of one rank the size -1.
+    if distributed.get_world_size(group) < 2 or not distributed.is_initialized():
         return None
     count = paddle.full([1], own is not None, "int32")
     distributed.all_reduce(count, group=group)

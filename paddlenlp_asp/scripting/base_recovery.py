@@ -1,7 +1,6 @@
 """Recovering a pruned base in place, before an adapter trains on it. An adapter is too small to do that."""
 
 import gc
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from paddlenlp.utils.log import logger
 from ..integrations.paddlenlp.run_folder import claim_output_dir
 from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.sparse_model import SparseModel
-from ..runtime.ranks import fail_together
 from ..storage.digest import digest_of_samples
 from ..tasks.own_text import FOLDER as OWN_TEXT
 from ..tasks.own_text import UNSEEN
@@ -22,7 +20,7 @@ from ..workflows.recover.run import Recovery
 from .default_teacher import fits_with_teacher
 from .language_model import LanguageModelArguments
 
-_FOLDER = "base_recovery"
+FOLDER = "base_recovery"
 
 
 def recover_base(
@@ -35,20 +33,15 @@ def recover_base(
 ) -> None:
     """Distil the pruned model from the `dense` one, on that one's text and the `samples`. It is collective.
 
-    A run that is stopped goes on from its last check. The checkpoints are deleted at the end.
+    A run that is stopped goes on from its last check.
     """
     model = sparse.model
-    if not fits_with_teacher(args, model, BATCH_TOKENS, is_frozen=False):
-        logger.warning("The pruned base is not recovered, because training all of it may not fit in memory.")
-        return
-    logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")
-    folder = Path(args.output_dir, _FOLDER)
     # New arguments give fleet a new strategy, and the adapter's Trainer needs that of its own.
     fleet_state = vars(fleet.fleet).copy()
     run = Recovery(
         dense,
         dense,
-        folder,
+        Path(args.output_dir, FOLDER),
         sparse.settings.pattern_settings(),
         model.config.dtype,
         max_steps=steps,
@@ -58,23 +51,25 @@ def recover_base(
         sharding="stage1" if args.sharding else "",
         sharding_parallel_degree=args.sharding_parallel_degree,
         tensor_parallel_degree=args.tensor_parallel_degree,
+        recompute=args.recompute,
         overwrite_output_dir=args.overwrite_output_dir,
         disable_tqdm=args.disable_tqdm,
     )
-    with claim_output_dir(run.args):
-        run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT))
-        # Calibration has seen the chats, and no later step would seem to gain on those.
-        checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
-        run.take_samples(
-            samples, checked, digest_of_samples(samples), BATCH_TOKENS, args.allow_changed_inputs
-        )
-        run.train(checks_anew=args.allow_changed_inputs)
+    if fits_with_teacher(run.args, model, 1, BATCH_TOKENS, is_frozen=False):
+        logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")
+        with claim_output_dir(run.args):
+            run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT))
+            # Calibration has seen the chats, and no later step would seem to gain on those.
+            checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
+            run.take_samples(
+                samples, checked, digest_of_samples(samples), BATCH_TOKENS, args.allow_changed_inputs
+            )
+            run.train(checks_anew=args.allow_changed_inputs)
+    else:
+        logger.warning("The pruned base is not recovered, because training all of it may not fit in memory.")
     vars(fleet.fleet).update(fleet_state)
     del run
     gc.collect()
     for weight in model.parameters():
         weight.grad = None
-    with fail_together():
-        if args.local_process_index == 0:
-            shutil.rmtree(folder, ignore_errors=True)
     set_seed(args.seed)

@@ -1,98 +1,110 @@
 """The teacher that a trained language model gets unless the user says otherwise, where it can have one."""
 
-from paddlenlp.transformers import PretrainedModel
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
+from ..errors import ASPError
+from ..integrations.paddlenlp.arguments import ASPTrainingArguments
 from ..integrations.paddlenlp.checks import mode_without_layers
 from ..integrations.paddlenlp.run_settings import recorded_settings
+from ..metadata import config_metadata
+from ..models.config import check_original, load_config
 from ..pruning.sparse_model import is_pruned
 from ..runtime.offload import device_bytes
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import size_of
-from ..tasks.own_text import LENGTH
+from ..tasks.generate import Generate
+from ..tasks.own_text import LENGTH, can_write
 from .language_model import LanguageModelArguments
 
 _USABLE_MEMORY = 0.95
-# The bytes of a trained weight: its gradient, and what sharding splits of the optimizer's.
-_GRADIENT_BYTES = 4
 _OPTIMIZER_BYTES = 12
-# For each token: the values that a block keeps for each channel, and the loss's bytes for each logit.
+# For each token: the values that a block keeps for each channel, and the bytes of a score or a logit.
 _VALUES_PER_CHANNEL = 40
+_BYTES_PER_SCORE = 8
 _BYTES_PER_LOGIT = 16
 
 
 def choose_teacher(
     args: LanguageModelArguments,
     model: PretrainedModel,
+    tokenizer: PretrainedTokenizerBase | None,
+    name: str,
     checkpoint: str | None,
-    teaches_on: str,
-    obstacle: str = "",
+    length: int,
+    tunes: bool = False,
     is_frozen: bool = False,
-) -> bool:
-    """Turn distillation on in `args` if they leave it open, or say why not. Return whether it did.
-
-    A resumed run keeps the choice of its checkpoint. It is collective.
+) -> None:
+    """Make the model `name` the teacher in `args` if they leave that open, or say why not. It is collective.
 
     Args:
         args: The run's arguments.
         model: The trained model, without an adapter.
-        checkpoint: The checkpoint that the run resumes, if any.
-        teaches_on: The value for `asp_distill_on`.
-        obstacle: The caller's own reason against a teacher, if it has one.
+        tokenizer: The run's tokenizer.
+        name: The folder or the hub name that the run starts from.
+        checkpoint: The checkpoint that the run resumes, if any. If it had no such teacher, it gets none.
+        length: The tokens in the longest sample.
+        tunes: Whether the data teaches a new task, on which the teacher would hold the student back.
         is_frozen: Whether only an adapter is trained.
     """
     is_open = args.asp_distill is None and not args.asp_teacher and args.asp_recipe != "retrain"
     if not (is_open and args.asp and args.do_train):
-        return False
-    if checkpoint:
-        if recorded_settings(checkpoint, {}).get("distill_on") != teaches_on:
-            return False
-    else:
-        obstacle = obstacle or _obstacle(args, model, is_frozen)
-        if obstacle:
-            logger.warning(f"The model trains without a teacher, and so forgets more: {obstacle}.")
-            return False
-        logger.info("The dense model teaches the sparse one. To save that time, set asp_distill to false.")
-    args.asp_distill = True
-    args.asp_distill_on = teaches_on
-    return True
+        return
+    if checkpoint and recorded_settings(checkpoint, {}).get("distill_on", "data") == "data":
+        return
+    try:
+        _check_layout(args, model.config)
+        if config_metadata(vars(load_config(name))) or (not checkpoint and is_pruned(model)):
+            raise ASPError("It is pruned already. Name its dense original with asp_teacher.")
+        check_original(name, model.config, type(model).__name__, tokenizer)
+        if tunes and not can_write(Generate(model, tokenizer)):
+            raise ASPError("It cannot write its own text under sequence parallel, or in this family.")
+        if not fits_with_teacher(args, model, args.per_device_train_batch_size, length + LENGTH, is_frozen):
+            raise ASPError("A copy of it may not fit in memory. To try all the same, name it as asp_teacher.")
+    except ASPError as obstacle:
+        logger.warning(f"The model trains without a teacher, and so forgets more. {obstacle}")
+        return
+    logger.info("The dense model teaches the sparse one. To save that time, set asp_distill to false.")
+    args.asp_teacher = name
+    if args.asp_distill_on == "data":
+        # With all of the weight on the teacher, the data could teach only through it.
+        args.asp_distill_on = "own_text" if tunes and args.asp_distill_weight < 1 else "both"
 
 
 def fits_with_teacher(
-    args: LanguageModelArguments, model: PretrainedModel, tokens: int, is_frozen: bool
+    args: ASPTrainingArguments, model: PretrainedModel, rows: int, length: int, is_frozen: bool
 ) -> bool:
-    """Estimate whether a step of `tokens` tokens fits on each device. It errs on the safe side."""
+    """Estimate whether a batch of this shape fits on each device. It errs on the safe side."""
     config = model.config
     weights = model.parameters()
     width = weights[0].element_size()
     # The student, the teacher and the mask.
     per_weight: float = 2 * width + 1
     if not is_frozen:
-        per_weight += _GRADIENT_BYTES + _OPTIMIZER_BYTES / max(args.sharding_parallel_degree, 1)
+        per_weight += 4 if args.amp_master_grad else width
+        per_weight += _OPTIMIZER_BYTES / max(args.sharding_parallel_degree, 1)
     per_block = _VALUES_PER_CHANNEL * config.hidden_size * width
     if not config.use_flash_attention:
-        per_block += 8 * config.num_attention_heads * config.seq_length
+        per_block += _BYTES_PER_SCORE * config.num_attention_heads * length
     # With recompute, what all blocks keep is about as much as one more needs.
     blocks = 2 if args.recompute else config.num_hidden_layers
     per_token = blocks * per_block + _BYTES_PER_LOGIT * config.vocab_size
-    needed = per_weight * sum(map(size_of, weights)) + per_token * tokens
+    needed = per_weight * sum(map(size_of, weights)) + per_token * rows * length
     if args.device == "cpu":
         needed *= args.world_size
     return all(all_gather_objects(needed <= _USABLE_MEMORY * device_bytes()))
 
 
-def _obstacle(args: LanguageModelArguments, model: PretrainedModel, is_frozen: bool) -> str:
-    """Return why the run cannot have a teacher, or nothing if it can."""
+def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> None:
+    """Raise if a step cannot run the teacher, or the student on a second batch."""
     mode = mode_without_layers(args)
     if max(args.sep_parallel_degree, args.context_parallel_degree) > 1:
         mode = "context or sep parallel"
+    if getattr(config, "use_fused_head_and_loss_fn", False):
+        mode = "use_fused_head_and_loss_fn"
+    # It gives each weight a gradient for each batch, where sharding expects one.
+    if args.sharding and args.recompute and (args.recompute_use_reentrant or config.model_type == "mistral"):
+        mode = "a reentrant recompute under sharding"
     if mode:
-        return f"distillation does not support {mode}"
-    if getattr(model.config, "use_fused_head_and_loss_fn", False):
-        return "with use_fused_head_and_loss_fn it gives no logits"
-    if is_pruned(model):
-        return "it is pruned already. Name its dense original with asp_teacher"
-    tokens = args.per_device_train_batch_size * (model.config.seq_length + LENGTH)
-    if not fits_with_teacher(args, model, tokens, is_frozen):
-        return "a copy of it may not fit in memory. To try all the same, set asp_distill to true"
-    return ""
+        raise ASPError(f"It cannot learn from one with {mode}.")

@@ -1,6 +1,7 @@
 """The parts of `run_finetune.py`: the flags of PaddleNLP's script of that name, the model and the data."""
 
 import math
+import shutil
 from dataclasses import dataclass, make_dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -35,10 +36,11 @@ from ..storage.digest import digest_of_samples
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
 from ..tasks.own_text import FOLDER as OWN_TEXT
-from ..tasks.own_text import OwnText, can_write
+from ..tasks.own_text import OwnText
 from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
+from .base_recovery import FOLDER as BASE_RECOVERY
 from .base_recovery import recover_base
 from .default_teacher import choose_teacher
 from .flags import DEFAULT_ONLY, reject_changes
@@ -217,6 +219,11 @@ class ChatModel:
             recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)
         note_unsaved(model)
 
+    def remove_work(self) -> None:
+        """Delete the checkpoints of the base's recovery, which only a stopped run needs."""
+        if self._args.local_process_index == 0:
+            shutil.rmtree(Path(self._args.output_dir, BASE_RECOVERY), ignore_errors=True)
+
     def with_adapter(self) -> LoRAModel:
         """Add a new adapter to `model` in place, or the one in `adapter`.
 
@@ -243,15 +250,15 @@ class ChatModel:
 
     def _choose_teacher(self, checkpoint: str | None) -> None:
         """Let the chats teach the new task, and the dense model keep what it knew, by its own text."""
+        args = self._args
         task = self._task
-        obstacle = ""
-        if not can_write(self._generate):
-            obstacle = "it cannot write its own text under sequence parallel, or in this family"
-        elif task.lora and task.tokenizer_name_or_path:
-            obstacle = "it has another tokenizer than its dense original"
-        if choose_teacher(self._args, self.model, checkpoint, "own_text", obstacle, task.lora) and task.lora:
+        longest = max(self.data["train"], key=lambda sample: len(sample["input_ids"]))
+        length = self.collate([longest])["input_ids"].size
+        name = task.model_name_or_path
+        choose_teacher(args, self.model, self.tokenizer, name, checkpoint, length, True, task.lora)
+        if task.lora and args.asp_distill and self._prunes and self._sparse.settings.calibrated:
             # The Trainer gets a base that is pruned already, and so cannot copy the dense one.
-            self._args.asp_teacher = task.model_name_or_path
+            args.asp_teacher = args.asp_teacher or name
 
     def _spread_chats(self, count: int | None, tokens: float) -> list[Sample]:
         """Return `count` chats from all through the data, or else `tokens` tokens, without labels."""

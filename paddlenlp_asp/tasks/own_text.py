@@ -22,7 +22,7 @@ from ..models.families import family_of
 from ..parallel.split import ModelSplit
 from ..runtime.layers import evaluating_with
 from ..runtime.offload import fetched, keep_on_device
-from ..runtime.ranks import all_gather_objects
+from ..runtime.ranks import all_gather_objects, fail_together
 from ..storage.journal import Journal, is_finished, record_stage, stage_result
 from ..texts import Chat
 from .base import Task
@@ -123,8 +123,9 @@ class OwnText:
                 stage = journal.folder("text", first)
                 written = stage_result(stage) if is_finished(stage) else []
                 if any(all_gather_objects(len(written) < size)):
-                    written = self._write(maker, range(first, first + size), opening, closing)
-                    record_stage(stage, written)
+                    with fail_together():
+                        written = self._write(maker, range(first, first + size), opening, closing)
+                        record_stage(stage, written)
                 for batch in all_gather_objects(written)[::shards]:
                     rows += batch[: count - len(rows)]
                 progress.update(len(rows) - progress.n)
@@ -147,7 +148,7 @@ class OwnText:
         ids[:, : len(before)] = before
         ids[:, len(before)] = draws[:, 0] * vocabulary
         is_chat = np.array(numbers) % _PROSE_EVERY > 0
-        is_chat &= 0 < len(opening + closing) < length // 2
+        is_chat &= bool(opening) and len(opening + closing) < length // 2
         if is_chat.any():
             ids[is_chat] = opening + [_UNWRITTEN] * (length - len(opening))
         is_asking = is_chat.copy()

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import create_mask, load_pretrained
 from paddlenlp_asp.cli import main
+from paddlenlp_asp.pruning.calibration.pipeline import calibrate
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
 from tests.examples.test_finetune_bert import settings, write_data  # noqa: F401
@@ -58,8 +60,14 @@ def test_prune_and_eval_give_what_a_cpu_does(method, dtype, tmp_path):
 
 
 def peak_of(*words):
-    simulator.counters().reset()
-    command(*words)
+    """The peak from the first block on. Before that, the model writes, which takes the room that there is."""
+
+    def from_here(*args):
+        simulator.counters().reset()
+        calibrate(*args)
+
+    with mock.patch("paddlenlp_asp.pruning.prune.calibrate", from_here):
+        command(*words)
     return simulator.counters().peak
 
 

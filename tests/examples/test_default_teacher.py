@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from paddlenlp_asp import compare, load_pretrained, prune
+from paddlenlp_asp import ASPTrainer, ASPTrainingArguments, compare, load_pretrained, prune
 from paddlenlp_asp.scripting import default_teacher
 from tests.examples.test_run_finetune import prepared
 from tests.ranks import on_ranks
-from tests.support import assert_trained_sparse, run_example, weights
+from tests.support import assert_trained_sparse, llama, run_example, trainer_for, weights
 
 CHEAP = {"asp_method": "wanda", "asp_calibration_samples": 4, "logging_steps": 1, "save_steps": 3}
 
@@ -90,6 +90,17 @@ LAYOUTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive(cases="tensor")
+@pytest.mark.parametrize("mode", ["tensor", "pipeline"])
+def test_a_taught_run_resumes_under_another_layout(mode, tmp_path):
+    flags = prepared(tmp_path) | CHEAP | {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    run_example("run_finetune", **flags)
+    flags |= {"resume_from_checkpoint": tmp_path / "out/checkpoint-3", "output_dir": tmp_path / "ranks"}
+    on_ranks(2, run_example, "run_finetune", **flags | {f"{mode}_parallel_degree": 2})
+    assert len(history(tmp_path / "ranks", "asp_teacher_loss")) == {"tensor": 6, "pipeline": 3}[mode]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "lora"),
     [
@@ -114,3 +125,17 @@ def test_ranks_learn_from_the_text_that_one_process_does(layout, lora, tmp_path)
     alone, together = (history(tmp_path / name, "asp_teacher_loss") for name in ("out", "ranks"))
     # Two replicas recover an adapter's base on twice the text.
     np.testing.assert_allclose(together, alone, rtol=0.1 if lora else 2e-3)
+
+
+def frozen_weights_with_gradients(folder):
+    model = llama()
+    model.llama.embed_tokens.weight.stop_gradient = True
+    trainer_for(
+        model, folder, classes=(ASPTrainer, ASPTrainingArguments), asp=True, sharding="stage1"
+    ).train()
+    return [weight.grad is not None for weight in model.parameters() if weight.stop_gradient]
+
+
+@pytest.mark.slow
+def test_stage_1_leaves_the_room_of_a_frozen_weights_gradient_for_the_teacher(tmp_path):
+    assert on_ranks(2, frozen_weights_with_gradients, tmp_path) == [[False], [False]]

@@ -72,6 +72,7 @@ def extend(trainer: Trainer) -> None:
         if not args.to_static:
             semi_auto.honour_attention_mask(model)
     count_shared_weights_once(model)
+    sharding.skip_frozen_gradients()
     if getattr(args, "use_casual_mask", False):
         skip_causal_masks(model, traced=args.to_static)
 

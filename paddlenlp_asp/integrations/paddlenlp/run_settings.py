@@ -16,8 +16,8 @@ from ...storage.pickles import plain_attributes
 
 _FILE = "asp_settings.json"
 _OF_RECIPE = ("recipe", "start_step", "decay", "retrain_length")
-_OF_TEACHER = ("distill", "distill_on", "distill_weight")
-_RECORDED = ("method", "calibration_samples", "teacher", *_OF_RECIPE, *_OF_TEACHER)
+_OF_TEACHER = ("distill", "distill_weight")
+_RECORDED = ("method", "calibration_samples", "teacher", "distill_on", *_OF_RECIPE, *_OF_TEACHER)
 
 
 def flags_of(args: TrainingArguments) -> Json:
@@ -48,7 +48,10 @@ def _resumed_settings(values: Json, record: Json) -> Json:
     """Return the recorded settings that take the place of this run's `values`.
 
     The recipe always stays. A method, a number of samples or a teacher stays unless the run names another.
+    A teacher with text of its own does not. The scripts choose that one again, where the new layout allows.
     """
+    if record.get("distill_on", "data") != "data":
+        record = record | {"teacher": None, "distill": False}
     names = [name for name in ("method", "calibration_samples", "teacher") if values[name] == DEFAULTS[name]]
     if not (values["distill"] or values["teacher"]) and (record.get("distill") or record.get("teacher")):
         names += _OF_TEACHER

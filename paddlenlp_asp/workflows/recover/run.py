@@ -159,9 +159,7 @@ class Recovery:
         text = text or text_in_place_of("--train_file", self.teachers_text())
         tokens = math.inf
         if args.max_steps > 0:
-            tokens = args.max_steps * batch_tokens * args.dataset_world_size
-        if can_write(task):
-            tokens *= 1 - _OWN_SHARE
+            tokens = args.max_steps * batch_tokens * args.dataset_world_size * self._users_share()
         # A text's class is one value, where a language model gives one for each token.
         held_out_tokens = task.scored_tokens if task.has_small_output else HELD_OUT_TOKENS
         source = Samples(text, task, length)
@@ -323,6 +321,10 @@ class Recovery:
         own *= math.ceil(_OWN_SHARE * count / len(own))
         return list(islice(cycle(own + self._batches), count))
 
+    def _users_share(self) -> float:
+        """Return the largest share of the steps that are on the user's text."""
+        return 1 - _OWN_SHARE if can_write(self._task) else 1
+
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
 
@@ -338,7 +340,8 @@ class Recovery:
         args = self.args
         if args.max_steps < 0:
             one_pass = max(len(self._batches) // args.dataset_world_size, 1)
-            args.max_steps = max(one_pass, min(_MOST_PASSES * one_pass, _USUAL_STEPS))
+            least = math.ceil(one_pass / self._users_share())
+            args.max_steps = max(least, min(_MOST_PASSES * one_pass, _USUAL_STEPS))
         most = _MOST_WARMUP_STEPS_FOR_BLOCKS if self._learns_blocks() else _MOST_WARMUP_STEPS
         args.warmup_steps = min(math.ceil(args.max_steps / 20), most)
         # With fewer steps between them, the checks would take over a fifteenth of the time.
