@@ -125,7 +125,10 @@ class Text:
 
     def _rows(self, table: Table, pairing: Pairing) -> Iterator[Item]:
         if not self.columns and holds_chats(table):
-            yield from read_chats(table)
+            try:
+                yield from read_chats(table)
+            except ASPError as error:
+                raise ASPError(f"{error} If these are no chats, give --text_columns.") from None
             return
         label = None
         # Without a header, a query that repeats would be taken for a label.

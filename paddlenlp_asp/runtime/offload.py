@@ -58,14 +58,14 @@ def fetched(weight: paddle.Tensor) -> paddle.Tensor:
 
 
 def keep_on_device(models: list[nn.Layer]) -> ExitStack:
-    """Move the weights to the device if they fill at most half of it, so that no batch has to upload them.
+    """Move the weights to the device if that leaves half of it free, so that no batch has to upload them.
 
     In a `with` block, they go back to the host at its end.
     """
     stack = ExitStack()
     weights = [weight for model in models for weight in model.parameters()]
     size = sum(size_of(weight) * weight.element_size() for weight in weights)
-    if paddle.get_device() != "cpu" and size <= device_bytes() / 2:
+    if paddle.get_device() != "cpu" and paddle.device.memory_allocated() + size <= device_bytes() / 2:
         for weight in weights:
             on_the_host = paddle.empty([0])
             share_memory(on_the_host, weight)

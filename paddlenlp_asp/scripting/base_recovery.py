@@ -1,20 +1,24 @@
 """Recovering a pruned base in place, before an adapter trains on it. An adapter is too small to do that."""
 
 import gc
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import paddle
 from paddle.distributed import fleet
 from paddlenlp.trainer import set_seed
+from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
 from ..integrations.paddlenlp.run_folder import claim_output_dir
 from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.sparse_model import SparseModel
-from ..storage.digest import digest_of_samples
-from ..tasks.own_text import FOLDER as OWN_TEXT
-from ..tasks.own_text import UNSEEN
+from ..runtime.patching import layers_in, replaced
+from ..runtime.tensors import on_current_device, overwrite
+from ..storage.digest import digest_of, digest_of_samples
+from ..tasks.own_text import OWN_TEXT_FOLDER, UNSEEN
 from ..tasks.sample_maker import Sample
 from ..workflows.recover.run import Recovery
 from .default_teacher import fits_with_teacher
@@ -55,16 +59,12 @@ def recover_base(
         overwrite_output_dir=args.overwrite_output_dir,
         disable_tqdm=args.disable_tqdm,
     )
-    if fits_with_teacher(run.args, model, 1, BATCH_TOKENS, is_frozen=False):
+    length = max(BATCH_TOKENS, *(len(sample["input_ids"]) for sample in samples))
+    if fits_with_teacher(run.args, model, 1, length, is_frozen=False):
         logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")
-        with claim_output_dir(run.args):
-            run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT))
-            # Calibration has seen the chats, and no later step would seem to gain on those.
-            checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
-            run.take_samples(
-                samples, checked, digest_of_samples(samples), BATCH_TOKENS, args.allow_changed_inputs
-            )
-            run.train(checks_anew=args.allow_changed_inputs)
+        with claim_output_dir(run.args), _without_dropout(model):
+            run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT_FOLDER))
+            _train(run, sparse, samples, args.allow_changed_inputs)
     else:
         logger.warning("The pruned base is not recovered, because training all of it may not fit in memory.")
     vars(fleet.fleet).update(fleet_state)
@@ -73,3 +73,27 @@ def recover_base(
     for weight in model.parameters():
         weight.grad = None
     set_seed(args.seed)
+
+
+def _train(run: Recovery, sparse: SparseModel, samples: list[Sample], allow_changes: bool) -> None:
+    """Train, and put the pruned weights back if no check is better than they were."""
+    pruned = {chosen.weight: chosen.weight.detach().clone().cpu() for chosen in sparse.chosen}
+    # Calibration has seen the chats, and no later step would seem to gain on those.
+    checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
+    digest = digest_of([digest_of_samples(samples), repr(sparse.settings)])
+    run.take_samples(samples, checked, digest, BATCH_TOKENS, allow_changes)
+    first, *later = run.train(checks_anew=allow_changes)
+    if not any(distance < first for distance in later):
+        logger.warning("The recovery gave no better base, so it stays as it was pruned.")
+        for weight, values in pruned.items():
+            overwrite(weight, on_current_device(values))
+
+
+def _without_dropout(model: PretrainedModel) -> ExitStack:
+    """Turn dropout off inside. It would only add noise to the comparison with the teacher."""
+    stack = ExitStack()
+    for layer in layers_in(model, paddle.nn.Dropout):
+        stack.enter_context(replaced(layer, "p", 0.0))
+    if hasattr(model.config, "attention_probs_dropout_prob"):
+        stack.enter_context(replaced(model.config, "attention_probs_dropout_prob", 0.0))
+    return stack

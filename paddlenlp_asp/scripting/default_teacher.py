@@ -6,7 +6,7 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
 from ..integrations.paddlenlp.arguments import ASPTrainingArguments
-from ..integrations.paddlenlp.checks import mode_without_layers
+from ..integrations.paddlenlp.checks import check_second_batch, mode_without_layers
 from ..integrations.paddlenlp.run_settings import recorded_settings
 from ..metadata import config_metadata
 from ..models.config import check_original, load_config
@@ -103,8 +103,6 @@ def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> Non
         mode = "context or sep parallel"
     if getattr(config, "use_fused_head_and_loss_fn", False):
         mode = "use_fused_head_and_loss_fn"
-    # It gives each weight a gradient for each batch, where sharding expects one.
-    if args.sharding and args.recompute and (args.recompute_use_reentrant or config.model_type == "mistral"):
-        mode = "a reentrant recompute under sharding"
     if mode:
         raise ASPError(f"It cannot learn from one with {mode}.")
+    check_second_batch(args, config)

@@ -35,8 +35,7 @@ from ..runtime.ranks import all_gather_objects
 from ..storage.digest import digest_of_samples
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
-from ..tasks.own_text import FOLDER as OWN_TEXT
-from ..tasks.own_text import OwnText
+from ..tasks.own_text import OWN_TEXT_FOLDER, OwnText
 from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
@@ -209,7 +208,7 @@ class ChatModel:
         if settings.calibrated:
             chats = self._spread_chats(settings.calibration_samples, calibration_tokens(sparse))
             own_text = OwnText(
-                model, self._generate, Path(self._args.output_dir, OWN_TEXT), paddle.Tensor.detach
+                model, self._generate, Path(self._args.output_dir, OWN_TEXT_FOLDER), paddle.Tensor.detach
             )
             prune_calibrated(sparse, lambda: chats, precision, own_text.samples)
         sparse.apply_masks()

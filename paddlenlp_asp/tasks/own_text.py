@@ -30,7 +30,7 @@ from .encoding import chat_ids, shared_length
 from .generate import Generate
 from .sample_maker import Sample, SampleMaker
 
-FOLDER = "asp_own_text"
+OWN_TEXT_FOLDER = "asp_own_text"
 """Its place in a training run's folder."""
 MOST_TOKENS = 1 << 19
 """How much each replica writes for a training run, however long that is."""

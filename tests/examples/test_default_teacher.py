@@ -5,9 +5,10 @@ import pytest
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments, compare, load_pretrained, prune
 from paddlenlp_asp.scripting import default_teacher
-from tests.examples.test_run_finetune import prepared
+from tests.examples.test_run_finetune import LORA, prepared
 from tests.ranks import on_ranks
-from tests.support import assert_trained_sparse, llama, run_example, trainer_for, weights
+from tests.support import assert_same, assert_trained_sparse, llama, run_example, trainer_for, weights
+from tests.workflows.support import write_lines
 
 CHEAP = {"asp_method": "wanda", "asp_calibration_samples": 4, "logging_steps": 1, "save_steps": 3}
 
@@ -47,6 +48,23 @@ def test_the_base_of_an_adapter_is_recovered_first(tmp_path):
     assert_trained_sparse(*bases, moved=0.9)
     assert distance(tmp_path, "out/pruned_base") < 0.98 * distance(tmp_path, "alone/pruned_base")
     assert history(tmp_path / "out", "asp_teacher_loss") and not (tmp_path / "out/base_recovery").exists()
+
+
+def test_a_recovery_that_harms_the_base_is_undone(tmp_path, monkeypatch, log):
+    monkeypatch.setattr("paddlenlp_asp.workflows.recover.run._RATE_FOR_LANGUAGE", 1.0)
+    flags = prepared(tmp_path) | CHEAP | LORA
+    run_example("run_finetune", **flags)
+    run_example("run_finetune", **flags | {"output_dir": tmp_path / "alone", "base_recovery_steps": 0})
+    assert_same(*(weights(load_pretrained(tmp_path / name / "pruned_base")[0]) for name in ("out", "alone")))
+    assert "no better base" in log.text
+
+
+def test_the_chats_still_teach_when_the_teacher_has_all_of_the_loss(tmp_path):
+    flags = prepared(tmp_path) | CHEAP | {"asp_method": "magnitude", "asp_distill_weight": 1}
+    run_example("run_finetune", **flags)
+    write_lines(tmp_path / "data/train.json", [{"src": "Cores", "tgt": "at last"}] * 16)
+    run_example("run_finetune", **flags | {"output_dir": tmp_path / "other"})
+    assert history(tmp_path / "out", "asp_teacher_loss") != history(tmp_path / "other", "asp_teacher_loss")
 
 
 @pytest.mark.parametrize("cause", ["pruned already", "may not fit"])
@@ -117,9 +135,9 @@ def test_a_taught_run_resumes_under_another_layout(mode, tmp_path):
     ],
 )
 def test_ranks_learn_from_the_text_that_one_process_does(layout, lora, tmp_path):
-    flags = (
-        prepared(tmp_path) | CHEAP | {"per_device_train_batch_size": 4, "learning_rate": 1e-5, "lora": lora}
-    )
+    flags = prepared(tmp_path) | CHEAP | {"per_device_train_batch_size": 4, "learning_rate": 1e-5}
+    if lora:
+        flags |= LORA
     run_example("run_finetune", **flags)
     on_ranks(2, run_example, "run_finetune", **flags | LAYOUTS[layout] | {"output_dir": tmp_path / "ranks"})
     alone, together = (history(tmp_path / name, "asp_teacher_loss") for name in ("out", "ranks"))

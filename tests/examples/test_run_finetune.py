@@ -25,10 +25,10 @@ QUICK = {
     "warmup_steps": 0,
     "learning_rate": 0.01,
     "max_length": 64,
-    "base_recovery_steps": 4,
     "report_to": "none",
     "device": "cpu",
 }
+LORA = {"lora": True, "base_recovery_steps": 4}
 
 
 def prepared(folder, model=None):
@@ -67,7 +67,7 @@ def test_the_loss_covers_each_answer_and_nothing_else(rewrites_history, tmp_path
 def test_lora_on_a_dense_model_resumes_and_merges_for_paddlenlp(tmp_path, capsys):
     config, flags = (
         ROOT / "llm_configs/smollm2/lora_argument.json",
-        prepared(tmp_path) | {"save_total_limit": 9},
+        prepared(tmp_path) | LORA | {"save_total_limit": 9},
     )
     first = run_example("run_finetune", config, **flags)
     printed = capsys.readouterr().out
@@ -133,6 +133,8 @@ def test_the_configs_for_8_gpus_run_on_cpu_ranks(name, tmp_path):
         ROOT / f"llm_configs/llama/{name}_argument.json",
         prepared(tmp_path) | {"gradient_accumulation_steps": 2},
     )
+    if name == "lora":
+        flags |= LORA
     results = on_ranks(2, run_example, "run_finetune", config, **flags)[0]
     assert results["asp_pruned_weights"] == 14 and np.isfinite(results["eval_loss"])
     if name == "lora":
@@ -218,7 +220,7 @@ def test_a_tuned_base_model_stops_at_the_end_of_its_turn(mode, tmp_path):
         more = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
         on_ranks(2, run_example, "run_finetune", **flags | more)
     else:
-        run_example("run_finetune", **flags, lora=mode == "lora")
+        run_example("run_finetune", **flags, lora=mode == "lora", base_recovery_steps=4)
     if mode == "lora":
         export(tuned / "pruned_base", adapter=tuned, format="hf", output_dir=tmp_path / "shipped")
     else:

@@ -14,12 +14,13 @@ import paddle
 from paddle import nn
 from paddlenlp.peft import PrefixModelForCausalLM
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
+from paddlenlp.transformers import MistralConfig
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...lora.masking import adapters_of
 from ...lora.pruned_base import check_base_can_be_saved
-from ...metadata import Metadata, folder_metadata, model_metadata, set_metadata
+from ...metadata import Metadata, config_of, folder_metadata, model_metadata, set_metadata
 from ...parallel.options import check_degrees
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.mask_state import attach_mask
@@ -64,6 +65,8 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     if settings.distill and mode:
         remedy = "use asp_recipe fixed" if settings.retrains else "turn asp_distill and asp_teacher off"
         raise ASPError(f"Distillation does not support {mode}: {remedy}.")
+    if settings.distill and settings.distill_on != "data":
+        check_second_batch(args, config_of(sparse.model))
     sparse.check_adapters()
     if recipe_for(sparse).latent:
         if args.to_static:
@@ -81,6 +84,15 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     # A model that has been pruned first needs no calibration.
     if settings.calibrated and sparse.dense_weights():
         check_can_prune(args, sparse)
+
+
+def check_second_batch(args: TrainingArguments, config: object) -> None:
+    """Raise if a step cannot run the model twice. Sharding expects one gradient for each weight."""
+    is_reentrant = getattr(config, "recompute_use_reentrant", False) or isinstance(config, MistralConfig)
+    if args.sharding and args.recompute and is_reentrant:
+        raise ASPError(
+            "With sharding and a reentrant recompute, a model cannot also learn from its own text."
+        )
 
 
 def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:

@@ -33,8 +33,7 @@ from ...storage.staging import Staging
 from ...tasks import task_of
 from ...tasks.base import Task
 from ...tasks.batches import Batch
-from ...tasks.own_text import FOLDER as OWN_TEXT
-from ...tasks.own_text import OwnText
+from ...tasks.own_text import OWN_TEXT_FOLDER, OwnText
 from ...training.distillation import Loss, Teacher, base_of, check_has_logits, task_loss, weights_saved_as
 from ...training.masked_forward import unmask_layers
 from ...training.optimizer_hook import mask_hook_of
@@ -328,7 +327,7 @@ class SparseRun:
 
     def _own_text_of(self, dense: Callable[[paddle.Tensor], paddle.Tensor]) -> OwnText:
         """Return the text that the model writes on the weights that `dense` gives."""
-        folder = Path(self.trainer.args.output_dir, OWN_TEXT)
+        folder = Path(self.trainer.args.output_dir, OWN_TEXT_FOLDER)
         return OwnText(base_of(self.trainer.model), self.task, folder, dense)
 
     def _calibration_batches(self) -> list[object]:

@@ -49,8 +49,7 @@ from ...tasks import task_of
 from ...tasks.base import Outputs
 from ...tasks.batches import Batch, first_tokens, in_batches
 from ...tasks.generate import Generate
-from ...tasks.own_text import FOLDER as OWN_TEXT
-from ...tasks.own_text import MOST_TOKENS, OwnText, can_write
+from ...tasks.own_text import MOST_TOKENS, OWN_TEXT_FOLDER, OwnText, can_write
 from ...tasks.sample_maker import Sample
 from ..own_text import text_in_place_of
 from .levelling import level_gradients
@@ -132,7 +131,7 @@ class Recovery:
             raise ASPError(
                 f"{self._model} is not {self._settings.pattern}: {first_few(dense)}. Prune it first."
             )
-        self.take_student(model, tokenizer or load_tokenizer(self._teacher), self._output / OWN_TEXT)
+        self.take_student(model, tokenizer or load_tokenizer(self._teacher), self._output / OWN_TEXT_FOLDER)
         with fail_together():
             if self.args.process_index == 0:
                 self._warn_of_another_teacher()
@@ -317,9 +316,9 @@ class Recovery:
             own = in_batches(self.teachers_text().samples(tokens), batch_tokens)
         if not own:
             return VariedBatches(self._batches, count, getattr(self._task.tokenizer, "all_special_ids", []))
-        # The teacher's text keeps its share beside a text of any size.
-        own *= math.ceil(_OWN_SHARE * count / len(own))
-        return list(islice(cycle(own + self._batches), count))
+        # Both texts get as many passes, but the teacher's keeps its share beside a text of any size.
+        own_steps = round(count * max(len(own) / len(own + self._batches), _OWN_SHARE))
+        return [*islice(cycle(own), own_steps), *islice(cycle(self._batches), count - own_steps)]
 
     def _users_share(self) -> float:
         """Return the largest share of the steps that are on the user's text."""
