@@ -13,10 +13,11 @@ from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
 from ..integrations.paddlenlp.run_folder import claim_output_dir
+from ..masks.arrays import to_host, widen
 from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.sparse_model import SparseModel
 from ..runtime.patching import layers_in, replaced
-from ..runtime.tensors import on_current_device, overwrite
+from ..runtime.tensors import as_tensor, overwrite
 from ..storage.digest import digest_of, digest_of_samples
 from ..tasks.own_text import OWN_TEXT_FOLDER, UNSEEN
 from ..tasks.sample_maker import Sample
@@ -77,7 +78,7 @@ def recover_base(
 
 def _train(run: Recovery, sparse: SparseModel, samples: list[Sample], allow_changes: bool) -> None:
     """Train, and put the pruned weights back if no check is better than they were."""
-    pruned = {chosen.weight: chosen.weight.detach().clone().cpu() for chosen in sparse.chosen}
+    pruned = {chosen.weight: to_host(chosen.weight, copy=True) for chosen in sparse.chosen}
     # Calibration has seen the chats, and no later step would seem to gain on those.
     checked = replace(run.teachers_text(), seed=UNSEEN).samples(BATCH_TOKENS) or samples[:1]
     digest = digest_of([digest_of_samples(samples), repr(sparse.settings)])
@@ -86,7 +87,7 @@ def _train(run: Recovery, sparse: SparseModel, samples: list[Sample], allow_chan
     if not any(distance < first for distance in later):
         logger.warning("The recovery gave no better base, so it stays as it was pruned.")
         for weight, values in pruned.items():
-            overwrite(weight, on_current_device(values))
+            overwrite(weight, as_tensor(widen(values)))
 
 
 def _without_dropout(model: PretrainedModel) -> ExitStack:

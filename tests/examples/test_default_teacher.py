@@ -113,6 +113,7 @@ LAYOUTS = {
 def test_a_taught_run_resumes_under_another_layout(mode, tmp_path):
     flags = prepared(tmp_path) | CHEAP | {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     run_example("run_finetune", **flags)
+    del flags["asp_method"]
     flags |= {"resume_from_checkpoint": tmp_path / "out/checkpoint-3", "output_dir": tmp_path / "ranks"}
     on_ranks(2, run_example, "run_finetune", **flags | {f"{mode}_parallel_degree": 2})
     assert len(history(tmp_path / "ranks", "asp_teacher_loss")) == {"tensor": 6, "pipeline": 3}[mode]
