@@ -31,7 +31,7 @@ from paddlenlp_asp.tasks.batches import in_batches
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 # The steps of a short run. The classifier's take about ten minutes.
 STEPS = {"classifier": 280, "reranker": 150, "answerer": 100}
-GPT2_SAMPLES, GPT2_STEPS = 80, 200
+GPT2_SAMPLES, GPT2_STEPS = 80, 300
 NEIGHBOURS = 10
 
 

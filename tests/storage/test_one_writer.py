@@ -50,7 +50,7 @@ def files_written(output, flags):
     wrap(safetensors.numpy, "serialize_file", note_safetensors)
     short = {"max_steps": 2, "save_steps": 2, "logging_steps": 2, "device": "cpu"}
     run_example("run_pretrain", QUICKSTART, **TINY | short | flags, output_dir=output)
-    return {re.sub(r"/\.saving(-model-\w+/new)?/", "/", path) for path in written}
+    return {re.sub(r"/\.saving(-model-\w+/new)?/", "/", path).replace(".draft", ".stage") for path in written}
 
 
 @pytest.mark.parametrize("mode", MODES)
