@@ -54,7 +54,7 @@ def _forward(
     **kwargs: object,
 ) -> paddle.Tensor:
     """Run the layer without its adapter, on its weight plus the masked update."""
-    if getattr(layer.lora_B, "asp_is_absent", False):
+    if getattr(layer.lora_A, "asp_is_absent", False):
         # The layer runs on the weights of a teacher.
         with replaced(layer, "disable_lora", True):
             return forward(layer, inputs, *args, **kwargs)
