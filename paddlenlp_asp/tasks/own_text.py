@@ -56,7 +56,7 @@ def can_write(task: Task) -> bool:
 
 @dataclass
 class OwnText:
-    """A dense model's text. It is the same on all ranks and in each run, and holds nothing of the user's.
+    """A dense model's text. It depends on the weights and the template alone, on any rank and in any run.
 
     Attributes:
         folder: Where each finished batch is kept, so that a stopped run does not write it again.
