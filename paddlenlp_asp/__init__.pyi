@@ -1,5 +1,6 @@
 from .cpu_backend import enable_cpu_parallel as enable_cpu_parallel
 from .errors import ASPError as ASPError
+from .integrations.paddlenlp.arguments import ASPCompressionArguments as ASPCompressionArguments
 from .integrations.paddlenlp.arguments import ASPTrainingArguments as ASPTrainingArguments
 from .integrations.paddlenlp.auto import ASPAutoTrainer as ASPAutoTrainer
 from .integrations.paddlenlp.auto import ASPAutoTrainingArguments as ASPAutoTrainingArguments

@@ -106,6 +106,35 @@ runpy.run_path("examples/run_pretrain.py")
     assert "pip install 'paddlepaddle==3.3.*'" in done.stderr.splitlines()[-1]
 
 
+def test_another_paddle_or_paddlenlp_is_an_error_at_each_entrance():
+    done = python("""
+import sys, paddle, paddlenlp
+
+def entrance(code):
+    for name in [name for name in sys.modules if name.startswith("paddlenlp_asp")]:
+        del sys.modules[name]
+    try:
+        exec(code)
+    except ValueError as error:
+        return str(error)
+    except SystemExit as error:
+        return f"status {error.code}"
+    return "ok"
+
+for paddle.__version__ in ("3.3.0", "3.3.2.post1", "3.4.0", "3.30.0", "3.3.0.dev20251201", "0.0.0"):
+    print(entrance("from paddlenlp_asp import ASPCallback").split(". ")[0].split()[-1])
+paddle.__version__ = "3.3.1"
+paddlenlp.__version__ = "3.0.0b4.post20270101"
+for name in ("ASPTrainer", "ASPTrainingArguments", "ASPAutoTrainer", "decorate", "distributed_optimizer",
+             "prune_model", "load_pretrained", "enable_cpu_parallel"):
+    assert "Install paddlenlp==3.0.0b4" in entrance(f"from paddlenlp_asp import {name}"), name
+print(entrance("import paddlenlp_asp.scripting"))
+print(entrance("from paddlenlp_asp.workflows.paddle_state import *; using_paddle().__enter__()").split()[-1])
+""")
+    versions = ["ok", "ok", "3.4.0", "3.30.0", "3.3.0.dev20251201", "0.0.0"]
+    assert done.stdout.splitlines() == [*versions, "status 2", "paddlenlp==3.0.0b4."], done.stderr
+
+
 def test_importing_patches_nothing():
     done = python("""
 import paddle, paddlenlp.trainer, paddlenlp_asp

@@ -5,6 +5,7 @@ import os
 
 import paddle
 
+from .. import patches as patches  # It checks the versions.
 from . import collectives, device_guards, half_precision, operations, send_recv, subgroups
 
 

@@ -131,7 +131,8 @@ def names_by_tensor(model: nn.Layer) -> dict[paddle.Tensor, list[str]]:
 def _owners(model: nn.Layer) -> dict[paddle.Tensor, list[nn.Layer]]:
     owners = defaultdict(list)
     for layer in model.sublayers(include_self=True):
-        for parameter in layer.parameters(include_sublayers=False):
+        # A soft prompt's template overrides `parameters`, and takes no argument there.
+        for _, parameter in nn.Layer.named_parameters(layer, include_sublayers=False):
             owners[parameter].append(layer)
     return owners
 

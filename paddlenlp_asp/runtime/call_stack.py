@@ -1,6 +1,7 @@
 """Objects that upstream hands to no hook, found on the call stack. No other module inspects it."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from traceback import walk_stack
 
@@ -20,3 +21,8 @@ def calling_trainer(args: TrainingArguments) -> Trainer:
         if isinstance(caller, Trainer) and getattr(caller, "args", None) is args:
             return caller
     raise RuntimeError("ASPCallback was called by something other than a PaddleNLP Trainer.")
+
+
+def callers_variable(name: str, default: object) -> object:
+    """Return a local variable of the function that has called this one's caller."""
+    return sys._getframe(2).f_locals.get(name, default)

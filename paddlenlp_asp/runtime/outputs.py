@@ -49,6 +49,16 @@ def forward_parameters(layer: nn.Layer) -> list[inspect.Parameter]:
     return [param for param in inspect.signature(layer.forward).parameters.values() if param.name != "self"]
 
 
+def text_reader(model: nn.Layer) -> nn.Layer:
+    """Return the outermost layer that takes `input_ids`, such as the encoder inside a model of pairs."""
+    if any(param.kind is param.VAR_KEYWORD for param in forward_parameters(model)):
+        return model
+    layers = model.sublayers(include_self=True)
+    return next(
+        (layer for layer in layers if "input_ids" in inspect.signature(layer.forward).parameters), model
+    )
+
+
 def inputs_by_name(layer: nn.Layer, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, Any]:
     """Return the arguments of a call of `layer` as keywords."""
     names = [param.name for param in forward_parameters(layer)]

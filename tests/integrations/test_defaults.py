@@ -222,18 +222,34 @@ class OwnKeys(Trainer):
         return model(inputs["x"], labels=inputs["y"])[0]
 
 
-def test_a_trainer_with_keys_of_its_own_is_measured_or_told_how_to_prune(tmp_path):
-    def train(model):
+def test_a_trainer_with_keys_of_its_own_is_measured_and_calibrated(tmp_path):
+    def train(model, **settings):
         trainer = trainer_for(
-            model, tmp_path, [ASPCallback], (OwnKeys, TrainingArguments), remove_unused_columns=False
+            model,
+            tmp_path,
+            [ASPCallback(**settings)],
+            (OwnKeys, TrainingArguments),
+            remove_unused_columns=False,
         )
         trainer.train_dataset = [{"x": row[:-1], "y": row[1:]} for row in Tokens().ids]
         trainer.train()
         return trainer.state.log_history[0]
 
     assert train(llama())["asp_pruned_loss"] > 0
+    by_magnitude = train(scaled(llama()), method="magnitude")
+    assert train(scaled(llama()))["asp_pruned_loss"] != by_magnitude["asp_pruned_loss"]
+
+
+def test_a_trainer_whose_keys_only_its_step_reads_is_told_how_to_prune(tmp_path):
+    class OwnStep(Trainer):
+        def training_step(self, model, inputs):
+            return super().training_step(model, {"input_ids": inputs["x"], "labels": inputs["y"]})
+
+    classes = (OwnStep, TrainingArguments)
+    trainer = trainer_for(scaled(llama()), tmp_path, [ASPCallback], classes, remove_unused_columns=False)
+    trainer.train_dataset = [{"x": row[:-1], "y": row[1:]} for row in Tokens().ids]
     with pytest.raises(ASPError, match="batches of x, y") as error:
-        train(scaled(llama()))
+        trainer.train()
     assert_says_what_to_do(str(error.value))
 
 

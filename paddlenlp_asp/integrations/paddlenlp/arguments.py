@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 import paddle
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import CompressionArguments, Trainer, TrainingArguments
 
 from ...config import CALIBRATION_TOKENS, ASPConfig, flag
 from ...cpu_backend import enable_cpu_parallel
@@ -127,3 +127,14 @@ class ASPTrainingArguments(TrainingArguments):
             if self.use_casual_mask and not hasattr(trainer, "asp_checkpointer"):
                 warnings.warn("This Trainer ignores use_casual_mask: use ASPTrainer.", stacklevel=1)
         return super().train_batch_size
+
+
+@dataclass
+class ASPCompressionArguments(CompressionArguments, ASPTrainingArguments):
+    """PaddleNLP's `CompressionArguments`, with the flags of `ASPTrainingArguments`.
+
+    PaddleNLP's scripts for UIE and for text classification use it.
+
+    Args:
+        asp: Train with N:M sparse weights. The other flags are those of the two classes.
+    """

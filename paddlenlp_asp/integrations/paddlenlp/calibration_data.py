@@ -15,18 +15,21 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
-from paddle import distributed
+import paddle
+from paddle import distributed, nn
 from paddle.io import DataLoader, Dataset, IterableDataset
 from paddle.io.dataloader.collate import default_collate_fn
 from paddlenlp.trainer import Trainer
 from paddlenlp.trainer.trainer_utils import has_length
 
-from ...errors import ASPError, first_few
+from ...errors import ASPError, first_few, summary
 from ...masks.arrays import to_host
 from ...metadata import config_of
 from ...pruning.calibration.pipeline import cannot_calibrate
 from ...pruning.prune import calibration_tokens
 from ...pruning.sparse_model import SparseModel
+from ...runtime.layers import evaluating_with, hooked
+from ...runtime.outputs import inputs_by_name, text_reader
 from ...runtime.patching import add_mixin
 from ...runtime.random_state import loader_lock, own_random_state
 from ...runtime.ranks import all_gather_objects, fail_together
@@ -79,7 +82,11 @@ def apart_from_training(trainer: Trainer) -> Iterator[None]:
 
 
 def model_inputs(trainer: Trainer, sparse: SparseModel, batches: list[Any]) -> list[object]:
-    """Return the batches without the entries that only a criterion or `compute_loss` reads."""
+    """Return the batches without the entries that only a criterion or `compute_loss` reads.
+
+    If the tokens are not a batch's own `input_ids`, as in pairs of query and passage, return the calls of
+    the encoder that they lead to. Each is one text, so it loses its padding, and runs each block once.
+    """
     if not (batches and isinstance(batches[0], Mapping)):
         return batches
     parameters = inspect.signature(trainer.model.forward).parameters
@@ -89,10 +96,48 @@ def model_inputs(trainer: Trainer, sparse: SparseModel, batches: list[Any]) -> l
         names -= labels.difference(parameters)
     else:
         names &= parameters.keys()
-    if names <= labels:
-        where = f"on batches of {first_few(batches[0])}, which are not the model's own arguments"
-        raise cannot_calibrate(sparse.settings, where)
+    reader = text_reader(trainer.model)
+    if not {candidate.weight for candidate in sparse.chosen} <= set(reader.parameters()):
+        reader = trainer.model
+    if names <= labels or "input_ids" in inspect.signature(reader.forward).parameters.keys() - names:
+        return _calls_of(reader, trainer, sparse, batches)
     return [{name: batch[name] for name in batch if name in names} for batch in batches]
+
+
+def _calls_of(layer: nn.Layer, trainer: Trainer, sparse: SparseModel, batches: list[Any]) -> list[object]:
+    """Return the arguments of each call of `layer` while the Trainer computes the loss of `batches`."""
+    calls = []
+
+    def record(_: nn.Layer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        calls.append(as_arrays(inputs_by_name(layer, args, kwargs)))
+
+    with (
+        apart_from_training(trainer),
+        evaluating_with(trainer.model, sparse.layout().full),
+        paddle.no_grad(),
+        trainer.autocast_smart_context_manager(),
+        hooked([layer], record, before=True),
+    ):
+        for batch in batches:
+            try:
+                trainer.compute_loss(trainer.model, as_tensors(batch))
+            except Exception as error:  # a Trainer with a training_step of its own may fail here in any way
+                where = f"on batches of {first_few(batch)}, on which compute_loss fails ({summary(error)})"
+                raise cannot_calibrate(sparse.settings, where) from error
+    return calls
+
+
+def as_tensors(value: object, rows: int | None = None) -> Any:
+    """Turn a batch's arrays into tensors, repeated to fill the `rows` that a pipeline or a mesh needs."""
+
+    def convert(item: object) -> object:
+        if not isinstance(item, np.ndarray) or item.dtype.kind not in "fiub":
+            return item
+        if rows:
+            item = np.resize(item, (rows, *item.shape[1:]))
+        return paddle.to_tensor(item)
+
+    return paddle.utils.map_structure(convert, value)
 
 
 def as_arrays(value: object) -> Any:
@@ -108,6 +153,9 @@ def _tokens_in(trainer: Trainer, batch: Any) -> int:
     """Count the tokens that are not padding. Of features or images, count the rows."""
     if not isinstance(batch, Mapping):
         batch = dict(enumerate(batch if isinstance(batch, list) else [batch]))
+    texts = [value for value in batch.values() if isinstance(value, Mapping)]
+    if texts:
+        return sum(_tokens_in(trainer, text) for text in texts)
     mask = batch.get("attention_mask", ())
     if np.ndim(mask) == 2:
         return np.count_nonzero(mask)

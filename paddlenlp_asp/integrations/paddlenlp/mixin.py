@@ -29,6 +29,7 @@ from ...patches import resuming, semi_auto, sharding
 from ...patches.heads import mend_resized
 from ...patches.kernels import fix_kernel_switches
 from ...patches.loss_scaling import fix_trainer_scaler
+from ...patches.metrics import with_all_labels
 from ...patches.resuming import restoring_on_any_devices
 from ...patches.sharding import count_shared_weights_once
 from ...runtime.patching import Overlay, add_mixin, replaced, wrap
@@ -212,6 +213,8 @@ class ASPTrainerMixin(_Trainer):
         # Trainer's own lines get them, since they are collective.
         if run and ("train_runtime" in logs or ("loss" in logs and self.control.should_log)):
             logs.update(run.metrics())
+        if "loss" in logs:
+            logs.update(self.callback_handler.progress())
         # PaddleNLP empties the history at each line.
         history = self.state.log_history
         super().log(logs, *args, **kwargs)
@@ -223,7 +226,10 @@ class ASPTrainerMixin(_Trainer):
             return super().evaluate(*args, **kwargs)
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> EvalLoopOutput:
-        with self._sparse_weights():
+        compute_metrics = self.compute_metrics
+        if compute_metrics and len(self.label_names) > 1:
+            compute_metrics = partial(with_all_labels, compute_metrics)
+        with self._sparse_weights(), replaced(self, "compute_metrics", compute_metrics):
             return super().evaluation_loop(*args, **kwargs)
 
     def _sparse_weights(self) -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from ...patches.semi_auto import loss_on_all_ranks, on_meshes
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import evaluating_with
 from ...runtime.patching import replaced
-from .calibration_data import apart_from_training, draw
+from .calibration_data import apart_from_training, as_tensors, draw
 
 if TYPE_CHECKING:
     from .sparse_run import SparseRun
@@ -131,12 +131,12 @@ class LossProbe:
         loss = None
         if args.enable_auto_parallel:
             rows = args.per_device_train_batch_size * args.dataset_world_size
-            inputs = on_meshes(trainer, _as_tensors(batch, rows))
+            inputs = on_meshes(trainer, as_tensors(batch, rows))
         elif args.pipeline_parallel_degree > 1:
-            inputs = _as_tensors(batch, args.per_device_train_batch_size * args.gradient_accumulation_steps)
+            inputs = as_tensors(batch, args.per_device_train_batch_size * args.gradient_accumulation_steps)
             loss = trainer.prediction_step(trainer.model_wrapped, dict(inputs), prediction_loss_only=True)[0]
         else:
-            inputs = _as_tensors(batch)
+            inputs = as_tensors(batch)
             # For keys of its own, a Trainer may have a prediction_step, as DPO's has, or only compute_loss.
             has_own_step = type(trainer).prediction_step is not Trainer.prediction_step
             if has_own_step or inputs.keys() >= set(trainer.label_names):
@@ -147,18 +147,3 @@ class LossProbe:
             if self._run.sparse.settings.needs_no_labels:
                 return self._run.teacher_loss(partial(trainer.model, **inputs))
             return trainer.compute_loss(trainer.model, inputs)
-
-
-def _as_tensors(batch: Mapping[str, object], rows: int | None = None) -> dict[str, object]:
-    """Turn a batch's arrays into tensors, repeated to fill the `rows` that a pipeline or a mesh needs."""
-
-    def convert(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(convert, value))
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
-            return value
-        if rows:
-            value = np.resize(value, (rows, *value.shape[1:]))
-        return paddle.to_tensor(value)
-
-    return {name: convert(value) for name, value in batch.items()}

@@ -19,11 +19,13 @@ from paddle.io import Dataset, IterableDataset
 from ...errors import ASPError
 from ...masks.arrays import is_tensor, to_host
 from ...metadata import config_of
-from ...runtime.outputs import first_input, forward_parameters, inputs_by_name, real_tokens
+from ...runtime.outputs import first_input, forward_parameters, inputs_by_name, real_tokens, text_reader
 from ...runtime.tensors import size_of
 
 BATCH_TOKENS = 1024
-_LABELS = ("label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label")
+_LABELS = {"label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label"}
+# These count through a whole batch, so they would point past the end of a smaller one.
+_LABELS.add("masked_positions")
 _DECODER = "decoder_"
 # The rows in each batch that is cut from one matrix of features.
 _FEATURE_ROWS = 64
@@ -53,8 +55,18 @@ class CalibrationBatch:
     def tokens(self) -> int:
         """The number of real tokens, for a model that reads ids."""
         if self.real is None:
-            return size_of(self.kwargs.get("input_ids", first_input(self.args, self.kwargs)))
+            return size_of(self.main_input)
         return int(self.real.sum())
+
+    @property
+    def main_input(self) -> Any:
+        """The token ids, or else the first input. Of a pair of query and passage, those of the first."""
+        first = self.kwargs.get("input_ids", first_input(self.args, self.kwargs))
+        return CalibrationBatch((), first).main_input if isinstance(first, dict) else first
+
+    def reader_in(self, model: nn.Layer) -> nn.Layer:
+        """Return the layer to call. One text goes straight to the encoder of a model that takes pairs."""
+        return text_reader(model) if "input_ids" in self.kwargs else model
 
     def real_rows(self, count: int) -> Tensor | None:
         """Return `real` as a column for `count` rows, or None if the rows are not tokens, as in a pooler."""
@@ -112,10 +124,10 @@ def _read_batch(model: nn.Layer, inputs: object) -> CalibrationBatch:
     else:
         args = (_as_input(inputs),)
 
-    first = kwargs.get("input_ids", first_input(args, kwargs))
+    batch = CalibrationBatch(args, kwargs)
+    first = batch.main_input
     if not is_tensor(first) or 0 in first.shape:
         raise ASPError("Each calibration batch must hold the model's inputs. Tokenize text first.")
-    batch = CalibrationBatch(args, kwargs)
     if first.ndim == 1:
         batch = batch.map_tensors(lambda tensor: tensor.unsqueeze(0))
     real = real_tokens(inputs_by_name(model, batch.args, batch.kwargs), _pad_id(model))
@@ -128,6 +140,8 @@ def _as_input(value: object) -> Any:
     """Return an array of numbers as a tensor on the current device, and any other value as it is."""
     if isinstance(value, Tensor):
         return value.detach().to(paddle.get_device())
+    if isinstance(value, Mapping):
+        return {name: _as_input(item) for name, item in value.items()}
     if not isinstance(value, (np.ndarray, list, tuple)):
         return value
     try:
@@ -226,6 +240,9 @@ def split_batches(batches: list[CalibrationBatch], fewest: int) -> list[Calibrat
     This is for a model that cannot run without padding. The rows of one sample are in the order of its
     tokens, whether or not the model puts the batch first.
     """
+    if any(isinstance(value, dict) for value in batches[0].kwargs.values()):
+        # The two sides of a nested batch need not have a row each for a sample.
+        return batches
     parts = math.ceil(fewest / len(batches))
     smaller = []
     for batch in batches:

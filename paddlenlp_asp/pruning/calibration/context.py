@@ -84,7 +84,7 @@ class CalibrationContext:
     def run(self, batch: CalibrationBatch) -> None:
         """Run the model on `batch`, for the sake of the hooks on its layers."""
         with naming_model_errors():
-            self.call(self.model, batch.args, batch.kwargs)
+            self.call(batch.reader_in(self.model), batch.args, batch.kwargs)
 
     def full(self, weight: Tensor) -> Tensor:
         """Return a parameter, joined from all tensor-parallel ranks."""
