@@ -21,6 +21,7 @@ with short_errors():
     from ..models.config import load_config, longest_input, new_model
     from ..models.tokenizer import copy_tokenizer, load_tokenizer
     from ..tasks.encoding import shortened
+    from ..tasks.modules import Modules
     from .arguments import check_command_line, is_set, parse_arguments
     from .classification import Classifier, ClassifierArguments, FinetuningArguments, ScoreAroundPruning
     from .corpus import Corpus

@@ -31,7 +31,12 @@ _KNOWN_SETTINGS = """__version__ activation_fn default_prompt_name do_lower_case
 
 
 class Modules:
-    """The modules and the prompts in a model's side files. A model without such files has none."""
+    """The modules and the prompts in a model's side files. A model without such files has none.
+
+    Args:
+        model: A model from `load_pretrained`.
+        tokenizer: Its tokenizer, or None.
+    """
 
     def __init__(self, model: nn.Layer, tokenizer: PretrainedTokenizerBase | None) -> None:
         self._files = extras_of(model).files
