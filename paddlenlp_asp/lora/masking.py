@@ -10,6 +10,7 @@ from functools import partial
 import paddle
 from paddle import nn
 from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddlenlp.peft import LoRAModel
 from paddlenlp.peft.lora import lora_layers
 
 from ..errors import ASPError
@@ -34,6 +35,11 @@ def mask_updates() -> None:
         wrap(cls, "forward", _forward)
         wrap(cls, "merge", partial(_set_merged, merged=True))
         wrap(cls, "unmerge", partial(_set_merged, merged=False))
+
+
+def base_of(model: nn.Layer) -> nn.Layer:
+    """Return the model inside a `LoRAModel`, and any other model as it is."""
+    return model.model if isinstance(model, LoRAModel) else model
 
 
 def adapters_of(model: nn.Layer) -> list[nn.Layer]:

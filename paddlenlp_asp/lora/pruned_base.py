@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from paddle import nn
 from paddlenlp.peft import LoRAModel
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import Trainer
 from paddlenlp.utils.log import logger
 
-from ..errors import ASPError
 from ..masks.arrays import Array, to_host
 from ..models.paddle_folder import write_paddle_folder
+from ..models.unsplit import unsplit
 from ..pruning.metadata_checks import is_unsaved
 from ..pruning.sparse_model import SparseModel
 from ..runtime.patching import replaced
@@ -17,17 +16,9 @@ from ..runtime.ranks import fail_together
 from ..storage.model_folder import set_aside
 from ..storage.output_folder import atomic_folder
 from .marks import check_base
+from .masking import base_of
 
 FOLDER = "pruned_base"
-
-
-def check_base_can_be_saved(args: TrainingArguments, model: nn.Layer) -> None:
-    """Raise if `keep_base` could not save the base of `model` in this parallel mode."""
-    if isinstance(model, LoRAModel) and args.pipeline_parallel_degree > 1:
-        raise ASPError(
-            "Under pipeline parallel, LoRA cannot save a base that was pruned in memory. Prune first, with "
-            "`paddlenlp-asp prune`, and add the adapter to the saved model."
-        )
 
 
 def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
@@ -42,7 +33,6 @@ def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
     base = model.model
     if not is_unsaved(base):
         return
-    check_base_can_be_saved(trainer.args, model)
     weights = _full_weights(trainer, sparse)
     folder = Path(trainer.args.output_dir, FOLDER)
     with fail_together():
@@ -60,15 +50,16 @@ def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
 
 def _full_weights(trainer: Trainer, sparse: SparseModel) -> dict[str, Array]:
     """Return the base's weights on the first rank's host. It is collective."""
-    base = trainer.model.model
-    layout = sparse.layout()
-    weights = {name: weight for name, weight in base.state_dict().items() if ".lora_" not in name}
-    if base.config.tensor_parallel_degree > 1:
-        with trainer.asp_checkpointer.merging_on_host():
-            return base.merge_tensor_parallel(weights, base.config)
+    runnable, provide = unsplit(sparse)
+    base = base_of(runnable.model)
     on_host = {}
-    for name, weight in weights.items():
-        full = layout.full(weight)
+    for name, weight in base.state_dict().items():
+        if ".lora_" in name:
+            continue
+        value = provide(weight)
+        if base.config.tensor_parallel_degree > 1:
+            with trainer.asp_checkpointer.merging_on_host():
+                value = base.merge_tensor_parallel({name: value}, base.config)[name]
         if trainer.args.process_index == 0:
-            on_host[name] = to_host(full)
+            on_host[name] = to_host(value)
     return on_host

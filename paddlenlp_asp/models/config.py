@@ -206,7 +206,12 @@ def is_backbone(model: nn.Layer) -> bool:
 
 def is_causal(model: PretrainedModel) -> bool:
     """Return whether `model` predicts the next token."""
-    return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    return plain_name(model).endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def plain_name(model: PretrainedModel) -> str:
+    """Return the name of the model's class, without the ending of pipeline or semi-auto parallel."""
+    return re.sub("(?<=LM)Net$|(Pipe|3DAuto|Auto)$", "", type(model).__name__)
 
 
 def check_original(

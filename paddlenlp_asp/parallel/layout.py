@@ -9,7 +9,7 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from ..runtime import optimizers
-from ..runtime.tensors import flat_view, local, size_of, temporarily_on
+from ..runtime.tensors import flat_view, local, moved_to, overwrite, size_of, temporarily_on
 from .mesh import Bounds, is_on_this_rank, shard_bounds, slice_mask
 
 Copies = list[tuple[paddle.Tensor, paddle.Tensor | None]]
@@ -93,6 +93,18 @@ class Layout:
         with self.writing(weight, shard, keep) as copies:
             for view, mask in copies:
                 edit(view, mask)
+
+    def write(self, weight: paddle.Tensor, values: paddle.Tensor) -> None:
+        """Put `values`, of the shape that `full` gives, in this rank's part of the weight and its masters."""
+        flat = values.flatten()
+        stored, begin = self.stored(weight)
+        size = size_of(stored)
+        if size:
+            overwrite(stored, moved_to(flat[begin : begin + size], stored.place))
+        shard = self.shard(weight)
+        with self.writing(weight, shard, flat[shard.begin : shard.begin + shard.size]) as copies:
+            for master, part in copies[1:]:
+                overwrite(master, moved_to(part, master.place))
 
     def finish_gathers(self) -> None:
         """Wait until every weight on this rank holds the last update. `overlap.py` tells why."""

@@ -5,6 +5,9 @@ import math
 import numpy as np
 import paddle
 from paddle import distributed
+from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
+
+from ..runtime.tensors import over_replicas
 
 Bounds = tuple[tuple[int, int], ...]
 """A start and a stop for each axis."""
@@ -40,3 +43,34 @@ def slice_mask(keep: paddle.Tensor, bounds: Bounds, inner: Bounds) -> paddle.Ten
     spans = [slice(start - base, stop - base) for (start, stop), (base, _) in zip(inner, bounds, strict=True)]
     block = keep.reshape([stop - start for start, stop in bounds])
     return block[tuple(spans)].contiguous().reshape([-1])
+
+
+def own_block(values: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+    """Cut from plain `values` the block that this rank holds of `like`, if that is distributed."""
+    if not like.is_dist():
+        return values
+    return values[tuple(slice(*span) for span in shard_bounds(like))].contiguous()
+
+
+def as_distributed(block: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+    """Undo `local` for values that are placed as `like` is."""
+    if not like.is_dist():
+        return block
+    return paddle.Tensor(block, dims=like.shape, process_mesh=like.process_mesh, placements=like.placements)
+
+
+def own_rows(batch: paddle.Tensor | None) -> paddle.Tensor:
+    """Return this replica's samples of a distributed batch as a plain tensor, with a way for gradients."""
+    if batch is None or not batch.is_dist():
+        return batch
+    mesh = batch.process_mesh
+    placements = over_replicas(mesh, distributed.Shard(0))
+    return dtensor_to_local(distributed.reshard(batch, mesh, placements), mesh, placements)
+
+
+def mean_of_replicas(loss: paddle.Tensor, batch: paddle.Tensor) -> paddle.Tensor:
+    """Return the loss of a `batch`, given on each replica that of its `own_rows`."""
+    if not batch.is_dist():
+        return loss
+    mesh = batch.process_mesh
+    return dtensor_from_local(loss.reshape([1]), mesh, over_replicas(mesh, distributed.Shard(0))).mean()

@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import ColumnSequenc
 from ..masks import Pattern
 from ..patches.sharding import shared_weights
 from ..runtime.patching import layers_in
-from ..runtime.ranks import all_gather_objects
+from ..runtime.ranks import all_gather_objects, rank_and_count
 from ..runtime.tensors import has_distributed_weights
 from .mesh import shard_bounds
 
@@ -50,6 +50,12 @@ class ModelSplit:
         if pipeline.nranks < 2 or not is_piped:
             pipeline = None
         return cls(tensor, pipeline, frozenset(id(weight) for weight, _ in shared_weights(model)))
+
+    def replica_and_count(self) -> tuple[int, int]:
+        """Return which copy of a model without a pipeline this rank belongs to, and the number of copies."""
+        rank, count = rank_and_count()
+        shards = self.tensor.nranks if self.tensor else 1
+        return rank // shards, count // shards
 
     def full_shape(self, weight: paddle.Tensor) -> tuple[int, ...]:
         """Return the shape that `weight` has on one process."""
@@ -127,6 +133,19 @@ class ModelSplit:
         if self.meshes:
             return list(chain(*all_gather_objects(values)))
         return self.gather_from_stages(_gather_lists(values, self.tensor))
+
+
+def mode_without_blocks(model: nn.Layer) -> str | None:
+    """Return the parallel mode, if any, in which a rank cannot run the blocks on samples of its choice."""
+    config = getattr(model, "config", None)
+    split = ModelSplit.of(model)
+    if split.pipeline:
+        return "pipeline"
+    if split.meshes:
+        return "semi-auto"
+    if getattr(config, "context_parallel_degree", 1) > 1 or getattr(config, "sep_parallel_degree", 1) > 1:
+        return "context or sep"
+    return "sequence" if getattr(config, "sequence_parallel", False) else None
 
 
 def _cut_by_placements(name: str, weight: paddle.Tensor, axis: int, pattern: Pattern) -> str | None:

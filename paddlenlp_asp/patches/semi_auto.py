@@ -25,7 +25,7 @@ from ..errors import ASPError
 from ..runtime.outputs import inputs_by_name
 from ..runtime.patching import Overlay, layers_in, replaced
 from ..runtime.ranks import all_gather_objects
-from ..runtime.tensors import local, replicated
+from ..runtime.tensors import over_replicas, whole
 from .kernels import keep_attention_masks
 
 _BACKBONES = ("ModelAuto", "ModelNet")
@@ -99,10 +99,7 @@ def on_meshes(trainer: Trainer, inputs: dict[str, paddle.Tensor]) -> dict[str, p
     for name, value in inputs.items():
         if isinstance(value, paddle.Tensor):
             mesh = meshes[-1] if name in trainer.label_names else meshes[0]
-            placements = [distributed.Replicate()] * mesh.ndim
-            if "dp" in mesh.dim_names:
-                placements[mesh.dim_names.index("dp")] = distributed.Shard(0)
-            placed[name] = distributed.shard_tensor(value, mesh, placements)
+            placed[name] = distributed.shard_tensor(value, mesh, over_replicas(mesh, distributed.Shard(0)))
     return placed
 
 
@@ -112,7 +109,7 @@ def loss_on_all_ranks(loss: paddle.Tensor) -> float:
         return float(loss.astype("float32").mean())
     own = None
     if loss._is_initialized():
-        own = loss_on_all_ranks(local(replicated(loss)))
+        own = loss_on_all_ranks(whole(loss))
     return next(found for found in all_gather_objects(own) if found is not None)
 
 
@@ -132,8 +129,8 @@ def _pass_mask_on(
     """Give the backbone the mask and the positions as plain tensors. It distributes them by itself."""
     inputs = inputs_by_name(backbone, args, kwargs)
     for name in ("attention_mask", "position_ids"):
-        if inputs.get(name) is not None and inputs[name].is_dist():
-            inputs[name] = local(replicated(inputs[name]))
+        if inputs.get(name) is not None:
+            inputs[name] = whole(inputs[name])
     if _needs_mask(inputs.get("attention_mask")) and getattr(backbone.config, "use_flash_attention", False):
         kind = type(backbone).__name__
         if not kind.startswith("Llama"):

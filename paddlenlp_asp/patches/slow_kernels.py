@@ -3,6 +3,7 @@
 - A sum or product that broadcasts along the heads, as with an attention mask or a rotary embedding.
 - A product whose first factor is the one to broadcast, as in the RMSNorm of Llama, Qwen2 and Mistral.
 - `pow(2)`, which that norm calls too.
+- A transposed view, which the next kernel would copy by a far slower routine than the transpose's own.
 - AdamW, where it has no decay to apply.
 """
 
@@ -11,8 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.optimizer import adamw
+from paddle.tensor import linalg
 
 from ..runtime.patching import Overlay, replaced, wrapped
 
@@ -27,6 +29,7 @@ def avoiding_slow_kernels() -> Iterator[None]:
         wrapped(Tensor, "__add__", _combine),
         wrapped(Tensor, "__mul__", _combine),
         wrapped(Tensor, "pow", _pow),
+        replaced(linalg, "_C_ops", Overlay(_C_ops, transpose=_transpose)),
         replaced(adamw, "_C_ops", Overlay(_C_ops, adamw_=_adamw)),
     ):
         yield
@@ -47,6 +50,12 @@ def _pow(power: Callable[..., Tensor], x: Tensor, y: object, name: str | None = 
     if type(y) is int and y == 2:
         return x.square()
     return power(x, y, name)
+
+
+def _transpose(x: Tensor, axes: list[int]) -> Tensor:
+    if paddle.in_dynamic_mode() and x.dtype == paddle.float32 and x.is_contiguous() and not x.is_dist():
+        return _legacy_C_ops.transpose2(x, "axis", axes)[0]
+    return _C_ops.transpose(x, axes)
 
 
 def _adamw(*inputs: Any) -> object:

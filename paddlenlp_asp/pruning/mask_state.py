@@ -14,7 +14,7 @@ from ..masks import Pattern
 from ..masks.arrays import Array, operands
 from ..masks.weights import pruning_mask
 from ..parallel.layout import EMPTY_SHARD, Layout, ParamShard
-from ..runtime.tensors import as_tensor, flat_view, moved_to, overwrite, pack, size_of, unpack
+from ..runtime.tensors import as_tensor, flat_view, overwrite, pack, unpack
 
 _WeightReference = Callable[[], paddle.Tensor]
 """A weak reference to a weight."""
@@ -129,19 +129,6 @@ def restore_kept_zeros(weights: list[paddle.Tensor], layout: Layout) -> None:
                 mark_kept_zeros(copies[0][0], kept_elements(master))
     if half:
         layout.broadcast_shards(half)
-
-
-def write_weight(weight: paddle.Tensor, values: paddle.Tensor, layout: Layout) -> None:
-    """Put `values` in the weight, or in this rank's slice of it, and in its master copy."""
-    flat = values.flatten()
-    stored, begin = layout.stored(weight)
-    size = size_of(stored)
-    if size:
-        overwrite(stored, moved_to(flat[begin : begin + size], stored.place))
-    shard = layout.shard(weight)
-    with layout.writing(weight, shard, None) as copies:
-        for master, _ in copies[1:]:
-            overwrite(master, flat[shard.begin : shard.begin + shard.size])
 
 
 def apply_mask(tensor: paddle.Tensor, keep: paddle.Tensor) -> None:

@@ -80,7 +80,7 @@ def prune_model(
     if sparse.dense_weights():
         note_unsaved(model)
     if config.calibrated:
-        prune_calibrated(sparse, lambda: calibration, _current_precision())
+        prune_calibrated(sparse, calibration, _current_precision())
     sparse.apply_masks()
     guard = UndecoratedGuard()
     for chosen in sparse.chosen:
@@ -91,14 +91,14 @@ def prune_model(
 def prune_offloaded(sparse: SparseModel, calibration: object, journal: Journal, own_text: WriteText) -> None:
     """Prune a model whose weights stay on the host, in whatever dtype they have."""
     if sparse.settings.calibrated:
-        prune_calibrated(sparse, lambda: calibration, nullcontext, own_text, offloaded=True, journal=journal)
+        prune_calibrated(sparse, calibration, nullcontext, own_text, offloaded=True, journal=journal)
     with on_host():
         sparse.apply_masks(store=False)
 
 
 def prune_calibrated(
     sparse: SparseModel,
-    draw: Callable[[], object],
+    calibration: object,
     precision: Precision,
     own_text: WriteText | None = None,
     offloaded: bool = False,
@@ -106,9 +106,8 @@ def prune_calibrated(
 ) -> None:
     """Give sparse values to the chosen weights that lack the pattern. `apply_masks` must follow.
 
-    `draw` returns the calibration data, and is called only if a weight needs it. A language model's
-    `own_text` is added to that. A `journal` keeps each finished block, so that a stopped run goes on from
-    there.
+    A language model's `own_text` is added to the `calibration` data. A `journal` keeps each finished block,
+    so that a stopped run goes on from there.
     """
     sparse.check_finite()
     dense = set(sparse.dense_weights())
@@ -116,7 +115,7 @@ def prune_calibrated(
         return
     check_calibration_layout(sparse)
     candidates = [candidate for candidate in sparse.chosen if candidate.name in dense]
-    batches = read_batches(sparse.model, draw())
+    batches = read_batches(sparse.model, calibration)
     own_batches: list[CalibrationBatch] = []
     if own_text:
         with precision():

@@ -1,6 +1,7 @@
 """A model together with its selected weights, their layout on this rank, and their masks."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import paddle
 from paddle import nn
@@ -21,6 +22,8 @@ from .mask_state import adopt_mask, attach_mask, layout_for, mark_kept_zeros, ma
 from .metadata_checks import check_every_save
 from .report import PruneReport, WeightReport
 from .selection import Candidate, check_report, find_candidates, names_by_tensor, recorded_in
+
+_Kind = TypeVar("_Kind", bound="SparseModel")
 
 
 class SparseModel:
@@ -66,7 +69,7 @@ class SparseModel:
             self._check_selection(found)
 
     @classmethod
-    def as_recorded(cls, model: nn.Layer, metadata: Metadata) -> "SparseModel":
+    def as_recorded(cls: type[_Kind], model: nn.Layer, metadata: Metadata) -> _Kind:
         """Choose the weights that `metadata` claims. Its globs need not match, as under another head."""
         sparse = cls(model, metadata.settings, checks=False)
         sparse.chosen = recorded_in(metadata, model, sparse.candidates)

@@ -1,5 +1,6 @@
 """Running a model's own layers on other weights, without touching its parameters or their gradient hooks."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -85,6 +86,11 @@ def hooked(layers: list[nn.Layer], hook: Callable[..., object], before: bool = F
     finally:
         for handle in handles:
             handle.remove()
+
+
+def sum_of_weights(model: nn.Layer, provide: _Provide) -> float:
+    """Return a number that tells one model from another of the same shape."""
+    return math.fsum(float(provide(weight).detach().astype("float32").sum()) for weight in model.parameters())
 
 
 def blocks_of(model: nn.Layer) -> list[nn.Layer]:

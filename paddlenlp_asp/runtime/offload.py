@@ -3,16 +3,18 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.base.core import size_of_dtype
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.model_utils import PretrainedModel, no_init_weights
 
 from ..masks.arrays import to_host
-from .tensors import on_current_device, size_of
+from .tensors import host_copy, on_current_device, size_of
 
 
 def on_host() -> AbstractContextManager[None]:
@@ -64,14 +66,29 @@ def keep_on_device(models: list[nn.Layer]) -> ExitStack:
     """
     stack = ExitStack()
     weights = [weight for model in models for weight in model.parameters()]
-    size = sum(size_of(weight) * weight.element_size() for weight in weights)
-    if paddle.get_device() != "cpu" and paddle.device.memory_allocated() + size <= device_bytes() / 2:
+    if paddle.get_device() != "cpu" and has_room_for(weights):
         for weight in weights:
             on_the_host = paddle.empty([0])
             share_memory(on_the_host, weight)
             stack.callback(share_memory, weight, on_the_host)
             share_memory(weight, on_current_device(weight.detach()))
     return stack
+
+
+def has_room_for(weights: list[paddle.Tensor]) -> bool:
+    """Return whether a copy of `weights` would leave half of the device free."""
+    used = 0 if paddle.get_device() == "cpu" else paddle.device.memory_allocated()
+    return used + bytes_of(weights) <= device_bytes() / 2
+
+
+def bytes_of(weights: Iterable[paddle.Tensor]) -> int:
+    """Return the size of `weights`, whether or not they have their memory yet."""
+    return sum(size_of(weight) * size_of_dtype(weight.dtype) for weight in weights)
+
+
+def waiting_on_host(weight: paddle.Tensor) -> paddle.Tensor:
+    """Return a copy on the host. For a GPU its memory is pinned, which makes each upload twice as fast."""
+    return weight.pin_memory() if weight.place.is_gpu_place() else host_copy(weight)
 
 
 def device_bytes() -> int:

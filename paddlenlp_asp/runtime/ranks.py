@@ -16,13 +16,28 @@ Number = TypeVar("Number", int, float)
 _PASSED_ON = (ASPError, OSError, MemoryError)
 
 
+def rank_and_count() -> tuple[int, int]:
+    """Return this rank and the number of ranks. Until they have joined a group, each is on its own."""
+    if distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
 def all_gather_objects(value: Value, group: Group | None = None) -> list[Value]:
     """Return each rank's `value`, in the order of `group` or of all ranks. It is collective."""
-    if distributed.get_world_size() == 1 or not distributed.is_initialized():
+    if rank_and_count()[1] == 1:
         return [value]
     gathered: list[Value] = []
     distributed.all_gather_object(gathered, value, group)
     return gathered
+
+
+def from_first_rank(value: Value) -> Value:
+    """Return the first rank's `value`. It is collective."""
+    values = [value]
+    if rank_and_count()[1] > 1:
+        distributed.broadcast_object_list(values, 0)
+    return values[0]
 
 
 def count_over_ranks(*counts: int | paddle.Tensor) -> list[int]:

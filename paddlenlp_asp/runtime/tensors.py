@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import paddle
 from paddle.base.core import Place
+from paddle.distributed import Placement, ProcessMesh, Replicate
 
 from ..masks import arrays
 from ..masks.arrays import Array, to_host
@@ -31,7 +32,17 @@ def local(tensor: paddle.Tensor) -> paddle.Tensor:
 def replicated(tensor: paddle.Tensor) -> paddle.Tensor:
     """Give each rank of a distributed tensor's mesh the whole of it. It is collective."""
     mesh = tensor.process_mesh
-    return paddle.distributed.reshard(tensor, mesh, [paddle.distributed.Replicate()] * mesh.ndim)
+    return paddle.distributed.reshard(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def whole(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Return all of a distributed tensor as a plain one, which is collective, or any other as it is."""
+    return local(replicated(tensor)) if tensor.is_dist() else tensor
+
+
+def over_replicas(mesh: ProcessMesh, placement: Placement) -> list[Placement]:
+    """Return `placement` for the data-parallel axis of `mesh`, and a replication for each other."""
+    return [placement if name == "dp" else Replicate() for name in mesh.dim_names]
 
 
 def has_distributed_weights(model: paddle.nn.Layer) -> bool:

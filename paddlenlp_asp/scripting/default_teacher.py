@@ -6,10 +6,10 @@ from paddlenlp.utils.log import logger
 
 from ..errors import ASPError
 from ..integrations.paddlenlp.arguments import ASPTrainingArguments
-from ..integrations.paddlenlp.checks import check_second_batch, mode_without_layers
+from ..integrations.paddlenlp.checks import check_second_batch
 from ..integrations.paddlenlp.run_settings import recorded_settings
 from ..metadata import config_metadata
-from ..models.config import check_original, load_config
+from ..models.config import check_original, load_config, plain_name
 from ..pruning.sparse_model import is_pruned
 from ..runtime.offload import device_bytes
 from ..runtime.ranks import all_gather_objects
@@ -57,7 +57,7 @@ def choose_teacher(
         _check_layout(args, model.config)
         if config_metadata(vars(load_config(name))) or (not checkpoint and is_pruned(model)):
             raise ASPError("It is pruned already. Name its dense original with asp_teacher.")
-        check_original(name, model.config, type(model).__name__, tokenizer)
+        check_original(name, model.config, plain_name(model), tokenizer)
         if tunes and not can_write(Generate(model, tokenizer)):
             raise ASPError("It cannot write its own text under sequence parallel, or in this family.")
         if not fits_with_teacher(args, model, args.per_device_train_batch_size, length + LENGTH, is_frozen):
@@ -98,11 +98,7 @@ def fits_with_teacher(
 
 def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> None:
     """Raise if a step cannot run the teacher, or the student on a second batch."""
-    mode = mode_without_layers(args)
-    if max(args.sep_parallel_degree, args.context_parallel_degree) > 1:
-        mode = "context or sep parallel"
-    if getattr(config, "use_fused_head_and_loss_fn", False):
-        mode = "use_fused_head_and_loss_fn"
-    if mode:
-        raise ASPError(f"It cannot learn from one with {mode}.")
+    splits_samples = max(args.sep_parallel_degree, args.context_parallel_degree) > 1
+    if args.to_static or splits_samples or getattr(config, "use_fused_head_and_loss_fn", False):
+        raise ASPError("It can have none with to_static, context or sep parallel, or a fused head and loss.")
     check_second_batch(args, config)

@@ -12,6 +12,7 @@ import paddle
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import IntervalStrategy
 from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.utils.log import logger
 
 from ..config import flag
 from ..data.samples import spread_rows
@@ -19,6 +20,7 @@ from ..data.split import hold_out
 from ..errors import ASPError, parse_count, parse_number, tell_once
 from ..files import open_text, user_path
 from ..integrations.paddlenlp.run_folder import check_same_inputs, check_same_model, saved_run
+from ..integrations.paddlenlp.run_pruning import prune_in_run
 from ..integrations.paddlenlp.run_settings import flags_of
 from ..integrations.paddlenlp.run_verdict import examples_in, keep_dense_results, results_on, runner_with
 from ..lora.pruned_base import FOLDER as PRUNED_BASE
@@ -26,16 +28,16 @@ from ..metadata import model_metadata, settings_of
 from ..models.config import load_config, longest_input
 from ..models.pretrained import load_pretrained
 from ..models.tokenizer import load_tokenizer
+from ..parallel.split import mode_without_blocks
 from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.metadata_checks import note_unsaved
 from ..pruning.names import FUSIONS
-from ..pruning.prune import calibration_tokens, prune_calibrated
+from ..pruning.prune import calibration_tokens
 from ..pruning.sparse_model import SparseModel
 from ..runtime.ranks import all_gather_objects
 from ..storage.digest import digest_of_samples
 from ..tasks.batches import first_tokens
 from ..tasks.generate import Generate
-from ..tasks.own_text import OWN_TEXT_FOLDER, OwnText
 from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
@@ -201,19 +203,19 @@ class ChatModel:
         precision = partial(
             paddle.amp.auto_cast, dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")
         )
-        with precision():
-            examples = examples_in(self._generate, self.data.get("dev", self.data["train"]), self.collate)
-            dense = runner_with(model, paddle.Tensor.detach)
-            keep_dense_results(model, examples, results_on(self._generate, examples, dense))
+        if not mode_without_blocks(model):
+            with precision():
+                examples = examples_in(self._generate, self.data.get("dev", self.data["train"]), self.collate)
+                dense = results_on(self._generate, examples, runner_with(model, paddle.Tensor.detach))
+                keep_dense_results(model, examples, dense)
         if settings.calibrated:
             chats = self._spread_chats(settings.calibration_samples, calibration_tokens(sparse))
-            own_text = OwnText(
-                model, self._generate, Path(self._args.output_dir, OWN_TEXT_FOLDER), paddle.Tensor.detach
-            )
-            prune_calibrated(sparse, lambda: chats, precision, own_text.samples)
+            prune_in_run(sparse, self.tokenizer, self._args, lambda _: chats, precision)
         sparse.apply_masks()
         steps = self._task.base_recovery_steps
-        if recovers and steps:
+        if recovers and steps and mode_without_blocks(model):
+            logger.warning(f"The pruned base is not recovered under {mode_without_blocks(model)} parallel.")
+        elif recovers and steps:
             chats = self._spread_chats(None, steps * BATCH_TOKENS * self._args.dataset_world_size / 2)
             recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)
         note_unsaved(model)

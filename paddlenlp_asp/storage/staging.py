@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,14 +81,14 @@ def mark_busy(folder: Path) -> Path:
     return marker
 
 
-def is_first_on_its_disk(folder: str | os.PathLike[str], step: int = 1) -> bool:
+def is_first_on_its_disk(folder: str | os.PathLike[str], among: Iterable[int] | None = None) -> bool:
     """Return whether this rank is the lowest of those that are saving into the staging `folder`.
 
-    Machines may or may not share a disk, and a file needs exactly one writer on each. With `step`, only
-    every `step`th rank below this one counts. Ask before the save's last collective, after which ranks leave.
+    Machines may or may not share a disk, and a file needs exactly one writer on each. With `among`, only
+    those ranks count. Ask before the save's last collective, after which ranks leave.
     """
     rank = distributed.get_rank()
-    return not any(Path(folder, f"{_BUSY}{lower}").exists() for lower in range(rank % step, rank, step))
+    return not any(Path(folder, f"{_BUSY}{lower}").exists() for lower in among or range(rank) if lower < rank)
 
 
 def discard(folder: str | os.PathLike[str], **_: bool) -> None:

@@ -1,5 +1,7 @@
 """How far a student's predictions are from its teacher's."""
 
+from collections.abc import Callable
+
 import paddle
 from paddle.autograd import PyLayerContext
 from paddle.nn.functional import softmax
@@ -8,6 +10,8 @@ from ..parallel.split import ModelSplit
 from ..runtime.tensors import row_chunks
 from .labels import MULTI_LABEL, REGRESSION
 
+Head = Callable[[paddle.Tensor], paddle.Tensor]
+
 
 def divergence(
     logits: paddle.Tensor,
@@ -15,10 +19,12 @@ def divergence(
     counted: paddle.Tensor | None,
     problem_type: str | None = None,
     split: ModelSplit = ModelSplit(),  # noqa: B008
+    head: Head | None = None,
 ) -> paddle.Tensor:
     """Return the mean KL divergence from `wanted` at the `counted` positions, or the squared error.
 
-    `split` has the tensor-parallel group over which the last axis is cut, if it is.
+    `split` has the tensor-parallel group over which the last axis is cut, if it is. With a `head`, `wanted`
+    has hidden states, and that makes the logits of a few of them at a time.
     """
     if problem_type == MULTI_LABEL:
         # Each label is a choice of two.
@@ -27,7 +33,7 @@ def divergence(
     if logits.shape[-1] == 1 or problem_type == REGRESSION:
         terms = (logits.astype("float32") - wanted.astype("float32")).square().mean(-1)
     else:
-        terms = _KLDivergence.apply(logits, wanted.detach(), split)
+        terms = _KLDivergence.apply(logits, wanted.detach(), split, head)
     if counted is None:
         return terms.mean()
     return weighted_mean(terms, counted.astype("float32"))
@@ -49,7 +55,11 @@ class _KLDivergence(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(
-        context: PyLayerContext, logits: paddle.Tensor, wanted: paddle.Tensor, split: ModelSplit
+        context: PyLayerContext,
+        logits: paddle.Tensor,
+        wanted: paddle.Tensor,
+        split: ModelSplit,
+        head: Head | None,
     ) -> paddle.Tensor:
         context.gradients = []
         students = _as_rows(logits)
@@ -58,7 +68,7 @@ class _KLDivergence(paddle.autograd.PyLayer):
         with paddle.amp.auto_cast(False):
             for rows in row_chunks(*students.shape):
                 student = _full(students[rows], split)
-                teacher = _full(teachers[rows], split)
+                teacher = _full(head(teachers[rows]) if head else teachers[rows], split)
                 own_chances, own_shift = _softmax(student)
                 chances, shift = _softmax(teacher)
                 terms.append(paddle.dot(chances, (teacher - student).add_(own_shift - shift)))

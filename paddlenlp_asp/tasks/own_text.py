@@ -4,6 +4,7 @@ A user's text is narrow, and a model that is fitted to it alone forgets everythi
 covers what it knows. A chat model writes questions and answers through its template, and prose too.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from paddle import Tensor, distributed
+from paddle import Tensor
 from paddlenlp.transformers import PretrainedModel
 from tqdm import tqdm
 
@@ -20,9 +21,9 @@ from ..masks.arrays import to_host
 from ..models.config import longest_input
 from ..models.families import family_of
 from ..parallel.split import ModelSplit
-from ..runtime.layers import evaluating_with
-from ..runtime.offload import fetched, keep_on_device
-from ..runtime.ranks import all_gather_objects, fail_together
+from ..runtime.layers import evaluating_with, sum_of_weights
+from ..runtime.offload import fetched, has_room_for, keep_on_device
+from ..runtime.ranks import all_gather_objects, fail_together, rank_and_count
 from ..storage.journal import Journal, is_finished, record_stage, stage_result
 from ..texts import Chat
 from .base import Task
@@ -81,8 +82,12 @@ class OwnText:
         length = max(LENGTH, 3 * len(opening + closing))
         maker = SampleMaker(self.task, min(length, longest_input(self.task.config)))
         offloaded = [self.model] if self.provide is fetched else []
+        provide = self.provide
+        # Each token needs every weight, which may have to come from another rank or from the host.
+        if not offloaded and all(all_gather_objects(has_room_for(self.model.parameters()))):
+            provide = functools.cache(provide)
         try:
-            with keep_on_device(offloaded), evaluating_with(self.model, self.provide):
+            with keep_on_device(offloaded), evaluating_with(self.model, provide):
                 rows = self._rows(maker, math.ceil(tokens / maker.length), opening, closing)
         except (TypeError, ValueError, AssertionError, MemoryError) as error:
             warn_once(f"The model cannot write its own text, so it will forget more: {summary(error)}")
@@ -105,13 +110,9 @@ class OwnText:
         self, maker: SampleMaker, count: int, opening: list[int], closing: list[int]
     ) -> list[list[int]]:
         """Return the first `count` rows. Each replica reads or writes one batch in each round."""
-        group = ModelSplit.of(self.model).tensor
-        shards = group.nranks if group else 1
-        rank = distributed.get_rank() if distributed.is_initialized() else 0
-        # It tells one model from another, with or without a new adapter.
-        total = math.fsum(
-            float(self.provide(weight).astype("float32").sum()) for weight in self.model.parameters()
-        )
+        replica, replicas = ModelSplit.of(self.model).replica_and_count()
+        rank, ranks = rank_and_count()
+        total = sum_of_weights(self.model, self.provide)
         journal = Journal(self.folder, [total, opening, closing, self.seed, rank])
         rows: list[list[int]] = []
         with tqdm(
@@ -119,14 +120,14 @@ class OwnText:
         ) as progress:
             while len(rows) < count:
                 size = min(count - len(rows), _BATCH_SIZE)
-                first = len(rows) + rank // shards * _BATCH_SIZE
+                first = len(rows) + replica * _BATCH_SIZE
                 stage = journal.folder("text", first)
                 written = stage_result(stage) if is_finished(stage) else []
                 if any(all_gather_objects(len(written) < size)):
                     with fail_together():
                         written = self._write(maker, range(first, first + size), opening, closing)
                         record_stage(stage, written)
-                for batch in all_gather_objects(written)[::shards]:
+                for batch in all_gather_objects(written)[:: ranks // replicas]:
                     rows += batch[: count - len(rows)]
                 progress.update(len(rows) - progress.n)
         return rows

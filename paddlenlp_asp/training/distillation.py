@@ -1,27 +1,22 @@
 """Training the sparse model towards the dense model's predictions as well as the labels."""
 
-from __future__ import annotations
-
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle import nn
-from paddle.distributed.communication.group import Group
-from paddlenlp.peft import LoRAModel
-from paddlenlp.transformers import PretrainedModel
-from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
-from paddlenlp.utils.log import logger
 
-from ..errors import ASPError, first_few
-from ..masks.arrays import to_host, widen
-from ..metadata import config_metadata, config_of
-from ..models.config import check_original, load_config
-from ..models.pretrained import load_pretrained
+from ..errors import ASPError
+from ..lora.masking import base_of
+from ..masks.arrays import to_host
+from ..metadata import config_of
+from ..models.families import lm_head_of
+from ..parallel.mesh import as_distributed, is_on_this_rank, mean_of_replicas, own_rows
+from ..parallel.split import ModelSplit
+from ..patches.semi_auto import loss_on_all_ranks
 from ..pruning.sparse_model import SparseModel
 from ..runtime.layers import blocks_of, evaluating_with, hooked
 from ..runtime.outputs import (
@@ -32,13 +27,12 @@ from ..runtime.outputs import (
     main_output,
     predictions,
 )
-from ..runtime.ranks import sum_over_ranks
-from ..runtime.tensors import as_inputs, as_tensor
-from ..storage.discovery import TEACHER
-from ..storage.staging import Staging, is_first_on_its_disk
-from ..storage.weights import open_own_tensors, save_own_tensors
+from ..runtime.patching import replaced
+from ..runtime.ranks import all_gather_objects
+from ..runtime.tensors import host_copy, on_current_device, size_of, whole
 from ..tasks.base import Task, Tokens
-from ..tasks.batches import Batch
+from ..tasks.divergence import divergence
+from .teacher_weights import TeacherWeights
 
 Loss: TypeAlias = paddle.Tensor | tuple[paddle.Tensor | None, object] | None
 """What `compute_loss` returns: the loss, or the loss and the outputs. Without labels there may be no loss."""
@@ -55,78 +49,33 @@ class _StudentCall(NamedTuple):
 
 
 class Teacher:
-    """A frozen copy of the dense weights, on which the student's own layers run."""
+    """The student's own layers on dense `weights`, and the loss that moves the student towards them.
 
-    def __init__(self, sparse: SparseModel, values: dict[str, paddle.Tensor]) -> None:
-        self._model = sparse.model
-        self._split = sparse.split
-        self._share = sparse.settings.distill_weight
-        self._teaches_on_data = sparse.settings.distill_on != "own_text"
-        self._values = values
-        self._by_weight = {weight: values[name] for name, weight in _parameters(self._model).items()}
-        self._last_file: Path | str = ""
-        self._loss_sums: dict[str, paddle.Tensor] = defaultdict(float)
-        self._batches = 0
+    A language model's teacher stops before its head. The loss then makes its logits a slice at a time.
+    """
+
+    def __init__(self, sparse: SparseModel, task: Task, weights: TeacherWeights) -> None:
+        self.weights = weights
+        self.teaches_on_data = sparse.settings.distill_on != "own_text"
         self.teaches_blocks = False
         """Whether each block learns its own output, and no gradient passes from one block to another."""
-
-    @classmethod
-    def copy_of(cls, sparse: SparseModel) -> Teacher:
-        """Copy the model's weights as they are now. It is collective."""
-        layout = sparse.layout()
-        weights = _parameters(sparse.model)
-        return cls(sparse, {name: layout.full(weight).detach().clone() for name, weight in weights.items()})
-
-    @classmethod
-    def named(cls, sparse: SparseModel, name: str, tokenizer: PretrainedTokenizerBase | None) -> Teacher:
-        """Load the model `name`, which must be of the student's kind, sizes and tokenizer."""
-        student = base_of(sparse.model)
-        if not isinstance(student, PretrainedModel):
-            raise ASPError(f"asp_teacher needs a PaddleNLP model to train, not {type(student).__name__}.")
-        check_original(name, student.config, type(student).__name__, tokenizer)
-        if config_metadata(vars(load_config(name))):
-            logger.warning(f"The teacher {name} is itself pruned. Its dense original would teach more.")
-        return cls(sparse, weights_saved_as(student, name))
-
-    @classmethod
-    def saved_in(cls, sparse: SparseModel, checkpoint: str) -> Teacher:
-        """Load the weights that `save` has put in a checkpoint."""
-        path = Path(checkpoint, _file_name(sparse.split.tensor))
-        if not path.is_file():
-            raise ASPError(
-                f"{checkpoint} has no {path.name}: it was saved without asp_distill, or under another tensor "
-                "parallel degree. Name the dense model with asp_teacher."
-            )
-        own = _parameters(sparse.model)
-        saved = open_own_tensors(path)
-        missing = own.keys() - saved
-        if missing:
-            raise ASPError(
-                f"{path} lacks {first_few(sorted(missing))}. Name the dense model with asp_teacher."
-            )
-        return cls(sparse, {name: as_tensor(widen(saved[name]())).astype(own[name].dtype) for name in own})
-
-    def save(self, staging: Staging) -> None:
-        """Write the weights into a checkpoint. Each tensor-parallel rank has a file of its own."""
-        group = self._split.tensor
-        degree = group.nranks if group else 1
-        if not is_first_on_its_disk(staging.folder, step=degree):
-            return
-        path = staging.folder / _file_name(group)
-        try:
-            # The teacher never changes, so all checkpoints can share one copy on disk.
-            os.link(self._last_file, path)
-        except OSError:
-            # This is the first save, the last file has been deleted, or the disk takes no links.
-            save_own_tensors({name: to_host(value) for name, value in self._values.items()}, path)
-        self._last_file = staging.final / path.name
+        self.room_to_remember = 0
+        """How many more values of its last hidden states a language model may keep, for repeated batches."""
+        self._model = sparse.model
+        self._config = config_of(sparse.model)
+        self._head = lm_head_of(sparse.model)
+        self._split = sparse.split
+        self._task = task
+        self._share = sparse.settings.distill_weight
+        self._remembered: dict[bytes, paddle.Tensor] = {}
+        self._loss_sums: dict[str, paddle.Tensor] = defaultdict(float)
+        self._batches = 0
 
     def blend(
         self,
-        task: Task,
         compute_loss: Callable[[], Loss],
         labels: paddle.Tensor | None,
-        own: Batch | None = None,
+        own: dict[str, paddle.Tensor] | None = None,
     ) -> Loss:
         """Run the student by `compute_loss`, and mix its loss with its distance from the teacher.
 
@@ -140,18 +89,22 @@ class Teacher:
             calls.append(_StudentCall(args, kwargs, output, states.copy(), labels))
             states.clear()
 
-        with self._hidden_states(task) as states, hooked([self._model], record_call):
+        with self._hidden_states() as states, hooked([self._model], record_call):
             result = compute_loss()
         if not calls:
             raise ASPError("Distillation needs compute_loss to call the model.")
 
         if own:
-            if not self._teaches_on_data:
+            if not self.teaches_on_data:
                 calls.clear()
-            inputs = as_inputs(own)
-            calls.append(_StudentCall((), inputs, self._model(**inputs), [], None))
+            calls.append(_StudentCall((), own, self._model(**own), [], None))
+        loss = self.mix(list(map(self._distance_in, calls)), result)
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def mix(self, distances: list[paddle.Tensor], result: Loss) -> paddle.Tensor:
+        """Return the weighted sum of the mean distance and the student's own loss, and log the two."""
         share = self._share
-        distance = sum(self._distance(task, call) for call in calls) / len(calls)
+        distance = sum(distances) / len(distances)
         parts: dict[str, paddle.Tensor] = {"asp_teacher_loss": distance}
         loss = share * distance
         if share < 1 or _has_loss(result):
@@ -162,28 +115,75 @@ class Teacher:
             self._batches += 1
             for name, part in parts.items():
                 self._loss_sums[name] += part.detach().mean()
-        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+        return loss
 
     def metrics(self) -> dict[str, float]:
         """Return the mean of each part of the loss since the last call. It is collective."""
-        batches, *sums = sum_over_ranks(self._batches, *map(float, self._loss_sums.values()))
-        means = {name: round(total / batches, 8) for name, total in zip(self._loss_sums, sums, strict=True)}
+        own = {name: loss_on_all_ranks(total) / self._batches for name, total in self._loss_sums.items()}
         self._loss_sums.clear()
         self._batches = 0
-        return means
-
-    def value_of(self, weight: paddle.Tensor) -> paddle.Tensor:
-        """Return the teacher's value of one of the student's weights."""
-        return self._by_weight[weight]
+        # Of a pipeline, only the last stage has any.
+        reports = [report for report in all_gather_objects(own) if report] or [{}]
+        return {name: round(fmean(report[name] for report in reports), 8) for name in reports[0]}
 
     @contextmanager
-    def _hidden_states(self, task: Task) -> Iterator[list[paddle.Tensor]]:
+    def running(self) -> Iterator[None]:
+        """Make the model the teacher inside."""
+        with paddle.no_grad(), evaluating_with(self._model, self._value_of), ExitStack() as stack:
+            if self._head:
+                stack.enter_context(replaced(self._head, "forward", lambda states, *_, **__: states))
+            yield
+
+    def distance(
+        self, output: object, wanted: object, tokens: Tokens, labels: object = None
+    ) -> paddle.Tensor:
+        """Return how far the student's `output` is from the one that the teacher gave while `running`."""
+        logits = _logits_in(output)
+        first = logits[0]
+        if not is_on_this_rank(first):
+            # A distributed operation does nothing here, but lets the gradient come back from the last mesh.
+            return first.astype("float32").mean()
+        if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == first.shape[:-1]:
+            tokens = Tokens(tokens.ids, labels != getattr(self._config, "ignore_index", IGNORED_LABEL))
+        tokens = Tokens(own_rows(tokens.ids), own_rows(tokens.real))
+        logits = list(map(own_rows, logits))
+        targets = list(map(own_rows, _logits_in(wanted)))
+        split = self._split.of_logits(self._model, logits[0])
+        with paddle.amp.auto_cast(False):
+            if self._head:
+                distance = self._distance_by_slices(logits[0], targets[0], tokens, split)
+            else:
+                distance = self._task.distance(logits, targets, tokens, split)
+            return mean_of_replicas(distance, first)
+
+    def _distance_by_slices(
+        self, logits: paddle.Tensor, states: paddle.Tensor, tokens: Tokens, split: ModelSplit
+    ) -> paddle.Tensor:
+        """Return the divergence of `logits` from those that the teacher's head gives for its `states`."""
+        head: nn.Layer = self._head
+        if getattr(self._config, "sequence_parallel", False):
+            states = self._split.gathered(states, 0)
+        values = {weight: whole(self._value_of(weight)).astype(logits.dtype) for weight in head.parameters()}
+        counted = tokens.real if tokens.match(logits.shape[:-1]) else None
+        with (
+            evaluating_with(head, values.__getitem__),
+            replaced(head.config, "sequence_parallel", False),
+        ):
+            return divergence(logits, states.astype(logits.dtype), counted, split=split, head=head.forward)
+
+    def _value_of(self, weight: paddle.Tensor) -> paddle.Tensor:
+        if not is_on_this_rank(weight):
+            return weight
+        return as_distributed(self.weights.value_of(weight), weight)
+
+    @contextmanager
+    def _hidden_states(self) -> Iterator[list[paddle.Tensor]]:
         """Collect each output of the blocks or of the model's backbone, if the student learns from those."""
         base = base_of(self._model)
         backbone = getattr(base, "base_model", base)
         blocks = blocks_of(self._model) if self.teaches_blocks else []
         layers = blocks
-        if not blocks and task.has_small_output and backbone is not base:
+        if not blocks and self._task.has_small_output and backbone is not base:
             layers = [backbone]
         states = []
 
@@ -193,26 +193,34 @@ class Teacher:
         with hooked(layers, record_output), hooked(blocks, _detach_input, before=True):
             yield states
 
-    def _distance(self, task: Task, call: _StudentCall) -> paddle.Tensor:
+    def _distance_in(self, call: _StudentCall) -> paddle.Tensor:
         """Run the teacher on the inputs of `call`, and return how far the student is from it."""
-        model = self._model
-        logits = _logits_in(call.output)
-        with paddle.no_grad(), evaluating_with(model, self.value_of), self._hidden_states(task) as states:
-            teacher_logits = _logits_in(model(*call.args, **call.kwargs))
-
-        base = base_of(model)
-        config = config_of(base)
-        tokens = Tokens.in_inputs(inputs_by_name(base, call.args, call.kwargs), config)
-        scored = tokens
-        labels = call.labels
-        if isinstance(labels, paddle.Tensor) and labels.ndim > 1 and labels.shape == logits[0].shape[:-1]:
-            scored = Tokens(tokens.ids, labels != getattr(config, "ignore_index", IGNORED_LABEL))
+        inputs = inputs_by_name(base_of(self._model), call.args, call.kwargs)
+        tokens = Tokens.in_inputs(inputs, self._config)
+        if self._head:
+            return self.distance(call.output, self._last_states(inputs), tokens, call.labels)
+        with self.running(), self._hidden_states() as states:
+            wanted = self._model(*call.args, **call.kwargs)
         with paddle.amp.auto_cast(False):
-            state_errors = map(tokens.state_error, call.states, states)
+            state_errors = list(map(tokens.state_error, call.states, states))
             if self.teaches_blocks:
                 return sum(state_errors) / len(call.states)
-            distance = task.distance(logits, teacher_logits, scored, self._split.of_logits(model, logits[0]))
-            return sum(state_errors, distance)
+            return sum(state_errors, self.distance(call.output, wanted, tokens, call.labels))
+
+    def _last_states(self, inputs: dict[str, Any]) -> paddle.Tensor:
+        """Return the input of a language model's head."""
+        key = b""
+        if self.room_to_remember:
+            ids = inputs["input_ids"]
+            key = to_host(ids).tobytes() + bytes(ids.shape[0])
+        if key in self._remembered:
+            return on_current_device(self._remembered[key])
+        with self.running():
+            states: paddle.Tensor = main_output(self._model(**inputs | {"labels": None}))
+        if size_of(states) < self.room_to_remember:
+            self.room_to_remember -= size_of(states)
+            self._remembered[key] = host_copy(states)
+        return states
 
 
 def _detach_input(
@@ -229,20 +237,6 @@ def _detach_input(
         return detached if value is states else value
 
     return tuple(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
-
-
-def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, paddle.Tensor]:
-    """Load another model of the same kind, and return its weights under the names and types of `model`'s."""
-    loaded = _parameters(load_pretrained(name, type(model), config=model.config)[0])
-    weights = {}
-    for key, weight in _parameters(model).items():
-        if key in loaded:
-            weights[key] = loaded[key].detach().astype(weight.dtype)
-        else:
-            # It lacks only adapters, whose layers then skip their work.
-            weights[key] = paddle.zeros(weight.shape, weight.dtype)
-            weights[key].asp_is_absent = True
-    return weights
 
 
 def task_loss(result: Loss) -> paddle.Tensor:
@@ -271,18 +265,3 @@ def _logits_in(output: object) -> list[paddle.Tensor]:
     if not found:
         raise ASPError("Distillation needs a model that returns its logits, and this one returns none.")
     return found
-
-
-def base_of(model: nn.Layer) -> nn.Layer:
-    """Return the model inside a `LoRAModel`, and any other model as it is."""
-    return model.model if isinstance(model, LoRAModel) else model
-
-
-def _parameters(model: nn.Layer) -> dict[str, paddle.Tensor]:
-    return dict(base_of(model).named_parameters())
-
-
-def _file_name(tensor_group: Group | None) -> str:
-    if tensor_group is None:
-        return f"{TEACHER}.safetensors"
-    return f"{TEACHER}.{tensor_group.rank + 1}-of-{tensor_group.nranks}.safetensors"

@@ -115,7 +115,7 @@ def build(args, family="Llama", **config):
 def with_adapters(model, args):
     """Every layout starts from the same factors."""
     model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4))
-    for name, factor in model.model.named_parameters():
+    for name, factor in model.model.state_dict().items():
         if name.endswith(("lora_A", "lora_B")):
             axis, shards = name.endswith("B"), args.tensor_parallel_degree if factor.is_distributed else 1
             shape = [size * (shards if at == axis else 1) for at, size in enumerate(factor.shape)]

@@ -27,7 +27,7 @@ SR_STE = {"asp_recipe": "sr_ste", "asp_decay": 50, "evaluation_strategy": "steps
 RECIPES = {
     "wanda": LATER | {"asp_method": "wanda"},
     "sparsegpt": LATER | {"asp_method": "sparsegpt", "asp_distill": True},
-    "reconstruct": LATER | {"asp_method": "reconstruct", "asp_calibration_samples": 4},
+    "reconstruct": LATER | {"asp_method": "reconstruct"},
     "sr_ste": SR_STE,
     "lora": {"adapters": True},
     "retrain": {"asp_recipe": "retrain", "asp_retrain_length": 1, "max_steps": 2}
@@ -36,8 +36,18 @@ RECIPES = {
 MODES = {
     "data": (2, {}, RECIPES),
     "tensor": (2, TENSOR, RECIPES),
-    "tensor, sequence": (2, TENSOR | {"sequence_parallel": True}, ["sparsegpt", "sr_ste", "lora"]),
-    "pipeline": (2, PIPELINE | {"recompute": True}, ["sr_ste"]),
+    "tensor, sequence": (
+        2,
+        TENSOR | {"sequence_parallel": True},
+        ["sparsegpt", "reconstruct", "sr_ste", "lora"],
+    ),
+    "pipeline": (2, PIPELINE | {"recompute": True}, RECIPES),
+    "pipeline x tensor": (4, PIPELINE | TENSOR, ["sparsegpt", "reconstruct", "lora"]),
+    "pipeline x stage1": (
+        4,
+        PIPELINE | STAGE1 | {"gradient_accumulation_steps": 1},
+        ["sparsegpt", "retrain"],
+    ),
     "stage1": (2, STAGE1, ["sparsegpt", "sr_ste", "lora", "retrain"]),
     "stage2": (2, {"sharding": "stage2"}, ["sparsegpt", "sr_ste", "retrain"]),
     "stage3": (
@@ -56,7 +66,7 @@ def logged(result, key):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.exhaustive(cases="tensor x split_param|stage[12]|tensor, sequence")
+@pytest.mark.exhaustive(cases="x split_param|x tensor|stage[12]|tensor, sequence")
 def test_equals_one_process_and_resumes_exactly(mode, tmp_path):
     count, flags, names = MODES[mode]
     runs = [RECIPES[name] | flags | SAVING for name in names]
@@ -103,9 +113,11 @@ def assert_near_and_agreed(results, reference, flags):
             > 0.98
         )
         np.testing.assert_allclose(result.losses, reference.losses, atol=0.02)
-        assert_same(
-            result.weights, next(rank for rank in results if rank.tensor_rank == result.tensor_rank).weights
-        )
+        expected = logged(reference, "asp_pruned_loss")
+        assert logged(result, "asp_pruned_loss") == pytest.approx(expected, rel=0.01) != []
+        for other in results:
+            if other.tensor_rank == result.tensor_rank and other.weights.keys() == result.weights.keys():
+                assert_same(result.weights, other.weights)
 
 
 @pytest.mark.parametrize("flags", [{"sharding": "stage2"}, OVERLAP])
@@ -133,16 +145,30 @@ def test_sr_ste_under_semi_auto_parallel(flags, tmp_path):
         auto_job.assert_blocks_close(result.blocks, one_process(**SR_STE).weights)
 
 
-def rejections(folder, runs):
-    return [job.rejection(job.train, folder, **flags) for flags in runs]
+def test_an_interleaved_pipeline_calibrates_and_distils(tmp_path):
+    config = {"num_hidden_layers": 4}
+    flags = PIPELINE | {"config": config | {"virtual_pp_degree": 2}, "gradient_accumulation_steps": 4}
+    results = on_ranks(2, job.train, tmp_path, **flags | RECIPES["sparsegpt"])
+    assert_equals_one_process(results, one_process(config=config, **RECIPES["sparsegpt"]), flags)
 
 
-def test_a_pipeline_rejects_and_points_to_pruning_first(tmp_path):
-    for calibrating, distilling in on_ranks(
-        2, rejections, tmp_path, [PIPELINE | RECIPES["wanda"], PIPELINE | {"asp_distill": True}]
-    ):
-        assert "cannot calibrate under pipeline parallel. Prune first" in calibrating
-        assert "Distillation does not support pipeline parallel" in distilling
+@pytest.mark.parametrize("flags", [TENSOR, STAGE1, {"sharding": "stage3"}])
+@pytest.mark.exhaustive(cases="flags2")
+def test_semi_auto_parallel_calibrates_distils_and_resumes(flags, tmp_path):
+    names = ["sparsegpt", "retrain", "reconstruct"]
+    runs = [RECIPES[name] | flags | SAVING for name in names]
+    runs.append(runs[0] | {"resume": tmp_path / "0/checkpoint-2"})
+    *exact, near, resumed = run_each(2, tmp_path, runs, auto_job.train)
+    for name, results in zip(names, exact, strict=False):
+        reference = one_process(**RECIPES[name])
+        assert_same_cost_of_pruning(results, reference)
+        for result in results:
+            auto_job.assert_blocks_close(result.blocks, reference.weights)
+            for key in ("asp_task_loss", "asp_teacher_loss"):
+                assert logged(result, key) == pytest.approx(logged(reference, key), abs=1e-4) != []
+    expected = logged(one_process(**RECIPES["reconstruct"]), "asp_pruned_loss")
+    assert logged(near[0], "asp_pruned_loss") == pytest.approx(expected, rel=0.01) != []
+    assert resumed[0].losses == exact[0][0].losses[1:]
 
 
 def prune_on_own_data(folder):

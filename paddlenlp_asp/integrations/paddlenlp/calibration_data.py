@@ -89,7 +89,7 @@ def model_inputs(trainer: Trainer, sparse: SparseModel, batches: list[Any]) -> l
     """
     if not (batches and isinstance(batches[0], Mapping)):
         return batches
-    parameters = inspect.signature(trainer.model.forward).parameters
+    parameters = inspect.signature(sparse.model.forward).parameters
     names = set().union(*batches)
     labels = set(trainer.label_names)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

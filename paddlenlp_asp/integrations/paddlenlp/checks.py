@@ -18,9 +18,9 @@ from paddlenlp.transformers import MistralConfig
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
-from ...lora.masking import adapters_of
-from ...lora.pruned_base import check_base_can_be_saved
+from ...lora.masking import adapters_of, base_of
 from ...metadata import Metadata, config_of, folder_metadata, model_metadata, set_metadata
+from ...models.unsplit import has_twin
 from ...parallel.options import check_degrees
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.mask_state import attach_mask
@@ -61,10 +61,9 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
     settings = sparse.settings
     if args.enable_auto_parallel and args.to_static:
         raise ASPError("Sparse training does not support to_static with enable_auto_parallel.")
-    mode = mode_without_layers(args)
-    if settings.distill and mode:
+    if settings.distill and args.to_static:
         remedy = "use asp_recipe fixed" if settings.retrains else "turn asp_distill and asp_teacher off"
-        raise ASPError(f"Distillation does not support {mode}: {remedy}.")
+        raise ASPError(f"Distillation does not support to_static: {remedy}.")
     if settings.distill and settings.distill_on != "data":
         check_second_batch(args, config_of(sparse.model))
     sparse.check_adapters()
@@ -87,37 +86,24 @@ def check_supported(args: TrainingArguments, sparse: SparseModel) -> None:
 
 
 def check_second_batch(args: TrainingArguments, config: object) -> None:
-    """Raise if a step cannot run the model twice. Sharding expects one gradient for each weight."""
+    """Raise if a step cannot run the model on a second batch."""
+    has_pipeline = args.pipeline_parallel_degree > 1
     is_reentrant = getattr(config, "recompute_use_reentrant", False) or isinstance(config, MistralConfig)
-    if args.sharding and args.recompute and is_reentrant:
-        raise ASPError(
-            "With sharding and a reentrant recompute, a model cannot also learn from its own text."
-        )
+    # Sharding and a pipeline expect one gradient for each weight.
+    if (args.sharding or has_pipeline) and args.recompute and is_reentrant:
+        raise ASPError("With a reentrant recompute here, a model cannot also learn from its own text.")
+    if has_pipeline and getattr(config, "alibi", False):
+        raise ASPError("With ALiBi under a pipeline, a model cannot also learn from its own text.")
 
 
 def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:
     """Raise if a run with these arguments cannot prune a dense model by its method."""
-    if sparse.settings.calibrated:
-        mode = mode_without_layers(args)
-        if mode:
-            raise cannot_calibrate(sparse.settings, f"under {mode}")
-        if adapters_of(sparse.model):
-            raise cannot_calibrate(
-                sparse.settings, "under LoRA, whose checkpoints would not hold the changed weights"
-            )
-        check_calibration_layout(sparse)
-    check_base_can_be_saved(args, sparse.model)
-
-
-def mode_without_layers(args: TrainingArguments) -> str | None:
-    """Return the mode, if any, in which a rank cannot run the model's layers one by one."""
+    if not sparse.settings.calibrated:
+        return
     if args.to_static:
-        return "to_static"
-    if args.enable_auto_parallel:
-        return "semi-auto parallel"
-    if args.pipeline_parallel_degree > 1:
-        return "pipeline parallel"
-    return None
+        raise cannot_calibrate(sparse.settings, "under to_static")
+    if not has_twin(base_of(sparse.model)):
+        check_calibration_layout(sparse)
 
 
 def asp_callbacks(trainer: Trainer) -> list[TrainerCallback]:

@@ -44,6 +44,7 @@ from .checks import asp_callbacks, checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
 from .pruning_cost import with_entry
 from .run_folder import RunFolder, claim_output_dir
+from .run_pruning import remove_blocks
 from .run_settings import save_settings
 from .run_verdict import save_dense_results
 from .sparse_run import SparseRun
@@ -207,6 +208,11 @@ class ASPTrainerMixin(_Trainer):
                 student_loss = partial(_outputs_alone, model, inputs, *args, **kwargs)
         return run.compute_loss(student_loss, labels)
 
+    def training_pipeline_step(self, model: nn.Layer, inputs: object) -> paddle.Tensor:
+        run = self.asp_active_run()
+        with run.in_pipeline(model) if run else nullcontext():
+            return super().training_pipeline_step(model, inputs)
+
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         run = self.asp_active_run()
         # A callback would add the metrics too late, because the reporters come ahead of it. Only the
@@ -265,6 +271,7 @@ class ASPTrainerMixin(_Trainer):
                     save_settings(run.sparse.settings, folder)
             if self._asp_shuffles_as_ranks:
                 resuming.mark_shuffled_by_ranks(folder)
+        remove_blocks(self.args)
 
     def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> object:
         layout_of(self.optimizer).finish_gathers()

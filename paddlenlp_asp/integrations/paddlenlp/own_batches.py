@@ -1,8 +1,5 @@
 """The teacher's own text in a Trainer's run, with a batch for each of the user's."""
 
-from collections.abc import Iterator
-from itertools import count
-
 from paddlenlp.trainer import Trainer
 
 from ...tasks.batches import Batch, batch_of
@@ -23,9 +20,19 @@ class OwnBatches:
         with trainer.autocast_smart_context_manager():
             self._samples = text.samples(tokens)
 
-    def of_step(self, step: int) -> Iterator[Batch]:
-        """Yield this rank's batches of a step, or nothing if the teacher could not write."""
-        size = self._args.per_device_train_batch_size
-        if self._samples:
-            for start in count(step * self._per_step + self._args.dataset_rank * self._per_rank, size):
-                yield batch_of([self._samples[at % len(self._samples)] for at in range(start, start + size)])
+    def of_step(self, step: int) -> list[Batch]:
+        """Return this rank's batches of a step, or none if the teacher could not write."""
+        args = self._args
+        if not self._samples:
+            return []
+        size = args.per_device_train_batch_size
+        first = step * self._per_step
+        if args.enable_auto_parallel:
+            # Each rank gets the batch of all, and keeps its own rows.
+            size *= args.dataset_world_size
+        else:
+            first += args.dataset_rank * self._per_rank
+        return [
+            batch_of([self._samples[at % len(self._samples)] for at in range(start, start + size)])
+            for start in range(first, first + size * args.gradient_accumulation_steps, size)
+        ]

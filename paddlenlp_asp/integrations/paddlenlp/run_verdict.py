@@ -20,7 +20,8 @@ from ...files import Json, read_record, write_record
 from ...masks.arrays import to_host
 from ...metadata import config_owner
 from ...models.families import family_of
-from ...parallel.split import ModelSplit
+from ...models.unsplit import Provide, unsplit
+from ...parallel.split import ModelSplit, mode_without_blocks
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import all_gather_objects, fail_together
 from ...runtime.tensors import as_inputs
@@ -33,7 +34,6 @@ from ...tasks.batches import Batch
 from ...tasks.metrics import EncodedExample, Metric
 from ...training.distillation import Teacher
 from .calibration_data import apart_from_training, as_arrays, shuffled
-from .checks import mode_without_layers
 from .pruning_cost import failing_softly
 
 if TYPE_CHECKING:
@@ -166,9 +166,7 @@ class RunVerdict:
     def _against_teacher(self, teacher: Teacher) -> Verdict:
         examples = self._examples()
         with apart_from_training(self._trainer), self._trainer.autocast_smart_context_manager():
-            reference = Reference(
-                self._run.task, examples, runner_with(self._trainer.model, teacher.value_of)
-            )
+            reference = Reference(self._run.task, examples, self._runner(teacher.weights.value_of))
             verdict = reference.verdict(self._runner())
         return replace(verdict, basis=self._basis(examples)) if examples else verdict
 
@@ -182,8 +180,9 @@ class RunVerdict:
             return Results([])
         return Results([Metric("training_loss", "Loss", np.array(losses), is_cost=True)])
 
-    def _runner(self) -> Runner:
-        return runner_with(self._trainer.model, self._run.sparse.layout().full)
+    def _runner(self, weights: Provide | None = None) -> Runner:
+        runnable, weights = unsplit(self._run.sparse, weights)
+        return runner_with(runnable.model, weights)
 
     def _basis(self, examples: list[EncodedExample]) -> str:
         """Say in words what the verdict was measured on."""
@@ -198,10 +197,7 @@ class RunVerdict:
         """Return the same examples on all ranks, or nothing where only the Trainer's loss can be measured."""
         trainer = self._trainer
         args = trainer.args
-        splits_tokens = (
-            getattr(self._run.task.config, "sequence_parallel", False) or args.sep_parallel_degree > 1
-        )
-        if mode_without_layers(args) or splits_tokens:
+        if args.to_static or mode_without_blocks(config_owner(trainer.model)):
             return []
         data = trainer.eval_dataset if has_length(trainer.eval_dataset) else trainer.train_dataset
         examples = []

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
 import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineParallel
 from paddle.optimizer import Optimizer
 from paddlenlp.trainer import EarlyStoppingCallback, Trainer
 from paddlenlp.transformers import PretrainedModel
@@ -15,34 +16,41 @@ from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
 from ...files import Json
-from ...lora.masking import adapters_of
+from ...lora.masking import adapters_of, base_of
+from ...lora.pruned_base import FOLDER as PRUNED_BASE
 from ...lora.pruned_base import keep_base
 from ...metadata import Metadata, config_owner, set_metadata
 from ...models.extras import extras_of
 from ...models.tokenizer import tokenizer_in
+from ...models.unsplit import unsplit
 from ...patches import resuming
-from ...pruning.mask_state import restore_kept_zeros, write_weight
+from ...patches.semi_auto import on_meshes
+from ...pruning.mask_state import restore_kept_zeros
 from ...pruning.metadata_checks import note_unsaved
-from ...pruning.prune import dry_run_calibration, prune_calibrated
+from ...pruning.prune import dry_run_calibration
 from ...pruning.sparse_model import SparseModel
 from ...pruning.trained import why_trained
 from ...runtime.layers import hooked
-from ...runtime.ranks import all_gather_objects, fail_together
+from ...runtime.ranks import all_gather_objects
+from ...runtime.tensors import as_inputs, on_current_device
 from ...scoring.verdict import Verdict
 from ...storage.staging import Staging
 from ...tasks import task_of
 from ...tasks.base import Task
 from ...tasks.batches import Batch
-from ...tasks.own_text import OWN_TEXT_FOLDER, OwnText
-from ...training.distillation import Loss, Teacher, base_of, check_has_logits, task_loss, weights_saved_as
+from ...tasks.own_text import can_write
+from ...training.distillation import Loss, Teacher, check_has_logits, task_loss
 from ...training.masked_forward import unmask_layers
 from ...training.optimizer_hook import mask_hook_of
+from ...training.pipeline import teaching_in_pipeline
 from ...training.recipes.base import Recipe, Schedule, recipe_for
 from ...training.recipes.fixed import FixedMasks
+from ...training.teacher_weights import TeacherWeights, weights_of, weights_saved_as
 from .calibration_data import apart_from_training, draw, model_inputs
 from .checks import check_can_prune, check_supported, starting_metadata
 from .own_batches import OwnBatches
 from .pruning_cost import DENSE, FINAL, PRUNED, LossProbe, closing_line, logged_losses
+from .run_pruning import own_text_of, prune_in_run, remove_blocks
 from .run_settings import run_settings
 from .run_verdict import NEXT_STEP, RunVerdict
 
@@ -72,7 +80,7 @@ class SparseRun:
         self._dense_steps = 0
         self._zeros_marked_at: int | None = None
         self._own_text: OwnBatches | None = None
-        self._own_batches: Iterator[Batch] = iter(())
+        self._own_batches: list[Batch] = []
         """The batches of the teacher's text that this step has yet to take."""
 
     @property
@@ -164,8 +172,9 @@ class SparseRun:
             keep_base(trainer, sparse)
         elif sparse.settings.calibrated:
             held_out = draw(trainer, sparse, with_calibration=False).held_out
-            batches = model_inputs(trainer, sparse, held_out) or self._calibration_batches()
-            dry_run_calibration(sparse, batches, trainer.autocast_smart_context_manager)
+            runnable, _ = unsplit(sparse)
+            batches = model_inputs(trainer, runnable, held_out) or self._calibration_batches(runnable)
+            dry_run_calibration(runnable, batches, trainer.autocast_smart_context_manager)
         if checkpoint:
             resuming.restore_data_order(trainer, checkpoint)
 
@@ -197,12 +206,16 @@ class SparseRun:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         if is_latent:
             return True
+        base = Path(self.trainer.args.output_dir, PRUNED_BASE)
+        resumes_adapter = checkpoint and metadata and adapters_of(sparse.model)
+        if resumes_adapter and sparse.dense_weights() and all(all_gather_objects(base.is_dir())):
+            self._load_weights(base_of(sparse.model), str(base))
         if sparse.keep_existing_masks():
             if not self._planned_recipe.latent:
                 logger.info(f"The model is {sparse.pattern} already, and keeps its mask from now on.")
             return True
-        if checkpoint and metadata and adapters_of(sparse.model):
-            # The checkpoint holds only the adapter. Starting the recipe prunes its base again, by magnitude.
+        if resumes_adapter:
+            # The base is gone. Starting the recipe prunes by magnitude, and `keep_base` checks the result.
             note_unsaved(sparse.model)
             return True
         return False
@@ -229,16 +242,19 @@ class SparseRun:
             self.teacher = None
             return
         if sparse.settings.teacher:
-            self.teacher = Teacher.named(sparse, sparse.settings.teacher, self.trainer.tokenizer)
+            self._teach_by(TeacherWeights.named(sparse, sparse.settings.teacher, self.trainer.tokenizer))
         elif not is_pruned:
             self.teacher = None
         elif checkpoint:
-            with fail_together():
-                self.teacher = Teacher.saved_in(sparse, checkpoint)
+            self._teach_by(TeacherWeights.saved_in(sparse, checkpoint))
         elif self.teacher is None:
             raise ASPError(
                 "The model is pruned already, so asp_distill has no dense model to copy: give asp_teacher."
             )
+
+    def _teach_by(self, weights: TeacherWeights) -> None:
+        self.teacher = Teacher(self.sparse, self.task, weights)
+        self._own_text = None
 
     # A step.
 
@@ -248,16 +264,20 @@ class SparseRun:
             self._prune()
         if self._recipe:
             self._recipe.before_step(self._step)
-            if self.teacher and self.sparse.settings.distill_on != "data":
-                self._own_text = self._own_text or OwnBatches(
-                    self.trainer, self._own_text_of(self.teacher.value_of)
-                )
+            if self.teacher and self.sparse.settings.distill_on != "data" and can_write(self.task):
+                if self._own_text is None:
+                    writer, dense = unsplit(self.sparse, self.teacher.weights.value_of)
+                    text = own_text_of(writer, dense, self.task.tokenizer, self.trainer.args)
+                    self._own_text = OwnBatches(self.trainer, text)
                 self._own_batches = self._own_text.of_step(self._step)
 
     def compute_loss(self, student_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
         """Return the Trainer's own `student_loss()`, blended with the teacher's if there is one."""
         if self.teacher and self._recipe:
-            return self.teacher.blend(self.task, student_loss, labels, next(self._own_batches, None))
+            own = as_inputs(self._own_batches.pop(0)) if self._own_batches else {}
+            if self.trainer.args.enable_auto_parallel:
+                own = on_meshes(self.trainer, own)
+            return self.teacher.blend(student_loss, labels, own)
         if self.sparse.settings.distill and self._step == 0:
             # A model without logits or a loss should fail at the first step, and not at the step of pruning.
             with hooked([self.sparse.model], check_has_logits):
@@ -266,11 +286,17 @@ class SparseRun:
             return result
         return student_loss()
 
+    def in_pipeline(self, pipeline: PipelineParallel) -> AbstractContextManager[None]:
+        """Return a context for a pipeline's training step, which does not call `compute_loss`."""
+        if self.teacher and self._recipe:
+            return teaching_in_pipeline(self.teacher, pipeline, self._own_batches)
+        return nullcontext()
+
     def teacher_loss(self, run_student: Callable[[], Loss]) -> paddle.Tensor:
         """Return the loss of a run that needs no labels. It is 0 while the model is its own teacher."""
         if self.teacher is None:
             return paddle.zeros([])
-        return task_loss(self.teacher.blend(self.task, run_student, None))
+        return task_loss(self.teacher.blend(run_student, None))
 
     def metrics(self) -> dict[str, float]:
         """Return the entries that go with each `loss` in the log."""
@@ -298,7 +324,7 @@ class SparseRun:
         recipe = self._planned_recipe
         trainer.asp_folder.set_earlier_run_aside()
         if recipe.prunes_best_model and self._best_checkpoint():
-            self._load_weights(self._best_checkpoint())
+            self._load_weights(sparse.model, self._best_checkpoint())
         entry = recipe.end_dense_phase(self._step)
         trainer.state.max_steps = recipe.max_steps
         trainer.callback_handler.call_optional_event("on_prune_begin")
@@ -307,13 +333,11 @@ class SparseRun:
         if dense_loss and (self._step or why_trained(sparse)):
             self._judge.measure_dense()
         if sparse.settings.distill and not self.teacher:
-            self.teacher = Teacher.copy_of(sparse)
+            self._teach_by(TeacherWeights.copy_of(sparse))
 
         if sparse.settings.calibrated:
-            own_text = self._own_text_of(sparse.layout().full).samples
-            prune_calibrated(
-                sparse, self._calibration_batches, trainer.autocast_smart_context_manager, own_text
-            )
+            precision = trainer.autocast_smart_context_manager
+            prune_in_run(sparse, self.task.tokenizer, trainer.args, self._calibration_batches, precision)
         note_unsaved(sparse.model)
         self._switch_to(recipe)
 
@@ -325,14 +349,9 @@ class SparseRun:
         _forget_best_model(trainer)
         trainer.callback_handler.call_optional_event("on_prune_end")
 
-    def _own_text_of(self, dense: Callable[[paddle.Tensor], paddle.Tensor]) -> OwnText:
-        """Return the text that the model writes on the weights that `dense` gives."""
-        folder = Path(self.trainer.args.output_dir, OWN_TEXT_FOLDER)
-        return OwnText(base_of(self.trainer.model), self.task, folder, dense)
-
-    def _calibration_batches(self) -> list[object]:
+    def _calibration_batches(self, runnable: SparseModel) -> list[object]:
         batches = draw(self.trainer, self.sparse, with_calibration=True).calibration
-        return model_inputs(self.trainer, self.sparse, batches)
+        return model_inputs(self.trainer, runnable, batches)
 
     def _best_checkpoint(self) -> str:
         """Return the checkpoint that `load_best_model_at_end` would load now, or an empty string."""
@@ -340,9 +359,8 @@ class SparseRun:
             return ""
         return self.trainer.state.best_model_checkpoint or ""
 
-    def _load_weights(self, checkpoint: str) -> None:
+    def _load_weights(self, model: paddle.nn.Layer, checkpoint: str) -> None:
         """Put a checkpoint's weights into the model and into the optimizer's master copies."""
-        model = self.sparse.model
         layout = self.sparse.layout()
         self.trainer.asp_checkpointer.wait()
         file = Path(checkpoint, PADDLE_WEIGHTS_NAME)
@@ -356,8 +374,9 @@ class SparseRun:
                 f"{checkpoint} has only adapters, so the last dense step is pruned, and not the best."
             )
             return
-        for name, weight in model.named_parameters():
-            write_weight(weight, weights[name], layout)
+        for name, weight in weights_of(model).items():
+            if name in weights:
+                layout.write(weight, on_current_device(weights[name]))
 
     def _switch_to(self, recipe: Recipe | None) -> None:
         """Stop the recipe in force, if any, and start `recipe`."""
@@ -410,8 +429,7 @@ class SparseRun:
     def save_teacher(self, staging: Staging) -> None:
         """Put the teacher in a checkpoint, if there is one that a resumed run could not load by name."""
         if self.teacher and self._recipe and not self.sparse.settings.teacher:
-            with fail_together():
-                self.teacher.save(staging)
+            self.teacher.weights.save(staging)
 
     # The end of a run.
 
@@ -430,6 +448,7 @@ class SparseRun:
             self._switch_to(FixedMasks(self.sparse))
         self.before_save()
         self._report()
+        remove_blocks(self.trainer.args)
 
     def _report(self) -> None:
         trainer = self.trainer

@@ -4,32 +4,22 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import paddle
-from paddle import Tensor, distributed, nn
+from paddle import Tensor, nn
 
 from ...errors import ASPError, explaining
 from ...masks.weights import is_finite
 from ...metadata import config_of
+from ...parallel.sharing import joined, own_share
 from ...patches.kernels import fix_kernel_switches
 from ...runtime.layers import evaluating_with
 from ...runtime.offload import fetched
 from ...runtime.patching import replaced
-from ..mask_state import write_weight
 from ..selection import Candidate
 from ..sparse_model import SparseModel
 from .batches import CalibrationBatch, Inputs
 
 Precision = Callable[[], AbstractContextManager[object]]
 """Returns the `auto_cast` in which the model runs, or a context that does nothing."""
-
-
-def of_first_rank(values: Tensor) -> Tensor:
-    """Overwrite `values` with those of the first rank, and return them.
-
-    Ranks may have seen other data, and a GPU does not round the same way twice.
-    """
-    if distributed.is_initialized() and distributed.get_world_size() > 1:
-        distributed.broadcast(values, 0)
-    return values
 
 
 def naming_model_errors() -> AbstractContextManager[None]:
@@ -72,9 +62,10 @@ class CalibrationContext:
         finally:
             self.in_use = {}
 
-    def use(self, weight: Tensor, shard: Tensor) -> None:
-        """Have the held block compute with `shard` in the place of `weight`. The model is unchanged."""
-        self.in_use[weight] = shard.astype(self.in_use[weight].dtype).detach()
+    def use(self, candidate: Candidate, matrix: Tensor) -> None:
+        """Have the held block compute with `matrix` in the place of a weight. The model is unchanged."""
+        dtype = self.in_use[candidate.weight].dtype
+        self.in_use[candidate.weight] = self._shard(candidate, matrix).astype(dtype).detach()
 
     def call(self, layer: nn.Layer, args: tuple[object, ...], kwargs: Inputs) -> object:
         """Call the model or one of its layers, in the run's precision."""
@@ -86,34 +77,40 @@ class CalibrationContext:
         with naming_model_errors():
             self.call(batch.reader_in(self.model), batch.args, batch.kwargs)
 
-    def full(self, weight: Tensor) -> Tensor:
-        """Return a parameter, joined from all tensor-parallel ranks."""
-        return self.split.gathered(self._value(weight), self.split.split_axis(weight))
+    def full(self, weight: Tensor, shard: Tensor | None = None) -> Tensor:
+        """Return a parameter, or a `shard` of its shape, joined from all tensor-parallel ranks in float32."""
+        if shard is None:
+            shard = self._value(weight)
+        return self.split.gathered(shard, self.split.split_axis(weight)).astype("float32")
 
-    def matrix(self, candidate: Candidate) -> Tensor:
-        """Return the full weight as `[inputs, outputs]`."""
-        full = self.full(candidate.weight)
-        if candidate.axis:
-            full = full.T
-        return full.astype("float32").contiguous()
+    def matrix(self, candidate: Candidate, shard: Tensor | None = None) -> Tensor:
+        """Return `full` of a weight as `[inputs, outputs]`."""
+        full = self.full(candidate.weight, shard)
+        return full.T.contiguous() if candidate.axis else full
 
-    def shard(self, candidate: Candidate, matrix: Tensor) -> Tensor:
-        """Return this rank's shard of a full weight `[inputs, outputs]`, in float32."""
+    def own_columns(self, matrix: Tensor) -> Tensor:
+        """Return the columns that this rank solves. A transposable mask has groups along them too."""
+        return own_share(matrix, 1, self.sparse.pattern.m)
+
+    def all_columns(self, candidate: Candidate, columns: Tensor) -> Tensor:
+        """Return the matrix of which each rank has its `own_columns`."""
+        return joined(columns, 1, self.split.full_shape(candidate.weight)[1 - candidate.axis])
+
+    def commit(self, candidate: Candidate, matrix: Tensor) -> None:
+        """Write a pruned `matrix`, which is the same on all ranks, into the model."""
         # Check once, here, because a check inside a solver's loop makes the host wait for the device.
         if not is_finite(matrix):
             raise ASPError(f"Pruning {candidate.name} gave NaN or infinite values, which were not written.")
+        weight = candidate.weight
+        self._layout.write(weight, self._shard(candidate, matrix))
+        if weight in self.in_use:
+            self.use(candidate, matrix.astype(weight.dtype))
+
+    def _shard(self, candidate: Candidate, matrix: Tensor) -> Tensor:
+        """Undo `matrix`."""
         if candidate.axis:
             matrix = matrix.T
         return self.split.local_shard(matrix, self.split.split_axis(candidate.weight)).contiguous()
-
-    def commit(self, candidate: Candidate, shard: Tensor) -> None:
-        """Write a pruned `shard` into the model. All replicas get the values of the first one."""
-        weight = candidate.weight
-        axis = self.split.split_axis(weight)
-        shard = self.split.local_shard(of_first_rank(self.split.gathered(shard, axis)), axis).contiguous()
-        write_weight(weight, shard, self._layout)
-        if weight in self.in_use:
-            self.in_use[weight] = self._fetch(shard.astype(weight.dtype))
 
     def _value(self, weight: Tensor) -> Tensor:
         if weight in self.in_use:

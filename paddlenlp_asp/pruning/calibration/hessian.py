@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,8 +14,10 @@ from paddle import Tensor, nn
 
 from ...errors import ASPError
 from ...masks.weights import is_finite
+from ...parallel.sharing import summed
 from ...runtime.layers import hooked
 from ...runtime.outputs import first_input
+from ...runtime.ranks import all_gather_objects
 from .algebra import as_rows, column_sums, row_weights
 from .batches import CalibrationBatch, Inputs
 from .tracing import Group
@@ -42,9 +45,14 @@ class HessianAccumulator:
         return hooked(list(self._groups), partial(self._add, batch))
 
     def take(self) -> Iterator[tuple[Group, Tensor]]:
-        """Yield each group that has run together with its Hessian, which is freed after use."""
-        for name, parts in self._sums.items():
-            if not all(map(is_finite, parts)):
+        """Yield each group that has run, with the Hessian of all ranks, which is freed after use."""
+        shapes = {name: [part.shape for part in parts] for name, parts in self._sums.items()}
+        # An expert may have had tokens on some ranks only.
+        shapes = dict(ChainMap(*all_gather_objects(shapes)))
+        for name in sorted(shapes):
+            if name not in self._sums:
+                self._sums[name] = [paddle.zeros(shape, "float32") for shape in shapes[name]]
+            if not all(is_finite(summed(part)) for part in self._sums[name]):
                 raise ASPError(f"Calibration gave NaN or infinite inputs to {name}. Its block is unchanged.")
         for group in self._groups.values():
             if group[0].name in self._sums:

@@ -11,8 +11,9 @@ from tqdm import tqdm
 from ...config import CALIBRATED_METHODS, ASPConfig
 from ...errors import ASPError, first_few
 from ...metadata import config_of
-from ...parallel.split import ModelSplit
+from ...parallel.split import ModelSplit, mode_without_blocks
 from ...runtime.offload import release_freed_memory
+from ...runtime.ranks import from_first_rank
 from ...storage.journal import Journal, is_finished
 from ..methods.base import Method
 from ..selection import Candidate
@@ -29,18 +30,9 @@ _LOOSE_VALUES = 1 << 26
 
 def check_calibration_layout(sparse: SparseModel) -> None:
     """Raise if the model is split in a way that lets no rank run its blocks one by one."""
-    config = getattr(sparse.model, "config", None)
-    if sparse.split.pipeline is not None:
-        mode = "pipeline"
-    elif sparse.split.meshes:
-        mode = "semi-auto"
-    elif getattr(config, "context_parallel_degree", 1) > 1 or getattr(config, "sep_parallel_degree", 1) > 1:
-        mode = "context or sep"
-    elif getattr(config, "sequence_parallel", False) and not _method_class(sparse.settings).sequence_parallel:
-        mode = "sequence"
-    else:
-        return
-    raise cannot_calibrate(sparse.settings, f"under {mode} parallel")
+    mode = mode_without_blocks(sparse.model)
+    if mode and not (mode == "sequence" and _method_class(sparse.settings).sequence_parallel):
+        raise cannot_calibrate(sparse.settings, f"this model under {mode} parallel")
 
 
 def cannot_calibrate(settings: ASPConfig, where: str) -> ASPError:
@@ -75,7 +67,8 @@ def calibrate(
         disable=distributed.get_rank() > 0,
     )
     with progress, context.open():
-        batches = _regrouped(context, batches + own_batches, method.min_batches)
+        _, replicas = context.split.replica_and_count()
+        batches = _regrouped(context, batches + own_batches, method.min_batches * replicas)
         if not own_batches:
             batches = batches + method.more_batches(batches)
         for done in _prune_in_order(method, linears, batches, journal):
@@ -114,9 +107,11 @@ def _prune_in_order(
 ) -> Iterator[list[Candidate]]:
     """Prune `linears`, and yield the weights of each block or pass when they are done."""
     context = method.context
+    replica, replicas = context.split.replica_and_count()
     chains, loose = trace(context, batches, linears)
     for chain in chains:
-        inputs = enter_chain(context, chain, batches)
+        # Outside a held block, each use of a weight may be a collective, so all ranks run all batches.
+        inputs = enter_chain(context, chain, batches)[replica % len(batches) :: replicas]
         method.begin_chain(inputs)
         blocks = chain.blocks[: len(chain.groups)]
         for block, groups in zip(blocks, chain.groups, strict=True):
@@ -146,8 +141,8 @@ def _prune_or_restore(
     if journal is None:
         return method.prune_block(block, groups, inputs)
     candidates = [candidate for group in groups for candidate in group]
-    folder = journal.folder("block", [candidate.name for candidate in candidates])
-    if is_finished(folder):
+    folder = journal.folder("matrices", [candidate.name for candidate in candidates])
+    if from_first_rank(is_finished(folder)):
         method.skip_block(block)
         return restore_block(method.context, candidates, folder)
     pruned = method.prune_block(block, groups, inputs)

@@ -36,6 +36,7 @@ class Method(ABC):
         """Return a function from a dense weight `[inputs, outputs]` to a sparse one.
 
         `hessian` is `X.T @ X` over the layer's inputs. Layers that read the same input share one solver.
+        With several ranks, it gets only some of a weight's columns.
         """
 
     def more_batches(self, batches: list[CalibrationBatch]) -> list[CalibrationBatch]:
@@ -61,11 +62,12 @@ class Method(ABC):
 
     def prune_layers(self, hessians: HessianAccumulator) -> list[Candidate]:
         """Prune each layer for which `hessians` has seen data, and return the weights of those."""
+        context = self.context
         done = []
         for group, hessian in hessians.take():
             solve = self.solver(hessian)
             for candidate in group:
-                pruned = solve(self.context.matrix(candidate))
-                self.context.commit(candidate, self.context.shard(candidate, pruned))
+                pruned = solve(context.own_columns(context.matrix(candidate)))
+                context.commit(candidate, context.all_columns(candidate, pruned))
             done += group
         return done

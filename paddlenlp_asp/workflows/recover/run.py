@@ -71,6 +71,7 @@ _MOST_WARMUP_STEPS = 150
 _MOST_WARMUP_STEPS_FOR_BLOCKS = 8
 # Over a text that is too short for the usual steps.
 _MOST_PASSES = 30
+_REMEMBERED_VALUES = 1 << 28
 
 
 class Recovery:
@@ -238,6 +239,9 @@ class Recovery:
             tokenizer=self._task.tokenizer,
         )
         trainer.check_key = self._check_key
+        # Each replica would meet few of its own batches again.
+        if args.dataset_world_size == 1 and len(self._batches) < self._users_share() * args.max_steps:
+            trainer.room_to_remember = _REMEMBERED_VALUES
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:

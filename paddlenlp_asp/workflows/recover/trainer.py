@@ -56,6 +56,9 @@ class RecoveryTrainer(ASPTrainer):
     check_key = DISTANCE
     """With `BLOCK_ERROR`, it trains and checks by each block's output, and not by the model's."""
 
+    room_to_remember = 0
+    """How many values of its hidden states the teacher may keep, so that it runs once on each batch."""
+
     def recover(
         self, task: Task, held_out: list[Sample], checkpoint: str | None, stops_early: bool, checks_anew: bool
     ) -> None:
@@ -86,6 +89,7 @@ class RecoveryTrainer(ASPTrainer):
         self._run = self.asp_run
         self._teacher = self.asp_run.teacher
         self._teacher.teaches_blocks = self.check_key == BLOCK_ERROR
+        self._teacher.room_to_remember = self.room_to_remember
         state = self.state
         if self._checks_anew:
             state.log_history = [entry for entry in state.log_history if self.check_key not in entry]
@@ -124,7 +128,7 @@ class RecoveryTrainer(ASPTrainer):
     def _output_error(self) -> float:
         comparison = Comparison(self._task)
         for batch in self._held_out:
-            wanted = self._predict(batch, self._teacher.value_of)
+            wanted = self._predict(batch, self._teacher.weights.value_of)
             comparison.add(batch, wanted, self._predict(batch, paddle.Tensor.detach))
         return comparison.distance()
 

@@ -57,7 +57,7 @@ class Reconstruct(Method):
         if weights:
             fit_block(block, weights, examples)
         for weight in weights:
-            self.context.commit(weight.candidate, weight.shard)
+            self.context.commit(weight.candidate, weight.matrix())
         return [weight.candidate for weight in weights]
 
     def _solved(self, hessians: list[tuple[Group, Tensor]]) -> Iterator[FittedWeight]:

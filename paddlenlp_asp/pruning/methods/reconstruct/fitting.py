@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle, islice
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from ....masks.weights import is_finite
+from ....parallel.sharing import summed
+from ....runtime.ranks import all_gather_objects
 from ...calibration.algebra import as_rows, column_sums, mean_or_one, row_weights
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext, naming_model_errors
@@ -55,72 +58,67 @@ class BlockExample:
 
 
 class FittedWeight:
-    """A weight that is pruned by ADMM and then trained: this rank's `shard` in float32, and its RMSProp."""
+    """A weight that is pruned by ADMM and then trained: this rank's `columns` in float32, with RMSProp."""
 
     def __init__(
         self, context: CalibrationContext, candidate: Candidate, hessian: Tensor, spectrum: Spectrum
     ) -> None:
         self.context = context
         self.candidate = candidate
-        dense = context.matrix(candidate)
-        sparse = admm(dense, hessian, spectrum, context.sparse.pattern)
-        self.shard = context.shard(candidate, sparse)
+        dense = context.own_columns(context.matrix(candidate))
+        self.columns = admm(dense, hessian, spectrum, context.sparse.pattern)
         self.leveller = spectrum.leveller()
         # A step changes each output in proportion to its size, and no more through a strong input.
         output_sizes = (column_sums(dense.square()) / len(dense)).sqrt()
         input_sizes = (spectrum.scales / spectrum.scales.median()).clip(min=1)
-        is_kept = (sparse.abs() > 0).astype("float32")
-        self._step_sizes = context.shard(candidate, is_kept * output_sizes / input_sizes)
-        self._square = paddle.zeros_like(self.shard)
+        self._step_sizes = (self.columns.abs() > 0).astype("float32") * output_sizes / input_sizes
+        self._square = paddle.zeros_like(self.columns)
+
+    def matrix(self) -> Tensor:
+        """Return the columns of all ranks."""
+        return self.context.all_columns(self.candidate, self.columns)
 
     def put_in_block(self) -> None:
-        """Have the block compute with the shard, through a new tensor that collects its gradient."""
-        self.context.use(self.candidate.weight, self.shard)
+        """Have the block compute with the columns, through a new tensor that collects its gradient."""
+        self.context.use(self.candidate, self.matrix())
         self.context.in_use[self.candidate.weight].stop_gradient = False
 
     def update(self, step: int, rate: float) -> None:
-        """Take one step along the collected gradient. `step` counts from 1."""
-        gradient = self.context.in_use[self.candidate.weight].grad
-        # An expert that no token chose has no gradient, and half precision may overflow.
-        if gradient is None:
-            return
-        gradient = self._levelled(gradient.astype("float32"))
+        """Take one step along the gradient that all ranks have collected. `step` counts from 1."""
+        context = self.context
+        used = context.in_use[self.candidate.weight]
+        # An expert that no token chose has no gradient.
+        gradient = paddle.zeros_like(used) if used.grad is None else used.grad
+        gradient = context.own_columns(summed(context.matrix(self.candidate, gradient)))
+        # RMSProp would step with all weights at once along the few directions that dominate the inputs.
+        # That limits the rate, and by another amount in each model.
+        gradient = self.leveller.levelled(gradient)
+        # Half precision may overflow.
         if not is_finite(gradient.sum()):
             return
         # In place, because on a CPU a temporary costs as much as the arithmetic.
         self._square.scale_(_MEMORY, _TINY).add_(gradient.square())
         rate *= ((1 - _MEMORY**step) / (1 - _MEMORY)) ** 0.5
         change = self._square.rsqrt().multiply_(gradient).multiply_(self._step_sizes)
-        self.shard = change.scale_(-rate).add_(self.shard)
-
-    def _levelled(self, gradient: Tensor) -> Tensor:
-        """Take out of the gradient most of the few directions that dominate the layer's inputs.
-
-        RMSProp would step along those with all weights at once, which limits the rate, and by another amount
-        in each model.
-        """
-        split = self.context.split
-        axis = self.candidate.axis
-        if split.split_axis(self.candidate.weight) != axis:
-            return self.leveller.levelled(gradient, axis)
-        # The directions run over all inputs, of which this rank has a part.
-        return split.local_shard(
-            self.leveller.levelled(split.gathered(gradient, axis), axis), axis
-        ).contiguous()
+        self.columns = change.scale_(-rate).add_(self.columns)
 
 
 def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[BlockExample]) -> None:
-    """Train `weights`. If that makes the block worse, as it may on very little data, undo it."""
+    """Train `weights` on this replica's `examples`. If that makes the block worse, undo it."""
     steps = list(_steps(examples))
-    start = {weight: weight.shard for weight in weights}
+    # All ranks take as many steps. Many replicas pass over their few examples again, to have enough.
+    lengths, sizes = zip(*all_gather_objects((len(steps), len(examples))), strict=True)
+    _, replicas = weights[0].context.split.replica_and_count()
+    steps = list(islice(cycle(steps), max(*lengths, min(sizes[0] * replicas, FEWEST_STEPS))))
+    start = {weight: weight.columns for weight in weights}
     channel_weights = _channel_weights(examples)
 
     def loss() -> float:
-        total = 0.0
+        total = 0
         for example in steps[-1]:
             error = example.error_of(example.input.run(block))
-            total += float((error * error * example.token_weights * channel_weights).sum())
-        return total
+            total += (error * error * example.token_weights * channel_weights).sum()
+        return float(summed(total))
 
     for weight in weights:
         weight.put_in_block()
@@ -133,10 +131,10 @@ def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[Block
         for weight in weights:
             weight.update(step, rate)
             weight.put_in_block()
-    # A NaN counts as worse.
+    # That may happen on very little data. A NaN counts as worse.
     if not loss() <= first_loss:
         for weight in weights:
-            weight.shard = start[weight]
+            weight.columns = start[weight]
 
 
 def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Tensor) -> None:
@@ -176,6 +174,7 @@ def _channel_weights(examples: list[BlockExample]) -> Tensor:
         count += counted.sum()
         total += counted @ rows
         squares += counted @ rows.square()
-    variances = abs(squares / count - (total / count) ** 2)
+    count = summed(count)
+    variances = abs(summed(squares) / count - (summed(total) / count) ** 2)
     inverses = 1 / (variances + 0.01 * mean_or_one(variances))
     return inverses / inverses.mean()

@@ -12,12 +12,14 @@ from paddle import Tensor, nn
 
 from ....masks import Pattern
 from ....masks.weights import unchecked_mask
+from ....parallel.sharing import joined, own_share
 from ....runtime.layers import hooked
 from ....runtime.outputs import first_output
+from ....runtime.ranks import all_gather_objects
 from ....runtime.tensors import overwrite
 from ...attention import attentions_in
 from ...calibration.algebra import as_rows
-from ...calibration.context import CalibrationContext, of_first_rank
+from ...calibration.context import CalibrationContext
 from ...calibration.tracing import BlockInput, Group
 
 # A small head needs fewer steps.
@@ -59,18 +61,17 @@ def rotate_heads(
         if attention.value.bias is None:
             biases = paddle.zeros_like(values[:, 0])
         else:
-            biases = context.full(attention.value.bias).astype("float32")
+            biases = context.full(attention.value.bias)
         biases = biases.reshape([-1, 1, attention.head_size, 1])
         weighted_values = values * value_hessian.diag().sqrt()
         rotations = _search(weighted_values, outputs, output_hessian, biases, context.sparse.pattern)
-        rotations = of_first_rank(rotations)
 
         unrotated = dict(context.in_use)
         before = _outputs_of(attention.output, block, trial)
-        context.use(value.weight, context.shard(value, _rotated(values, rotations).T))
-        context.use(output.weight, context.shard(output, _rotated(outputs, rotations)))
+        context.use(value, _rotated(values, rotations).T)
+        context.use(output, _rotated(outputs, rotations))
         after = _outputs_of(attention.output, block, trial)
-        if _is_unchanged(before, after):
+        if all(all_gather_objects(_is_unchanged(before, after))):
             context.sparse.rotated = True
             overwrite(output_hessian, _rotated(_rotated(output_hessian, rotations).T, rotations))
         else:
@@ -79,7 +80,9 @@ def rotate_heads(
 
 def _is_unchanged(before: list[Tensor], after: list[Tensor]) -> bool:
     """Return whether a layer has run once, and its output differs by no more than rounding."""
-    return len(before) == 1 and (before[0] - after[0]).square().sum() <= _ROUNDING * before[0].square().sum()
+    if len(before) != 1:
+        return False
+    return bool((before[0] - after[0]).square().sum() <= _ROUNDING * before[0].square().sum())
 
 
 def _outputs_of(layer: nn.Layer, block: nn.Layer, trial: BlockInput) -> list[Tensor]:
@@ -97,13 +100,17 @@ def _outputs_of(layer: nn.Layer, block: nn.Layer, trial: BlockInput) -> list[Ten
 def _search(values: Tensor, outputs: Tensor, hessian: Tensor, biases: Tensor, pattern: Pattern) -> Tensor:
     """Return rotations that lower the sum of the pruned weights' Wanda scores, by gradient descent.
 
-    `hessian` is the output projection's. Each rotation leaves its head's bias where it is.
+    `hessian` is the output projection's. Each rotation leaves its head's bias where it is. Each rank
+    searches for a share of the heads.
     """
     heads, _, size, _ = biases.shape
     head_hessians = paddle.stack(
         [hessian[at : at + size, at : at + size] for at in range(0, len(hessian), size)]
     )
-    head_hessians = head_hessians.reshape([heads, -1, size, size])
+    head_hessians = own_share(head_hessians.reshape([heads, -1, size, size]), 0)
+    values = own_share(values, 0, size)
+    outputs = own_share(outputs, 0, len(outputs) // heads)
+    biases = own_share(biases, 0)
     identity = paddle.eye(size, dtype=values.dtype)
     # This projects on the directions that are orthogonal to the bias.
     projection = identity - biases * _transposed(biases) / _head_totals(biases * biases)
@@ -129,7 +136,7 @@ def _search(values: Tensor, outputs: Tensor, hessian: Tensor, biases: Tensor, pa
         # The Cayley transform turns a skew-symmetric step into a rotation.
         half = velocity * (rate / 2)
         rotations = paddle.linalg.solve(identity + half, identity - half) @ rotations
-    return rotations
+    return joined(rotations, 0, heads)
 
 
 def _rows_and_pruned(
