@@ -1,11 +1,14 @@
 """Passing small Python values and errors between ranks."""
 
+import itertools
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import paddle
 from paddle import distributed
+from paddle.base import core
 from paddle.distributed.communication.group import Group
 
 from ..errors import ASPError
@@ -14,6 +17,7 @@ from ..masks.arrays import is_tensor, to_host
 Value = TypeVar("Value")
 Number = TypeVar("Number", int, float)
 _PASSED_ON = (ASPError, OSError, MemoryError)
+_waits = itertools.count()
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -38,6 +42,15 @@ def from_first_rank(value: Value) -> Value:
     if rank_and_count()[1] > 1:
         distributed.broadcast_object_list(values, 0)
     return values[0]
+
+
+def wait_for_first_rank() -> None:
+    """Return when the first rank has called this too, however late. A collective would give up on it."""
+    rank, ranks = rank_and_count()
+    if ranks > 1:
+        key = f"paddlenlp_asp/{next(_waits)}"
+        while not core.create_or_get_global_tcp_store().add(key, int(rank == 0)):
+            time.sleep(0.1)
 
 
 def count_over_ranks(*counts: int | paddle.Tensor) -> list[int]:

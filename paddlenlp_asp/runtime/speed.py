@@ -19,15 +19,15 @@ _KEPT_BYTES = 1 << 30
 _MOST_THREADS = 8
 
 
-def without_views(is_semi_auto: bool = False) -> AbstractContextManager[None]:
-    """In a single process on a CPU, have a transpose or a slice copy its values at once inside.
+def without_views(needs_views: bool) -> AbstractContextManager[None]:
+    """On a CPU, have a transpose or a slice copy its values at once inside, unless the code `needs_views`.
 
     Paddle's CPU kernels copy such a view anyway, and by a far slower kernel. A view that was made before
-    cannot be used inside, so this is only for code that loads its own model. The parallel modes keep
-    their views, because Paddle loads a distributed checkpoint by writing into slices.
+    cannot be used inside, so this is only for code that loads its own model. Training in parallel needs
+    views, because Paddle shards and loads weights by writing into slices.
     """
-    if paddle.get_device() == "cpu" and paddle.distributed.get_world_size() == 1 and not is_semi_auto:
-        return flag_guard("FLAGS_use_stride_kernel", False)
+    if paddle.get_device() == "cpu":
+        return flag_guard("FLAGS_use_stride_kernel", needs_views)
     return nullcontext()
 
 

@@ -1,5 +1,6 @@
 """The teacher that a trained language model gets unless the user says otherwise, where it can have one."""
 
+from paddle.base.core import size_of_dtype
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
@@ -11,15 +12,12 @@ from ..integrations.paddlenlp.run_settings import recorded_settings
 from ..metadata import config_metadata
 from ..models.config import check_original, load_config, plain_name
 from ..pruning.sparse_model import is_pruned
-from ..runtime.offload import device_bytes
-from ..runtime.ranks import all_gather_objects
-from ..runtime.tensors import size_of
 from ..tasks.generate import Generate
 from ..tasks.own_text import LENGTH, can_write
+from ..training.memory import OPTIMIZER_BYTES, bytes_for_weights, share_of_memory
 from .language_model import LanguageModelArguments
 
 _USABLE_MEMORY = 0.95
-_OPTIMIZER_BYTES = 12
 # For each token: the values that a block keeps for each channel, and the bytes of a score or a logit.
 _VALUES_PER_CHANNEL = 40
 _BYTES_PER_SCORE = 8
@@ -77,23 +75,19 @@ def fits_with_teacher(
 ) -> bool:
     """Estimate whether a batch of this shape fits on each device. It errs on the safe side."""
     config = model.config
-    weights = model.parameters()
-    width = weights[0].element_size()
-    # The student, the teacher and the mask.
-    per_weight: float = 2 * width + 1
+    width = size_of_dtype(model.parameters()[0].dtype)
+    for_training = 0.0
     if not is_frozen:
-        per_weight += 4 if args.amp_master_grad else width
-        per_weight += _OPTIMIZER_BYTES / max(args.sharding_parallel_degree, 1)
+        gradient = 4 if args.amp_master_grad else width
+        for_training = gradient + OPTIMIZER_BYTES / max(args.sharding_parallel_degree, 1)
     per_block = _VALUES_PER_CHANNEL * config.hidden_size * width
     if not config.use_flash_attention:
         per_block += _BYTES_PER_SCORE * config.num_attention_heads * length
     # With recompute, what all blocks keep is about as much as one more needs.
     blocks = 2 if args.recompute else config.num_hidden_layers
     per_token = blocks * per_block + _BYTES_PER_LOGIT * config.vocab_size
-    needed = per_weight * sum(map(size_of, weights)) + per_token * rows * length
-    if args.device == "cpu":
-        needed *= args.world_size
-    return all(all_gather_objects(needed <= _USABLE_MEMORY * device_bytes()))
+    needed = bytes_for_weights(model, width, for_training) + per_token * rows * length
+    return share_of_memory(needed) <= _USABLE_MEMORY
 
 
 def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> None:

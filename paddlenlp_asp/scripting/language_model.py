@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
+from paddle import Tensor, nn
 from paddlenlp import transformers
 from paddlenlp.trainer import TrainerCallback
 from paddlenlp.trainer.trainer_utils import EvalPrediction
@@ -13,11 +14,15 @@ from paddlenlp.transformers.configuration_utils import LlmMetaConfig, llmmetacla
 
 from ..config import flag
 from ..errors import ASPError, parse_choice
+from ..files import Json
 from ..integrations.paddlenlp.trainer import ASPTrainer
-from ..metadata import config_of
-from ..parallel.split import ModelSplit
+from ..metadata import config_of, config_owner
+from ..models.families import lm_head_of
+from ..parallel.split import ModelSplit, mode_without_blocks
+from ..runtime.layers import hooked
 from ..runtime.outputs import IGNORED_LABEL, main_output
 from ..tasks.generate import perplexity_of
+from ..training.distillation import Loss
 from .flags import DEFAULT_ONLY, ScriptArguments
 
 
@@ -64,6 +69,23 @@ class LanguageModelTrainer(ASPTrainer):
         if args.measures_accuracy:
             settings |= {"compute_metrics": _accuracy, "preprocess_logits_for_metrics": self._likeliest}
         super().__init__(args=args, callbacks=[*callbacks, *args.callbacks()], **settings)
+
+    def compute_loss(self, model: nn.Layer, inputs: Any, return_outputs: bool = False) -> Loss:  # type: ignore[override]
+        """Return the loss, for which no logits are made at the padding or in a prompt."""
+        head = lm_head_of(self.model)
+        teacher = self.asp_run and self.asp_run.teacher
+        needs_all = return_outputs or (teacher and teacher.teaches_on_data)
+        if needs_all or not head or mode_without_blocks(config_owner(self.model)):
+            return super().compute_loss(model, inputs, return_outputs)
+        is_scored = inputs["labels"] != IGNORED_LABEL
+        if is_scored.all() or not is_scored.any():
+            return super().compute_loss(model, inputs)
+
+        def take_scored(_: nn.Layer, args: tuple[Tensor, ...], kwargs: Json) -> tuple[object, Json]:
+            return (args[0][is_scored].unsqueeze(0), *args[1:]), kwargs
+
+        with hooked([head], take_scored, before=True):
+            return super().compute_loss(model, inputs | {"labels": inputs["labels"][is_scored].unsqueeze(0)})
 
     def perplexity(self, data: paddle.io.Dataset, prefix: str) -> dict[str, float]:
         """Evaluate, print the perplexity, and return all metrics."""

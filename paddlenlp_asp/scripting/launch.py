@@ -72,7 +72,7 @@ def running(args: TrainingArguments) -> Iterator[str | None]:
     set_up(args)
     keep_freed_memory()
     use_all_cores()
-    with without_views(args.enable_auto_parallel), avoiding_slow_kernels():
+    with without_views(args.enable_auto_parallel or args.world_size > 1), avoiding_slow_kernels():
         if args.do_train:
             with claim_output_dir(args):
                 yield checkpoint_to_resume(args)

@@ -16,9 +16,7 @@ def text_in_place_of(option: str, own: OwnText) -> Text:
     """
     samples = replace(own, seed=UNSEEN).samples(CALIBRATION_TOKENS)
     if not samples:
-        raise ASPError(
-            f"This model cannot write its own text. Give {option}: text like that which it will see."
-        )
+        raise cannot_write(option)
     # Reading the text adds these again.
     before, _ = SampleMaker(own.task, None).special_ids
     text = Text(
@@ -26,3 +24,8 @@ def text_in_place_of(option: str, own: OwnText) -> Text:
     )
     text.name = "the model's own text"
     return text
+
+
+def cannot_write(option: str) -> ASPError:
+    """Return the error for a model that needs the text of `option`."""
+    return ASPError(f"This model cannot write its own text. Give {option}: text like that which it will see.")

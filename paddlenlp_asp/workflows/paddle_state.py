@@ -1,6 +1,7 @@
 """A clean state of Paddle for a workflow to run in."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,10 +15,11 @@ owns_process = ContextVar("owns_process", default=False)
 
 
 @contextmanager
-def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator[None]:
+def using_paddle(device: str | None = "cpu", dtype: str = "float32", trains: bool = False) -> Iterator[None]:
     """Give Paddle the state of a new process, on `device`, and restore the caller's state afterwards.
 
-    For None, the device stays as it is. `dtype` is only checked against the device.
+    For None, the device stays as it is. `dtype` is only checked against the device. `trains` says
+    that a Trainer runs inside.
     """
     try:
         require_paddle()
@@ -52,5 +54,27 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32") -> Iterator
         if owns_process.get():
             keep_freed_memory()
         stack.enter_context(avoiding_slow_kernels())
-        with without_views(), own_random_state(0), paddle.utils.unique_name.guard(), paddle.enable_grad():
+        needs_views = trains and paddle.distributed.get_world_size() > 1
+        with (
+            without_views(needs_views),
+            own_random_state(0),
+            paddle.utils.unique_name.guard(),
+            paddle.enable_grad(),
+        ):
             yield
+
+
+def join_ranks() -> None:
+    """Under Paddle's launcher, join the other processes, so that they share the work."""
+    from paddle import distributed
+
+    from ..cpu_backend import enable_cpu_parallel
+
+    if distributed.get_world_size() > 1 and not distributed.is_initialized():
+        enable_cpu_parallel()
+        distributed.init_parallel_env()
+
+
+def is_first_rank() -> bool:
+    """Return False in all but one of the launcher's processes. It needs no Paddle."""
+    return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"

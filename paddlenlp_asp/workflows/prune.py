@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,7 @@ from ..storage.journal import Journal
 from ..storage.output_folder import new_folder
 from .common import Result, command_line, workflow
 from .options import Dtype, Words, explicit_settings, optional_text
-from .paddle_state import using_paddle
+from .paddle_state import is_first_rank, join_ranks, using_paddle
 
 # The dense model's outputs for these wait in host memory while the model is pruned.
 _COMPARED_TOKENS = 2048
@@ -67,7 +68,7 @@ def prune(
 
     Returns:
         The `output_dir`, the names of the `pruned` weights, and the `verdict` and the other keys of
-        `compare`, on held-out text.
+        `compare`, on held-out text. Under Paddle's launcher, only the first rank gets these.
     """
     method = ASPConfig.parse(method=method).with_method_for(trained=True).method
     settings = explicit_settings(
@@ -84,7 +85,8 @@ def prune(
     text = optional_text(calibration_file, encoding, text_columns)
     final = user_path(output_dir).resolve()
     finished_blocks = final.parent / f".{final.name}.blocks"
-    with new_folder(output_dir, model) as folder, using_paddle(device):
+    writing = new_folder(output_dir, model) if is_first_rank() else nullcontext(final)
+    with writing as folder, using_paddle(device):
         from ..data.examples import Examples
         from ..data.samples import Samples
         from ..models.offloaded import load_offloaded, save_in_source_format
@@ -99,6 +101,7 @@ def prune(
         from ..tasks.sample_maker import Sample
         from .own_text import text_in_place_of
 
+        join_ranks()
         network, tokenizer = load_offloaded(model, dtype)
         sparse = SparseModel(network, settings_of(model_metadata(network), settings))
         was_dense = bool(sparse.dense_weights())
@@ -130,6 +133,8 @@ def prune(
             digest_of_samples(samples),
         ]
         prune_offloaded(sparse, samples, Journal(finished_blocks, inputs), own_text.samples)
+        if not is_first_rank():
+            return Result()
 
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments, compare, load_pretrained, prune
-from paddlenlp_asp.scripting import default_teacher
 from tests.examples.test_run_finetune import LORA, prepared
 from tests.ranks import on_ranks
 from tests.support import assert_same, assert_trained_sparse, llama, run_example, trainer_for, weights
@@ -74,7 +73,7 @@ def test_a_run_that_can_have_no_teacher_goes_on_and_says_so(cause, tmp_path, mon
         prune(tmp_path / "dense", method="magnitude", output_dir=tmp_path / "pruned")
         flags["model_name_or_path"] = tmp_path / "pruned"
     else:
-        monkeypatch.setattr(default_teacher, "device_bytes", lambda: 100_000)
+        monkeypatch.setattr("paddlenlp_asp.training.memory.device_bytes", lambda: 100_000)
     assert run_example("run_finetune", **flags)["asp_pruned_weights"] == 14
     assert "without a teacher" in log.text and cause in log.text
     assert not history(tmp_path / "out", "asp_teacher_loss")
@@ -102,6 +101,7 @@ def test_pretraining_has_a_teacher_only_for_trained_weights(is_trained, tmp_path
 LAYOUTS = {
     "data": {"per_device_train_batch_size": 2},
     "tensor": {"tensor_parallel_degree": 2},
+    "pipeline": {"pipeline_parallel_degree": 2, "per_device_train_batch_size": 4},
     "stage2": {"per_device_train_batch_size": 2, "sharding": "stage2"},
     "stage3": {"per_device_train_batch_size": 2, "sharding": "stage3"},
 }
@@ -116,7 +116,7 @@ def test_a_taught_run_resumes_under_another_layout(mode, tmp_path):
     del flags["asp_method"]
     flags |= {"resume_from_checkpoint": tmp_path / "out/checkpoint-3", "output_dir": tmp_path / "ranks"}
     on_ranks(2, run_example, "run_finetune", **flags | {f"{mode}_parallel_degree": 2})
-    assert len(history(tmp_path / "ranks", "asp_teacher_loss")) == {"tensor": 6, "pipeline": 3}[mode]
+    assert len(history(tmp_path / "ranks", "asp_teacher_loss")) == 6
 
 
 @pytest.mark.slow
@@ -124,6 +124,7 @@ def test_a_taught_run_resumes_under_another_layout(mode, tmp_path):
     ("layout", "lora"),
     [
         ("data", False),
+        ("pipeline", False),
         ("tensor", True),
         *(
             pytest.param(layout, False, marks=pytest.mark.exhaustive)

@@ -146,9 +146,10 @@ def test_sr_ste_under_semi_auto_parallel(flags, tmp_path):
 
 
 def test_an_interleaved_pipeline_calibrates_and_distils(tmp_path):
-    config = {"num_hidden_layers": 4}
-    flags = PIPELINE | {"config": config | {"virtual_pp_degree": 2}, "gradient_accumulation_steps": 4}
-    results = on_ranks(2, job.train, tmp_path, **flags | RECIPES["sparsegpt"])
+    config = {"num_hidden_layers": 8, "tie_word_embeddings": True}
+    flags = {"pipeline_parallel_degree": 4, "gradient_accumulation_steps": 4}
+    flags["config"] = config | {"virtual_pp_degree": 2}
+    results = on_ranks(4, job.train, tmp_path, **flags | RECIPES["sparsegpt"])
     assert_equals_one_process(results, one_process(config=config, **RECIPES["sparsegpt"]), flags)
 
 

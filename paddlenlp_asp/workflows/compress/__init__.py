@@ -9,7 +9,7 @@ from ...models.source import Name, check_model_name
 from ...storage.output_folder import locked
 from ..common import Result, workflow
 from ..options import Target, Words, check_label_column, optional_text
-from ..paddle_state import using_paddle
+from ..paddle_state import is_first_rank, join_ranks, using_paddle
 from .earlier_run import check_output_dir, finished_report
 
 
@@ -73,19 +73,29 @@ def compress(
         from .job import Data, Goal, Job
         from .notices import tell_what_to_expect
         from .output import search_and_ship
+        from .ranks import follow_orders, order, recovery_dtype
         from .report import summary_of
 
+        join_ranks()
         data = Data(text, labelled, label_column, num_samples, max_seq_length)
         job = Job(model, data, Goal(format, target, max_loss, max_steps, dtype), output)
+        if not job.is_pruned:
+            # It raises now, and not after the pruning.
+            recovery_dtype(job)
+        if not is_first_rank():
+            follow_orders(job)
+            return Result()
         output.mkdir(parents=True, exist_ok=True)
         with locked(output / ".compress.lock"):
             finish_killed_saves(output)
             report = finished_report(output, job.inputs, job.goal)
             if report is None:
                 if text is None:
+                    order(Job.write_text)
                     job.write_text()
                 tell_what_to_expect(job)
                 report = search_and_ship(job)
             if report["ok"]:
                 job.journal.remove()
+        order(None)
     return Result(summary_of(report, output), json, **report)

@@ -37,7 +37,7 @@ from ...tasks.own_text import OwnText, can_write
 from ...tasks.sample_maker import Sample
 from ..common import FailedRun
 from ..options import Target
-from ..own_text import text_in_place_of
+from ..own_text import cannot_write, text_in_place_of
 from .budget import needs_more_text
 from .earlier_run import WORK
 
@@ -113,8 +113,7 @@ class Job:
             self._split_text(self.data.text)
             steps = math.ceil(_MOST_PASSES * tokens_in(self.samples) / STEP_TOKENS)
         elif not can_write(self.task):
-            # It raises, before anything is written.
-            self.write_text()
+            raise cannot_write("--text_file")
         self.most_steps = self.wanted.max_steps or min(steps, _MOST_STEPS)
         self.goal = asdict(Goal(self.format, self.target, self.budget, self.most_steps, self.wanted.dtype))
 

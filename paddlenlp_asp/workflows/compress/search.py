@@ -5,28 +5,26 @@ layer costs sparsity, which is the aim. A remedy is tried only if the measured l
 """
 
 import shutil
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from glob import escape
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 
 from ...files import Json
 from ...models.offloaded import load_offloaded, save_in_source_format
 from ...models.source import Name
-from ...pruning.prune import prune_offloaded
-from ...pruning.sparse_model import SparseModel
+from ...runtime.ranks import rank_and_count
 from ...scoring.verdict import AT_CHANCE
 from ...storage.discovery import checkpoints_in
 from ...storage.journal import run_stage
 from ...storage.output_folder import atomic_folder
 from ...tasks.batches import first_tokens, samples_in, tokens_in
 from ..common import FailedRun
-from ..recover import recover
 from ..sensitivity import layer_costs
 from .budget import can_tell, decide, next_dense_layers, share_of
 from .job import STEP_TOKENS, Job
 from .progress import Progress
+from .ranks import order, pruned_model, recover_model
 from .shipping import export_and_score, export_dense, runner_of
 
 _FIRST_STEPS = 250
@@ -197,13 +195,8 @@ class Search:
 
         def write() -> None:
             with self.progress.stage("pruning", title):
-                network, tokenizer = load_offloaded(job.model)
-                exclude = (*job.sparse.settings.exclude, *map(escape, dense_layers))
-                settings = replace(
-                    job.sparse.settings, exclude=exclude, calibration_samples=job.data.num_samples
-                )
-                sparse = SparseModel(network, settings.with_method_for(trained=True))
-                prune_offloaded(sparse, job.calibration, job.journal, job.own_text.samples)
+                order(pruned_model, dense_layers)
+                sparse, tokenizer = pruned_model(job, dense_layers)
                 with atomic_folder(folder, exist_ok=True) as new:
                     save_in_source_format(sparse, tokenizer, new)
 
@@ -216,21 +209,16 @@ class Search:
         *earlier, steps = recoveries
         self.progress.tokens["recovering"] = STEP_TOKENS * steps
         model = self._prune(self._dense_layers)
+        # Another number of ranks has another schedule, and could not go on from a checkpoint.
+        folder_of = partial(job.journal.folder, "recovery", rank_and_count()[1], self._dense_layers)
         if earlier:
-            model = job.journal.folder("recovery", self._dense_layers, earlier)
-        folder = job.journal.folder("recovery", self._dense_layers, recoveries)
+            model = folder_of(earlier)
+        folder = folder_of(recoveries)
 
         def train() -> None:
             with self.progress.stage("recovering", f"Recovering for {steps:,} steps"):
-                recover(
-                    model,
-                    teacher=job.model,
-                    train_file=job.training_text,
-                    output_dir=folder,
-                    max_steps=steps,
-                    max_seq_length=job.data.max_seq_length,
-                    batch_tokens=STEP_TOKENS,
-                )
+                order(recover_model, model, folder, steps)
+                recover_model(job, model, folder, steps)
 
         run_stage(folder, train)
         for name in checkpoints_in(folder):

@@ -1,5 +1,6 @@
 """`recover`: a pruned model learns from its dense original."""
 
+from contextlib import ExitStack
 from typing import Literal
 
 from ...data.text import Text, TextSource
@@ -73,9 +74,9 @@ def recover(
             raise ASPError(f"{output_dir} is the folder of {name}. Give another output_dir.")
     text = None if train_file is None else Text.of(train_file, encoding, text_columns)
     settings = explicit_settings(pattern=pattern, mask_algo=mask_algo, include=include, exclude=exclude)
-    with using_paddle(device, dtype):
+    with using_paddle(device, dtype, trains=True):
         from ...integrations.paddlenlp.run_folder import START_AGAIN, claim_output_dir
-        from ...runtime.ranks import fail_together
+        from ...runtime.ranks import fail_together, wait_for_first_rank
         from ...scoring.comparison import describe
         from .run import Recovery
 
@@ -96,7 +97,8 @@ def recover(
             run.load_student()
             run.read_text(text, max_seq_length, batch_tokens, allow_changed_inputs)
             distances = run.train(checks_anew=allow_changed_inputs)
-            with fail_together():
+            with fail_together(), ExitStack() as stack:
+                stack.callback(wait_for_first_rank)
                 if run.args.process_index != 0:
                     return Result()
                 before, after, verdict = run.save_the_better(as_paddle=format == "paddle")
