@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle import nn
+from paddlenlp.transformers import PretrainedModel
 
 from ..errors import ASPError
 from ..lora.masking import base_of
@@ -27,7 +28,7 @@ from ..runtime.outputs import (
     main_output,
     predictions,
 )
-from ..runtime.patching import replaced
+from ..runtime.patching import layers_in, replaced
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import host_copy, on_current_device, size_of, whole
 from ..tasks.base import Task, Tokens
@@ -64,6 +65,7 @@ class Teacher:
         self._model = sparse.model
         self._config = config_of(sparse.model)
         self._head = lm_head_of(sparse.model)
+        self._encoders = encoders_in(sparse.model)
         self._split = sparse.split
         self._task = task
         self._share = sparse.settings.distill_weight
@@ -179,12 +181,10 @@ class Teacher:
     @contextmanager
     def _hidden_states(self) -> Iterator[list[paddle.Tensor]]:
         """Collect each output of the blocks or of the model's backbone, if the student learns from those."""
-        base = base_of(self._model)
-        backbone = getattr(base, "base_model", base)
         blocks = blocks_of(self._model) if self.teaches_blocks else []
         layers = blocks
-        if not blocks and self._task.has_small_output and backbone is not base:
-            layers = [backbone]
+        if not blocks and self._task.has_small_output:
+            layers = self._encoders
         states = []
 
         def record_output(layer: nn.Layer, args: object, kwargs: object, output: object) -> None:
@@ -199,13 +199,26 @@ class Teacher:
         tokens = Tokens.in_inputs(inputs, self._config)
         if self._head:
             return self.distance(call.output, self._last_states(inputs), tokens, call.labels)
-        with self.running(), self._hidden_states() as states:
+        texts = []
+
+        def record_text(layer: nn.Layer, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
+            texts.append(Tokens.in_inputs(inputs_by_name(layer, args, kwargs), self._config))
+
+        with (
+            self.running(),
+            self._hidden_states() as states,
+            hooked(self._encoders, record_text, before=True),
+        ):
             wanted = self._model(*call.args, **call.kwargs)
         with paddle.amp.auto_cast(False):
-            state_errors = list(map(tokens.state_error, call.states, states))
             if self.teaches_blocks:
-                return sum(state_errors) / len(call.states)
-            return sum(state_errors, self.distance(call.output, wanted, tokens, call.labels))
+                texts = [tokens] * len(states)
+            error = sum(map(Tokens.state_error, texts, call.states, states)) / max(len(states), 1)
+            # A model of pairs may return only its loss, or to `EmbeddingTrainer` its vectors.
+            lacks_logits = call.kwargs.get("return_encode") or main_output(call.output).ndim <= 1
+            if states and (self.teaches_blocks or lacks_logits):
+                return error
+            return error + self.distance(call.output, wanted, tokens, call.labels)
 
     def _last_states(self, inputs: dict[str, Any]) -> paddle.Tensor:
         """Return the input of a language model's head."""
@@ -256,8 +269,17 @@ def _has_loss(result: Loss) -> bool:
 
 
 def check_has_logits(layer: nn.Layer, args: object, kwargs: object, output: object) -> None:
-    """Raise if a model's `output` has no logits. It is a forward hook."""
-    _logits_in(output)
+    """Raise if a model's `output` has no logits, unless an encoder's states can teach. It is a hook."""
+    if not encoders_in(layer):
+        _logits_in(output)
+
+
+def encoders_in(model: nn.Layer) -> list[nn.Layer]:
+    """Return the backbones inside a model with a head or a Layer of the user's. A backbone has none."""
+    base = base_of(model)
+    backbones = {layer.base_model for layer in layers_in(base, PretrainedModel)}
+    # The two halves of a BART count as models too.
+    return list(backbones.difference([base], *map(nn.Layer.sublayers, backbones)))
 
 
 def _logits_in(output: object) -> list[paddle.Tensor]:

@@ -8,11 +8,12 @@ import pytest
 from paddle import nn
 from paddlenlp.data import DataCollatorForEmbedding
 from paddlenlp.datasets.embedding_dataset import Pair, Sequence
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import BertConfig, BertModel, Qwen2Config, Qwen2SentenceEmbedding
 from paddlenlp.trl import EmbeddingTrainer
 
-from paddlenlp_asp import ASPCallback, prune_model
+from paddlenlp_asp import ASPCallback, enable_cpu_parallel, prune_model
+from tests.ranks import on_ranks
 from tests.support import SIZES, VOCABULARY, fresh_names, is_2_4, linears, weights
 
 SIZES = SIZES | {"initializer_range": 0.2}
@@ -156,3 +157,91 @@ def test_prune_model_gives_plain_texts_to_the_encoder_of_a_model_of_pairs():
     prune_model(model, method="sparsegpt", calibration=[{"input_ids": passage} for _, passage in PAIRS])
     for name, weight in linears(weights(model)).items():
         assert is_2_4(weight) and (weight != dense[name])[weight != 0].any()
+
+
+@pytest.mark.parametrize("kind", ["embedding_trainer", *KINDS])
+def test_a_contrastive_loss_retrains_with_its_teacher(tmp_path, kind, log):
+    def teacher_losses(share):
+        settings = {"recipe": "retrain", "retrain_length": 8, "method": "magnitude", "distill_weight": share}
+        trainer = pair_trainer(kind, tmp_path / str(share), settings, learning_rate=3e-3)
+        trainer.train()
+        assert all(map(is_2_4, linears(weights(trainer.model)).values()))
+        lines = [line for line in trainer.state.log_history if "asp_teacher_loss" in line]
+        assert len(lines) == 16
+        for line in lines:
+            blend = share * line["asp_teacher_loss"] + (1 - share) * line["asp_task_loss"]
+            assert line["loss"] == pytest.approx(blend, rel=1e-4)
+        return np.mean([line["asp_teacher_loss"] for line in lines[-6:]])
+
+    assert teacher_losses(0.999) < 0.8 * teacher_losses(0.001)
+    assert "Cannot measure" not in log.text
+
+
+def test_without_logits_the_teachers_loss_is_that_of_the_real_tokens_states(tmp_path):
+    settings = {"distill": True, "method": "magnitude"}
+    trainer = pair_trainer("flat_layer", tmp_path, settings, learning_rate=0, per_device_train_batch_size=24)
+
+    def states():
+        texts = [[paddle.to_tensor(ids[None]) for ids in side] for side in zip(*PAIRS, strict=True)]
+        return [np.hstack([trainer.model.bert(ids)[0].numpy() for ids in side]) for side in texts]
+
+    dense = states()
+    trainer.train()
+    errors = [
+        (((own - one) ** 2).sum(-1) / (one**2).sum(-1)).mean()
+        for own, one in zip(states(), dense, strict=True)
+    ]
+    assert trainer.state.log_history[1]["asp_teacher_loss"] == pytest.approx(np.mean(errors), rel=1e-4)
+
+
+def step_of_embedding_trainer(folder, accumulation, share, flags):
+    """One step of plain gradient descent, on pairs of one length. Returns the loss and the update."""
+    if flags or paddle.distributed.get_world_size() > 1:
+        enable_cpu_parallel()
+    ranks = paddle.distributed.get_world_size()
+    trainer = embedding_trainer(
+        folder / str(accumulation),
+        {"distill": True, "method": "sparsegpt", "distill_weight": share},
+        max_steps=1,
+        gradient_accumulation_steps=accumulation,
+        per_device_train_batch_size=24 // accumulation // ranks,
+        **flags,
+    )
+    trainer.train_dataset = trainer.train_dataset[::12] * 12
+    trainer.embedding_negatives_cross_device = "sharding" in flags
+    trainer.optimizer = paddle.optimizer.SGD(1.0, parameters=trainer.model.parameters())
+    before = {}
+
+    class AfterPruning(TrainerCallback):
+        def on_prune_end(self, *_, **__):
+            before.update(linears(weights(trainer.model)))
+
+    trainer.add_callback(AfterPruning)
+    loss = trainer.train().training_loss
+    after = weights(trainer.model)
+    return loss, np.hstack([(after[name] - before[name]).ravel() for name in before])
+
+
+def assert_near(first, second, tolerance):
+    for one, other in zip(first, second, strict=True):
+        assert np.linalg.norm(one - other) < tolerance * np.linalg.norm(other)
+
+
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_the_embedding_trainer_learns_the_same_when_it_accumulates(tmp_path, share):
+    assert_near(*(step_of_embedding_trainer(tmp_path, steps, share, {}) for steps in (3, 1)), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (2, {}),
+        (2, {"sharding": "stage1", "sharding_parallel_degree": 2}),
+        (1, {"fp16": True, "scale_loss": 64}),
+    ],
+)
+def test_it_learns_the_same_from_its_teacher_on_two_ranks_and_with_a_scaler(tmp_path, ranks, flags):
+    expected = step_of_embedding_trainer(tmp_path / "plain", 3, 1, {})
+    for found in on_ranks(ranks, step_of_embedding_trainer, tmp_path, 3, 1, flags):
+        assert_near(found, expected, 0.05 if "fp16" in flags else 1e-3)

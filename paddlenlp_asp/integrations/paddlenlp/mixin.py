@@ -42,6 +42,7 @@ from .causal_mask import skip_causal_masks
 from .checkpointing import Checkpointer
 from .checks import asp_callbacks, checked_metadata, warn_if_turning_dense
 from .events import EventsMixin
+from .gradient_cache import backward_with_teacher
 from .pruning_cost import with_entry
 from .run_folder import RunFolder, claim_output_dir
 from .run_pruning import remove_blocks
@@ -212,6 +213,13 @@ class ASPTrainerMixin(_Trainer):
         run = self.asp_active_run()
         with run.in_pipeline(model) if run else nullcontext():
             return super().training_pipeline_step(model, inputs)
+
+    def accum_forward_backward(self, model: nn.Layer) -> paddle.Tensor:
+        # Only `EmbeddingTrainer` has this method.
+        run = self.asp_active_run()
+        if run and run.teacher and run.metadata():
+            return backward_with_teacher(self, run.teacher, super().accum_forward_backward, model)
+        return super().accum_forward_backward(model)
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         run = self.asp_active_run()
