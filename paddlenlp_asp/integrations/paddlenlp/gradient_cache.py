@@ -6,6 +6,7 @@ It then runs each batch again, and passes the kept gradients back. The teacher j
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import paddle
 from paddle import nn
@@ -26,7 +27,8 @@ def backward_with_teacher(
     losses = []
 
     def embed(**inputs: object) -> list[paddle.Tensor]:
-        loss, vectors = teacher.blend(lambda: (joint_loss, model(**inputs)), None)  # type: ignore[misc]
+        blended: Any = teacher.blend(lambda: (joint_loss, model(**inputs)), None)
+        loss, vectors = blended
         losses.append(loss.detach())
         # The loss rides on the vectors with a gradient of its own, so that one backward pass serves both.
         loss.register_hook(lambda _: gradient)
