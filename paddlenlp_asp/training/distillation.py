@@ -215,7 +215,7 @@ class Teacher:
                 texts = [tokens] * len(states)
             error = sum(map(Tokens.state_error, texts, call.states, states)) / max(len(states), 1)
             # A model of pairs may return only its loss, or to `EmbeddingTrainer` its vectors.
-            lacks_logits = call.kwargs.get("return_encode") or main_output(call.output).ndim <= 1
+            lacks_logits = call.kwargs.get("return_encode") or _has_loss(main_output(call.output))
             if states and (self.teaches_blocks or lacks_logits):
                 return error
             return error + self.distance(call.output, wanted, tokens, call.labels)
