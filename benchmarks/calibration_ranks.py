@@ -1,7 +1,7 @@
 """`prune` on two ranks against one process: the time that calibration takes, and the distance that it leaves.
 
 DATA holds wikigold/ and python_docs/. Each process has one thread, and the times are by the clock, so run it
-alone on two cores or more. The whole command also loads, scores and saves the model, which ranks do not share.
+alone on two cores or more. The whole command also loads, scores and saves, which ranks do not share.
 """
 
 import argparse

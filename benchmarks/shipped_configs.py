@@ -1,8 +1,8 @@
 """The shipped 8-GPU configs on eight simulated devices, at 1/256 of their size. Figures are scaled back up.
 
-`llama` and `qwen2` run the split_param configs through pruning, a checkpoint and a resume, on devices that
-reject more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have no limit.
-Name runs to make only those.
+`llama`, `qwen2` and `tp2pp4` run their configs with a teacher, through pruning, a checkpoint and a resume, on
+devices that reject more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have
+no teacher and no limit. Name runs to make only those.
 """
 
 import re
@@ -18,6 +18,7 @@ from harness import chosen_names
 from paddlenlp.trainer import TrainerCallback
 from paddlenlp.utils.log import logger
 
+from paddlenlp_asp.files import read_json
 from paddlenlp_asp.runtime.offload import release_freed_memory
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
@@ -25,16 +26,16 @@ from tests.device.ranks import on_devices
 DEVICES = 8
 GIB = 2**30 / shipped.SCALE
 LLAMA = "llama/pretrain_argument.json"
-VARIANT = {"capacity": 0, "asp_method": "magnitude", "max_steps": 2}
+VARIANT = {"capacity": 0, "asp_method": "magnitude", "asp_distill": False, "max_steps": 2}
 PLAIN_SHARDING = VARIANT | {"sharding_parallel_config": ""}
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": (LLAMA, {}),
     "qwen2": ("qwen2/pretrain_argument.json", {}),
     "sr_ste": (LLAMA, VARIANT | {"asp_recipe": "sr_ste"}),
-    "distill": (LLAMA, VARIANT | {"asp_distill": True}),
+    "no teacher": (LLAMA, VARIANT),
     "stage2": (LLAMA, PLAIN_SHARDING | {"sharding": "stage2"}),
     "stage3": (LLAMA, PLAIN_SHARDING | {"sharding": "stage3"}),
-    "tp2pp4": ("llama/pretrain_argument_tp2pp4.json", VARIANT | {"gradient_accumulation_steps": 4}),
+    "tp2pp4": ("llama/pretrain_argument_tp2pp4.json", {"gradient_accumulation_steps": 4}),
 }
 
 
@@ -82,6 +83,8 @@ def run(folder: Path, config: str, flags: dict[str, Any], host_phase: str) -> fl
     costs, metrics, rises = zip(*ranks, strict=True)
     peaks = {phase: max(cost.peak for rank in costs for cost in rank[phase]) / GIB for phase in costs[0]}
     print("  device GiB, fullest rank:", ", ".join(f"{phase} {peak:.1f}" for phase, peak in peaks.items()))
+    trained = read_json(folder / "out/checkpoint-2/trainer_state.json")["log_history"]
+    print(f"  it has a teacher: {any('asp_teacher_loss' in entry for entry in trained)}")
     if host_phase == "save":
         copied = [rank["save"][0].host_bytes / GIB for rank in costs]
         print(f"  GiB copied to the host in a save: all ranks {sum(copied):.0f}, fullest {max(copied):.0f}")
@@ -102,7 +105,7 @@ def main() -> None:
             shipped.prepare(folder, config.partition("/")[0])
             print(name, flush=True)
             loss = run(folder, config, flags, "save")
-            if not flags:
+            if "capacity" not in flags:
                 print(f"{name}, resumed", flush=True)
                 print(f"  the same final loss: {run(folder, config, flags, 'load') == loss}", flush=True)
 

@@ -6,6 +6,7 @@ Buckets and budgets are divided by 256. benchmarks/shipped_configs.py runs the f
 
 import functools
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -98,9 +99,14 @@ def scaled_budgets():
     stack = ExitStack()
     for owner, name in [(PaddleOps, "tile_size"), (tensors, "_MOST_VALUES")]:
         stack.enter_context(replaced(owner, name, getattr(owner, name) // SCALE))
+    stack.enter_context(replaced(paddle.device, "get_device_properties", _scaled_properties))
     slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2**20 // SCALE)
     stack.enter_context(replaced(sharding, "group_sharded_parallel", slicing))
     return stack
+
+
+def _scaled_properties(_):
+    return SimpleNamespace(total_memory=CAPACITY)
 
 
 class _MeterWithAllSamples(Meter):

@@ -5,16 +5,20 @@ import io
 import json
 import os
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import paddle
 import pytest
 from paddle import distributed
 from paddlenlp.trainer import TrainerCallback
 
-from paddlenlp_asp import create_mask, load_pretrained
+from paddlenlp_asp import compress, create_mask, load_pretrained
 from paddlenlp_asp.cli import main
 from paddlenlp_asp.pruning.calibration.pipeline import calibrate
+from paddlenlp_asp.runtime.patching import replaced, wrapped
+from paddlenlp_asp.workflows.recover.run import Recovery
 from tests.device import shipped, simulator
 from tests.device.ranks import on_devices
 from tests.examples.test_finetune_bert import settings, write_data  # noqa: F401
@@ -166,3 +170,28 @@ def test_a_language_model_writes_on_the_device_and_is_pruned_as_on_the_host(tmp_
     on_devices(1, command_on_the_device, *words, tmp_path / "device")
     command(*words, tmp_path / "host")
     assert_same(*(weights(load_pretrained(tmp_path / name)[0]) for name in ("device", "host")))
+
+
+def compressed_within(capacity, dense, output):
+    """Returns the sparse share, and the types in which the recoveries have computed."""
+    types = []
+    properties = SimpleNamespace(total_memory=capacity)
+
+    def note_type(train, self, **kwargs):
+        types.append((self.args.bf16, self.args.sharding_parallel_degree))
+        return train(self, **kwargs)
+
+    with (
+        replaced(paddle.device, "get_device_properties", lambda _: properties),
+        wrapped(Recovery, "train", note_type),
+    ):
+        result = compress(dense, text_file="builtin:pydoc", output_dir=output, num_samples=8, max_steps=4)
+    return vars(result).get("sparse_share"), types
+
+
+def test_compress_recovers_in_bfloat16_with_sharding_where_float32_would_not_fit(tmp_path):
+    model = build("LlamaForCausalLM", vocab_size=320)
+    dense = save(model, tmp_path / "dense", pruned=False, tokenizer=True)
+    capacity = 17 * sum(weight.size for weight in model.parameters())
+    first, second = on_devices(2, compressed_within, capacity, dense, tmp_path / "out")
+    assert first == (1, [(True, 2)]) and second == (None, [(True, 2)])

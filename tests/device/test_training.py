@@ -1,5 +1,7 @@
 """The same runs as on a CPU, with the same results."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import pytest
@@ -7,8 +9,9 @@ from paddlenlp.trainer import TrainerCallback
 
 from paddlenlp_asp import ASPCallback
 from paddlenlp_asp.pruning import mask_state
-from paddlenlp_asp.runtime.patching import wrap
+from paddlenlp_asp.runtime.patching import replaced, wrap
 from tests.device.costs import MASTER_GRAD
+from tests.device.meter import Meter
 from tests.device.ranks import on_devices
 from tests.parallel import auto_job, job
 from tests.parallel.checks import (
@@ -173,3 +176,23 @@ def test_pruning_reaches_offloaded_master_weights(method, tmp_path):
     assert_same(result.masters, plain.masters)
     assert_same(result.weights, plain.weights)
     assert result.notes == [{True}]
+
+
+def taught_within(capacity, folder, **flags):
+    """Train with a teacher on a device that seems to be of this size. Returns the run and its memory."""
+    meter = Meter()
+    properties = SimpleNamespace(total_memory=capacity)
+    with replaced(paddle.device, "get_device_properties", lambda _: properties):
+        result = job.train(folder, callbacks=[lambda: meter], **RECIPES["sparsegpt"] | SAVING | flags)
+    return result, meter.costs["step"][-1].peak
+
+
+@pytest.mark.parametrize(("count", "kept"), [(1, 0), (2, 0.5)])
+def test_a_large_teacher_is_shared_or_waits_on_the_host(count, kept, tmp_path):
+    size = 4 * sum(weight.size for weight in job.initial_weights("Llama", job.SIZES).values())
+    small = on_devices(count, taught_within, 100 * size, tmp_path / "small")
+    large = on_devices(count, taught_within, 6 * size, tmp_path / "large")
+    resumed = on_devices(count, taught_within, 6 * size, tmp_path, resume=tmp_path / "large/checkpoint-2")
+    for (first, peak), (second, lower_peak), (third, _) in zip(small, large, resumed, strict=True):
+        assert first.losses == second.losses and third.losses == first.losses[1:]
+        assert peak - lower_peak == pytest.approx((1 - kept) * size, abs=0.15 * size)

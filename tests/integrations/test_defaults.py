@@ -7,15 +7,11 @@ import random
 import numpy as np
 import paddle
 import pytest
-from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import AutoModelForSequenceClassification, BertModel, LlamaForCausalLM
 
 from paddlenlp_asp import ASPCallback, ASPError, load_pretrained, prune_model
 from paddlenlp_asp.config import CALIBRATION_TOKENS
-from tests.parallel import job
-from tests.parallel.checks import PIPELINE
-from tests.ranks import on_ranks
 from tests.support import (
     Logs,
     Tokens,
@@ -283,33 +279,13 @@ def assert_says_what_to_do(message):
     assert 'asp_method="magnitude"' in message
 
 
-def test_lora_on_a_dense_base_stops_before_the_first_step(tmp_path):
-    model = LoRAModel(
-        load_pretrained(saved(llama(), tmp_path))[0], LoRAConfig(target_modules=[".*_proj"], r=2)
-    )
-    before, trainer = weights(model), trainer_for(model, tmp_path, [ASPCallback(start_step=3)])
-    trainer.evaluate()
-    with pytest.raises(ASPError) as error:
-        trainer.train()
+def test_to_static_stops_before_the_first_step_and_says_what_to_do(tmp_path):
+    model = load_pretrained(saved(llama(), tmp_path))[0]
+    before = weights(model)
+    with pytest.raises(ASPError, match="under to_static") as error:
+        trainer_for(model, tmp_path, [ASPCallback(start_step=3)], to_static=True).train()
     assert_says_what_to_do(str(error.value))
     assert_same(weights(model), before)
-
-
-def refused_then_forced_then_resumed(folder):
-    flags = PIPELINE | {"save_strategy": "steps", "save_steps": 2}
-    message = job.rejection(job.train, folder, "callback", asp_method="auto", **flags)
-    forced = job.train(folder, "callback", **flags)
-    resumed = job.train(
-        folder / "again", "callback", resume=folder / "checkpoint-2", asp_method="auto", **flags
-    )
-    return message, forced.losses[1:], resumed.losses
-
-
-@pytest.mark.slow
-def test_a_pipeline_refuses_a_trained_dense_model_but_resumes_a_sparse_checkpoint(tmp_path):
-    for message, forced, resumed in on_ranks(2, refused_then_forced_then_resumed, tmp_path):
-        assert_says_what_to_do(message)
-        assert resumed == forced
 
 
 def test_the_oldest_checkpoint_is_deleted_whatever_the_times_say(tmp_path):

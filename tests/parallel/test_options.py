@@ -1,12 +1,10 @@
 import dataclasses
 import json
 import random
-import shlex
 
 import pytest
 
 from paddlenlp_asp import ASPError, ASPTrainingArguments
-from paddlenlp_asp.cli import parse
 from paddlenlp_asp.parallel.options import ShardingOptions
 from paddlenlp_asp.scripting import is_set, parse_arguments
 from tests.parallel import job
@@ -84,10 +82,6 @@ def test_no_shipped_config_prunes_a_trained_model_by_magnitude():
     for path in (ROOT / "llm_configs").rglob("*.json"):
         config = json.loads(path.read_text())
         assert "asp_method" not in config, path
-        cannot_calibrate = config.get("pipeline_parallel_degree", 1) > 1 or config.get("enable_auto_parallel")
-        if config.get("continue_training") and cannot_calibrate:
-            command = parse(shlex.split(config["_prune_first"])[1:])
-            assert (command.command, command.output_dir) == ("prune", config["model_name_or_path"])
 
 
 def test_every_shipped_config_parses():

@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import numpy as np
 import paddle
@@ -155,9 +156,30 @@ def test_a_masked_adapter_is_rejected_on_another_pruned_base(tmp_path):
     prune_model(other := llama())
     with pytest.raises(ASPError, match="other weights"):
         LoRAModel.from_pretrained(copy.deepcopy(other), str(tmp_path / "checkpoint-3"))
-    for wrong in (other, llama()):
-        with pytest.raises(ASPError, match="other weights"):
-            trainer_for(with_adapters(wrong), tmp_path, [ASPCallback]).train(str(tmp_path / "checkpoint-3"))
+    with pytest.raises(ASPError, match="other weights"):
+        trainer_for(with_adapters(other), tmp_path, [ASPCallback]).train(str(tmp_path / "checkpoint-3"))
+    shutil.rmtree(tmp_path / "pruned_base")
+    with pytest.raises(ASPError, match="other weights"):
+        trainer_for(with_adapters(llama()), tmp_path, [ASPCallback]).train(str(tmp_path / "checkpoint-3"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"start_step": 2, "distill": True}])
+def test_the_callback_calibrates_under_an_adapter_and_resumes_on_that_base(settings, tmp_path):
+    def trained(checkpoint):
+        model = with_adapters(llama())
+        callback = ASPCallback(method="reconstruct", **settings)
+        trainer_for(model, tmp_path, [callback], save_strategy="steps", save_steps=3).train(checkpoint)
+        return model
+
+    model = trained(None)
+    base, _ = load_pretrained(tmp_path / "pruned_base")
+    prune_model(by_magnitude := llama())
+    dense = logits(llama())
+    assert all(map(is_2_4, bases(base).values()))
+    assert np.square(logits(base) - dense).mean() < 0.8 * np.square(logits(by_magnitude) - dense).mean()
+    adapted = LoRAModel.from_pretrained(base, str(tmp_path / "checkpoint-6"))
+    np.testing.assert_allclose(logits(adapted), logits(model), atol=1e-5)
+    assert_same(weights(trained(str(tmp_path / "checkpoint-3"))), weights(model))
 
 
 def error_of_paddlenlp_alone(base, adapter):
@@ -185,12 +207,9 @@ def test_adapters_of_a_dense_model_are_left_alone():
     assert all((weight != before[name]).all() for name, weight in bases(model).items())
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"), [({"method": "wanda"}, "Prune first"), ({"recipe": "sr_ste"}, "LoRA freezes")]
-)
-def test_what_a_lora_checkpoint_could_not_hold_is_rejected(settings, message, tmp_path):
-    with pytest.raises(ASPError, match=message):
-        trainer_for(with_adapters(llama()), tmp_path, [ASPCallback(**settings)])
+def test_a_mask_that_a_frozen_weight_could_not_learn_is_rejected(tmp_path):
+    with pytest.raises(ASPError, match="LoRA freezes"):
+        trainer_for(with_adapters(llama()), tmp_path, [ASPCallback(recipe="sr_ste")])
 
 
 def test_pissa_is_rejected_in_either_order():
