@@ -201,7 +201,9 @@ def longest_input(config: PretrainedConfig) -> int:
 
 def is_backbone(model: nn.Layer) -> bool:
     """Return whether `model` has no head, so that it gives embeddings and not logits."""
-    return isinstance(model, PretrainedModel) and model.base_model is model and not model.can_generate()
+    if not isinstance(model, PretrainedModel) or is_causal(model):
+        return False
+    return model.base_model is model and not model.can_generate()
 
 
 def is_causal(model: PretrainedModel) -> bool:

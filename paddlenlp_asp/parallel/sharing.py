@@ -38,11 +38,17 @@ def own_share(values: Tensor, axis: int, multiple: int = 1) -> Tensor:
 
 def joined(share: Tensor, axis: int, size: int) -> Tensor:
     """Undo `own_share` of a tensor that had this `size` along `axis`."""
-    if rank_and_count()[1] == 1:
+    _, count = rank_and_count()
+    if count == 1:
         return share
-    shares: list[Tensor] = []
-    distributed.all_gather(shares, share.contiguous())
-    whole = paddle.concat(shares, axis)
+    shares = paddle.empty([count * len(share), *share.shape[1:]], share.dtype)
+    distributed.stream.all_gather(shares, share.contiguous())
+    whole = shares
+    if axis:
+        # Slices of the rows need no copy.
+        whole = paddle.concat(
+            [shares._slice(at, at + len(share)) for at in range(0, len(shares), len(share))], axis
+        )
     if whole.shape[axis] == size:
         return whole
     return whole.split([size, -1], axis)[0].contiguous()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 from pkgutil import resolve_name
 
 from paddle import distributed, nn
@@ -108,6 +109,9 @@ def _prune_in_order(
     """Prune `linears`, and yield the weights of each block or pass when they are done."""
     context = method.context
     replica, replicas = context.split.replica_and_count()
+    if replicas > 1:
+        # The replicas then get batches of about the same sizes.
+        batches = sorted(batches, key=attrgetter("tokens"), reverse=True)
     chains, loose = trace(context, batches, linears)
     for chain in chains:
         # Outside a held block, each use of a weight may be a collective, so all ranks run all batches.

@@ -121,7 +121,7 @@ class Recovery:
         if self.args.use_hybrid_parallel and not hasattr(fleet.fleet, "_hcg"):
             # The arguments set no groups up if the ranks have joined before, as they do to prune.
             strategy = fleet.DistributedStrategy()
-            strategy.hybrid_configs = {"sharding_degree": self.args.world_size}
+            strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": self.args.world_size}
             fleet.init(is_collective=True, strategy=strategy)
 
     def load_student(self) -> None:

@@ -1,7 +1,6 @@
 """Training the kept weights of one block to give the dense model's output of that block."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -12,7 +11,7 @@ from paddle import Tensor, nn
 
 from ....masks.weights import is_finite
 from ....parallel.sharing import summed
-from ....runtime.ranks import all_gather_objects
+from ....runtime.ranks import from_first_rank
 from ...calibration.algebra import as_rows, column_sums, mean_or_one, row_weights
 from ...calibration.batches import BATCH_TOKENS
 from ...calibration.context import CalibrationContext, naming_model_errors
@@ -105,11 +104,10 @@ class FittedWeight:
 
 def fit_block(block: nn.Layer, weights: list[FittedWeight], examples: list[BlockExample]) -> None:
     """Train `weights` on this replica's `examples`. If that makes the block worse, undo it."""
-    steps = list(_steps(examples))
-    # All ranks take as many steps. Many replicas pass over their few examples again, to have enough.
-    lengths, sizes = zip(*all_gather_objects((len(steps), len(examples))), strict=True)
     _, replicas = weights[0].context.split.replica_and_count()
-    steps = list(islice(cycle(steps), max(*lengths, min(sizes[0] * replicas, FEWEST_STEPS))))
+    # All ranks follow one plan, so that a step takes each of them about as long.
+    plan = from_first_rank(_plan(examples, replicas))
+    steps = [[examples[index % len(examples)] for index in step] for step in plan]
     start = {weight: weight.columns for weight in weights}
     channel_weights = _channel_weights(examples)
 
@@ -149,17 +147,21 @@ def _backward(block: nn.Layer, examples: list[BlockExample], channel_weights: Te
                 output.backward(gradient.reshape(output.shape).astype(output.dtype))
 
 
-def _steps(examples: list[BlockExample]) -> Iterator[list[BlockExample]]:
-    """Yield the examples shuffled, and then some of them again, with small batches put together."""
-    own_rows = sum(example.rows for example in examples if not example.input.batch.is_varied)
+def _plan(examples: list[BlockExample], replicas: int) -> list[list[int]]:
+    """Return each step's indices: the examples shuffled, then some again, with small batches put together."""
+    own_rows = replicas * sum(example.rows for example in examples if not example.input.batch.is_varied)
     fewest_rows = min(own_rows / FEWEST_STEPS, BATCH_TOKENS) / 2
     order = np.random.default_rng(0).permutation(len(examples))
+    steps = []
     together = []
     for index in np.resize(order, round(_PASSES * len(order))):
-        together.append(examples[index])
-        if sum(example.rows for example in together) >= fewest_rows:
-            yield together
+        together.append(index)
+        if sum(examples[at].rows for at in together) >= fewest_rows:
+            steps.append(together)
             together = []
+    # Many replicas have few examples each, and pass over them again to have enough steps.
+    count = max(len(steps), min(replicas * len(steps), FEWEST_STEPS))
+    return list(islice(cycle(steps or [together]), count or 1))
 
 
 def _channel_weights(examples: list[BlockExample]) -> Tensor:
