@@ -26,6 +26,8 @@ from .default_teacher import fits_with_teacher
 from .language_model import LanguageModelArguments
 
 FOLDER = "base_recovery"
+OWN_SHARE = 3 / 4
+"""Most steps are on the teacher's text, because the adapter learns the user's afterwards."""
 
 
 def recover_base(
@@ -60,6 +62,7 @@ def recover_base(
         overwrite_output_dir=args.overwrite_output_dir,
         disable_tqdm=args.disable_tqdm,
     )
+    run.own_share = OWN_SHARE
     length = max(BATCH_TOKENS, *(len(sample["input_ids"]) for sample in samples))
     if fits_with_teacher(run.args, model, 1, length, is_frozen=False):
         logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")

@@ -42,7 +42,7 @@ from ..tasks.sample_maker import Sample, SampleMaker
 from ..workflows.common import command_line
 from .answers import collate_chats, encode_chats, find_parts, learn_to_stop
 from .base_recovery import FOLDER as BASE_RECOVERY
-from .base_recovery import recover_base
+from .base_recovery import OWN_SHARE, recover_base
 from .default_teacher import choose_teacher
 from .flags import DEFAULT_ONLY, reject_changes
 from .language_model import LanguageModelArguments, apply_arguments, model_class
@@ -89,7 +89,7 @@ class TuningArguments(_Unsupported):
     rslora: bool = flag(False, "Scale the adapter by the root of its rank.")
     lora_plus_scale: float = flag(1.0, "How much faster the adapter's second factor learns.")
     base_recovery_steps: int = flag(
-        150, "With LoRA, the steps in which the pruned base learns from the dense one."
+        120, "With LoRA, the steps in which the pruned base learns from the dense one."
     )
 
     def __post_init__(self) -> None:
@@ -216,7 +216,8 @@ class ChatModel:
         if recovers and steps and mode_without_blocks(model):
             logger.warning(f"The pruned base is not recovered under {mode_without_blocks(model)} parallel.")
         elif recovers and steps:
-            chats = self._spread_chats(None, steps * BATCH_TOKENS * self._args.dataset_world_size / 2)
+            tokens = (1 - OWN_SHARE) * steps * BATCH_TOKENS * self._args.dataset_world_size
+            chats = self._spread_chats(None, tokens)
             recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)
         note_unsaved(model)
 

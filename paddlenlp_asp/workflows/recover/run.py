@@ -65,8 +65,6 @@ _RATE_FOR_BLOCKS = 0.007
 # A model with a task head starts near its teacher, and its output's error has a noisy gradient.
 _RATE_FOR_HEADS = 0.001
 _USUAL_STEPS = 3000
-# The least share of a language model's steps that are on its teacher's text.
-_OWN_SHARE = 1 / 3
 # A longer warm-up would look like a stall.
 _MOST_WARMUP_STEPS = 150
 _MOST_WARMUP_STEPS_FOR_BLOCKS = 8
@@ -80,6 +78,9 @@ class Recovery:
 
     `pattern` has the sparsity settings that the user gave, and `flags` are further training arguments.
     """
+
+    own_share = 1 / 3
+    """The least share of a language model's steps that are on its teacher's text."""
 
     def __init__(
         self, model: Name, teacher: Name, output: Path, pattern: Json, dtype: str, **flags: Any
@@ -322,17 +323,17 @@ class Recovery:
         count = self.args.max_steps * replicas
         own = []
         if can_write(self._task):
-            tokens = min(_OWN_SHARE * count * batch_tokens, MOST_TOKENS * replicas)
+            tokens = min(self.own_share * count * batch_tokens, MOST_TOKENS * replicas)
             own = in_batches(self.teachers_text().samples(tokens), batch_tokens)
         if not own:
             return VariedBatches(self._batches, count, getattr(self._task.tokenizer, "all_special_ids", []))
         # Both texts get as many passes, but the teacher's keeps its share beside a text of any size.
-        own_steps = round(count * max(len(own) / len(own + self._batches), _OWN_SHARE))
+        own_steps = round(count * max(len(own) / len(own + self._batches), self.own_share))
         return [*islice(cycle(own), own_steps), *islice(cycle(self._batches), count - own_steps)]
 
     def _users_share(self) -> float:
         """Return the largest share of the steps that are on the user's text."""
-        return 1 - _OWN_SHARE if can_write(self._task) else 1
+        return 1 - self.own_share if can_write(self._task) else 1
 
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
