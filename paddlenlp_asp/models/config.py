@@ -211,6 +211,11 @@ def is_causal(model: PretrainedModel) -> bool:
     return plain_name(model).endswith(("ForCausalLM", "LMHeadModel"))
 
 
+def is_stock(model: nn.Layer) -> bool:
+    """Return whether the model's class is PaddleNLP's or this package's, and so computes what is known."""
+    return isinstance(model, PretrainedModel) and type(model).__module__.startswith("paddlenlp")
+
+
 def plain_name(model: PretrainedModel) -> str:
     """Return the name of the model's class, without the ending of pipeline or semi-auto parallel."""
     return re.sub("(?<=LM)Net$|(Pipe|3DAuto|Auto)$", "", type(model).__name__)

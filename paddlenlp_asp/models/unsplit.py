@@ -7,6 +7,7 @@ length, and none holds more than a block at a time. Only tensor parallel stays a
 
 import copy
 from collections.abc import Callable
+from itertools import chain
 
 import paddle
 from paddle import Tensor, distributed, nn
@@ -21,8 +22,9 @@ from ..parallel.split import mode_without_blocks
 from ..pruning.selection import names_by_tensor
 from ..pruning.sparse_model import SparseModel
 from ..runtime.offload import build_without_weights, share_buffers
+from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import has_distributed_weights, whole
-from .config import plain_name
+from .config import is_stock, plain_name
 from .families import fix_arithmetic
 
 Provide = Callable[[Tensor], Tensor]
@@ -36,7 +38,7 @@ def unsplit(sparse: SparseModel, provide: Provide | None = None) -> tuple[Sparse
     model = base_of(sparse.model)
     layout = sparse.layout()
     provide = provide or layout.full
-    if not (mode_without_blocks(model) and has_twin(model)):
+    if not (mode_without_blocks(model) and is_stock(model)):
         return sparse, provide
     with paddle.utils.unique_name.guard():
         plain = build_without_weights(plain_class(model), plain_config(model))
@@ -47,15 +49,8 @@ def unsplit(sparse: SparseModel, provide: Provide | None = None) -> tuple[Sparse
     return twin, twin.source.full
 
 
-def has_twin(model: nn.Layer) -> bool:
-    """Return whether `model` is one of PaddleNLP's, which can be built again from its config."""
-    return hasattr(transformers, plain_name(model)) and isinstance(model, PretrainedModel)
-
-
 def plain_class(model: PretrainedModel) -> type[PretrainedModel]:
     """Return the ordinary class for one of pipeline or semi-auto parallel, and any other class as it is."""
-    if plain_name(model) == type(model).__name__:
-        return type(model)
     return getattr(transformers, plain_name(model), type(model))
 
 
@@ -78,8 +73,7 @@ class _SplitWeights(Layout):
         state = base_of(sparse.model).state_dict()
         self._own = {name: weight for name, weight in state.items() if is_on_this_rank(weight)}
         held = [(name, (distributed.get_rank(), str(weight.dtype))) for name, weight in self._own.items()]
-        gather = self._split.gather_from_all if self._split.meshes else self._split.gather_from_stages
-        self._holders = dict(gather(held))
+        self._holders = dict(chain(*all_gather_objects(held, sparse.split.pipeline)))
         # A stage may have a tied weight under any of its names.
         self._names = {
             weight: max(names, key=self._holders.__contains__)

@@ -15,7 +15,6 @@ from ..errors import ASPError
 from ..masks.arrays import is_tensor, to_host
 
 Value = TypeVar("Value")
-Number = TypeVar("Number", int, float)
 _PASSED_ON = (ASPError, OSError, MemoryError)
 _waits = itertools.count()
 
@@ -61,11 +60,6 @@ def count_over_ranks(*counts: int | paddle.Tensor) -> list[int]:
     totals = paddle.stack([tensor.astype("int64") for tensor in tensors])
     distributed.all_reduce(totals)
     return to_host(totals).tolist()
-
-
-def sum_over_ranks(*values: Number) -> list[Number]:
-    """Return the sum of each value over all ranks. It is collective."""
-    return [sum(of_ranks) for of_ranks in zip(*all_gather_objects(values), strict=True)]
 
 
 @contextmanager

@@ -1,14 +1,11 @@
 """Recovering a pruned base in place, before an adapter trains on it. An adapter is too small to do that."""
 
 import gc
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import paddle
 from paddle.distributed import fleet
 from paddlenlp.trainer import set_seed
-from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils.log import logger
 
@@ -16,7 +13,6 @@ from ..integrations.paddlenlp.run_folder import claim_output_dir
 from ..masks.arrays import to_host, widen
 from ..pruning.calibration.batches import BATCH_TOKENS
 from ..pruning.sparse_model import SparseModel
-from ..runtime.patching import layers_in, replaced
 from ..runtime.tensors import as_tensor, overwrite
 from ..storage.digest import digest_of, digest_of_samples
 from ..tasks.own_text import OWN_TEXT_FOLDER, UNSEEN
@@ -66,7 +62,7 @@ def recover_base(
     length = max(BATCH_TOKENS, *(len(sample["input_ids"]) for sample in samples))
     if fits_with_teacher(run.args, model, 1, length, is_frozen=False):
         logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")
-        with claim_output_dir(run.args), _without_dropout(model):
+        with claim_output_dir(run.args):
             run.take_student(model, tokenizer, Path(args.output_dir, OWN_TEXT_FOLDER))
             _train(run, sparse, samples, args.allow_changed_inputs)
     else:
@@ -91,13 +87,3 @@ def _train(run: Recovery, sparse: SparseModel, samples: list[Sample], allow_chan
         logger.warning("The recovery gave no better base, so it stays as it was pruned.")
         for weight, values in pruned.items():
             overwrite(weight, as_tensor(widen(values)))
-
-
-def _without_dropout(model: PretrainedModel) -> ExitStack:
-    """Turn dropout off inside. It would only add noise to the comparison with the teacher."""
-    stack = ExitStack()
-    for layer in layers_in(model, paddle.nn.Dropout):
-        stack.enter_context(replaced(layer, "p", 0.0))
-    if hasattr(model.config, "attention_probs_dropout_prob"):
-        stack.enter_context(replaced(model.config, "attention_probs_dropout_prob", 0.0))
-    return stack

@@ -14,7 +14,7 @@ from ..models.config import check_original, load_config, plain_name
 from ..pruning.sparse_model import is_pruned
 from ..tasks.generate import Generate
 from ..tasks.own_text import LENGTH, can_write
-from ..training.memory import OPTIMIZER_BYTES, bytes_for_weights, share_of_memory
+from ..training.memory import bytes_for_weights, share_of_memory
 from .language_model import LanguageModelArguments
 
 _USABLE_MEMORY = 0.95
@@ -76,18 +76,17 @@ def fits_with_teacher(
     """Estimate whether a batch of this shape fits on each device. It errs on the safe side."""
     config = model.config
     width = size_of_dtype(model.parameters()[0].dtype)
-    for_training = 0.0
-    if not is_frozen:
-        gradient = 4 if args.amp_master_grad else width
-        for_training = gradient + OPTIMIZER_BYTES / max(args.sharding_parallel_degree, 1)
+    gradient = 4 if args.amp_master_grad else width
+    weights = bytes_for_weights(
+        model, width, 0 if is_frozen else gradient, max(args.sharding_parallel_degree, 1)
+    )
     per_block = _VALUES_PER_CHANNEL * config.hidden_size * width
     if not config.use_flash_attention:
         per_block += _BYTES_PER_SCORE * config.num_attention_heads * length
     # With recompute, what all blocks keep is about as much as one more needs.
     blocks = 2 if args.recompute else config.num_hidden_layers
     per_token = blocks * per_block + _BYTES_PER_LOGIT * config.vocab_size
-    needed = bytes_for_weights(model, width, for_training) + per_token * rows * length
-    return share_of_memory(needed) <= _USABLE_MEMORY
+    return share_of_memory(weights + per_token * rows * length) <= _USABLE_MEMORY
 
 
 def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> None:

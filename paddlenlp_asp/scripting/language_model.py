@@ -17,12 +17,11 @@ from ..errors import ASPError, parse_choice
 from ..files import Json
 from ..integrations.paddlenlp.trainer import ASPTrainer
 from ..metadata import config_of, config_owner
-from ..models.families import lm_head_of
 from ..parallel.split import ModelSplit, mode_without_blocks
 from ..runtime.layers import hooked
 from ..runtime.outputs import IGNORED_LABEL, main_output
 from ..tasks.generate import perplexity_of
-from ..training.distillation import Loss
+from ..training.distillation import Loss, lm_head_of
 from .flags import DEFAULT_ONLY, ScriptArguments
 
 

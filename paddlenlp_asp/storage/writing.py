@@ -12,7 +12,7 @@ from paddle import distributed, nn
 from ..masks.arrays import to_host
 from ..parallel.mesh import is_on_this_rank
 from ..runtime.ranks import fail_together
-from ..runtime.tensors import host_copy, local, replicated
+from ..runtime.tensors import host_copy, whole
 
 
 def write_pdparams(state: dict[str, paddle.Tensor], path: str | Path) -> None:
@@ -59,20 +59,9 @@ def save_unsharded_model(model: nn.Layer, folder: Path) -> None:
 
 def _on_rank_0(tensor: paddle.Tensor) -> paddle.Tensor:
     """Gather a distributed tensor. It is collective, and only rank 0 may use the result."""
-    if not tensor.is_dist():
-        return tensor
-    ranks = tensor.process_mesh.process_ids
     with paddle.no_grad():
-        full = replicated(tensor)
-    if is_on_this_rank(tensor):
-        full = local(full)
-    if 0 in ranks:
-        return full
-    # The tensor is on a later pipeline stage.
-    sender = ranks[0]
-    if distributed.get_rank() == sender:
-        distributed.send(full, 0)
-    elif distributed.get_rank() == 0:
-        full = paddle.empty(tensor.shape, tensor.dtype)
-        distributed.recv(full, sender)
+        full = whole(tensor) if is_on_this_rank(tensor) else paddle.empty(tensor.shape, tensor.dtype)
+    if tensor.is_dist() and 0 not in tensor.process_mesh.process_ids:
+        # The tensor is on a later pipeline stage.
+        distributed.broadcast(full, tensor.process_mesh.process_ids[0])
     return full

@@ -14,7 +14,8 @@ from ..errors import ASPError
 from ..lora.masking import base_of
 from ..masks.arrays import to_host
 from ..metadata import config_of
-from ..models.families import lm_head_of
+from ..models.config import is_stock
+from ..models.families import family_of
 from ..parallel.mesh import as_distributed, is_on_this_rank, mean_of_replicas, own_rows
 from ..parallel.split import ModelSplit
 from ..patches.semi_auto import loss_on_all_ranks
@@ -69,7 +70,7 @@ class Teacher:
         self._split = sparse.split
         self._task = task
         self._share = sparse.settings.distill_weight
-        self._remembered: dict[bytes, paddle.Tensor] = {}
+        self._remembered: dict[object, paddle.Tensor] = {}
         self._loss_sums: dict[str, paddle.Tensor] = defaultdict(float)
         self._batches = 0
 
@@ -222,10 +223,10 @@ class Teacher:
 
     def _last_states(self, inputs: dict[str, Any]) -> paddle.Tensor:
         """Return the input of a language model's head."""
-        key = b""
+        key = None
         if self.room_to_remember:
             ids = inputs["input_ids"]
-            key = to_host(ids).tobytes() + bytes(ids.shape[0])
+            key = len(ids), to_host(ids).tobytes()
         if key in self._remembered:
             return on_current_device(self._remembered[key])
         with self.running():
@@ -272,6 +273,17 @@ def check_has_logits(layer: nn.Layer, args: object, kwargs: object, output: obje
     """Raise if a model's `output` has no logits, unless an encoder's states can teach. It is a hook."""
     if not encoders_in(layer):
         _logits_in(output)
+
+
+def lm_head_of(model: nn.Layer) -> nn.Layer | None:
+    """Return the layer whose output is known to be a causal model's logits, if this rank has it."""
+    base = base_of(model)
+    if is_stock(base) and family_of(base.config) and not base.config.use_fused_head_and_loss_fn:
+        for layer in base.sublayers():
+            # An encoder's head has layers inside.
+            if "LMHead" in type(layer).__name__ and not layer.sublayers():
+                return layer
+    return None
 
 
 def encoders_in(model: nn.Layer) -> list[nn.Layer]:

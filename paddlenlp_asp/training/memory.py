@@ -3,26 +3,30 @@
 import paddle
 from paddle import nn
 
-from ..parallel.mesh import is_on_this_rank
 from ..runtime.offload import device_bytes
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import local, size_of
-from .teacher_weights import DEVICE_SHARE
-
-OPTIMIZER_BYTES = 12
-"""For each weight: Adam's two moments, and a master copy, which a float32 weight does not need."""
+from .teacher_weights import is_large, weights_of
 
 
-def bytes_for_weights(model: nn.Layer, width: int, for_training: float) -> float:
-    """Return the bytes of this rank's student, masks and teacher, and `for_training` more for each weight.
+def bytes_for_weights(model: nn.Layer, width: int, gradient: int, shards: int) -> float:
+    """Return what this rank needs for the student, its teacher, the masks and the optimizer.
 
-    `width` is the size of one value in the type that the run computes in.
+    Args:
+        model: The student.
+        width: The bytes of a value, in the type that the run computes in.
+        gradient: The bytes of a weight's gradient, or 0 if the weights are frozen.
+        shards: The number of ranks over which the optimizer and the masks are split.
     """
-    count = sum(size_of(local(weight)) for weight in model.parameters() if is_on_this_rank(weight))
+    count = sum(size_of(local(weight)) for weight in weights_of(model).values())
     teacher: float = width * count
-    if paddle.get_device() != "cpu":
-        teacher = min(teacher, DEVICE_SHARE * device_bytes())
-    return (width + 1 + for_training) * count + teacher
+    if is_large(teacher):
+        teacher /= paddle.distributed.get_world_size()
+    if is_large(teacher):
+        teacher = 0
+    # Adam has two moments, and for a half-precision weight a master copy. A mask takes a byte.
+    state = 9 if width == 4 else 13
+    return (width + (gradient + state / shards if gradient else 1)) * count + teacher
 
 
 def share_of_memory(needed: float) -> float:

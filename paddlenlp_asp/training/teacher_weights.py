@@ -39,8 +39,7 @@ from ..storage.discovery import TEACHER
 from ..storage.staging import Staging, is_first_on_its_disk
 from ..storage.weights import open_own_tensors, save_own_tensors
 
-DEVICE_SHARE = 0.1
-"""A teacher takes no more of a device's memory."""
+_DEVICE_SHARE = 0.1
 _NAME_IT = "Name the dense model with asp_teacher."
 
 
@@ -55,11 +54,10 @@ class TeacherWeights:
         self._last_file: Path | str = ""
         self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         size = bytes_of(map(local, weights.values()))
-        room = DEVICE_SHARE * min(all_gather_objects(device_bytes()))
-        is_large = paddle.get_device() != "cpu" and size > room
         # In other families, a batch may skip a layer, and its rank would then miss a gather.
         can_share = sparse.split == ModelSplit() and family_of(config_of(sparse.model)) is not None
-        self._is_shared = is_large and can_share and size <= room * rank_and_count()[1]
+        should_share = is_large(size) and not is_large(size / rank_and_count()[1])
+        self._is_shared = all(all_gather_objects(can_share and should_share))
         self._values = {}
         for name, weight in weights.items():
             value = read(name)
@@ -69,7 +67,7 @@ class TeacherWeights:
             if self._is_shared:
                 self._values[name] = own_share(value.flatten(), 0).clone()
             else:
-                self._values[name] = waiting_on_host(value) if is_large else value.clone()
+                self._values[name] = waiting_on_host(value) if is_large(size) else value.clone()
 
     @classmethod
     def copy_of(cls, sparse: SparseModel) -> TeacherWeights:
@@ -147,6 +145,11 @@ class TeacherWeights:
         with fail_together():
             if must_write:
                 save_own_tensors(arrays, path)
+
+
+def is_large(size: float) -> bool:
+    """Return whether a teacher of so many bytes would take too much of the device to stay there."""
+    return paddle.get_device() != "cpu" and size > _DEVICE_SHARE * device_bytes()
 
 
 def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, Tensor]:

@@ -32,7 +32,7 @@ from ...runtime.layers import evaluating_with, hooked
 from ...runtime.outputs import inputs_by_name, text_reader
 from ...runtime.patching import add_mixin
 from ...runtime.random_state import loader_lock, own_random_state
-from ...runtime.ranks import all_gather_objects, fail_together
+from ...runtime.ranks import all_gather_objects, fail_together, from_first_rank
 
 _HELD_OUT_TOKENS = 2048
 _MOST_HELD_OUT_BATCHES = 8
@@ -65,13 +65,11 @@ def draw(trainer: Trainer, sparse: SparseModel, with_calibration: bool) -> Draw:
         batches_read = trainer.state.global_step * trainer.args.gradient_accumulation_steps
         if not (has_length(loader) and batches_read >= len(loader)):  # type: ignore[arg-type]
             return _from_stream(trainer, loader, count, tokens)
-    drawn = [Draw([], [])]
+    drawn = Draw([], [])
     with fail_together(), apart_from_training(trainer):
         if distributed.get_rank() == 0:
-            drawn = [_from_data_set(trainer, loader, count, tokens)]
-    if distributed.get_world_size() > 1:
-        distributed.broadcast_object_list(drawn, 0)
-    return drawn[0]
+            drawn = _from_data_set(trainer, loader, count, tokens)
+    return from_first_rank(drawn)
 
 
 @contextmanager

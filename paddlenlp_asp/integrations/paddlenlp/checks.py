@@ -20,7 +20,7 @@ from paddlenlp.utils.log import logger
 from ...errors import ASPError
 from ...lora.masking import adapters_of, base_of
 from ...metadata import Metadata, config_of, folder_metadata, model_metadata, set_metadata
-from ...models.unsplit import has_twin
+from ...models.config import is_stock
 from ...parallel.options import check_degrees
 from ...pruning.calibration.pipeline import cannot_calibrate, check_calibration_layout
 from ...pruning.mask_state import attach_mask
@@ -102,7 +102,7 @@ def check_can_prune(args: TrainingArguments, sparse: SparseModel) -> None:
         return
     if args.to_static:
         raise cannot_calibrate(sparse.settings, "under to_static")
-    if not has_twin(base_of(sparse.model)):
+    if not is_stock(base_of(sparse.model)):
         check_calibration_layout(sparse)
 
 

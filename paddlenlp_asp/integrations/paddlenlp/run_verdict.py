@@ -23,7 +23,7 @@ from ...models.families import family_of
 from ...models.unsplit import Provide, unsplit
 from ...parallel.split import ModelSplit, mode_without_blocks
 from ...runtime.outputs import real_tokens
-from ...runtime.ranks import all_gather_objects, fail_together
+from ...runtime.ranks import fail_together, from_first_rank
 from ...runtime.tensors import as_inputs
 from ...scoring.comparison import predict
 from ...scoring.scores import Runner, answers_of
@@ -210,4 +210,4 @@ class RunVerdict:
                 if isinstance(data, datasets.Dataset):
                     data = trainer._remove_unused_columns(data)
                 examples = examples_in(self._run.task, data, trainer.data_collator, self._run.needs_no_labels)
-        return all_gather_objects(examples)[0]
+        return from_first_rank(examples)

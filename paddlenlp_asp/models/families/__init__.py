@@ -85,18 +85,6 @@ def family_of(config: PretrainedConfig) -> ModelFamily | None:
     return next((family for family in FAMILIES.values() if type(config) is family.config_class), None)
 
 
-def lm_head_of(model: nn.Layer) -> nn.Layer | None:
-    """Return the layer that gives a causal model's logits, if its family is known and this rank has it."""
-    config = metadata.config_of(model)
-    if not family_of(config) or getattr(config, "use_fused_head_and_loss_fn", False):
-        return None
-    # An encoder's head has layers inside.
-    return next(
-        (layer for layer in model.sublayers() if "LMHead" in type(layer).__name__ and not layer.sublayers()),
-        None,
-    )
-
-
 def fix_arithmetic(model: nn.Layer) -> None:
     """Make a model compute what its config says, however it was built. A second call changes nothing."""
     owner = metadata.config_owner(model)

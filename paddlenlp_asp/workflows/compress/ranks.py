@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from glob import escape
 from pathlib import Path
-from typing import Literal
 
 import paddle
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
@@ -14,7 +13,8 @@ from ...models.offloaded import load_offloaded
 from ...pruning.prune import prune_offloaded
 from ...pruning.sparse_model import SparseModel
 from ...runtime.ranks import from_first_rank, rank_and_count, wait_for_first_rank
-from ...training.memory import OPTIMIZER_BYTES, bytes_for_weights, share_of_memory
+from ...training.memory import bytes_for_weights, share_of_memory
+from ..options import Dtype
 from ..recover import recover
 from .job import STEP_TOKENS, Job
 
@@ -63,16 +63,15 @@ def recover_model(job: Job, model: Path, folder: Path, steps: int) -> None:
     )
 
 
-def recovery_dtype(job: Job) -> Literal["float32", "bfloat16"]:
+def recovery_dtype(job: Job) -> Dtype:
     """Return the most precise type in which a recovery fits, or raise if there is none. It is collective."""
-    _, ranks = rank_and_count()
-    needed = bytes_for_weights(job.network, 4, 4 + (OPTIMIZER_BYTES - 4) / ranks)
-    if share_of_memory(needed) <= _SHARE_FOR_WEIGHTS:
-        return "float32"
+    widths: dict[Dtype, int] = {"float32": 4}
     if paddle.get_device() != "cpu":
-        needed = bytes_for_weights(job.network, 2, 2 + OPTIMIZER_BYTES / ranks)
+        widths["bfloat16"] = 2
+    for dtype, width in widths.items():
+        needed = bytes_for_weights(job.network, width, width, rank_and_count()[1])
         if share_of_memory(needed) <= _SHARE_FOR_WEIGHTS:
-            return "bfloat16"
+            return dtype
     raise ASPError(
         f"Recovering {job.model} does not fit: each process would need about "
         f"{needed / _SHARE_FOR_WEIGHTS / 2**30:,.1f} GiB. Start compress on more GPUs, by Paddle's launcher, "

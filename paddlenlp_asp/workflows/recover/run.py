@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import cycle, islice
 from operator import itemgetter
 from pathlib import Path
@@ -39,6 +40,7 @@ from ...patches.resuming import saved_state
 from ...pruning.sparse_model import SparseModel
 from ...runtime.layers import blocks_of
 from ...runtime.offload import fetched, on_host
+from ...runtime.patching import replaced
 from ...runtime.ranks import fail_together
 from ...runtime.speed import using_tensor_cores
 from ...runtime.tensors import overwrite
@@ -127,10 +129,6 @@ class Recovery:
 
     def load_student(self) -> None:
         """Load the pruned model, and check that it has the pattern and fits the teacher."""
-        # Dropout would only add noise to the comparison with the teacher.
-        for name, value in vars(self._config).items():
-            if isinstance(value, float) and re.search("dropout($|_prob|_rate)", name):
-                setattr(self._config, name, 0.0)
         model, tokenizer = load_pretrained(self._model, config=self._config, dtype=self._dtype)
         check_original(self._teacher, model.config, type(model).__name__, tokenizer)
         fix_for_plain_text(model)
@@ -252,7 +250,7 @@ class Recovery:
         with trainer.autocast_smart_context_manager():
             level_gradients(self._sparse, self._batches[len(self._batches) // 2])
         try:
-            with using_tensor_cores():
+            with using_tensor_cores(), _without_dropout(model):
                 trainer.recover(
                     self._task, self._check_batches, self._checkpoint, self._stops_early, checks_anew
                 )
@@ -376,3 +374,13 @@ class Recovery:
                     "Unless the model was trained since, this teacher is not its original."
                 )
                 return
+
+
+def _without_dropout(model: PretrainedModel) -> ExitStack:
+    """Turn dropout off inside. It would only add noise to the comparison with the teacher."""
+    stack = ExitStack()
+    for owner in (model.config, *model.sublayers()):
+        for name, value in list(vars(owner).items()):
+            if isinstance(value, float) and re.search("dropout($|_prob|_rate)|^p$|^drop_prob$", name):
+                stack.enter_context(replaced(owner, name, 0.0))
+    return stack

@@ -17,7 +17,7 @@ from ...errors import tell_once
 from ...integrations.paddlenlp.trainer import ASPTrainer
 from ...patches.resuming import saved_state
 from ...runtime.layers import evaluating_with
-from ...runtime.ranks import all_gather_objects
+from ...runtime.ranks import from_first_rank
 from ...runtime.tensors import as_inputs
 from ...scoring.comparison import Comparison, predict
 from ...tasks.base import Outputs, Task
@@ -112,7 +112,7 @@ class RecoveryTrainer(ASPTrainer):
         """Make one check, and stop the run at its last stall."""
         own_distance = self._block_error() if self._teacher.teaches_blocks else self._output_error()
         # Ranks may round differently, and must all decide alike.
-        distance = all_gather_objects(own_distance)[0]
+        distance = from_first_rank(own_distance)
         self.log({self.check_key: distance})
         self.control.should_evaluate = False
         if self._stalls(self.state.log_history) >= _MOST_STALLS:
