@@ -21,6 +21,7 @@ from ..masks.arrays import to_host
 from ..models.config import longest_input
 from ..models.families import family_of
 from ..parallel.split import ModelSplit
+from ..patches.decoding import decoding_in_place
 from ..runtime.layers import evaluating_with, sum_of_weights
 from ..runtime.offload import fetched, has_room_for, keep_on_device
 from ..runtime.ranks import all_gather_objects, fail_together, rank_and_count
@@ -39,7 +40,7 @@ UNSEEN = 1
 """The seed of text to score on. The text to learn from has the seed 0."""
 # Short samples cover more subjects, and each token of a long one takes more time.
 LENGTH = 128
-_BATCH_SIZE = 64
+_BATCH_SIZE = 128
 _ANSWER_TEMPERATURE = 0.8
 # A question begins with any of the likeliest so many tokens. Otherwise two may begin nine in ten.
 _FIRST_TOKENS = 32
@@ -87,7 +88,11 @@ class OwnText:
         if not offloaded and all(all_gather_objects(has_room_for(self.model.parameters()))):
             provide = functools.cache(provide)
         try:
-            with keep_on_device(offloaded), evaluating_with(self.model, provide):
+            with (
+                keep_on_device(offloaded),
+                evaluating_with(self.model, provide),
+                decoding_in_place(self.model),
+            ):
                 rows = self._rows(maker, math.ceil(tokens / maker.length), opening, closing)
         except (TypeError, ValueError, AssertionError, MemoryError) as error:
             warn_once(f"The model cannot write its own text, so it will forget more: {summary(error)}")
@@ -119,15 +124,15 @@ class OwnText:
             desc="Writing the model's own text", total=count, unit=" samples", disable=rank
         ) as progress:
             while len(rows) < count:
-                size = min(count - len(rows), _BATCH_SIZE)
-                first = len(rows) + replica * _BATCH_SIZE
+                size = min(math.ceil((count - len(rows)) / replicas), _BATCH_SIZE)
+                first = len(rows) + replica * size
                 stage = journal.folder("text", first)
                 written = stage_result(stage) if is_finished(stage) else []
                 if any(all_gather_objects(len(written) < size)):
                     with fail_together():
                         written = self._write(maker, range(first, first + size), opening, closing)
                         record_stage(stage, written)
-                for batch in all_gather_objects(written)[:: ranks // replicas]:
+                for batch in all_gather_objects(written[:size])[:: ranks // replicas]:
                     rows += batch[: count - len(rows)]
                 progress.update(len(rows) - progress.n)
         return rows
