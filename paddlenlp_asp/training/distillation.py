@@ -278,7 +278,11 @@ def check_has_logits(layer: nn.Layer, args: object, kwargs: object, output: obje
 def lm_head_of(model: nn.Layer) -> nn.Layer | None:
     """Return the layer whose output is known to be a causal model's logits, if this rank has it."""
     base = base_of(model)
-    if is_stock(base) and family_of(base.config) and not base.config.use_fused_head_and_loss_fn:
+    if (
+        is_stock(base)
+        and family_of(base.config)
+        and not getattr(base.config, "use_fused_head_and_loss_fn", False)
+    ):
         for layer in base.sublayers():
             # An encoder's head has layers inside.
             if "LMHead" in type(layer).__name__ and not layer.sublayers():

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from paddlenlp_asp import ASPTrainer, ASPTrainingArguments, compare, load_pretrained, prune
+from paddlenlp_asp.runtime.patching import wrapped
 from tests.examples.test_run_finetune import LORA, prepared
 from tests.ranks import on_ranks
 from tests.support import assert_same, assert_trained_sparse, llama, run_example, trainer_for, weights
-from tests.workflows.support import write_lines
+from tests.workflows.support import build, write_lines
 
 CHEAP = {"asp_method": "wanda", "asp_calibration_samples": 4, "logging_steps": 1, "save_steps": 3}
 
@@ -159,3 +160,23 @@ def frozen_weights_with_gradients(folder):
 @pytest.mark.slow
 def test_stage_1_leaves_the_room_of_a_frozen_weights_gradient_for_the_teacher(tmp_path):
     assert on_ranks(2, frozen_weights_with_gradients, tmp_path) == [[False], [False]]
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Mistral"])
+def test_skipping_the_logits_of_prompts_and_padding_changes_no_loss(family, tmp_path, monkeypatch):
+    model = build(f"{family}ForCausalLM", vocab_size=320, max_position_embeddings=64, num_key_value_heads=2)
+    flags = prepared(tmp_path, model) | CHEAP | {"asp_distill": False}
+    rows = []
+
+    def note_rows(forward, head, states, *args, **kwargs):
+        rows[-1] += states.size // states.shape[-1] * head.training
+        return forward(head, states, *args, **kwargs)
+
+    with wrapped(type(model.lm_head), "forward", note_rows):
+        rows.append(0)
+        run_example("run_finetune", **flags)
+        rows.append(0)
+        monkeypatch.setattr("paddlenlp_asp.scripting.language_model.lm_head_of", lambda _: None)
+        run_example("run_finetune", **flags | {"output_dir": tmp_path / "all"})
+    assert 0 < rows[0] < 0.7 * rows[1]
+    assert history(tmp_path / "out", "loss") == pytest.approx(history(tmp_path / "all", "loss"), abs=1e-4)

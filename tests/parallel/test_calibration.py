@@ -112,7 +112,7 @@ def test_compress_under_the_launcher_prunes_and_recovers_on_all_ranks(tmp_path):
     dense = save(build("LlamaForCausalLM", vocab_size=320), tmp_path / "dense", pruned=False, tokenizer=True)
     options = {"output_dir": tmp_path / "out", "num_samples": 8, "max_steps": 4}
     first, second = on_ranks(2, compress, dense, **options)
-    assert first.sparse_share == 1 and not vars(second)
+    assert first.sparse_share == 1 and first.attempts[0]["steps"] == 4 and not vars(second)
     assert verify(tmp_path / "out").ok
 
 

@@ -394,3 +394,21 @@ def test_checkpoints_share_one_teacher_and_say_if_it_is_gone(tmp_path):
 def test_bad_settings(settings):
     with pytest.raises(ASPError, match=next(iter(settings))):
         ASPCallback(**settings)
+
+
+class LastToken(paddle.nn.Layer):
+    """A Layer of the user's, whose logits are not those of the head inside it."""
+
+    def __init__(self, **seed):
+        super().__init__()
+        self.inner = llama(**seed)
+
+    def forward(self, input_ids, labels):
+        logits = self.inner(input_ids)[0][:, -1, :5]
+        return paddle.nn.functional.cross_entropy(logits, labels[:, -1] % 5), logits
+
+
+def test_a_layer_around_a_language_model_learns_from_its_own_logits(tmp_path):
+    _, logs = run(tmp_path, {"distill": True, "distill_weight": 1}, make=LastToken, size=4, max_steps=20)
+    distances = logs.of("asp_teacher_loss")
+    assert 0 < distances[-1] < 0.5 * distances[0]

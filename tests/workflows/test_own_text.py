@@ -1,7 +1,9 @@
 import pytest
 
 from paddlenlp_asp import compare, load_pretrained, prune, prune_model, recover, verify
-from tests.support import assert_trained_sparse, weights
+from paddlenlp_asp.runtime.patching import wrapped
+from paddlenlp_asp.training.distillation import Teacher
+from tests.support import assert_same, assert_trained_sparse, weights
 from tests.workflows.support import assert_rejected, build, classifier, run, samples_of, save, succeed
 
 NARROW = ["two weights " * 8 + "of " * (count % 5) + "four " * (count // 5) for count in range(40)]
@@ -59,3 +61,20 @@ def test_an_encoder_still_needs_text(command, option, tmp_path, capsys):
     model = classifier(tmp_path / "model")
     assert_rejected(run(capsys, command, model, "--output_dir", tmp_path / "out"), f"Give {option}")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_teacher_runs_once_on_a_batch_that_repeats(dense, tmp_path, monkeypatch):
+    def recovered(name):
+        runs = []
+        with wrapped(Teacher, "running", lambda running, teacher: runs.append(1) or running(teacher)):
+            options = {"train_file": NARROW, "max_steps": 30, "batch_tokens": 256}
+            recover(tmp_path / "pruned", teacher=dense, output_dir=tmp_path / name, **options)
+        return weights(load_pretrained(tmp_path / name)[0]), len(runs)
+
+    prune(dense, method="magnitude", output_dir=tmp_path / "pruned")
+    remembering, few = recovered("remembering")
+    monkeypatch.setattr("paddlenlp_asp.workflows.recover.run._REMEMBERED_VALUES", 0)
+    forgetting, many = recovered("forgetting")
+    assert few < many == 30
+    assert_same(remembering, forgetting)
+    assert_trained_sparse(remembering, weights(load_pretrained(dense)[0]), moved=0.9)
