@@ -16,7 +16,7 @@ def main() -> None:
     with scripting.running(args) as checkpoint:
         chats = scripting.ChatModel(task, args, checkpoint)
 
-        # The sparse part. The Trainer prunes a dense model by itself, but cannot calibrate under an adapter.
+        # The sparse part. The Trainer prunes a dense model by itself, but an adapter wins little back.
         # So a dense base is pruned and recovered first, and the Trainer saves it in output_dir/pruned_base.
         model = chats.model
         if task.lora:

@@ -14,8 +14,9 @@ from paddlenlp.peft import LoRAModel
 from paddlenlp.peft.lora import lora_layers
 
 from ..errors import ASPError
+from ..parallel.layout import Layout
 from ..pruning.mask_state import apply_mask, kept_elements, mask_of
-from ..runtime.layers import substituted
+from ..runtime.layers import evaluating_with, substituted
 from ..runtime.patching import layers_in, replaced, wrap
 from ..runtime.tensors import as_tensor, overwrite
 
@@ -71,7 +72,7 @@ def _forward(
 
     def linear(values: paddle.Tensor, matrix: paddle.Tensor, with_bias: bool) -> paddle.Tensor:
         def substitute(parameter: paddle.Tensor) -> paddle.Tensor:
-            if parameter is weight:
+            if parameter.ndim > 1:
                 return matrix
             if with_bias:
                 return parameter
@@ -102,16 +103,27 @@ def _set_merged(original: Callable[[nn.Layer], None], layer: nn.Layer, merged: b
     layer.merged = merged
 
 
-def _masked_update(layer: nn.Layer) -> paddle.Tensor:
-    """Return the masked update that an adapter makes to this rank's shard of the weight."""
+@paddle.no_grad()
+def fold_into_weight(layer: nn.Layer, layout: Layout) -> None:
+    """Move what an adapter has learned into its dense weight, so that calibration keeps that too."""
+    with evaluating_with(layer, layout.full):
+        folded = layer.weight + _update(layer).astype(layer.weight.dtype)
+    layout.write(layer.weight, folded)
+    factor = layer.lora_A if getattr(layer, "use_mora", False) else layer.lora_B
+    layout.write(factor, paddle.zeros(factor.shape, factor.dtype))
+
+
+def _update(layer: nn.Layer) -> paddle.Tensor:
+    """Return the update that an adapter makes to this rank's shard of the weight."""
     if isinstance(layer, lora_layers.LoRAConv2D):
         raise ASPError("A LoRA adapter on a pruned convolution cannot be masked: exclude that weight.")
     if isinstance(layer, lora_layers.LoRALinear):
-        update = layer.get_delta_weight()
-    else:
-        update = (
-            _with_summed_grad(layer.lora_A, layer) @ _with_summed_grad(layer.lora_B, layer) * layer.scaling
-        )
+        return layer.get_delta_weight()
+    return _with_summed_grad(layer.lora_A, layer) @ _with_summed_grad(layer.lora_B, layer) * layer.scaling
+
+
+def _masked_update(layer: nn.Layer) -> paddle.Tensor:
+    update = _update(layer)
     # Read the mask from the weight, which is frozen and unsharded even if the attached mask is a shard.
     keep = as_tensor(kept_elements(layer.weight)).reshape(update.shape)
     return (update * keep.astype(update.dtype)).astype(layer.weight.dtype)

@@ -15,7 +15,7 @@ from ..runtime.patching import replaced
 from ..runtime.ranks import fail_together
 from ..storage.model_folder import set_aside
 from ..storage.output_folder import atomic_folder
-from .marks import check_base
+from .marks import check_base, was_masked
 from .masking import base_of
 
 FOLDER = "pruned_base"
@@ -36,7 +36,9 @@ def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
     weights = _full_weights(trainer, sparse)
     folder = Path(trainer.args.output_dir, FOLDER)
     with fail_together():
-        if trainer.args.process_index == 0 and not (checkpoint and folder.is_dir()):
+        # A run that resumes in its dense phase has pruned anew, and so has another base.
+        is_there = checkpoint and was_masked(Path(checkpoint)) and folder.is_dir()
+        if trainer.args.process_index == 0 and not is_there:
             if folder.exists():
                 # An adapter that an earlier run has saved may still need its own base.
                 set_aside(folder.parent, [FOLDER])

@@ -2,11 +2,10 @@
 
 The twin is PaddleNLP's plain class for the same config, and has no weights of its own. It reads each from the
 rank that holds it, when it is used, and writes there too. So every rank can run all blocks, on samples of any
-length, and none holds more than a block at a time. Only tensor parallel stays as it is in the split model.
+length, with room for only one of them. Only tensor parallel stays as it is in the split model.
 """
 
 import copy
-from collections.abc import Callable
 from itertools import chain
 
 import paddle
@@ -21,13 +20,12 @@ from ..parallel.mesh import as_distributed, is_on_this_rank, own_block
 from ..parallel.split import mode_without_blocks
 from ..pruning.selection import names_by_tensor
 from ..pruning.sparse_model import SparseModel
+from ..runtime.layers import Provide
 from ..runtime.offload import build_without_weights, share_buffers
 from ..runtime.ranks import all_gather_objects
 from ..runtime.tensors import has_distributed_weights, whole
 from .config import is_stock, plain_name
 from .families import fix_arithmetic
-
-Provide = Callable[[Tensor], Tensor]
 
 
 def unsplit(sparse: SparseModel, provide: Provide | None = None) -> tuple[SparseModel, Provide]:

@@ -11,13 +11,14 @@ from paddle import nn
 
 from .patching import replaced
 
-_Provide = Callable[[paddle.Tensor], paddle.Tensor]
+Provide = Callable[[paddle.Tensor], paddle.Tensor]
+"""Returns the value to compute with for a weight."""
 
 
 class _Lookup(OrderedDict[str, paddle.Tensor]):
     """A layer's parameters, where `layer.weight` gives a substitute and `layer.parameters()` the original."""
 
-    def __init__(self, parameters: dict[str, paddle.Tensor], provide: _Provide) -> None:
+    def __init__(self, parameters: dict[str, paddle.Tensor], provide: Provide) -> None:
         super().__init__(dict.items(parameters))
         self._base = parameters
         self._provide = provide
@@ -39,7 +40,7 @@ class _Lookup(OrderedDict[str, paddle.Tensor]):
 
 
 @contextmanager
-def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]:
+def substituted(layers: Iterable[nn.Layer], provide: Provide) -> Iterator[None]:
     """Give `provide(parameter)` to each of `layers` wherever it reads one of its own parameters."""
     before = [(vars(layer), layer._parameters) for layer in layers if layer._parameters]
     for attributes, parameters in before:
@@ -52,7 +53,7 @@ def substituted(layers: Iterable[nn.Layer], provide: _Provide) -> Iterator[None]
 
 
 @contextmanager
-def evaluating_with(model: nn.Layer, provide: _Provide) -> Iterator[None]:
+def evaluating_with(model: nn.Layer, provide: Provide) -> Iterator[None]:
     """Put `model` in evaluation mode, on the weights that `provide` gives."""
     layers = model.sublayers(include_self=True)
     with substituted(layers, provide), ExitStack() as stack:
@@ -88,7 +89,7 @@ def hooked(layers: list[nn.Layer], hook: Callable[..., object], before: bool = F
             handle.remove()
 
 
-def sum_of_weights(model: nn.Layer, provide: _Provide) -> float:
+def sum_of_weights(model: nn.Layer, provide: Provide) -> float:
     """Return a number that tells one model from another of the same shape."""
     return math.fsum(float(provide(weight).detach().astype("float32").sum()) for weight in model.parameters())
 

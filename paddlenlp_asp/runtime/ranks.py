@@ -43,13 +43,13 @@ def from_first_rank(value: Value) -> Value:
     return values[0]
 
 
-def wait_for_first_rank() -> None:
-    """Return when the first rank has called this too, however late. A collective would give up on it."""
+def wait_for_first_rank(value: Value) -> Value:
+    """Return the first rank's `value`, however late that rank comes. A collective would give up on it."""
     rank, ranks = rank_and_count()
-    if ranks > 1:
-        key = f"paddlenlp_asp/{next(_waits)}"
-        while not core.create_or_get_global_tcp_store().add(key, int(rank == 0)):
-            time.sleep(0.1)
+    key = f"paddlenlp_asp/{next(_waits)}"
+    while ranks > 1 and not core.create_or_get_global_tcp_store().add(key, int(rank == 0)):
+        time.sleep(0.1)
+    return from_first_rank(value)
 
 
 def count_over_ranks(*counts: int | paddle.Tensor) -> list[int]:

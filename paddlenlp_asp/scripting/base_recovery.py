@@ -58,7 +58,7 @@ def recover_base(
         overwrite_output_dir=args.overwrite_output_dir,
         disable_tqdm=args.disable_tqdm,
     )
-    run.own_share = OWN_SHARE
+    run.teachers_share = OWN_SHARE
     length = max(BATCH_TOKENS, *(len(sample["input_ids"]) for sample in samples))
     if fits_with_teacher(run.args, model, 1, length, is_frozen=False):
         logger.info(f"Recovering the pruned base for {steps:,} steps, before the adapter trains.")

@@ -199,23 +199,24 @@ class ChatModel:
                 "Pruning would not fit the adapter in lora_path. Merge it first, by `export --adapter`."
             )
         model = self.model
+        mode = mode_without_blocks(model)
+        if mode:
+            logger.warning(f"Under {mode} parallel, the Trainer prunes the base, and nothing recovers it.")
+            return
         dtype = model.config.dtype
         precision = partial(
             paddle.amp.auto_cast, dtype != "float32", level="O2", dtype=dtype.replace("float32", "float16")
         )
-        if not mode_without_blocks(model):
-            with precision():
-                examples = examples_in(self._generate, self.data.get("dev", self.data["train"]), self.collate)
-                dense = results_on(self._generate, examples, runner_with(model, paddle.Tensor.detach))
-                keep_dense_results(model, examples, dense)
+        with precision():
+            examples = examples_in(self._generate, self.data.get("dev", self.data["train"]), self.collate)
+            dense = runner_with(model, paddle.Tensor.detach)
+            keep_dense_results(model, examples, results_on(self._generate, examples, dense))
         if settings.calibrated:
             chats = self._spread_chats(settings.calibration_samples, calibration_tokens(sparse))
             prune_in_run(sparse, self.tokenizer, self._args, lambda _: chats, precision)
         sparse.apply_masks()
         steps = self._task.base_recovery_steps
-        if recovers and steps and mode_without_blocks(model):
-            logger.warning(f"The pruned base is not recovered under {mode_without_blocks(model)} parallel.")
-        elif recovers and steps:
+        if recovers and steps:
             tokens = (1 - OWN_SHARE) * steps * BATCH_TOKENS * self._args.dataset_world_size
             chats = self._spread_chats(None, tokens)
             recover_base(sparse, self.tokenizer, self.base, chats, self._args, steps)

@@ -1,4 +1,4 @@
-"""The stages that `prune` or `compress` has finished, on disk, so that a stopped run goes on from there."""
+"""The stages that a prune or `compress` has finished, on disk, so that a stopped run goes on from there."""
 
 import os
 from collections.abc import Callable

@@ -28,7 +28,7 @@ def teaching_in_pipeline(teacher: Teacher, pipeline: PipelineParallel, own: list
     """Distil in the training step that runs inside. `own` is empty, or has a batch for each micro-batch."""
     model = pipeline._layers
     passes = []
-    if teacher.teaches_on_data or not own:
+    if teacher.teaches_on_data:
         passes += [_TEACHER]
     if own:
         passes += [_OWN_STUDENT, _OWN_TEACHER]

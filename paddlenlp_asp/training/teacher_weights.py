@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import paddle
 from paddle import Tensor, nn
@@ -52,7 +51,6 @@ class TeacherWeights:
         self._names = {weight: name for name, weight in weights.items()}
         self._file_name = _file_name(sparse)
         self._last_file: Path | str = ""
-        self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         size = bytes_of(map(local, weights.values()))
         # In other families, a batch may skip a layer, and its rank would then miss a gather.
         can_share = sparse.split == ModelSplit() and family_of(config_of(sparse.model)) is not None
@@ -108,20 +106,14 @@ class TeacherWeights:
     def value_of(self, weight: Tensor) -> Tensor:
         """Return the teacher's value of one of the student's weights, as `Layout.full` would."""
         name = self._names[weight]
-        # A layer that reads its weight several times gets the same tensor.
-        value = self._in_use.get(name)
-        if value is not None:
-            return value
         if name not in self._values:
             # The adapter's layer then skips its work.
-            value = paddle.zeros(weight.shape, weight.dtype)
-            value.asp_is_absent = True
-        elif self._is_shared:
-            value = shaped_view(joined(self._values[name], 0, size_of(weight)), weight.shape)
-        else:
-            value = on_current_device(self._values[name])
-        self._in_use[name] = value
-        return value
+            absent = paddle.zeros(weight.shape, weight.dtype)
+            absent.asp_is_absent = True
+            return absent
+        if self._is_shared:
+            return shaped_view(joined(self._values[name], 0, size_of(weight)), weight.shape)
+        return on_current_device(self._values[name])
 
     def save(self, staging: Staging) -> None:
         """Write the weights into a checkpoint. Ranks that hold the same ones share a file."""
@@ -153,10 +145,11 @@ def is_large(size: float) -> bool:
 
 
 def weights_saved_as(model: PretrainedModel, name: str) -> dict[str, Tensor]:
-    """Load another model of the same kind on the host, and return this rank's weights by their names."""
+    """Load another model of the same kind on the host, and return this rank's weights, but no adapter."""
     other, _ = load_model(name, plain_class(model), {"config": plain_config(model)}, as_stored=True)
     saved = other.state_dict()
-    return {key: own_block(saved[key], weight) for key, weight in weights_of(model).items() if key in saved}
+    own = weights_of(model)
+    return {key: own_block(saved[key], own[key]) for key in own if ".lora_" not in key}
 
 
 def weights_of(model: nn.Layer) -> dict[str, Tensor]:

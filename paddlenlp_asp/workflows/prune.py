@@ -92,6 +92,7 @@ def prune(
         from ..models.offloaded import load_offloaded, save_in_source_format
         from ..pruning.prune import calibration_tokens, prune_offloaded
         from ..pruning.sparse_model import SparseModel
+        from ..runtime.ranks import wait_for_first_rank
         from ..runtime.tensors import host_copy
         from ..scoring.comparison import NOT_HELD_OUT, Comparison, describe, predict
         from ..scoring.verdict import DENSE, GIVEN, Reference
@@ -134,7 +135,7 @@ def prune(
         ]
         prune_offloaded(sparse, samples, Journal(finished_blocks, inputs), own_text.samples)
         if not is_first_rank():
-            return Result()
+            return wait_for_first_rank(Result())
 
         comparison = Comparison(task)
         for batch, outputs in zip(batches, dense_outputs, strict=True):
@@ -144,6 +145,7 @@ def prune(
         verdict.save(folder)
         save_in_source_format(sparse, tokenizer, folder, dtype, as_paddle=format == "paddle")
     shutil.rmtree(finished_blocks, ignore_errors=True)
+    wait_for_first_rank(Result())
 
     if was_dense:
         outcome = f"Pruned by {method}"

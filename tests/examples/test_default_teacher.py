@@ -180,3 +180,11 @@ def test_skipping_the_logits_of_prompts_and_padding_changes_no_loss(family, tmp_
         run_example("run_finetune", **flags | {"output_dir": tmp_path / "all"})
     assert 0 < rows[0] < 0.7 * rows[1]
     assert history(tmp_path / "out", "loss") == pytest.approx(history(tmp_path / "all", "loss"), abs=1e-4)
+
+
+def test_a_teacher_that_fails_to_write_teaches_on_the_answers(tmp_path, monkeypatch):
+    flags = prepared(tmp_path) | CHEAP
+    monkeypatch.setattr("paddlenlp_asp.tasks.own_text.OwnText.samples", lambda *_: [])
+    run_example("run_finetune", **flags)
+    run_example("run_finetune", **flags | {"asp_distill": True, "output_dir": tmp_path / "data_only"})
+    assert history(tmp_path / "out", "loss") == history(tmp_path / "data_only", "loss") != []

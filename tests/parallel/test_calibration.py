@@ -95,15 +95,20 @@ def test_three_ranks_share_what_does_not_divide_by_three(tmp_path):
             assert_close(found, expected)
 
 
+def prune_and_load(dense, folder, options):
+    result = prune(dense, output_dir=folder, **options)
+    assert all(map(is_2_4, linears(weights(load_pretrained(folder)[0])).values()))
+    return result
+
+
 @pytest.mark.slow
 def test_prune_under_the_launcher_gives_what_one_process_does(tmp_path):
     dense = save(build("LlamaForCausalLM", vocab_size=320), tmp_path / "dense", pruned=False, tokenizer=True)
     options = {"calibration_file": tmp_path / "corpus.txt", "num_samples": 8}
     alone = prune(dense, output_dir=tmp_path / "alone", **options)
-    first, second = on_ranks(2, prune, dense, output_dir=tmp_path / "ranks", **options)
+    first, second = on_ranks(2, prune_and_load, dense, tmp_path / "ranks", options)
     assert np.log(first.pruned_perplexity) == pytest.approx(np.log(alone.pruned_perplexity), rel=0.01)
     assert first.kl < 1.1 * alone.kl and not vars(second)
-    assert all(map(is_2_4, linears(weights(load_pretrained(tmp_path / "ranks")[0])).values()))
     assert not list(tmp_path.glob(".*"))
 
 

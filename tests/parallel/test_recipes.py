@@ -30,6 +30,7 @@ RECIPES = {
     "reconstruct": LATER | {"asp_method": "reconstruct"},
     "sr_ste": SR_STE,
     "lora": {"adapters": True},
+    "lora, calibrated": LATER | {"adapters": True, "asp_method": "sparsegpt", "asp_distill": True},
     "retrain": {"asp_recipe": "retrain", "asp_retrain_length": 1, "max_steps": 2}
     | {"asp_method": "wanda", "asp_calibration_samples": 16},
 }

@@ -218,3 +218,29 @@ def test_pissa_is_rejected_in_either_order():
     prune_model(model := llama())
     with pytest.raises(ASPError, match="pissa rewrites"):
         with_adapters(model, pissa=True)
+
+
+def test_a_run_that_prunes_again_saves_the_base_that_its_adapter_has(tmp_path):
+    def trained(method, checkpoint):
+        model = with_adapters(llama())
+        callback = ASPCallback(method=method, start_step=4)
+        trainer_for(model, tmp_path, [callback], save_strategy="steps", save_steps=3).train(checkpoint)
+        return bases(model.model)
+
+    first = trained("wanda", None)
+    second = trained("sparsegpt", str(tmp_path / "checkpoint-3"))
+    assert all((first[name] != second[name]).any() for name in first)
+    assert_same(bases(load_pretrained(tmp_path / "pruned_base")[0]), second)
+
+
+def test_calibration_keeps_what_an_adapter_has_learned(tmp_path):
+    def pruned(model, folder):
+        callback = ASPCallback(method="sparsegpt", calibration_samples=12)
+        trainer_for(model, folder, [callback], max_steps=1, learning_rate=0).train()
+        return logits(model)
+
+    train_by_hand(adapted := with_adapters(llama()))
+    merged = copy.deepcopy(adapted)
+    merged.merge()
+    expected = pruned(merged.restore_original_model(), tmp_path / "merged")
+    np.testing.assert_allclose(pruned(adapted, tmp_path / "adapted"), expected, atol=1e-3)

@@ -14,7 +14,7 @@ import paddle
 from paddle import nn
 from paddlenlp.peft import PrefixModelForCausalLM
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
-from paddlenlp.transformers import MistralConfig
+from paddlenlp.transformers import GPTConfig, MistralConfig
 from paddlenlp.utils.log import logger
 
 from ...errors import ASPError
@@ -89,6 +89,7 @@ def check_second_batch(args: TrainingArguments, config: object) -> None:
     """Raise if a step cannot run the model on a second batch."""
     has_pipeline = args.pipeline_parallel_degree > 1
     is_reentrant = getattr(config, "recompute_use_reentrant", False) or isinstance(config, MistralConfig)
+    is_reentrant |= has_pipeline and isinstance(config, GPTConfig)
     # Sharding and a pipeline expect one gradient for each weight.
     if (args.sharding or has_pipeline) and args.recompute and is_reentrant:
         raise ASPError("With a reentrant recompute here, a model cannot also learn from its own text.")

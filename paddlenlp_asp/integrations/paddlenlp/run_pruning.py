@@ -8,12 +8,12 @@ from pathlib import Path
 from paddlenlp.trainer import TrainingArguments
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-from ...lora.masking import base_of
-from ...models.unsplit import Provide, unsplit
+from ...lora.masking import ADAPTERS, base_of, fold_into_weight, is_masked
+from ...models.unsplit import unsplit
 from ...pruning.calibration.context import Precision
 from ...pruning.prune import prune_calibrated
 from ...pruning.sparse_model import SparseModel
-from ...runtime.layers import sum_of_weights
+from ...runtime.layers import Provide, sum_of_weights
 from ...storage.journal import Journal
 from ...tasks import task_of
 from ...tasks.own_text import OWN_TEXT_FOLDER, OwnText
@@ -32,6 +32,9 @@ def prune_in_run(
 
     Each finished block is kept in `output_dir`, until `remove_blocks`. It is collective.
     """
+    for chosen in sparse.chosen:
+        if isinstance(chosen.layer, ADAPTERS) and not is_masked(chosen.layer):
+            fold_into_weight(chosen.layer, sparse.layout())
     runnable, provide = unsplit(sparse)
     batches = draw(runnable)
     data = sha256(pickle.dumps(batches)).hexdigest()

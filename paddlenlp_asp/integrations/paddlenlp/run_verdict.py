@@ -20,8 +20,9 @@ from ...files import Json, read_record, write_record
 from ...masks.arrays import to_host
 from ...metadata import config_owner
 from ...models.families import family_of
-from ...models.unsplit import Provide, unsplit
+from ...models.unsplit import unsplit
 from ...parallel.split import ModelSplit, mode_without_blocks
+from ...runtime.layers import Provide
 from ...runtime.outputs import real_tokens
 from ...runtime.ranks import fail_together, from_first_rank
 from ...runtime.tensors import as_inputs

@@ -270,6 +270,8 @@ class SparseRun:
                     text = own_text_of(writer, dense, self.task.tokenizer, self.trainer.args)
                     self._own_text = OwnBatches(self.trainer, text)
                 self._own_batches = self._own_text.of_step(self._step)
+            if self.teacher and not self._own_batches:
+                self.teacher.teaches_on_data = True
 
     def compute_loss(self, student_loss: Callable[[], Loss], labels: paddle.Tensor | None) -> Loss:
         """Return the Trainer's own `student_loss()`, blended with the teacher's if there is one."""

@@ -12,7 +12,7 @@ from ...errors import ASPError
 from ...models.offloaded import load_offloaded
 from ...pruning.prune import prune_offloaded
 from ...pruning.sparse_model import SparseModel
-from ...runtime.ranks import from_first_rank, rank_and_count, wait_for_first_rank
+from ...runtime.ranks import rank_and_count, wait_for_first_rank
 from ...training.memory import bytes_for_weights, share_of_memory
 from ..options import Dtype
 from ..recover import recover
@@ -24,15 +24,13 @@ _SHARE_FOR_WEIGHTS = 0.8
 
 def order(stage: Callable[..., object] | None, *arguments: object) -> None:
     """Have the other ranks call `stage(job, *arguments)`, as the first must too. None ends them."""
-    wait_for_first_rank()
-    from_first_rank((stage, arguments))
+    wait_for_first_rank((stage, arguments))
 
 
 def follow_orders(job: Job) -> None:
     """Do on another rank what the first one orders."""
     while True:
-        wait_for_first_rank()
-        stage, arguments = from_first_rank((None, ()))
+        stage, arguments = wait_for_first_rank((None, ()))
         if stage is None:
             return
         stage(job, *arguments)

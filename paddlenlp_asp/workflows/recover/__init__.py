@@ -98,7 +98,7 @@ def recover(
             run.read_text(text, max_seq_length, batch_tokens, allow_changed_inputs)
             distances = run.train(checks_anew=allow_changed_inputs)
             with fail_together(), ExitStack() as stack:
-                stack.callback(wait_for_first_rank)
+                stack.callback(wait_for_first_rank, None)
                 if run.args.process_index != 0:
                     return Result()
                 before, after, verdict = run.save_the_better(as_paddle=format == "paddle")

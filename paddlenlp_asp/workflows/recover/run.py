@@ -81,7 +81,7 @@ class Recovery:
     `pattern` has the sparsity settings that the user gave, and `flags` are further training arguments.
     """
 
-    own_share = 1 / 3
+    teachers_share = 1 / 3
     """The least share of a language model's steps that are on its teacher's text."""
 
     def __init__(
@@ -321,17 +321,17 @@ class Recovery:
         count = self.args.max_steps * replicas
         own = []
         if can_write(self._task):
-            tokens = min(self.own_share * count * batch_tokens, MOST_TOKENS * replicas)
+            tokens = min(self.teachers_share * count * batch_tokens, MOST_TOKENS * replicas)
             own = in_batches(self.teachers_text().samples(tokens), batch_tokens)
         if not own:
             return VariedBatches(self._batches, count, getattr(self._task.tokenizer, "all_special_ids", []))
         # Both texts get as many passes, but the teacher's keeps its share beside a text of any size.
-        own_steps = round(count * max(len(own) / len(own + self._batches), self.own_share))
+        own_steps = round(count * max(len(own) / len(own + self._batches), self.teachers_share))
         return [*islice(cycle(own), own_steps), *islice(cycle(self._batches), count - own_steps)]
 
     def _users_share(self) -> float:
         """Return the largest share of the steps that are on the user's text."""
-        return 1 - self.own_share if can_write(self._task) else 1
+        return 1 - self.teachers_share if can_write(self._task) else 1
 
     def _learns_blocks(self) -> bool:
         """Return whether to learn each block's output. A weight outside the blocks would learn nothing.
