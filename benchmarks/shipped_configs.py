@@ -3,6 +3,8 @@
 `llama`, `qwen2` and `tp2pp4` run their configs with a teacher, through pruning, a checkpoint and a resume, on
 devices that reject more than 79 GiB / 256. The other runs vary the Llama config, prune by magnitude, and have
 no teacher and no limit. Name runs to make only those.
+
+The calibration of each block has the same peak, so all but two blocks come with the pattern.
 """
 
 import re
@@ -102,7 +104,7 @@ def main() -> None:
         config, flags = RUNS[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            shipped.prepare(folder, config.partition("/")[0])
+            shipped.prepare(folder, config.partition("/")[0], dense_blocks=2)
             print(name, flush=True)
             loss = run(folder, config, flags, "save")
             if "capacity" not in flags:

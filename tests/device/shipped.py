@@ -13,6 +13,7 @@ import paddle
 from paddle.distributed import sharding
 from paddlenlp import transformers
 
+from paddlenlp_asp import prune_model
 from paddlenlp_asp.masks.arrays import PaddleOps
 from paddlenlp_asp.runtime import tensors
 from paddlenlp_asp.runtime.patching import replaced
@@ -58,12 +59,14 @@ SHORT_RUN = {
 }
 
 
-def prepare(folder, family, **sizes):
-    """Write a dense model of random weights and a corpus of random tokens into `folder`."""
+def prepare(folder, family, dense_blocks=None, **sizes):
+    """Write a model of random weights and a corpus of random tokens. Later blocks may be sparse already."""
     fresh_names(0)
     sizes = MODELS[family] | sizes
     config = getattr(transformers, f"{family.title()}Config")(**sizes, max_position_embeddings=SEQUENCE)
     model = getattr(transformers, f"{family.title()}ForCausalLM")(config)
+    for block in getattr(model, family).layers[dense_blocks or config.num_hidden_layers :]:
+        prune_model(block)
     model.save_pretrained(str(folder / "dense"), safe_serialization=True)
     lengths = np.full(100, SEQUENCE + 1)
     ids = np.random.default_rng(0).integers(3, sizes["vocab_size"], lengths.sum())
