@@ -106,8 +106,8 @@ def _set_merged(original: Callable[[nn.Layer], None], layer: nn.Layer, merged: b
 @paddle.no_grad()
 def fold_into_weight(layer: nn.Layer, layout: Layout) -> None:
     """Move what an adapter has learned into its dense weight, so that calibration keeps that too."""
-    with evaluating_with(layer, layout.full):
-        folded = layer.weight + _update(layer).astype(layer.weight.dtype)
+    with evaluating_with(layer, lambda weight: layout.full(weight).astype("float32")):
+        folded = layer.weight + _update(layer)
     layout.write(layer.weight, folded)
     factor = layer.lora_A if getattr(layer, "use_mora", False) else layer.lora_B
     layout.write(factor, paddle.zeros(factor.shape, factor.dtype))

@@ -15,18 +15,20 @@ from ..runtime.patching import replaced
 from ..runtime.ranks import fail_together
 from ..storage.model_folder import set_aside
 from ..storage.output_folder import atomic_folder
-from .marks import check_base, was_masked
+from .marks import check_base
 from .masking import base_of
 
 FOLDER = "pruned_base"
 
 
-def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
-    """Save the base if it was pruned in this process and no folder has it. It is collective."""
+def keep_base(trainer: Trainer, sparse: SparseModel, checkpoint: str | None = None) -> None:
+    """Save the base if it was pruned in this process and no folder has it. It is collective.
+
+    `checkpoint` is the one that the run resumes, unless the run has pruned its base since.
+    """
     model = trainer.model
     if not isinstance(model, LoRAModel):
         return
-    checkpoint = trainer.asp_resumed_from
     with fail_together():
         if checkpoint:
             check_base(model, Path(checkpoint))
@@ -36,9 +38,7 @@ def keep_base(trainer: Trainer, sparse: SparseModel) -> None:
     weights = _full_weights(trainer, sparse)
     folder = Path(trainer.args.output_dir, FOLDER)
     with fail_together():
-        # A run that resumes in its dense phase has pruned anew, and so has another base.
-        is_there = checkpoint and was_masked(Path(checkpoint)) and folder.is_dir()
-        if trainer.args.process_index == 0 and not is_there:
+        if trainer.args.process_index == 0 and not (checkpoint and folder.is_dir()):
             if folder.exists():
                 # An adapter that an earlier run has saved may still need its own base.
                 set_aside(folder.parent, [FOLDER])

@@ -57,7 +57,8 @@ def plain_config(model: PretrainedModel) -> PretrainedConfig:
     config = copy.deepcopy(config_of(model))
     config.update({"sequence_parallel": False, "sep_parallel_degree": 1, "context_parallel_degree": 1})
     if has_distributed_weights(model):
-        config.tensor_parallel_degree = 1
+        # The classes of semi-auto parallel tie no weights.
+        config.update({"tensor_parallel_degree": 1, "tie_word_embeddings": False})
     return config
 
 

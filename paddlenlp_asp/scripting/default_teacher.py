@@ -94,4 +94,6 @@ def _check_layout(args: LanguageModelArguments, config: PretrainedConfig) -> Non
     splits_samples = max(args.sep_parallel_degree, args.context_parallel_degree) > 1
     if args.to_static or splits_samples or getattr(config, "use_fused_head_and_loss_fn", False):
         raise ASPError("It can have none with to_static, context or sep parallel, or a fused head and loss.")
+    if args.enable_auto_parallel and args.device == "cpu" and config.dtype != "float32":
+        raise ASPError("On a CPU, semi-auto parallel cannot add up gradients in half precision.")
     check_second_batch(args, config)

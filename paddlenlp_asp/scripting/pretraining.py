@@ -200,7 +200,12 @@ def get_model(
 ) -> tuple[PretrainedModel, PretrainedTokenizerBase | None]:
     """Return the trained model and its tokenizer with `continue_training`, and otherwise a random model."""
     if model_args.continue_training and model_args.model_name_or_path:
-        return load_pretrained(model_args.model_name_or_path, model_class(args), config=config)
+        model, tokenizer = load_pretrained(model_args.model_name_or_path, model_class(args), config=config)
+        if args.enable_auto_parallel and model.asp_new_weights and config.tie_word_embeddings:
+            raise ASPError(
+                "Semi-auto parallel cannot tie this model's head to its embedding: use another mode."
+            )
+        return model, tokenizer
     if args.asp_distill and not (args.asp_teacher or args.asp_start_step):
         raise ASPError(
             "asp_distill would learn from random weights: set continue_training, or give asp_teacher."

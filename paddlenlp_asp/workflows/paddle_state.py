@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from ..errors import ASPError, explaining, needs_attention, require_paddle
-from ..runtime.patching import replaced
+from ..runtime.patching import patch, replaced, run_after
 
 owns_process = ContextVar("owns_process", default=False)
 """Whether a command is running, which unlike a function may change the process for good."""
@@ -67,12 +68,17 @@ def using_paddle(device: str | None = "cpu", dtype: str = "float32", trains: boo
 def join_ranks() -> None:
     """Under Paddle's launcher, join the other processes, so that they share the work."""
     from paddle import distributed
+    from paddle.distributed import parallel_helper
 
     from ..cpu_backend import enable_cpu_parallel
 
     if distributed.get_world_size() > 1 and not distributed.is_initialized():
         enable_cpu_parallel()
         distributed.init_parallel_env()
+        # Training arguments set their groups up only if Paddle seems not to have joined, and join again.
+        mark = partial(patch, parallel_helper, "__parallel_ctx__clz__")
+        mark(None)
+        run_after(distributed, "init_parallel_env", lambda *_, **__: mark(True))
 
 
 def is_first_rank() -> bool:

@@ -49,6 +49,9 @@ class Meter(TrainerCallback):
         self._end("step")
 
     def on_log(self, *_, logs, **__):
+        # The line of pruning belongs to that phase.
+        if "asp_dense_loss" in logs:
+            return
         self._end("log" if "loss" in logs else "evaluate")
 
     def on_save(self, *_, **__):

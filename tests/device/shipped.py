@@ -121,8 +121,8 @@ class _MeterWithAllSamples(Meter):
 
     def on_prune_begin(self, *args, model, **kwargs):
         super().on_prune_begin(*args, **kwargs)
-        # reconstruct adds half as many samples, and holds their states in the dense and the pruned model.
-        self._ballast = paddle.empty([3 * self._omitted, SEQUENCE, model.config.hidden_size], "bfloat16")
+        # A rank first holds the states of all samples and of a third more. Its share then takes less.
+        self._ballast = paddle.empty([4 * self._omitted // 3, SEQUENCE, model.config.hidden_size], "bfloat16")
 
     def on_prune_end(self, *args, **kwargs):
         del self._ballast

@@ -1,6 +1,7 @@
 """Ranks share a calibration, under any layout, and a stopped one goes on."""
 
 import numpy as np
+import paddle
 import pytest
 
 from paddlenlp_asp import ASPCallback, ASPError, compress, load_pretrained, prune, prune_model, verify
@@ -9,9 +10,10 @@ from paddlenlp_asp.runtime.patching import wrapped
 from tests.examples.test_default_teacher import CHEAP, history
 from tests.examples.test_run_finetune import LORA, prepared
 from tests.parallel import job
-from tests.parallel.checks import PIPELINE, TENSOR, assert_close
+from tests.parallel.checks import PIPELINE, TENSOR, assert_close, one_process
+from tests.parallel.test_recipes import RECIPES, assert_near_and_agreed
 from tests.pruning.test_gathering import Mixture
-from tests.ranks import on_ranks
+from tests.ranks import RankError, on_ranks
 from tests.support import assert_same, is_2_4, linears, llama, run_example, trainer_for, weights
 from tests.workflows.support import build, classifier, save, sentences
 
@@ -98,6 +100,8 @@ def test_three_ranks_share_what_does_not_divide_by_three(tmp_path):
 def prune_and_load(dense, folder, options):
     result = prune(dense, output_dir=folder, **options)
     assert all(map(is_2_4, linears(weights(load_pretrained(folder)[0])).values()))
+    # The program can go on to train in any layout.
+    assert job.train(folder.with_name("trained"), **TENSOR).tensor_rank == paddle.distributed.get_rank()
     return result
 
 
@@ -160,3 +164,27 @@ def test_the_one_flag_gives_a_trained_model_the_same_run_under_each_layout(layou
     for key in ("asp_teacher_loss", "asp_task_loss"):
         alone, together = (history(tmp_path / name, key) for name in ("alone", "ranks"))
         assert together == pytest.approx(alone, rel=2e-3) != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [PIPELINE, TENSOR, TENSOR | {"sequence_parallel": True}])
+@pytest.mark.exhaustive(cases="flags2")
+def test_heads_with_a_bias_are_rotated_under_each_layout(flags, tmp_path):
+    qwen = {"family": "Qwen2", "num_key_value_heads": 2, "pad_token_id": 0}
+    recipe = RECIPES["reconstruct"] | {"config": qwen}
+    assert_near_and_agreed(
+        on_ranks(2, job.train, tmp_path, **recipe | flags), one_process(**recipe), recipe | flags
+    )
+
+
+@pytest.mark.slow
+def test_semi_auto_parallel_does_not_go_on_with_a_random_head(tmp_path):
+    prepared(tmp_path, build("LlamaForCausalLM", vocab_size=320, tie_word_embeddings=True))
+    flags = {
+        "model_name_or_path": tmp_path / "dense",
+        "continue_training": True,
+        "enable_auto_parallel": True,
+    }
+    flags |= {"input_dir": "builtin:pydoc", "max_seq_length": 16, "output_dir": tmp_path / "out"}
+    with pytest.raises(RankError, match="cannot tie this model's head"):
+        on_ranks(2, run_example, "run_pretrain", **flags)

@@ -188,3 +188,15 @@ def test_replicas_that_calibrate_on_their_own_data_agree(tmp_path):
     first, second = on_ranks(2, prune_on_own_data, tmp_path)
     assert_same(first, second)
     assert all(map(is_2_4, linears(first).values()))
+
+
+def losses_under_an_adapter(folder, **flags):
+    flags |= RECIPES["lora, calibrated"] | {"asp_distill": False}
+    trainer, logs, _ = job.make_trainer(folder, "flags", None, [], flags)
+    trainer.train()
+    return logs.of("loss")
+
+
+def test_an_adapters_base_is_calibrated_in_half_precision(tmp_path):
+    (half,) = on_ranks(1, losses_under_an_adapter, tmp_path / "half", bf16=True, fp16_opt_level="O2")
+    assert half == pytest.approx(on_ranks(1, losses_under_an_adapter, tmp_path / "full")[0], abs=0.05)

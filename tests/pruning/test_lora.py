@@ -228,7 +228,7 @@ def test_a_run_that_prunes_again_saves_the_base_that_its_adapter_has(tmp_path):
         return bases(model.model)
 
     first = trained("wanda", None)
-    second = trained("sparsegpt", str(tmp_path / "checkpoint-3"))
+    second = trained("reconstruct", str(tmp_path / "checkpoint-3"))
     assert all((first[name] != second[name]).any() for name in first)
     assert_same(bases(load_pretrained(tmp_path / "pruned_base")[0]), second)
 

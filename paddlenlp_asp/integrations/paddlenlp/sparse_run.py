@@ -164,13 +164,12 @@ class SparseRun:
         self._find_teacher(checkpoint, is_pruned)
         if is_pruned:
             self._switch_to(self._planned_recipe)
+            keep_base(trainer, sparse, checkpoint)
         elif self._step >= trainer.state.max_steps:
             logger.warning("The checkpoint is of a finished dense run, so no step follows the pruning.")
 
         self.before_step()
-        if self._recipe:
-            keep_base(trainer, sparse)
-        elif sparse.settings.calibrated:
+        if not self._recipe and sparse.settings.calibrated:
             held_out = draw(trainer, sparse, with_calibration=False).held_out
             runnable, _ = unsplit(sparse)
             batches = model_inputs(trainer, runnable, held_out) or self._calibration_batches(runnable)

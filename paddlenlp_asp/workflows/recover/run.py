@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.distributed import fleet
 from paddlenlp.trainer import set_seed
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
@@ -121,11 +120,6 @@ class Recovery:
             report_to="none",
             **flags,
         )
-        if self.args.use_hybrid_parallel and not hasattr(fleet.fleet, "_hcg"):
-            # The arguments set no groups up if the ranks have joined before, as they do to prune.
-            strategy = fleet.DistributedStrategy()
-            strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": self.args.world_size}
-            fleet.init(is_collective=True, strategy=strategy)
 
     def load_student(self) -> None:
         """Load the pruned model, and check that it has the pattern and fits the teacher."""

@@ -58,10 +58,9 @@ def rotate_heads(
         # The rotation changes the output projection's input, which no other layer may read.
         if len(output_group) > 1 or not has_whole_heads:
             continue
-        if attention.value.bias is None:
-            biases = paddle.zeros_like(values[:, 0])
-        else:
-            biases = context.full(attention.value.bias)
+        # The layer's attribute would give the value that it computes with, and not the parameter.
+        bias = dict(attention.value.named_parameters()).get("bias")
+        biases = paddle.zeros_like(values[:, 0]) if bias is None else context.full(bias)
         biases = biases.reshape([-1, 1, attention.head_size, 1])
         weighted_values = values * value_hessian.diag().sqrt()
         rotations = _search(weighted_values, outputs, output_hessian, biases, context.sparse.pattern)
