@@ -17,6 +17,7 @@ from paddlenlp_asp import prune_model
 from paddlenlp_asp.masks.arrays import PaddleOps
 from paddlenlp_asp.runtime import tensors
 from paddlenlp_asp.runtime.patching import replaced
+from paddlenlp_asp.tasks.generate import Generate
 from tests.device import simulator
 from tests.device.meter import Meter
 from tests.support import ROOT, example, fresh_names, run_example
@@ -102,6 +103,7 @@ def scaled_budgets():
     stack = ExitStack()
     for owner, name in [(PaddleOps, "tile_size"), (tensors, "_MOST_VALUES")]:
         stack.enter_context(replaced(owner, name, getattr(owner, name) // SCALE))
+    stack.enter_context(replaced(Generate, "scored_tokens", Generate.scored_tokens // 16))
     stack.enter_context(replaced(paddle.device, "get_device_properties", _scaled_properties))
     slicing = functools.partial(sharding.group_sharded_parallel, segment_size=2**20 // SCALE)
     stack.enter_context(replaced(sharding, "group_sharded_parallel", slicing))
