@@ -34,7 +34,6 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": (LLAMA, {}),
     "qwen2": ("qwen2/pretrain_argument.json", {}),
     "sr_ste": (LLAMA, VARIANT | {"asp_recipe": "sr_ste"}),
-    "no teacher": (LLAMA, VARIANT),
     "stage2": (LLAMA, PLAIN_SHARDING | {"sharding": "stage2"}),
     "stage3": (LLAMA, PLAIN_SHARDING | {"sharding": "stage3"}),
     "tp2pp4": ("llama/pretrain_argument_tp2pp4.json", {"gradient_accumulation_steps": 4}),
