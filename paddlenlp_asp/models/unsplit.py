@@ -49,7 +49,8 @@ def unsplit(sparse: SparseModel, provide: Provide | None = None) -> tuple[Sparse
 
 def plain_class(model: PretrainedModel) -> type[PretrainedModel]:
     """Return the ordinary class for one of pipeline or semi-auto parallel, and any other class as it is."""
-    return getattr(transformers, plain_name(model), type(model))
+    # A class of the user's may have the name of one of PaddleNLP's.
+    return getattr(transformers, plain_name(model), type(model)) if is_stock(model) else type(model)
 
 
 def plain_config(model: PretrainedModel) -> PretrainedConfig:

@@ -41,14 +41,12 @@ def joined(share: Tensor, axis: int, size: int) -> Tensor:
     _, count = rank_and_count()
     if count == 1:
         return share
-    shares = paddle.empty([count * len(share), *share.shape[1:]], share.dtype)
-    distributed.stream.all_gather(shares, share.contiguous())
-    whole = shares
+    rows = len(share)
+    whole = paddle.empty([count * rows, *share.shape[1:]], share.dtype)
+    distributed.stream.all_gather(whole, share.contiguous())
     if axis:
-        # Slices of the rows need no copy.
-        whole = paddle.concat(
-            [shares._slice(at, at + len(share)) for at in range(0, len(shares), len(share))], axis
-        )
+        # Unlike an ordinary slice, this one never copies.
+        whole = paddle.concat([whole._slice(at, at + rows) for at in range(0, len(whole), rows)], axis)
     if whole.shape[axis] == size:
         return whole
     return whole.split([size, -1], axis)[0].contiguous()

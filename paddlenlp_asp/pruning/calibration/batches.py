@@ -23,9 +23,16 @@ from ...runtime.outputs import first_input, forward_parameters, inputs_by_name, 
 from ...runtime.tensors import size_of
 
 BATCH_TOKENS = 1024
-_LABELS = {"label", "labels", "label_ids", "start_positions", "end_positions", "next_sentence_label"}
-# These count through a whole batch, so they would point past the end of a smaller one.
-_LABELS.add("masked_positions")
+_LABELS = (
+    "label",
+    "labels",
+    "label_ids",
+    "start_positions",
+    "end_positions",
+    "next_sentence_label",
+    # These count through a whole batch, so they would point past the end of a smaller one.
+    "masked_positions",
+)
 _DECODER = "decoder_"
 # The rows in each batch that is cut from one matrix of features.
 _FEATURE_ROWS = 64
