@@ -192,6 +192,6 @@ def compressed_within(capacity, dense, output):
 def test_compress_recovers_in_bfloat16_with_sharding_where_float32_would_not_fit(tmp_path):
     model = build("LlamaForCausalLM", vocab_size=320)
     dense = save(model, tmp_path / "dense", pruned=False, tokenizer=True)
-    capacity = 17 * sum(weight.size for weight in model.parameters())
+    capacity = 15 * sum(weight.size for weight in model.parameters())
     first, second = on_devices(2, compressed_within, capacity, dense, tmp_path / "out")
     assert first == (1, [(True, 2)]) and second == (None, [(True, 2)])

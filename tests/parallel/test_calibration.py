@@ -137,7 +137,7 @@ def test_compress_says_at_its_start_that_a_recovery_cannot_fit(tmp_path, monkeyp
 @pytest.mark.parametrize("layout", [{}, TENSOR], ids=["pipeline", "pipeline x tensor"])
 @pytest.mark.exhaustive(cases="pipeline x tensor")
 def test_lora_under_a_pipeline_saves_its_calibrated_base(layout, tmp_path):
-    flags = prepared(tmp_path) | CHEAP | LORA | {"base_recovery_steps": 0}
+    flags = prepared(tmp_path) | CHEAP | LORA | {"base_recovery_steps": 0, "asp_calibration_samples": 16}
     run_example("run_finetune", **flags)
     ranks = {"pipeline_parallel_degree": 2, "output_dir": tmp_path / "ranks"} | layout
     on_ranks(4 if layout else 2, run_example, "run_finetune", **flags | ranks)

@@ -165,10 +165,10 @@ def test_a_masked_adapter_is_rejected_on_another_pruned_base(tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"start_step": 2, "distill": True}])
 def test_the_callback_calibrates_under_an_adapter_and_resumes_on_that_base(settings, tmp_path):
-    def trained(checkpoint):
+    def trained(checkpoint, folder=tmp_path):
         model = with_adapters(llama())
         callback = ASPCallback(method="reconstruct", **settings)
-        trainer_for(model, tmp_path, [callback], save_strategy="steps", save_steps=3).train(checkpoint)
+        trainer_for(model, folder, [callback], save_strategy="steps", save_steps=3).train(checkpoint)
         return model
 
     model = trained(None)
@@ -180,6 +180,8 @@ def test_the_callback_calibrates_under_an_adapter_and_resumes_on_that_base(setti
     adapted = LoRAModel.from_pretrained(base, str(tmp_path / "checkpoint-6"))
     np.testing.assert_allclose(logits(adapted), logits(model), atol=1e-5)
     assert_same(weights(trained(str(tmp_path / "checkpoint-3"))), weights(model))
+    assert_same(weights(trained(str(tmp_path / "checkpoint-3"), tmp_path / "other")), weights(model))
+    assert_same(bases(load_pretrained(tmp_path / "other/pruned_base")[0]), bases(model.model))
 
 
 def error_of_paddlenlp_alone(base, adapter):

@@ -205,10 +205,12 @@ class SparseRun:
             restore_kept_zeros([candidate.weight for candidate in sparse.chosen], sparse.layout())
         if is_latent:
             return True
-        base = Path(self.trainer.args.output_dir, PRUNED_BASE)
+        base = Path(checkpoint or "").parent / PRUNED_BASE
         resumes_adapter = checkpoint and metadata and adapters_of(sparse.model)
         if resumes_adapter and sparse.dense_weights() and all(all_gather_objects(base.is_dir())):
             self._load_weights(base_of(sparse.model), str(base))
+            # A run that resumes into another folder needs the base there too.
+            note_unsaved(sparse.model)
         if sparse.keep_existing_masks():
             if not self._planned_recipe.latent:
                 logger.info(f"The model is {sparse.pattern} already, and keeps its mask from now on.")

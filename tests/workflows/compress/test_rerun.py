@@ -114,7 +114,7 @@ def test_so_does_one_that_is_stopped_just_as_a_recovery_ends(dense, finished, tm
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("paddlenlp_asp.workflows.compress.search.recover", stopping)
+        patch.setattr("paddlenlp_asp.workflows.compress.ranks.recover", stopping)
         compress(dense, output_dir=tmp_path / "stopped", **options)
     found = compress(dense, output_dir=tmp_path / "stopped", **options)
     assert (found.attempts, found.files) == (wanted.attempts, wanted.files)
