@@ -22,6 +22,7 @@ from ..models.config import longest_input
 from ..models.families import family_of
 from ..parallel.split import ModelSplit
 from ..patches.decoding import decoding_in_place
+from ..patches.slow_kernels import avoiding_slow_kernels
 from ..runtime.layers import evaluating_with, sum_of_weights
 from ..runtime.offload import fetched, has_room_for, keep_on_device
 from ..runtime.ranks import all_gather_objects, fail_together, rank_and_count
@@ -92,6 +93,7 @@ class OwnText:
                 keep_on_device(offloaded),
                 evaluating_with(self.model, provide),
                 decoding_in_place(self.model),
+                avoiding_slow_kernels(),
             ):
                 rows = self._rows(maker, math.ceil(tokens / maker.length), opening, closing)
         except (TypeError, ValueError, AssertionError, MemoryError) as error:
