@@ -75,7 +75,8 @@ def test_so_do_ranks(flags, tmp_path):
 
 def pruned_mixture(folder, method, pattern):
     job.arguments(folder)
-    model = Mixture()
+    # The replicas share the batches only in a list of blocks.
+    model = paddle.nn.Sequential(Mixture())
     rows = np.float32(np.random.default_rng(0).normal(size=(3, 40, 8)))
     # The second expert has tokens in only one batch, and so on one rank.
     rows[:, :, 0] = -abs(rows[:, :, 0])
